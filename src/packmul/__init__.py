@@ -1,0 +1,1 @@
+"""Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
