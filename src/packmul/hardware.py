@@ -1,0 +1,76 @@
+"""Facts about a GPU: what it can do, and how fast."""
+
+from dataclasses import dataclass
+
+OLDEST_CAPABILITY = (8, 0)
+MAX_CLUSTER = 8  # the largest size that every GPU with clusters accepts
+RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every block
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    capability: tuple[int, int]
+    sms: int
+    shared_bytes: int  # of one SM
+    clock_hz: float
+    memory_bytes_per_s: float
+    cluster_capacity: tuple[int, ...] = ()
+    """Entry `i` is how many clusters of `i + 1` blocks run at once, when a block fills an SM.
+
+    A cluster cannot leave its GPC, and GPCs differ in size, so this is less than `sms // size`.
+    """
+
+    def __post_init__(self) -> None:
+        if self.capability < OLDEST_CAPABILITY:
+            raise RuntimeError(
+                f"{self.name} is {self.arch}; packmul needs sm_80 (Ampere) or later, or the CPU"
+            )
+
+    @property
+    def arch(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def has_bulk_copies(self) -> bool:
+        """Bulk copies, clusters and dependent launch arrived together."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def max_threads(self) -> int:
+        """Of one SM."""
+        return 2048 if self.capability in ((8, 0), (9, 0), (10, 0), (10, 3)) else 1536
+
+    @property
+    def mma_per_clock(self) -> int:
+        """16-bit multiply-adds with fp32 sums that one SM's tensor cores finish in a clock."""
+        return {(8, 0): 1024, (9, 0): 2048, (10, 0): 2048, (10, 3): 2048}.get(self.capability, 512)
+
+    def clusters(self, size: int) -> int:
+        """How many clusters of `size` blocks run at once, when a block fills an SM."""
+        if size == 1:
+            return self.sms
+        return self.cluster_capacity[size - 1] if size <= len(self.cluster_capacity) else 0
+
+
+def _capacity(*gpc_sms: int) -> tuple[int, ...]:
+    return tuple(sum(sms // size for sms in gpc_sms) for size in range(1, MAX_CLUSTER + 1))
+
+
+# One well-known card of each architecture, for planning and compiling without a GPU. The sizes of
+# the GPCs vary from card to card; a real one is always queried.
+NAMED = {
+    card.arch: card
+    for card in (
+        Hardware("A100 80GB", (8, 0), 108, 164 << 10, 1.41e9, 2.04e12),
+        Hardware("A10", (8, 6), 72, 100 << 10, 1.70e9, 0.60e12),
+        Hardware("L40S", (8, 9), 142, 100 << 10, 2.52e9, 0.86e12),
+        Hardware("H100", (9, 0), 132, 228 << 10, 1.98e9, 3.35e12, _capacity(*[16] * 6, 18, 18)),
+        Hardware("B200", (10, 0), 148, 228 << 10, 1.97e9, 7.7e12, _capacity(*[18] * 6, 20, 20)),
+        Hardware("RTX 5090", (12, 0), 170, 100 << 10, 2.41e9, 1.79e12, _capacity(*[16] * 10, 10)),
+    )
+}

@@ -1,0 +1,61 @@
+"""The one seam between packmul and a GPU: its facts, and a way to launch kernels on it."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from packmul.hardware import Hardware
+from packmul.runtime.compiler import Binary
+
+
+class LaunchShape(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    dependent: bool = False  # may start before the stream's previous kernel has finished
+
+
+class Gpu(ABC):
+    hardware: Hardware
+
+    @abstractmethod
+    def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
+        """Returns a function that queues the kernel on torch's current stream for this GPU.
+
+        The function takes the bytes of the kernel's one parameter. Any thread may call it.
+        """
+
+    @abstractmethod
+    def tensor_map(
+        self, address: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int]
+    ) -> bytes:
+        """Describes a matrix of 16-bit values to the copy engine, with the 128-byte swizzle.
+
+        `shape` and `box` are (rows, columns). Whatever a box takes from outside the matrix is 0.
+        """
+
+    @abstractmethod
+    def fence(self) -> None:
+        """Must follow every write to packed storage.
+
+        A dependent launch reads its weights while the kernel before it may still run. This queues
+        an ordinary empty kernel, so that the one before it is never the writer.
+        """
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """Returns None for a device that is no GPU."""
+    if device.type != "cuda":
+        return None
+    return _open(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _open(index: int) -> Gpu:
+    from packmul.runtime.driver import CudaGpu  # a machine without a GPU may lack its imports
+
+    return CudaGpu(index)
