@@ -1,9 +1,11 @@
 """What every arrangement of a weight in memory offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from packmul.formats import Quantized, Scheme
@@ -35,4 +37,18 @@ class Layout(ABC):
 
     @abstractmethod
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
-        """Returns rows `start` to `stop`."""
+        """Returns rows `start` to `stop`, which may be views of `data`."""
+
+    def blocks_of(self, data: Tensor) -> Iterator[tuple[slice, Quantized]]:
+        """Reads the whole weight, a range of rows at a time."""
+        for rows in row_ranges(self.n, self.k, data.device):
+            yield rows, self.read(data, rows.start, rows.stop)
+
+
+def row_ranges(n: int, k: int, device: torch.device, gpu_parts: int = 64) -> list[slice]:
+    """Cuts `n` rows into aligned ranges whose temporaries are small beside the packed weight."""
+    # On a CPU a range should stay in L2 as float32. On a GPU launches cost more than cache
+    # misses, so ranges grow with the weight.
+    elements = 1 << 19 if device.type == "cpu" else max(1 << 19, n * k // gpu_parts)
+    step = max(1, elements // k // Layout.ROW_ALIGNMENT) * Layout.ROW_ALIGNMENT
+    return [slice(start, min(start + step, n)) for start in range(0, n, step)]

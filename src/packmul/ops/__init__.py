@@ -1,0 +1,1 @@
+"""Matrix products: checks, the CPU and GPU paths, and registration with torch."""

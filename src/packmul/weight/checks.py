@@ -1,0 +1,70 @@
+"""Checks of arguments that several entry points share."""
+
+import torch
+from torch import Tensor
+
+from packmul.formats import FLOAT_DTYPES, Quantized, Scheme
+
+MAX_DIMENSION = 2**31 - 1
+"""Kernels count channels, K and tokens in int32."""
+
+
+def check_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is sparse or nested; it must be an ordinary strided tensor")
+    return value
+
+
+def check_float(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} is {dtype!r}; it must be torch.float16, torch.bfloat16 or torch.float32"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def check_matrix(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or not all(1 <= size <= MAX_DIMENSION for size in shape):
+        raise ValueError(
+            f"{name} has shape {list(shape)}; it must be [N, K], each from 1 to {MAX_DIMENSION}"
+        )
+
+
+def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
+    # The extremes carry any NaN or Inf, and cost no mask.
+    if not torch.stack([values.amin(), values.amax()]).isfinite().all():
+        row, column = (~values.isfinite()).nonzero()[0].tolist()
+        raise ValueError(
+            f"{name}[{first_row + row}, {column}] is {values[row, column].item()}; "
+            "it must be finite, not NaN or Inf"
+        )
+
+
+def check_groups(scheme: Scheme, n: int, k: int, rows: Quantized, prefix: str = "") -> None:
+    """Checks the scales and zeros of a whole `[n, k]` weight."""
+    expected = [n, scheme.groups(k)]
+    for name, values in (("scales", rows.scales), ("zeros", rows.zeros)):
+        if values is not None and list(values.shape) != expected:
+            raise ValueError(
+                f"{prefix}{name} has shape {list(values.shape)}; for a [{n}, {k}] weight with "
+                f"group_size={scheme.group_size} it must be {expected}"
+            )
+    if not rows.scales.is_meta:
+        check_finite(f"{prefix}scales", rows.scales)
+        if rows.zeros is not None:
+            check_codes(f"{prefix}zeros", rows.zeros, scheme)
+
+
+def check_codes(name: str, codes: Tensor, scheme: Scheme) -> None:
+    format = scheme.format
+    for extreme in (codes.amin().item(), codes.amax().item()):
+        if not 0 <= extreme <= format.max_code:
+            raise ValueError(
+                f"{name} holds {extreme}; for {format.name} it must be from 0 to {format.max_code}"
+            )

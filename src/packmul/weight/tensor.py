@@ -1,0 +1,135 @@
+"""`Weight`: a quantized matrix that torch takes for a tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from packmul.formats import FLOAT_DTYPES, Quantized, decode
+from packmul.layouts.base import Layout
+from packmul.layouts.text import layout_from_text, layout_to_text
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+_HANDLERS: dict[object, Callable[..., Any]] = {}
+
+
+def implements(*operations: object) -> Callable[[Handler], Handler]:
+    """Makes a function the meaning of these torch functions or ATen operators for a weight."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(operations, handler))
+        return handler
+
+    return register
+
+
+class LayoutCell:
+    """The present layout of a buffer. Aliases share it, because a write can set `wide_scales`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.set(layout)
+
+    def set(self, layout: Layout) -> None:
+        self.layout, self.text = layout, layout_to_text(layout)
+
+
+class Weight(Tensor):
+    """A quantized `[N, K]` matrix. Make one with `quantize` or `pack`.
+
+    It supports `linear`, `dequantize`, `to`, slices, `torch.cat`, `clone`, `copy_` and pickling.
+    Any other operation raises: a weight never dequantizes by itself. Its `dtype` is a label for
+    the model around it, and does not affect its values.
+    """
+
+    _packed: Tensor  # flat uint8
+    _cell: LayoutCell
+
+    @staticmethod
+    def __new__(
+        cls: type["Weight"],
+        packed: Tensor,
+        cell: LayoutCell,
+        dtype: torch.dtype,
+        shape: Sequence[int] | None = None,
+    ) -> "Weight":
+        shape = shape or (cell.layout.n, cell.layout.k)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
+        self._packed, self._cell = packed, cell
+        return self
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+    @property
+    def _layout(self) -> Layout:
+        return self._cell.layout
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that the weight occupies, padding included."""
+        return self._layout.nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense matrix, `(code - zero) * scale`, in `dtype` (default: the weight's)."""
+        dtype = self.dtype if dtype is None else dtype
+        if dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise TypeError(
+                f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64"
+            )
+        layout, working = self._layout, torch.promote_types(dtype, torch.float32)
+        dense = torch.empty(layout.n, layout.k, dtype=dtype, device=self._packed.device)
+        for rows, block in layout.blocks_of(self._packed):
+            dense[rows] = decode(layout.scheme, block, working)
+        return dense
+
+    def _blocks(self) -> Iterator[Quantized]:
+        return (block for _, block in self._layout.blocks_of(self._packed))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        layout = self._layout
+        return (
+            f"Weight([{layout.n}, {layout.k}], {layout.scheme}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
+        return ["_packed"], (self._cell.text, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor],
+        context: tuple[str, torch.dtype],
+        shape: Sequence[int] | None,
+        strides: Sequence[int] | None,
+    ) -> "Weight":
+        text, dtype = context
+        return Weight(inner["_packed"], LayoutCell(layout_from_text(text)), dtype, shape)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _HANDLERS:
+            return _HANDLERS[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _HANDLERS:
+            return _HANDLERS[func](*args, **(kwargs or {}))
+        # Inference mode hands over composite operators whole, such as `to` and `contiguous`.
+        if func.overloadpacket in (torch.ops.aten.to, torch.ops.aten.contiguous):
+            return func.decompose(*args, **(kwargs or {}))
+        raise unsupported(func)
+
+
+def unsupported(operation: object) -> NotImplementedError:
+    return NotImplementedError(
+        f"a packmul Weight does not support {operation}. It supports linear, to, slices, cat, "
+        "clone and copy_; for anything else, call dequantize() first"
+    )
