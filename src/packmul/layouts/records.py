@@ -67,6 +67,11 @@ class RecordLayout(Layout):
     """Some row's scales span more than fp16 can, so they must be applied to fp32 sums."""
 
     @cached_property
+    def key(self) -> str:
+        """Equal for equal layouts, and far quicker to look up."""
+        return repr(self)
+
+    @cached_property
     def record(self) -> Record:
         return Record(self.scheme)
 

@@ -1,0 +1,18 @@
+"""The GPU pipelines: for each, a Python description beside its CUDA source."""
+
+from packmul.hardware import Hardware
+from packmul.kernels.config import Config
+from packmul.kernels.kernel import Infeasible, Kernel, Types
+from packmul.kernels.mma import MmaKernel
+from packmul.kernels.wgmma import WgmmaKernel
+
+__all__ = ["PIPELINES", "Config", "Infeasible", "Kernel", "Types", "describe"]
+
+PIPELINES: dict[str, type[Kernel]] = {"mma": MmaKernel, "wgmma": WgmmaKernel}
+
+
+def describe(config: Config, types: Types, hardware: Hardware) -> Kernel:
+    """Returns the kernel that `config` stands for, or raises `Infeasible` with the reason."""
+    if config.pipeline not in PIPELINES:
+        raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
+    return PIPELINES[config.pipeline](config, types, hardware)

@@ -1,0 +1,50 @@
+"""The choices that tell one kernel from another."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Config:
+    pipeline: str
+    tokens: int  # of a tile
+    channels: int  # of a tile
+    strips: int = 1  # of 16 channels, for each math warp
+    parts: int = 1  # sets of math warps in a block, which divide K
+    split: int = 1  # blocks in a cluster, which divide K
+    occupancy: int = 1  # blocks that fit an SM; at 2, the next kernel can start beside this one
+    persistent: bool = False  # a block takes many tiles
+    scale_sums: bool = False  # group scales multiply fp32 sums, not weights
+
+    def __str__(self) -> str:
+        """For example `mma tokens=8 channels=32 parts=8 scale_sums`. Defaults are left out."""
+        words = [self.pipeline]
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if value != field.default:
+                words.append(field.name if field.type is bool else f"{field.name}={value}")
+        return " ".join(words)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kinds = {field.name: field.type for field in fields(cls)[1:]}
+        pipeline, *words = text.split() or [""]
+        values: dict[str, Any] = {}
+        for word in words:
+            name, _, number = word.partition("=")
+            if kinds.get(word) is bool:
+                values[name] = True
+            elif kinds.get(name) is int and re.fullmatch("[1-9][0-9]{0,3}", number):
+                values[name] = int(number)
+            else:
+                forms = (name if kind is bool else f"{name}=1..9999" for name, kind in kinds.items())
+                raise ValueError(
+                    f"config is {text!r}, in which {word!r} is none of {', '.join(forms)}"
+                )
+        if not {"tokens", "channels"} <= values.keys():
+            raise ValueError(
+                f"config is {text!r}; it must name a pipeline and a tile, "
+                "as in 'mma tokens=16 channels=64'"
+            )
+        return cls(pipeline, **values)

@@ -1,0 +1,142 @@
+// From the accumulators of any pipeline to y: reduce, then run the epilogue.
+//
+// Sums pass through shared memory, a chunk of tokens at a time, as [part][token][channel]. That one
+// trip adds up the parts of a block and the blocks of a cluster, always in the same order, and it
+// turns MMA fragments into runs of adjacent channels that the epilogue can store coalesced.
+//
+// A block with a single tile stages all of it over its drained rings. A persistent block is already
+// loading its next tile, so it has a small area of its own.
+#pragma once
+#include "epilogue.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+#include "ring.cuh"
+#include "schedule.cuh"
+
+// With rows 16 bytes past a multiple of 64, a half-warp's fragments fall in 32 different banks.
+static_assert(kStagingRowBytes == 4 * kTileChannels + 16);
+static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only once");
+constexpr u32 kStagingPartBytes = kChunkTokens * kStagingRowBytes;
+
+class Finisher {
+  const Problem& problem;
+  const Tile& tile;
+  const Thread& me;
+  float2 factors[kWarpStrips] = {};
+  Bias::Bits biases[kWarpStrips][2] = {};
+
+ public:
+  // Requests the factors and biases of this thread's channels, so that they arrive under cover of
+  // the main loop. Also waits for the previous kernel, as must be done before y is written.
+  DEVICE Finisher(const Problem& problem, const Tile& tile, const Thread& me)
+      : problem(problem), tile(tile), me(me) {
+    const u32 channel = (tile.strip + me.strip) * kStripChannels + me.lane / 4 * 2;
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s)
+      if (me.strip + s < tile.strips)
+        ld_global(factors[s], problem.factors + channel + s * kStripChannels);
+
+    griddepcontrol_wait();
+    if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s)
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (const u32 at = channel + s * kStripChannels + i; at < problem.n)
+          ld_global(biases[s][i], problem.bias + at);
+  }
+
+  DEVICE void finish(const Accumulators& acc) const {
+    if (problem.release == 3) griddepcontrol_launch_dependents();
+#pragma unroll
+    for (int token = 0; token < kTileTokens; token += kChunkTokens) {
+      if (token > 0 && token >= tile.tokens) break;
+      sync_math_warps();  // nobody still reads the rings, or the previous chunk
+      stage(acc, token);
+      if constexpr (kSplit == 1) {
+        sync_math_warps();
+      } else {
+        fence_release_shared_to_cluster();
+        barrier_cluster_arrive();
+        barrier_cluster_wait();
+      }
+      drain(token);
+    }
+  }
+
+ private:
+  static DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
+
+  static DEVICE u32 staged_at(int part, int token, int channel) {
+    return shared_base() + kStagingOffset + part * kStagingPartBytes + token * kStagingRowBytes +
+           4 * channel;
+  }
+
+  DEVICE void stage(const Accumulators& acc, int first_token) const {
+    const int token = me.lane % 4 * 2;
+    const u32 corner = staged_at(me.part, token, me.strip * kStripChannels + me.lane / 4 * 2);
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) {
+      const float bias[2] = {Bias::widen(biases[s][0]), Bias::widen(biases[s][1])};
+#pragma unroll
+      for (int octet = 0; octet < ceil_div(kChunkTokens, 8); ++octet)
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (kChunkTokens < 8 && token + i >= kChunkTokens) continue;
+          const float* sums = acc[s] + 4 * (first_token / 8 + octet) + i;
+          st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
+                          fmaf(sums[0], factors[s].x, bias[0]),
+                          fmaf(sums[2], factors[s].y, bias[1]));
+        }
+    }
+  }
+
+  // The blocks of a cluster take tokens in turn; within a block, threads take runs in turn.
+  DEVICE void drain(int first_token) const {
+    constexpr int kRowRuns = kTileChannels / kRunChannels;
+    constexpr int kRounds = ceil_div(ceil_div(kChunkTokens, kSplit) * kRowRuns, kMathThreads);
+    constexpr bool kWholeRounds = kRounds * kMathThreads * kSplit == kChunkTokens * kRowRuns;
+    auto token_of = [](int round) -> int {
+      if constexpr (kMathThreads % kRowRuns == 0)  // the same value, without arithmetic per round
+        return (round * (kMathThreads / kRowRuns) + threadIdx.x / kRowRuns) * kSplit + split_rank();
+      return (round * kMathThreads + threadIdx.x) / kRowRuns * kSplit + split_rank();
+    };
+    auto channel_of = [](int round) -> int {
+      return (round * kMathThreads % kRowRuns + threadIdx.x) % kRowRuns * kRunChannels;
+    };
+
+    // All loads go first, so that their latencies overlap.
+    float4 runs[kRounds] = {};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      if (kWholeRounds || token_of(round) < kChunkTokens)
+        runs[round] = sum_staged(staged_at(0, token_of(round), channel_of(round)));
+
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int token = first_token + token_of(round);
+      const u32 channel = tile.strip * kStripChannels + channel_of(round);
+      const bool inside = token < tile.tokens && channel < problem.n;
+      if (inside && (kWholeRounds || token_of(round) < kChunkTokens))
+        epilogue(problem, tile.token + token, channel, runs[round]);
+    }
+
+    if constexpr (kSplit > 1) {  // a block must outlive the reads of its shared memory
+      barrier_cluster_arrive();
+      barrier_cluster_wait();
+    }
+  }
+
+  static DEVICE float4 sum_staged(u32 address) {
+    float4 sum;
+#pragma unroll
+    for (int i = 0; i < kSplit * kParts; ++i) {
+      const u32 at = address + i % kParts * kStagingPartBytes;
+      float4 term;
+      if constexpr (kSplit == 1) term = ld_shared_f32x4(at);
+      else term = ld_shared_cluster_f32x4(mapa(at, i / kParts));
+      sum = i == 0 ? term : float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    }
+    return sum;
+  }
+};

@@ -1,0 +1,92 @@
+"""Divides a block's shared memory between the rings, the staging area and the barriers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packmul.kernels.config import Config
+
+MIN_SLOTS = 2  # one is filled while another is read
+_MAX_SLOTS = 16  # more would only lengthen the set-up of their barriers
+_BARRIER_BYTES = 16  # for each slot: full and empty
+_STAGING_BYTES = 17 << 10  # of a persistent block: 32 tokens of 128 channels, or 16 of 256
+
+
+class Ring(NamedTuple):
+    slot_bytes: int
+    slot_k: int
+    slots: int = MIN_SLOTS
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes
+
+    @property
+    def depth(self) -> int:
+        """How much of K the ring holds."""
+        return self.slots * self.slot_k
+
+
+@dataclass(frozen=True)
+class MemoryMap:
+    """Activations come first, since their swizzle needs the strictest alignment."""
+
+    activations: Ring
+    weights: Ring
+    chunk_tokens: int  # that are staged at a time
+    staging_row_bytes: int
+    staging_bytes: int
+    staging_overlays_rings: bool
+
+    @property
+    def weights_offset(self) -> int:
+        return self.activations.nbytes
+
+    @property
+    def staging_offset(self) -> int:
+        return 0 if self.staging_overlays_rings else self._rings_end
+
+    @property
+    def barriers_offset(self) -> int:
+        return max(self._rings_end, self.staging_offset + self.staging_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.barriers_offset + _BARRIER_BYTES * (self.activations.slots + self.weights.slots)
+
+    @property
+    def _rings_end(self) -> int:
+        return self.activations.nbytes + self.weights.nbytes
+
+
+def plan_memory(
+    config: Config, activations: Ring, weights: Ring, budget: int, weight_depth: float
+) -> MemoryMap:
+    """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that.
+
+    The weight ring gets `weight_depth` times as much of K as the activation ring.
+    """
+    row_bytes = 4 * config.channels + 16  # padded against bank conflicts
+    chunk_tokens = config.tokens
+    if config.persistent:
+        fitting = _STAGING_BYTES // (config.parts * row_bytes)
+        chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
+        chunk_tokens = max(chunks, default=min(8, config.tokens))
+    staging_bytes = config.parts * chunk_tokens * row_bytes
+
+    rings = [activations, weights]
+    costs = [ring.slot_bytes + _BARRIER_BYTES for ring in rings]
+    free = budget - MIN_SLOTS * sum(costs) - (staging_bytes if config.persistent else 0)
+    slots = [MIN_SLOTS, MIN_SLOTS]
+    depths = [activations.slot_k * weight_depth, weights.slot_k]  # of a slot, made comparable
+    while growing := [i for i in (0, 1) if costs[i] <= free and slots[i] < _MAX_SLOTS]:
+        shallowest = min(growing, key=lambda i: slots[i] * depths[i])
+        slots[shallowest] += 1
+        free -= costs[shallowest]
+    return MemoryMap(
+        activations._replace(slots=slots[0]),
+        weights._replace(slots=slots[1]),
+        chunk_tokens,
+        row_bytes,
+        staging_bytes,
+        staging_overlays_rings=not config.persistent,
+    )

@@ -1,0 +1,150 @@
+// The mma pipeline: every GPU from sm80 on, and Hopper's choice for a few tokens.
+//
+//   warp             role
+//   0 .. kMathWarps  decode records in registers and multiply with mma.sync; then finish.cuh
+//   next             loads weights (weights.cuh)
+//   last             waits for the previous kernel, then loads activations
+//
+// Shared memory holds the two rings, the staging area and the barriers; memory_map.py places them
+// and ring.cuh says who arrives where. Both loaders use bulk copies where the GPU has them, and
+// cp.async otherwise.
+//
+// An activation slot is [token][kParts blocks of K]. Rows past the edge of x are not loaded: what
+// lies there reaches only tokens that are never stored. Columns past the edge are zeroed, since
+// they do reach real sums.
+#pragma once
+#include "finish.cuh"
+#include "weights.cuh"
+
+// 16 bytes of padding put the eight rows of an ldmatrix in different banks.
+constexpr u32 kRowBytes = 2 * kParts * kBlockK + 16;
+static_assert(kActivationSlotBytes == kTileTokens * kRowBytes);
+
+// Fills the ring's current slot with `columns` values a row, of which `inside` exist in x.
+DEVICE void copy_rows(const ActivationRing& ring, const u16* x, i64 stride, int rows, int columns,
+                      int inside, int lane) {
+  if constexpr (kBulkActivations) {
+    if (const int column = inside + 8 * lane; column < columns)
+#pragma unroll 1
+      for (int row = 0; row < rows; ++row)
+        st_shared_zero_b128(ring.data() + row * kRowBytes + 2 * column);
+    if (kPersistent && inside < columns) fence_proxy_async();  // a copy will overwrite the zeros
+    __syncwarp();
+    if (!elect_sync()) return;
+    mbarrier_arrive_expect_tx(ring.full(), rows * 2 * inside);
+#pragma unroll 2
+    for (int row = 0; row < rows; ++row)
+      cp_async_bulk(ring.data() + row * kRowBytes, x + row * stride, 2 * inside, ring.full(),
+                    createpolicy_evict_normal());
+  } else {
+    // A lane moves eight values at a time, so one block is a row for half of the warp.
+    constexpr int kRowLanes = kParts == 1 ? 16 : 32;
+    for (int column = 8 * (lane % kRowLanes); column < columns; column += 8 * kRowLanes) {
+      const u16* source = x + (column < inside ? column : 0);
+#pragma unroll 4
+      for (int row = lane / kRowLanes; row < rows; row += 32 / kRowLanes)
+        cp_async(ring.data() + row * kRowBytes + 2 * column, source + row * stride,
+                 column < inside ? 16 : 0);
+    }
+    cp_async_mbarrier_arrive(ring.full());
+  }
+}
+
+DEVICE void load_activations(const Problem& problem, int lane) {
+  ActivationRing::open();
+  ActivationRing ring;
+  for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
+    const Tile tile = schedule.tile();
+    const u16* x = problem.x + tile.token * problem.x_stride;
+    griddepcontrol_wait();
+    if (problem.release == 1) griddepcontrol_launch_dependents();
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; block += kParts) {
+      const int columns = min(kParts, tile.end_block - block) * kBlockK;
+      const int inside = min(columns, problem.k - block * kBlockK);
+      ring.wait_empty();
+      copy_rows(ring, x + block * kBlockK, problem.x_stride, tile.tokens, columns, inside, lane);
+      ring.advance();
+    }
+  }
+  if constexpr (!kBulkActivations) cp_async_wait_all();
+}
+
+// Adds one block of K to `acc`. `rows` is this lane's ldmatrix address for the first two steps.
+//
+// Scaling a step's weights costs four multiplies. Scaling a group's sums costs four for each octet
+// of tokens, so with few tokens it is cheaper (kScaleSums). It also holds for any scale at all.
+DEVICE void multiply_block(Accumulators& acc, const Decoder (&records)[kWarpStrips], u32 rows) {
+  Accumulators unscaled = {};
+  Accumulators& sums = kScaleSums ? unscaled : acc;
+#pragma unroll
+  for (int step = 0; step < kBlockSteps; step += 2) {  // one ldmatrix feeds two steps
+    u32 a[2][kWarpStrips][4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+#pragma unroll
+      for (int s = 0; s < kWarpStrips; ++s)
+        kScaleSums ? records[s].unscaled(step + i, a[i][s]) : records[s].scaled(step + i, a[i][s]);
+
+#pragma unroll
+    for (int octet = 0; octet < kTokenOctets; ++octet) {
+      u32 b[4];
+      ldmatrix_x4(b, rows + 8 * octet * kRowBytes + 2 * step * kStepK);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+#pragma unroll
+        for (int s = 0; s < kWarpStrips; ++s) mma(sums[s] + 4 * octet, a[i][s], b + 2 * i);
+    }
+
+    if (kScaleSums && (step + 2) % Decoder::kGroupSteps == 0) {
+#pragma unroll
+      for (int s = 0; s < kWarpStrips; ++s)
+#pragma unroll
+        for (int i = 0; i < 4 * kTokenOctets; ++i) {
+          acc[s][i] = fmaf(unscaled[s][i], records[s].scale(step, i % 4 / 2), acc[s][i]);
+          unscaled[s][i] = 0;
+        }
+    }
+  }
+}
+
+DEVICE void multiply(const Problem& problem, const Thread& me) {
+  // A tile of under eight tokens repeats its rows.
+  const u32 lane_offset =
+      me.lane % min(8, kTileTokens) * kRowBytes + me.lane / 8 * 16 + me.part * 2 * kBlockK;
+  wait_until_rings_open();
+  WeightRing weights;
+  ActivationRing activations;
+  for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
+    const Tile tile = schedule.tile();
+    const Finisher finisher(problem, tile, me);
+    Accumulators acc = {};
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; block += kParts) {
+      Decoder records[kWarpStrips];
+      weights.wait_full();
+      if (kParts == 1 || block + me.part < tile.end_block) {
+        read_records(records, weights, me);
+        activations.wait_full();
+        multiply_block(acc, records, activations.data() + lane_offset);
+      } else {
+        activations.wait_full();  // or this warp's release could count towards the previous lap
+      }
+      __syncwarp();
+      release(weights.empty(), me.lane);
+      release(activations.empty(), me.lane);
+      weights.advance();
+      activations.advance();
+    }
+    finisher.finish(acc);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kOccupancy) CLUSTER_DIMS
+    packmul_mma(const __grid_constant__ Problem problem) {
+  static_assert(kThreads == kMathThreads + 2 * 32);
+  const Thread me;
+  if (me.warp < kMathWarps) multiply(problem, me);
+  else if (me.warp == kMathWarps) load_weights(problem, me.lane);
+  else load_activations(problem, me.lane);
+}

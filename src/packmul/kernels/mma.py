@@ -1,0 +1,46 @@
+"""Describes mma.cuh."""
+
+from collections.abc import Callable
+
+from packmul.kernels.decoder import FLOAT_TYPES, decoder_registers
+from packmul.kernels.kernel import Kernel, Launch, require
+from packmul.kernels.memory_map import Ring
+from packmul.layouts.records import BLOCK_K
+from packmul.runtime import Gpu
+
+_INSTRUCTION = """\
+DEVICE void mma(float* d, const u32* a, const u32* b) {{
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.{x}.{x}.f32"
+      " {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}}
+"""
+
+
+class MmaKernel(Kernel):
+    NAME = "mma"
+
+    @property
+    def registers_needed(self) -> int:
+        config = self.config
+        sums = 4 * -(-config.tokens // 8) * (2 if config.scale_sums else 1)
+        fragments = 8 if config.tokens > 8 else 4
+        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 24
+
+    def bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
+        return lambda problem, x, x_stride: launch(problem)
+
+    def _check_pipeline(self) -> None:
+        tokens = self.config.tokens
+        require(tokens % 8 == 0 or 8 % tokens == 0, "tokens must be 1, 2, 4 or a multiple of 8")
+
+    def _activation_ring(self) -> Ring:
+        slot_k = self.config.parts * BLOCK_K
+        return Ring(self.config.tokens * (2 * slot_k + 16), slot_k)
+
+    def _instruction_source(self) -> str:
+        return _INSTRUCTION.format(x=FLOAT_TYPES[self.types.x].ptx)
+
+    def _constants(self) -> dict[str, int | bool]:
+        return {**super()._constants(), "kScaleSums": self.config.scale_sums}

@@ -1,0 +1,38 @@
+// What a launch computes, and which part of it a thread takes.
+#pragma once
+#include "ptx/types.cuh"
+
+// The units of the packed layout (layouts/records.py). A record is one strip by one block.
+constexpr int kStripChannels = 16, kBlockK = 128, kStepK = 16, kBlockSteps = kBlockK / kStepK;
+
+// y[m, n] = x[m, k] @ w[n, k].T + bias[n]. Packed by `PROBLEM` in kernel.py.
+struct Problem {
+  const u8* records;
+  const float* factors;
+  const u16* x;  // rows are 16-byte aligned
+  const Bias::Bits* bias;  // or null
+  Output::Bits* y;
+  i64 x_stride, y_stride;  // in elements
+  int m, n, k;
+  int prefetch_blocks;
+  int release, spare;
+};
+
+constexpr int kTileStrips = kTileChannels / kStripChannels;
+constexpr int kPartWarps = kTileStrips / kWarpStrips;
+constexpr int kMathWarps = kPartWarps * kParts, kMathThreads = 32 * kMathWarps;
+constexpr int kTokenOctets = ceil_div(kTileTokens, 8);  // an MMA takes tokens in eights
+static_assert(kPartWarps * kWarpStrips * kStripChannels == kTileChannels);
+
+// Math warps come first. Each owns kWarpStrips strips, all of the tile's tokens, and every
+// kParts-th block of K, starting from its `part`.
+struct Thread {
+  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells ptxas that it is uniform
+  int lane = threadIdx.x % 32;
+  int part = kParts == 1 ? 0 : warp / kPartWarps;
+  int strip = (warp - part * kPartWarps) * kWarpStrips;  // the first one, within the tile
+};
+
+// Element [s][4 * o + i] is channel 2 * (lane / 4) + i / 2 of strip s, and token
+// 2 * (lane % 4) + i % 2 of octet o. mma.sync and wgmma agree on this.
+using Accumulators = float[kWarpStrips][4 * kTokenOctets];

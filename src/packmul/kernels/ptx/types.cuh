@@ -1,0 +1,76 @@
+// Number types. No CUDA header is included anywhere, which keeps compiling under a second.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The three floating-point types, as raw bits. A `u32` operand is a pair of 16-bit values.
+
+struct F32 {
+  using Bits = u32;
+  static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
+  static DEVICE u32 narrow(float value) { return __float_as_uint(value); }
+};
+
+struct F16 {
+  using Bits = u16;
+  static DEVICE float widen(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE u16 narrow(float value) { return pack(value, value); }
+  static DEVICE u32 sub(u32 a, u32 b) {
+    u32 d;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+  }
+  static DEVICE u32 mul(u32 a, u32 b) {
+    u32 d;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+  }
+};
+
+struct BF16 {
+  using Bits = u16;
+  static DEVICE float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE u16 narrow(float value) { return pack(value, value); }
+#if __CUDA_ARCH__ >= 900
+  static DEVICE u32 sub(u32 a, u32 b) {
+    u32 d;
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+  }
+  static DEVICE u32 mul(u32 a, u32 b) {
+    u32 d;
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+  }
+#else  // fma is the only bf16 arithmetic before sm90
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
+  static DEVICE u32 sub(u32 a, u32 b) { return fma(b, 0xbf80bf80 /* -1 */, a); }
+  static DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, 0x80008000 /* -0 */); }
+#endif
+};

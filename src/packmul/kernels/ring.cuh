@@ -1,0 +1,64 @@
+// Rings of shared-memory slots, which a loader warp fills and the math warps drain.
+//
+// Weights and activations have a ring each. They become available at different times (weights
+// before the previous kernel ends, activations after it), and they need different depths.
+//
+//   barrier   completes when                                 waited for by
+//   full      the slot's copies have landed                  the math warps
+//   empty     every math warp has finished with the slot     the loader
+#pragma once
+#include "problem.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+
+constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 2 * 32;
+
+// Called by every math warp before it touches a ring.
+DEVICE void wait_until_rings_open() { bar_sync<kOpeningBarrier, kOpeningThreads>(); }
+
+// One warp's position in a ring.
+template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, bool kBulk>
+class Ring {
+  int slot = 0;
+  u32 lap = 0;  // modulo 2
+
+  static DEVICE u32 full_barrier(int slot) { return shared_base() + kBarriers + 16 * slot; }
+  static DEVICE u32 empty_barrier(int slot) { return full_barrier(slot) + 8; }
+
+ public:
+  // Called by the ring's loader warp, which then starts without waiting for anybody.
+  static DEVICE void open() {
+    if (elect_sync()) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+        // One lane announces a slot's bulk copies; each lane reports its own cp.async.
+        mbarrier_init(full_barrier(slot), kBulk ? 1 : 32);
+        mbarrier_init(empty_barrier(slot), kEveryLaneReleases ? kMathThreads : kMathWarps);
+      }
+      fence_proxy_async();
+    }
+    __syncwarp();
+    bar_arrive<kOpeningBarrier, kOpeningThreads>();
+  }
+
+  DEVICE u32 data() const { return shared_base() + kOffset + slot * kSlotBytes; }
+  DEVICE u32 full() const { return full_barrier(slot); }
+  DEVICE u32 empty() const { return empty_barrier(slot); }
+
+  DEVICE void wait_full() const { mbarrier_wait(full(), lap); }
+  // A new barrier counts the phase before its first as complete, so the first lap does not wait.
+  DEVICE void wait_empty() const { mbarrier_wait(empty(), lap ^ 1); }
+
+  DEVICE void advance() {
+    if (++slot == kSlots) slot = 0, lap ^= 1;
+  }
+};
+
+using WeightRing = Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights>;
+using ActivationRing = Ring<kActivationsOffset, kActivationSlots, kActivationSlotBytes,
+                            kBarriersOffset + 16 * kWeightSlots, kBulkActivations>;
+
+// Hands a slot back on behalf of a math warp, all of whose lanes must be done with it.
+DEVICE void release(u32 empty_barrier, int lane) {
+  if (kEveryLaneReleases || lane == 0) mbarrier_arrive(empty_barrier);
+}

@@ -1,0 +1,69 @@
+// The way of the weights: from global memory into their ring, and from there into registers.
+//
+// A slot holds the tile's records for kParts consecutive blocks of K, as [part][strip][record].
+// Strips past the edge of w are not loaded. Whatever lies in their place reaches only channels that
+// are never stored.
+#pragma once
+#include "ptx/copy.cuh"
+#include "ring.cuh"
+#include "schedule.cuh"
+
+constexpr u32 kPartBytes = kTileStrips * Decoder::kRecordBytes;
+static_assert(kWeightSlotBytes == kParts * kPartBytes);
+
+// The weight loader. It never waits for the previous kernel, so its ring is already full when that
+// kernel ends.
+DEVICE void load_weights(const Problem& problem, int lane) {
+  WeightRing::open();
+  if (kBulkWeights && !elect_sync()) return;
+  if (problem.release == 0) griddepcontrol_launch_dependents();
+  WeightRing ring;
+  bool first = true;
+  for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
+    const Tile tile = schedule.tile();
+    const u32 bytes = tile.strips * Decoder::kRecordBytes;
+    const i64 pitch = schedule.block_pitch();
+    const u8* source =
+        problem.records + tile.first_block * pitch + i64(tile.strip) * Decoder::kRecordBytes;
+    // Weights that no other block wants should not push the activations out of the L2.
+    const u64 policy = schedule.reads_weights_once() && problem.spare == 0 ? createpolicy_evict_first()
+                                                     : createpolicy_evict_normal();
+
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; block += kParts) {
+      const int parts = min(kParts, tile.end_block - block);
+      if constexpr (kBulkWeights) {
+        if (first && block == tile.first_block + kWeightSlots * kParts) {
+          const int ahead = min(problem.prefetch_blocks, tile.end_block - block);
+#pragma unroll 2
+          for (int i = 0; i < ahead; ++i) cp_async_bulk_prefetch(source + i * pitch, bytes, policy);
+        }
+      }
+      ring.wait_empty();
+      if constexpr (kBulkWeights) mbarrier_arrive_expect_tx(ring.full(), parts * bytes);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part, source += pitch) {
+        if (part > 0 && part >= parts) break;
+        const u32 destination = ring.data() + part * kPartBytes;
+        if constexpr (kBulkWeights) {
+          cp_async_bulk(destination, source, bytes, ring.full(), policy);
+        } else {
+          for (u32 at = 16 * lane; at < bytes; at += 16 * 32) cp_async(destination + at, source + at);
+        }
+      }
+      if constexpr (!kBulkWeights) cp_async_mbarrier_arrive(ring.full());
+      ring.advance();
+    }
+    first = false;
+  }
+  if (problem.release == 2) griddepcontrol_launch_dependents();
+  if (problem.release == 4) { griddepcontrol_wait(); griddepcontrol_launch_dependents(); }
+  if constexpr (!kBulkWeights) cp_async_wait_all();
+}
+
+// Reads a math warp's records from the ring's current slot.
+DEVICE void read_records(Decoder (&records)[kWarpStrips], const WeightRing& ring, const Thread& me) {
+  const u32 first = ring.data() + me.part * kPartBytes + me.strip * Decoder::kRecordBytes;
+#pragma unroll
+  for (int s = 0; s < kWarpStrips; ++s) records[s].load(first + s * Decoder::kRecordBytes, me.lane);
+}
