@@ -13,7 +13,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """uint8 `[rows, count]` -> uint8 `[rows, stream_bytes]`, for widths that divide a byte."""
     per_byte = 8 // bits
     fields = pad(codes, (0, -codes.shape[1] % per_byte)).unflatten(1, (-1, per_byte))
-    stream = fields[..., 0]
+    stream: Tensor = fields[..., 0]
     for field in range(1, per_byte):
         stream = stream | fields[..., field] << field * bits
     return stream

@@ -90,5 +90,5 @@ def native_width() -> int | None:
 
 def _deal_codes(codes: Tensor, width: int) -> Tensor:
     """`[channel, k]` -> `[panel, k, byte]`."""
-    halves = codes.unflatten(0, (-1, 2, width // 2))
-    return (halves[:, 0] | halves[:, 1] << 4).mT
+    halves = codes.reshape(-1, 2, width // 2, codes.shape[1])
+    return halves[:, 1].bitwise_left_shift(4).bitwise_or_(halves[:, 0]).mT

@@ -9,7 +9,7 @@ from packmul.formats import FLOAT_DTYPES
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import operators
-from packmul.weight.checks import check_flag, check_float, check_tensor
+from packmul.weight.checks import check_dense, check_flag, check_float, check_operand, check_weight
 from packmul.weight.tensor import Weight, implements
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -40,11 +40,11 @@ def linear(
     # This runs for every layer of every token, so each check is one cheap test on the way to the
     # kernel, and the helpers only work out what to say.
     if type(w) is not Weight:
-        raise TypeError(f"w is a {type(w).__name__}; it must be a Weight, from quantize or pack")
+        check_weight("w", w)
     data, layout = w._packed, w._cell.layout
     direct = type(x) in _PLAIN and type(data) is Tensor
     if not direct:
-        _check_dense("x", x)
+        check_dense("x", x)
     if _is_any_autocast_enabled() and out is None:
         x = _autocast(x)
 
@@ -59,9 +59,9 @@ def linear(
     if bias is not None:
         if type(bias) not in _PLAIN:
             direct = False
-            _check_dense("bias", bias)
+            check_dense("bias", bias)
         if bias.shape != (layout.n,) or bias.dtype not in FLOAT_DTYPES or bias.device != device:
-            _check_operand("bias", bias, [layout.n], device)
+            check_operand("bias", bias, [layout.n], device)
         needs_grad = needs_grad or bias.requires_grad
     needs_grad = needs_grad and torch.is_grad_enabled()
     if out_dtype is None:
@@ -79,7 +79,8 @@ def linear(
     if is_dynamo_compiling() or not direct or needs_grad or _len_torch_dispatch_stack():
         text = w._cell.text
         if out is None:
-            return operators.linear(x, data, text, bias, out_dtype, batch_invariant, config)
+            y: Tensor = operators.linear(x, data, text, bias, out_dtype, batch_invariant, config)
+            return y
         operators.linear_out(x, data, text, bias, out, batch_invariant, config)
         return out
     if out is not None:
@@ -99,25 +100,10 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _check_dense(name: str, value: object) -> None:
-    if isinstance(check_tensor(name, value), Weight):
-        raise TypeError(f"{name} is a packmul Weight; it must be a dense tensor")
-
-
 def _check_wider_dtype(dtype: torch.dtype, layout: Layout) -> None:
     if isinstance(layout, RecordLayout):
         raise TypeError(f"x.dtype is {dtype}; on a GPU it must be torch.float16 or torch.bfloat16")
     check_float("x.dtype", dtype)
-
-
-def _check_operand(name: str, value: Tensor, shape: list[int], device: torch.device) -> None:
-    if list(value.shape) != shape:
-        raise ValueError(f"{name} has shape {list(value.shape)}; it must be {shape}")
-    check_float(f"{name}.dtype", value.dtype)
-    if value.device != device:
-        raise ValueError(
-            f"{name} is on {value.device}; it must be on the weight's device, {device}"
-        )
 
 
 def _check_config(config: object, layout: Layout) -> None:
@@ -132,9 +118,7 @@ def _check_config(config: object, layout: Layout) -> None:
 def _check_out(
     out: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device, needs_grad: bool
 ) -> None:
-    if type(out) is not Tensor:
-        _check_dense("out", out)
-    _check_operand("out", out, shape, device)
+    check_operand("out", out, shape, device)
     if out.dtype != dtype:
         raise TypeError(f"out.dtype is {out.dtype}; it must be {dtype}, or pass it as out_dtype")
     if not out.is_contiguous():

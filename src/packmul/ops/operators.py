@@ -13,7 +13,7 @@ from packmul.formats import decode
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
-from packmul.ops import cpu
+from packmul.ops import cpu, gpu
 from packmul.weight.checks import MAX_DIMENSION
 
 
@@ -31,8 +31,6 @@ def run(
     if x.numel() > MAX_DIMENSION * layout.k:
         raise ValueError(f"x has shape {list(x.shape)}; it may hold at most {MAX_DIMENSION} tokens")
     if type(layout) is RecordLayout:
-        from packmul.ops import gpu
-
         return gpu.linear(x, data, layout, bias, out, out_dtype, batch_invariant, config)
     return cpu.linear(x, data, layout, bias, out, out_dtype, batch_invariant)
 

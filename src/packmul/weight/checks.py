@@ -4,17 +4,34 @@ import torch
 from torch import Tensor
 
 from packmul.formats import FLOAT_DTYPES, Quantized, Scheme
+from packmul.weight.tensor import Weight
 
 MAX_DIMENSION = 2**31 - 1
 """Kernels count channels, K and tokens in int32."""
 
 
-def check_tensor(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
+def check_weight(name: str, value: object) -> None:
+    if not isinstance(value, Weight):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; it must be a Weight, from quantize or pack"
+        )
+
+
+def check_dense(name: str, value: object) -> Tensor:
+    if type(value) is not Tensor and (isinstance(value, Weight) or not isinstance(value, Tensor)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a dense torch.Tensor")
     if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name} is sparse or nested; it must be an ordinary strided tensor")
+        raise TypeError(f"{name} is sparse or nested; it must be a dense torch.Tensor")
     return value
+
+
+def check_operand(name: str, value: Tensor, shape: list[int], device: torch.device) -> None:
+    """Checks a float tensor that goes with a weight on `device`."""
+    if list(check_dense(name, value).shape) != shape:
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must be {shape}")
+    check_float(f"{name}.dtype", value.dtype)
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be with the weight, on {device}")
 
 
 def check_float(name: str, dtype: object) -> None:

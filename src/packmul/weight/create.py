@@ -38,12 +38,12 @@ def pack(
             `2 ** (bits - 1)`.
         group_size: 32, 64, 128, None for one group a row, or `"auto"` for the format's usual size.
     """
-    checks.check_matrix("codes", checks.check_tensor("codes", codes).shape)
+    checks.check_matrix("codes", checks.check_dense("codes", codes).shape)
     if codes.dtype != torch.uint8:
         raise TypeError(f"codes.dtype is {codes.dtype}; it must be torch.uint8")
-    checks.check_float("scales.dtype", checks.check_tensor("scales", scales).dtype)
+    checks.check_float("scales.dtype", checks.check_dense("scales", scales).dtype)
     for name, values in (("scales", scales), ("zeros", zeros)):
-        if values is not None and checks.check_tensor(name, values).device != codes.device:
+        if values is not None and checks.check_dense(name, values).device != codes.device:
             raise ValueError(
                 f"{name} is on {values.device}; it must be on {codes.device}, as codes"
             )
@@ -72,9 +72,7 @@ def quantize(
         group_size: 32, 64, 128, None for one group a row, or `"auto"` for the format's usual size.
         symmetric: False gives each group a zero point.
     """
-    if isinstance(dense, Weight):
-        raise TypeError("dense is already a packmul Weight; to requantize it, dequantize() first")
-    checks.check_matrix("dense", checks.check_tensor("dense", dense).shape)
+    checks.check_matrix("dense", checks.check_dense("dense", dense).shape)
     checks.check_float("dense.dtype", dense.dtype)
     scheme = make_scheme(format, group_size, dense.dtype, symmetric)
     n, k = dense.shape

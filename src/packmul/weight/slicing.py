@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,13 +78,13 @@ def _kind(w: Weight, dim: int) -> tuple[object, ...]:
 
 
 def _ranges(index: object, n: int, k: int) -> tuple[range, range]:
-    parts = list(index) if isinstance(index, tuple) else [index]
+    parts: list[Any] = list(index) if isinstance(index, tuple) else [index]
     at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     del parts[at : at + 1]
     parts[at:at] = [slice(None)] * (2 - len(parts))
     if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
         raise unsupported(f"the index {index!r}, only slices such as w[:512] and w[:, 128:]")
-    rows, columns = range(n)[parts[0]], range(k)[parts[1]]
+    rows, columns = range(*parts[0].indices(n)), range(*parts[1].indices(k))
     if rows.step < 1 or columns.step != 1:
         raise ValueError(f"index is {index!r}; rows need a positive step, and columns a step of 1")
     check_matrix("the slice", (len(rows), len(columns)))

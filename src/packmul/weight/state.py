@@ -68,7 +68,7 @@ class Stored:
         def part(name: str) -> Tensor:
             if prefix + name not in state:
                 raise ValueError(f"{prefix}{name} is missing")
-            return checks.check_tensor(prefix + name, state[prefix + name]).detach()
+            return checks.check_dense(prefix + name, state[prefix + name]).detach()
 
         scheme, n, k = _parse_header(f"{prefix}header", part("header"))
         for name, (shape, dtype) in _tensors(scheme, n, k).items():

@@ -1,0 +1,33 @@
+"""The command line."""
+
+import os
+import sys
+
+import typer
+
+from packmul.cli.run import run
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run)
+
+
+@app.callback()
+def _packmul() -> None:
+    """Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="packmul")
+    except Exception as error:
+        if os.environ.get("PACKMUL_TRACEBACK"):
+            raise
+        expected = (ImportError, OSError, RuntimeError, TypeError, ValueError)
+        kind = "" if isinstance(error, expected) else f"{type(error).__name__}: "
+        typer.echo(f"error: {kind}{' '.join(str(error).split())}", err=True)
+        sys.exit(1)

@@ -1,0 +1,57 @@
+"""`packmul run`."""
+
+from typing import Annotated
+
+import typer
+
+from packmul.formats import FORMATS, GROUP_SIZES, GroupSize
+from packmul.models.loading import get_device, load, require_transformers
+
+_GROUP_SIZES: dict[str, GroupSize] = {"auto": "auto", "row": None}
+_GROUP_SIZES |= {str(size): size for size in GROUP_SIZES}
+
+
+def run(
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
+    format: Annotated[
+        str, typer.Option(help=f"{', '.join(FORMATS)}, or dense to compare.")
+    ] = "int4",
+    prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    group_size: Annotated[str, typer.Option(help=f"{', '.join(_GROUP_SIZES)}.")] = "auto",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
+    ] = None,
+) -> None:
+    """Quantize a language model while loading it, and stream its answer to a prompt."""
+    if format != "dense" and format not in FORMATS:
+        raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
+    if group_size not in _GROUP_SIZES:
+        raise ValueError(
+            f"--group-size is {group_size!r}; it must be one of {', '.join(_GROUP_SIZES)}"
+        )
+    if not prompt.strip():
+        raise ValueError("--prompt is empty; it must hold some text")
+    target = get_device(device)
+    require_transformers()
+    from packmul.models import generation
+
+    tokenizer, ids = generation.prepare(model, prompt, max_new_tokens)
+    if format == "dense":
+        loaded = load(model, target)
+    else:
+        loaded = load(model, target, format=format, group_size=_GROUP_SIZES[group_size])
+
+    # The answer alone goes to stdout, so that it can be piped.
+    answer = generation.generate(
+        loaded, tokenizer, ids, max_new_tokens, lambda text: typer.echo(text, nl=False)
+    )
+    typer.echo()
+    before, after = generation.weight_bytes(loaded)
+    rate = f", then {answer.tokens_per_second:.1f} tokens/s" if answer.tokens_per_second else ""
+    typer.echo(
+        f"\nMemory: {before / 1e6:,.1f} MB of weights before, {after / 1e6:,.1f} MB after "
+        f"({format}, on {target})\n"
+        f"Speed:  {answer.new_tokens} tokens, first in {answer.first_token_seconds:.2f} s{rate}",
+        err=True,
+    )
