@@ -1,0 +1,134 @@
+"""Floating-point formats: bits -> values, and values -> correctly rounded bits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptxsim.lanes import Array
+
+_CODES = np.arange(1 << 16, dtype=np.uint32)
+_NAN16 = 0x7FFF  # the one NaN that 16-bit instructions produce
+_NAN8 = 0x7F
+
+
+def _e4m3_values() -> Array:
+    """Bias 7 and no infinities: the top exponent holds numbers, but for one NaN."""
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    magnitudes = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    magnitudes[_NAN8] = np.nan
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+
+
+with np.errstate(invalid="ignore"):
+    _F16 = _CODES.astype(np.uint16).view(np.float16).astype(np.float32)
+
+# The float32 value of every code.
+VALUES: dict[str, Array] = {
+    "f16": _F16,
+    "bf16": (_CODES << 16).view(np.float32),
+    "e5m2": _F16[::256].copy(),
+    "e4m3": _e4m3_values(),
+}
+
+
+def _round_to_odd(values: Array) -> Array:
+    """To float32, keeping in the last bit that something was lost. Rounding that again to a
+    narrower format gives what one rounding would have."""
+    nearest = values.astype(np.float32)
+    inexact = nearest != values
+    if 1 not in inexact.tobytes():
+        return nearest
+    toward_zero = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))
+    odd: Array = (toward_zero | inexact).view(np.float32)
+    return odd
+
+
+def _canonical(codes: Array, values: Array) -> Array:
+    nan = values != values
+    if 1 in nan.tobytes():
+        codes[nan] = _NAN16
+    return codes
+
+
+def _to_f16(values: Array) -> Array:
+    return _canonical(values.astype(np.float16).view(np.uint16), values)
+
+
+# Ties go to even by adding just under half a unit, or half a unit if the kept part is odd.
+_BF16_BIAS = (0x7FFF + (_CODES & 1)).astype(np.uint32)
+
+
+def _to_bf16(values: Array) -> Array:
+    if values.dtype != np.float32:
+        values = _round_to_odd(values)
+    rounded = values.view(np.uint32) + _BF16_BIAS.take(values.view(np.uint16)[1::2])
+    return _canonical(rounded.view(np.uint16)[1::2].copy(), values)
+
+
+def to_fp8(values: Array, name: str) -> Array:
+    """Rounds to the nearest finite value, ties to even, as `cvt.rn.satfinite` does."""
+    finite = VALUES[name][:128][np.isfinite(VALUES[name][:128])]
+    midpoints = (finite[:-1] + finite[1:]) / 2
+    below = np.searchsorted(midpoints, np.abs(values), side="left")
+    above = np.searchsorted(midpoints, np.abs(values), side="right")
+    codes = np.where(below % 2 == 0, below, above) | np.signbit(values) << 7
+    return np.where(np.isnan(values), _NAN8, codes).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A packed pair decodes to 64 values, and those of one lane are neighbours."""
+
+    decode: Callable[[Array], Array]
+    encode: Callable[[Array], Array]  # to nearest, ties to even
+    smallest_normal: float
+    largest: float
+
+    def round(self, values: Array, mode: str) -> Array:
+        """Encodes under any of PTX's rounding modes. Not for pairs."""
+        codes = self.encode(values)
+        if mode == "rn":
+            return codes
+        nearest = self.decode(codes)
+        # Codes of one sign are in order of magnitude, so a neighbour is one code away.
+        outward = {"rz": np.False_, "rp": values > 0, "rm": values < 0}[mode]
+        too_large = (np.abs(nearest) > np.abs(values)) & ~outward
+        too_small = (np.abs(nearest) < np.abs(values)) & outward
+        directed: Array = codes - too_large + too_small
+        return directed
+
+    def flush(self, values: Array) -> Array:
+        return np.where(np.abs(values) < self.smallest_normal, values * 0, values)
+
+
+def _half_formats(name: str, encode: Callable[[Array], Array], tiny: float) -> dict[str, Format]:
+    table = VALUES[name]
+    largest = float(table[np.isfinite(table)].max())
+    return {
+        name: Format(table.take, encode, tiny, largest),
+        name + "x2": Format(
+            lambda bits: table.take(bits.view(np.uint16)),
+            lambda values: encode(values).view(np.uint32),
+            tiny,
+            largest,
+        ),
+    }
+
+
+def _native_format(value_type: type[np.floating], bits_type: type[np.integer]) -> Format:
+    limits = np.finfo(value_type)
+    return Format(
+        lambda bits: bits.view(value_type),
+        lambda values: values.astype(value_type, copy=False).view(bits_type),
+        float(limits.smallest_normal),
+        float(limits.max),
+    )
+
+
+FORMATS = {
+    **_half_formats("f16", _to_f16, 2.0**-14),
+    **_half_formats("bf16", _to_bf16, 2.0**-126),
+    "f32": _native_format(np.float32, np.uint32),
+    "f64": _native_format(np.float64, np.uint64),
+}

@@ -1,0 +1,31 @@
+"""The instruction set, one family a module. Importing a module registers its decoders."""
+
+from ptxsim.instructions import (
+    bulk_copy,
+    collective,
+    control,
+    convert,
+    cp_async,
+    floating,
+    integer,
+    load_store,
+    mbarrier,
+    mma,
+    synchronize,
+    wgmma,
+)
+
+__all__ = [
+    "bulk_copy",
+    "collective",
+    "control",
+    "convert",
+    "cp_async",
+    "floating",
+    "integer",
+    "load_store",
+    "mbarrier",
+    "mma",
+    "synchronize",
+    "wgmma",
+]

@@ -1,0 +1,85 @@
+"""Branches, exits, and instructions that only steer the hardware's scheduling."""
+
+from ptxsim.decoding import Effect, Instruction, effect
+from ptxsim.faults import IllegalOperation, Unsupported
+from ptxsim.lanes import select, where_true
+from ptxsim.machine import Warp
+
+
+def no_effect(warp: Warp, lanes: int) -> None:
+    """For hints, whose presence or absence no correct kernel can observe."""
+
+
+@effect("bra")
+def branch(i: Instruction) -> Effect:
+    i.take("uni")
+    label, targets = i.target(i.operand()), i.targets
+
+    def run(warp: Warp, lanes: int) -> None:
+        warp.split(lanes).step = targets[label]
+
+    return run
+
+
+@effect("brx.idx")
+def indexed_branch(i: Instruction) -> Effect:
+    i.take("uni")
+    index, table = i.source(32), i.symbols.entry.jump_tables.get(i.operand())
+    if table is None:
+        raise Unsupported("unknown list of branch targets")
+    labels, targets = [i.target(label) for label in table], i.targets
+
+    def run(warp: Warp, lanes: int) -> None:
+        indices = warp.registers[index]
+        for case in sorted(set(select(indices, lanes).tolist())):
+            if case >= len(labels):
+                raise IllegalOperation(f"index {case} into {len(labels)} branch targets")
+            warp.split(lanes & where_true(indices == case)).step = targets[labels[case]]
+
+    return run
+
+
+@effect("ret", "exit")
+def leave(i: Instruction) -> Effect:
+    return Warp.exit
+
+
+@effect("trap")
+def trap(i: Instruction) -> Effect:
+    def run(warp: Warp, lanes: int) -> None:
+        raise IllegalOperation("the kernel trapped")
+
+    return run
+
+
+@effect("nanosleep.u32")
+def nanosleep(i: Instruction) -> Effect:
+    i.source(32)
+    return no_effect
+
+
+@effect("setmaxnreg")
+def set_register_limit(i: Instruction) -> Effect:
+    for choices in (("inc", "dec"), ("sync",), ("aligned",), ("u32",)):
+        i.need(*choices)
+    if (count := i.constant()) not in range(24, 257, 8):
+        raise Unsupported(f"a limit of {count} registers")
+    i.aligned()
+    return no_effect
+
+
+@effect("griddepcontrol.launch_dependents")
+def launch_dependents(i: Instruction) -> Effect:
+    i.need_architecture(90)
+    return no_effect
+
+
+@effect("griddepcontrol.wait")
+def wait_for_previous_kernel(i: Instruction) -> Effect:
+    i.need_architecture(90)
+
+    def run(warp: Warp, lanes: int) -> None:
+        warp.clock.learn(warp.cluster.previous_kernel)
+        warp.grid.has_waited = True
+
+    return run

@@ -1,0 +1,107 @@
+"""`cvt`, among integers, floating-point formats and packed pairs."""
+
+import numpy as np
+
+from ptxsim.decoding import BITS, FLOATS, INTEGERS, Instruction, Pure, apply, pure
+from ptxsim.faults import Unsupported
+from ptxsim.floats import FORMATS, VALUES, to_fp8
+from ptxsim.instructions.floating import ROUNDINGS, rectify, saturate
+from ptxsim.instructions.integer import Function, dtype_of
+from ptxsim.lanes import Array, unsigned
+
+_FP8_PAIRS = ("e4m3x2", "e5m2x2")
+_BITS = BITS | dict.fromkeys(_FP8_PAIRS, 16)
+_TO_INTEGRAL: dict[str, Function] = {
+    "rni": np.rint,
+    "rzi": np.trunc,
+    "rmi": np.floor,
+    "rpi": np.ceil,
+}
+
+
+@pure("cvt")
+def convert(i: Instruction) -> Pure:
+    to, source = (i.need(*INTEGERS, *FLOATS, *_FP8_PAIRS) for _ in range(2))
+    # An integer may sit in a wider register: it is cut on the way in and extended on the way out.
+    d = i.destination(_BITS[to], or_wider=to in INTEGERS)
+    stored = unsigned(i.symbols.bits(d))
+    packs = to.endswith("x2") and not source.endswith("x2")
+    sources = [i.source(_BITS[source], or_wider=source in INTEGERS) for _ in range(1 + packs)]
+
+    if to in INTEGERS and source in INTEGERS:
+        return apply(_between_integers(i, to, source, stored.type), d, *sources)
+    read = _reader(i, source)
+    write = _integer_writer(i, to, stored.type) if to in INTEGERS else _float_writer(i, to)
+    if not packs:
+        return apply(lambda a: write(read(a)), d, *sources)
+    # The first source goes to the upper half.
+    return apply(lambda a, b: write(np.array((read(b), read(a))).T.ravel()), d, *sources)
+
+
+def _between_integers(i: Instruction, to: str, source: str, stored: type) -> Function:
+    source_type, to_type = dtype_of(source), dtype_of(to)
+    if i.take("sat"):
+        low = max(np.iinfo(source_type).min, np.iinfo(to_type).min)
+        high = min(np.iinfo(source_type).max, np.iinfo(to_type).max)
+        return lambda a: a.astype(source_type).clip(low, high).astype(stored)
+    return lambda a: (
+        a.astype(source_type, copy=False).astype(to_type, copy=False).astype(stored, copy=False)
+    )
+
+
+def _reader(i: Instruction, source: str) -> Function:
+    if source in _FP8_PAIRS:
+        table = VALUES[source.removesuffix("x2")]
+        return lambda a: table.take(a.view(np.uint8))
+    if source in INTEGERS:
+        # Only a long double holds every 64-bit integer, which must not be rounded twice.
+        exact = np.longdouble if BITS[source] == 64 else np.float64
+        return lambda a: a.astype(dtype_of(source)).astype(exact)
+    form = FORMATS[source]
+    if source == "f32" and i.take("ftz"):
+        return lambda a: form.flush(form.decode(a))
+    return form.decode
+
+
+def _integer_writer(i: Instruction, to: str, stored: type) -> Function:
+    to_integral, limits = _TO_INTEGRAL[i.need(*_TO_INTEGRAL)], np.iinfo(dtype_of(to))
+    i.take("sat")  # it saturates either way
+    for_nan = 1 << 63 if limits.bits == 64 else 0
+
+    def write(values: Array) -> Array:
+        whole = to_integral(values).astype(np.float64)
+        inside = np.maximum(whole, limits.min).astype(limits.dtype)
+        result = np.where(whole >= limits.max, limits.dtype.type(limits.max), inside)
+        return np.where(np.isnan(whole), stored(for_nan), result.astype(stored))
+
+    return write
+
+
+def _float_writer(i: Instruction, to: str) -> Function:
+    mode = i.take(*ROUNDINGS, *_TO_INTEGRAL) or "rn"
+    steps: list[Function] = []
+    if mode in _TO_INTEGRAL:
+        steps.append(_TO_INTEGRAL[mode])
+        mode = "rn"
+    if clamp := i.take("sat", "relu"):
+        steps.append(saturate if clamp == "sat" else rectify)
+
+    if to in _FP8_PAIRS:
+        i.need("satfinite")
+        if mode != "rn":
+            raise Unsupported(f".{mode} with .{to}")
+        steps.append(lambda values: to_fp8(values, to.removesuffix("x2")).view(np.uint16))
+    else:
+        form, stored = FORMATS[to.removesuffix("x2")], unsigned(BITS[to])
+        if i.take("satfinite"):
+            steps.append(lambda values: values.clip(-form.largest, form.largest))
+        if to == "f32" and i.take("ftz"):
+            steps.append(form.flush)
+        steps.append(lambda values: form.round(values, mode).view(stored))
+
+    def write(values: Array) -> Array:
+        for step in steps:
+            values = step(values)
+        return values
+
+    return write

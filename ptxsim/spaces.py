@@ -1,0 +1,106 @@
+"""Loads and stores by state space. Data travels as bytes, one row for each active lane."""
+
+import numpy as np
+
+from ptxsim.faults import OutOfBounds
+from ptxsim.lanes import Array, as_indices
+from ptxsim.machine import Block, Warp
+from ptxsim.memory import checked_span
+from ptxsim.shared import RANK_SHIFT
+
+SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
+
+# A generic address is a host address, or has one of these windows above a host address's bits.
+WINDOW_SHIFT = 56
+WINDOWS = {"global": 0, "shared::cluster": 1, "local": 2, "param": 3}
+_SPACE_OF_WINDOW = {window: space for space, window in WINDOWS.items()}
+_WITHIN_WINDOW = (1 << WINDOW_SHIFT) - 1
+
+
+def from_generic(address: int) -> tuple[str, int]:
+    space = _SPACE_OF_WINDOW.get(address >> WINDOW_SHIFT)
+    return (space, address & _WITHIN_WINDOW) if space else ("global", address)
+
+
+def shared_block(warp: Warp, space: str | None, address: int) -> Block:
+    """The block that a shared address points to, which only shared::cluster lets be another."""
+    if space is None:
+        space, address = from_generic(address)
+        if space not in SHARED_SPACES:
+            raise OutOfBounds(f"the generic address {address:#x} is not in shared memory")
+    if address >> RANK_SHIFT == warp.block.rank:
+        return warp.block
+    if space != "shared::cluster":
+        raise OutOfBounds(f"shared address {address:#x} is outside the block's own memory")
+    return warp.cluster.block_at(address)
+
+
+def locate_shared(warp: Warp, space: str, addresses: Array, width: int) -> tuple[Block, Array]:
+    """The block and the offsets of accesses that all go to one block."""
+    start, end = checked_span(addresses, width)
+    block = shared_block(warp, space, start)
+    base = block.rank << RANK_SHIFT
+    block.shared.check_bounds(start - base, end - base)
+    return block, addresses - base if base else addresses
+
+
+def _is_mixed(space: str | None, addresses: Array) -> bool:
+    """Whether the lanes go to different spaces or blocks, and must be served one by one."""
+    if space is None:
+        windows = set((addresses >> WINDOW_SHIFT).tolist())
+        return len(windows) > 1
+    return space == "shared::cluster" and len(set((addresses >> RANK_SHIFT).tolist())) > 1
+
+
+def _private(
+    warp: Warp, space: str, addresses: Array, lanes: int, width: int
+) -> tuple[Array, Array]:
+    """Local or parameter memory as flat bytes, and the indices that the lanes access."""
+    symbols = warp.grid.symbols
+    size = symbols.local_bytes if space == "local" else symbols.parameter_bytes
+    start, end = checked_span(addresses, width)
+    if start < 0 or end > size:
+        raise OutOfBounds(f"access to bytes {start} to {end} of {space} memory, which has {size}")
+    indices = addresses[:, None] + np.arange(width)
+    if space == "param":
+        return warp.grid.parameters, indices
+    return warp.local.reshape(-1), indices + as_indices(lanes)[:, None] * warp.local.shape[1]
+
+
+def load(warp: Warp, space: str | None, addresses: Array, lanes: int, width: int) -> Array:
+    if _is_mixed(space, addresses):
+        each = zip(addresses[:, None], as_indices(lanes).tolist(), strict=True)
+        return np.concatenate([load(warp, space, one, 1 << lane, width) for one, lane in each])
+    if space is None:
+        space, _ = from_generic(addresses.item(0))
+        inner = addresses - (WINDOWS[space] << WINDOW_SHIFT)
+        return load(warp, space, inner, lanes, width)
+    if space in SHARED_SPACES:
+        block, offsets = locate_shared(warp, space, addresses, width)
+        block.shared.read(block.shared.cells(offsets, width), warp.clock, warp.stamp())
+        return block.shared.rows(width).take(offsets // width, axis=0)
+    if space == "global":
+        return warp.grid.memory.load(addresses, width, warp.early)
+    memory, indices = _private(warp, space, addresses, lanes, width)
+    return memory.take(indices)
+
+
+def store(warp: Warp, space: str | None, addresses: Array, lanes: int, data: Array) -> None:
+    width = data.shape[1]
+    if _is_mixed(space, addresses):
+        for row, lane in enumerate(as_indices(lanes).tolist()):
+            store(warp, space, addresses[row : row + 1], 1 << lane, data[row : row + 1])
+    elif space is None:
+        space, _ = from_generic(addresses.item(0))
+        store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data)
+    elif space in SHARED_SPACES:
+        block, offsets = locate_shared(warp, space, addresses, width)
+        block.shared.write(block.shared.cells(offsets, width), warp.clock, warp.stamp())
+        block.shared.rows(width)[offsets // width] = data
+    elif space == "global":
+        warp.grid.memory.store(addresses, data, warp.early)
+    elif space == "local":
+        memory, indices = _private(warp, space, addresses, lanes, width)
+        memory[indices] = data
+    else:
+        raise OutOfBounds("write to a kernel parameter")
