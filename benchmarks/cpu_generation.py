@@ -1,0 +1,58 @@
+"""Tokens/s of greedy decoding on the CPU: dense against quantized, in one process.
+
+The models take turns, so that a change in the machine's load falls on all of them.
+"""
+
+import argparse
+import statistics
+
+import torch
+
+import packmul as pm
+from packmul.models import generation
+
+PROMPT = "Write a long story about a lighthouse keeper."
+VARIANTS = {
+    "dense": {},
+    "int4": {"format": "int4"},
+    "int4, zero points": {"format": "int4", "symmetric": False},
+    "int8": {"format": "int8"},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    tokenizer, ids = generation.prepare(args.model, PROMPT, args.tokens)
+    models = {
+        name: pm.load(args.model, "cpu", dtype=getattr(torch, args.dtype), **VARIANTS[name])
+        for name in dict.fromkeys(["dense", *args.variants])
+    }
+    rates = {name: [] for name in models}
+    for turn in range(1 + args.rounds):
+        for name, model in models.items():
+            model.generation_config.min_new_tokens = args.tokens
+            answer = generation.generate(model, tokenizer, ids, args.tokens, lambda text: None)
+            if turn:  # the first warms up
+                rates[name].append(answer.tokens_per_second)
+
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(f"torch {torch.__version__}, {capability}, {torch.get_num_threads()} threads\n")
+    print("| Weights | MB | Tokens/s | Against dense (range over rounds) |\n|---|---|---|---|")
+    for name, model in models.items():
+        ratios = [rate / dense for rate, dense in zip(rates[name], rates["dense"], strict=True)]
+        print(
+            f"| {name} | {generation.weight_bytes(model)[1] / 1e6:.0f} "
+            f"| {statistics.median(rates[name]):.1f} "
+            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
+        )
+
+
+if __name__ == "__main__":
+    main()
