@@ -2,11 +2,12 @@
 
 from packmul.hardware import Hardware
 from packmul.kernels.config import Config
+from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.kernel import Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
 from packmul.kernels.wgmma import WgmmaKernel
 
-__all__ = ["PIPELINES", "Config", "Infeasible", "Kernel", "Types", "describe"]
+__all__ = ["PIPELINES", "Config", "Epilogue", "Infeasible", "Kernel", "Types", "describe"]
 
 PIPELINES: dict[str, type[Kernel]] = {"mma": MmaKernel, "wgmma": WgmmaKernel}
 

@@ -38,7 +38,9 @@ class Config:
             elif kinds.get(name) is int and re.fullmatch("[1-9][0-9]{0,3}", number):
                 values[name] = int(number)
             else:
-                forms = (name if kind is bool else f"{name}=1..9999" for name, kind in kinds.items())
+                forms = (
+                    name if kind is bool else f"{name}=1..9999" for name, kind in kinds.items()
+                )
                 raise ValueError(
                     f"config is {text!r}, in which {word!r} is none of {', '.join(forms)}"
                 )

@@ -100,7 +100,9 @@ class _Array(NamedTuple):
 def _arrays(record: Record) -> list[_Array]:
     arrays = [
         _Array("codes", 0, record.scales_offset // 32, False),
-        _Array("scales", record.scales_offset, (record.zeros_offset - record.scales_offset) // 8, True),
+        _Array(
+            "scales", record.scales_offset, (record.zeros_offset - record.scales_offset) // 8, True
+        ),
         _Array("zeros", record.zeros_offset, (record.nbytes - record.zeros_offset) // 8, True),
     ]
     return [array for array in arrays if array.nbytes]

@@ -24,12 +24,13 @@ class Finisher {
   const Thread& me;
   float2 factors[kWarpStrips] = {};
   Bias::Bits biases[kWarpStrips][2] = {};
+  Epilogue epilogue;
 
  public:
   // Requests the factors and biases of this thread's channels, so that they arrive under cover of
   // the main loop. Also waits for the previous kernel, as must be done before y is written.
   DEVICE Finisher(const Problem& problem, const Tile& tile, const Thread& me)
-      : problem(problem), tile(tile), me(me) {
+      : problem(problem), tile(tile), me(me), epilogue(problem, tile) {
     const u32 channel = (tile.strip + me.strip) * kStripChannels + me.lane / 4 * 2;
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
@@ -37,6 +38,7 @@ class Finisher {
         ld_global(factors[s], problem.factors + channel + s * kStripChannels);
 
     griddepcontrol_wait();
+    epilogue.open();
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
@@ -46,8 +48,7 @@ class Finisher {
           ld_global(biases[s][i], problem.bias + at);
   }
 
-  DEVICE void finish(const Accumulators& acc) const {
-    if (problem.release == 3) griddepcontrol_launch_dependents();
+  DEVICE void finish(const Accumulators& acc) {
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
       if (token > 0 && token >= tile.tokens) break;
@@ -60,13 +61,16 @@ class Finisher {
         barrier_cluster_arrive();
         barrier_cluster_wait();
       }
-      drain(token);
+      epilogue.drain(token, [](int token, int channel) { return sum_staged(token, channel); });
+    }
+    epilogue.close();
+    if constexpr (kSplit > 1) {  // a block must outlive the reads of its shared memory
+      barrier_cluster_arrive();
+      barrier_cluster_wait();
     }
   }
 
  private:
-  static DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
-
   static DEVICE u32 staged_at(int part, int token, int channel) {
     return shared_base() + kStagingOffset + part * kStagingPartBytes + token * kStagingRowBytes +
            4 * channel;
@@ -91,47 +95,11 @@ class Finisher {
     }
   }
 
-  // The blocks of a cluster take tokens in turn; within a block, threads take runs in turn.
-  DEVICE void drain(int first_token) const {
-    constexpr int kRowRuns = kTileChannels / kRunChannels;
-    constexpr int kRounds = ceil_div(ceil_div(kChunkTokens, kSplit) * kRowRuns, kMathThreads);
-    constexpr bool kWholeRounds = kRounds * kMathThreads * kSplit == kChunkTokens * kRowRuns;
-    auto token_of = [](int round) -> int {
-      if constexpr (kMathThreads % kRowRuns == 0)  // the same value, without arithmetic per round
-        return (round * (kMathThreads / kRowRuns) + threadIdx.x / kRowRuns) * kSplit + split_rank();
-      return (round * kMathThreads + threadIdx.x) / kRowRuns * kSplit + split_rank();
-    };
-    auto channel_of = [](int round) -> int {
-      return (round * kMathThreads % kRowRuns + threadIdx.x) % kRowRuns * kRunChannels;
-    };
-
-    // All loads go first, so that their latencies overlap.
-    float4 runs[kRounds] = {};
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round)
-      if (kWholeRounds || token_of(round) < kChunkTokens)
-        runs[round] = sum_staged(staged_at(0, token_of(round), channel_of(round)));
-
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const int token = first_token + token_of(round);
-      const u32 channel = tile.strip * kStripChannels + channel_of(round);
-      const bool inside = token < tile.tokens && channel < problem.n;
-      if (inside && (kWholeRounds || token_of(round) < kChunkTokens))
-        epilogue(problem, tile.token + token, channel, runs[round]);
-    }
-
-    if constexpr (kSplit > 1) {  // a block must outlive the reads of its shared memory
-      barrier_cluster_arrive();
-      barrier_cluster_wait();
-    }
-  }
-
-  static DEVICE float4 sum_staged(u32 address) {
+  static DEVICE float4 sum_staged(int token, int channel) {
     float4 sum;
 #pragma unroll
     for (int i = 0; i < kSplit * kParts; ++i) {
-      const u32 at = address + i % kParts * kStagingPartBytes;
+      const u32 at = staged_at(i % kParts, token, channel);
       float4 term;
       if constexpr (kSplit == 1) term = ld_shared_f32x4(at);
       else term = ld_shared_cluster_f32x4(mapa(at, i / kParts));

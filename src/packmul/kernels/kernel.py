@@ -1,7 +1,6 @@
 """What the pipelines have in common: resources, source and launch."""
 
 import functools
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import resources
@@ -13,14 +12,11 @@ from packmul.formats import Scheme
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
 from packmul.kernels.config import Config
 from packmul.kernels.decoder import FLOAT_TYPES, decoder_source
+from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.memory_map import MemoryMap, Ring, plan_memory
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
-from packmul.runtime import Gpu, LaunchShape, Program
+from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
-PROBLEM = struct.Struct("5Q 2q 6i")
-"""`Problem` in problem.cuh: records, factors, x, bias, y; two strides; m, n, k, prefetch_blocks."""
-
-RUN_CHANNELS = 4  # that a thread stores at once (epilogue.cuh)
 LOADER_WARPS = 2
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 
@@ -38,8 +34,7 @@ class Types(NamedTuple):
     scheme: Scheme
     x: torch.dtype
     bias: torch.dtype
-    out: torch.dtype
-    aligned_output: bool = True  # every run of channels is whole, and aligned to its size
+    epilogue: Epilogue
     wide_scales: bool = False
 
 
@@ -47,19 +42,21 @@ class Kernel(ABC):
     """One configuration of a pipeline. Constructing it checks that it is feasible."""
 
     NAME: ClassVar[str]
+    BULK_ACTIVATIONS: ClassVar[bool]
 
-    every_lane_releases = False
-    bulk_activations = True
-    weight_depth = 1.0
+    release = 4
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         self.config, self.types, self.hardware = config, types, hardware
+        self._binary: Binary | None = None
         self.record = Record(types.scheme)
         part_warps, rest = divmod(config.channels, STRIP_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
         self.math_warps = part_warps * config.parts
         self._check_pipeline()
 
+        if objection := types.epilogue.objection(config):
+            raise Infeasible(objection)
         require(config.scale_sums or not types.wide_scales, "these scales need scale_sums")
         require(config.split == 1 or not config.persistent, "a persistent block cannot be split")
         require(
@@ -82,9 +79,9 @@ class Kernel(ABC):
         return 32 * (self.math_warps + LOADER_WARPS)
 
     @property
-    @abstractmethod
     def registers_needed(self) -> int:
         """By a math thread: an upper estimate, so that what passes compiles without spills."""
+        return self._loop_registers() + self.types.epilogue.registers(self.config)
 
     @property
     def registers_available(self) -> int:
@@ -99,7 +96,6 @@ class Kernel(ABC):
             "",
             f"using Input = {FLOAT_TYPES[types.x].cuda};",
             f"using Bias = {FLOAT_TYPES[types.bias].cuda};",
-            f"using Output = {FLOAT_TYPES[types.out].cuda};",
             *(
                 f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
                 for name, value in self._constants().items()
@@ -108,9 +104,15 @@ class Kernel(ABC):
             "",
             decoder_source(types.scheme, types.x),
             self._instruction_source(),
+            types.epilogue.source(),
             f'#include "{self.NAME}.cuh"\n',
         ]
         return Program(f"packmul_{self.NAME}", "\n".join(lines), _headers())
+
+    def binary(self) -> Binary:
+        if self._binary is None:
+            self._binary = build(self.program(), self.hardware.capability)
+        return self._binary
 
     def tiles(self, m: int, n: int) -> int:
         return -(-m // self.config.tokens) * -(-n // self.config.channels)
@@ -124,12 +126,18 @@ class Kernel(ABC):
             blocks, self.threads, self.memory.nbytes, config.split, hardware.has_bulk_copies
         )
 
+    def launcher(self, gpu: Gpu, m: int, n: int, k: int) -> Launch:
+        return self._bind(gpu, gpu.launcher(self.binary(), self.launch_shape(m, n)), m, k)
+
     @abstractmethod
-    def bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
+    def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         """Wraps `launch` in whatever turns a problem into this pipeline's kernel parameter."""
 
     @abstractmethod
     def _check_pipeline(self) -> None: ...
+
+    @abstractmethod
+    def _loop_registers(self) -> int: ...
 
     @abstractmethod
     def _activation_ring(self) -> Ring: ...
@@ -150,9 +158,8 @@ class Kernel(ABC):
             "kOccupancy": config.occupancy,
             "kThreads": self.threads,
             "kBulkWeights": self.hardware.has_bulk_copies,
-            "kBulkActivations": self.hardware.has_bulk_copies and self.bulk_activations,
-            "kEveryLaneReleases": self.every_lane_releases,
-            "kAlignedOutput": self.types.aligned_output,
+            "kBulkActivations": self.BULK_ACTIVATIONS,
+            "kRelease": self.release,
             "kActivationsOffset": 0,
             "kActivationSlots": memory.activations.slots,
             "kActivationSlotBytes": memory.activations.slot_bytes,
@@ -162,6 +169,7 @@ class Kernel(ABC):
             "kStagingOffset": memory.staging_offset,
             "kStagingRowBytes": memory.staging_row_bytes,
             "kChunkTokens": memory.chunk_tokens,
+            "kEpilogueOffset": memory.epilogue_offset,
             "kBarriersOffset": memory.barriers_offset,
         }
 
@@ -176,7 +184,8 @@ class Kernel(ABC):
         weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
-        memory = plan_memory(config, self._activation_ring(), weights, budget, self.weight_depth)
+        epilogue_bytes = self.types.epilogue.shared_bytes(config)
+        memory = plan_memory(config, self._activation_ring(), weights, epilogue_bytes, budget)
         require(
             memory.nbytes <= budget,
             f"it needs {memory.nbytes} bytes of shared memory and has {budget}",

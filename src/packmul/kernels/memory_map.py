@@ -36,6 +36,7 @@ class MemoryMap:
     staging_row_bytes: int
     staging_bytes: int
     staging_overlays_rings: bool
+    epilogue_bytes: int
 
     @property
     def weights_offset(self) -> int:
@@ -46,8 +47,12 @@ class MemoryMap:
         return 0 if self.staging_overlays_rings else self._rings_end
 
     @property
-    def barriers_offset(self) -> int:
+    def epilogue_offset(self) -> int:
         return max(self._rings_end, self.staging_offset + self.staging_bytes)
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.epilogue_offset + self.epilogue_bytes
 
     @property
     def nbytes(self) -> int:
@@ -59,12 +64,9 @@ class MemoryMap:
 
 
 def plan_memory(
-    config: Config, activations: Ring, weights: Ring, budget: int, weight_depth: float
+    config: Config, activations: Ring, weights: Ring, epilogue_bytes: int, budget: int
 ) -> MemoryMap:
-    """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that.
-
-    The weight ring gets `weight_depth` times as much of K as the activation ring.
-    """
+    """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that."""
     row_bytes = 4 * config.channels + 16  # padded against bank conflicts
     chunk_tokens = config.tokens
     if config.persistent:
@@ -72,14 +74,15 @@ def plan_memory(
         chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
         chunk_tokens = max(chunks, default=min(8, config.tokens))
     staging_bytes = config.parts * chunk_tokens * row_bytes
+    epilogue_bytes += -epilogue_bytes % 16
 
     rings = [activations, weights]
     costs = [ring.slot_bytes + _BARRIER_BYTES for ring in rings]
-    free = budget - MIN_SLOTS * sum(costs) - (staging_bytes if config.persistent else 0)
+    reserved = epilogue_bytes + (staging_bytes if config.persistent else 0)
+    free = budget - reserved - MIN_SLOTS * sum(costs)
     slots = [MIN_SLOTS, MIN_SLOTS]
-    depths = [activations.slot_k * weight_depth, weights.slot_k]  # of a slot, made comparable
     while growing := [i for i in (0, 1) if costs[i] <= free and slots[i] < _MAX_SLOTS]:
-        shallowest = min(growing, key=lambda i: slots[i] * depths[i])
+        shallowest = min(growing, key=lambda i: slots[i] * rings[i].slot_k)
         slots[shallowest] += 1
         free -= costs[shallowest]
     return MemoryMap(
@@ -89,4 +92,5 @@ def plan_memory(
         row_bytes,
         staging_bytes,
         staging_overlays_rings=not config.persistent,
+        epilogue_bytes=epilogue_bytes,
     )

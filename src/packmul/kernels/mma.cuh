@@ -6,8 +6,9 @@
 //   last             waits for the previous kernel, then loads activations
 //
 // Shared memory holds the two rings, the staging area and the barriers; memory_map.py places them
-// and ring.cuh says who arrives where. Both loaders use bulk copies where the GPU has them, and
-// cp.async otherwise.
+// and ring.cuh says who arrives where. Weights come by bulk copies where the GPU has them.
+// Activations always come by cp.async: a bulk copy for each short row is slower (8% at 8 tokens on
+// an H100).
 //
 // An activation slot is [token][kParts blocks of K]. Rows past the edge of x are not loaded: what
 // lies there reaches only tokens that are never stored. Columns past the edge are zeroed, since
@@ -23,31 +24,16 @@ static_assert(kActivationSlotBytes == kTileTokens * kRowBytes);
 // Fills the ring's current slot with `columns` values a row, of which `inside` exist in x.
 DEVICE void copy_rows(const ActivationRing& ring, const u16* x, i64 stride, int rows, int columns,
                       int inside, int lane) {
-  if constexpr (kBulkActivations) {
-    if (const int column = inside + 8 * lane; column < columns)
-#pragma unroll 1
-      for (int row = 0; row < rows; ++row)
-        st_shared_zero_b128(ring.data() + row * kRowBytes + 2 * column);
-    if (kPersistent && inside < columns) fence_proxy_async();  // a copy will overwrite the zeros
-    __syncwarp();
-    if (!elect_sync()) return;
-    mbarrier_arrive_expect_tx(ring.full(), rows * 2 * inside);
-#pragma unroll 2
-    for (int row = 0; row < rows; ++row)
-      cp_async_bulk(ring.data() + row * kRowBytes, x + row * stride, 2 * inside, ring.full(),
-                    createpolicy_evict_normal());
-  } else {
-    // A lane moves eight values at a time, so one block is a row for half of the warp.
-    constexpr int kRowLanes = kParts == 1 ? 16 : 32;
-    for (int column = 8 * (lane % kRowLanes); column < columns; column += 8 * kRowLanes) {
-      const u16* source = x + (column < inside ? column : 0);
+  // A lane moves eight values at a time, so one block is a row for half of the warp.
+  constexpr int kRowLanes = kParts == 1 ? 16 : 32;
+  for (int column = 8 * (lane % kRowLanes); column < columns; column += 8 * kRowLanes) {
+    const u16* source = x + (column < inside ? column : 0);
 #pragma unroll 4
-      for (int row = lane / kRowLanes; row < rows; row += 32 / kRowLanes)
-        cp_async(ring.data() + row * kRowBytes + 2 * column, source + row * stride,
-                 column < inside ? 16 : 0);
-    }
-    cp_async_mbarrier_arrive(ring.full());
+    for (int row = lane / kRowLanes; row < rows; row += 32 / kRowLanes)
+      cp_async(ring.data() + row * kRowBytes + 2 * column, source + row * stride,
+               column < inside ? 16 : 0);
   }
+  cp_async_mbarrier_arrive(ring.full());
 }
 
 DEVICE void load_activations(const Problem& problem, int lane) {
@@ -57,7 +43,7 @@ DEVICE void load_activations(const Problem& problem, int lane) {
     const Tile tile = schedule.tile();
     const u16* x = problem.x + tile.token * problem.x_stride;
     griddepcontrol_wait();
-    if (problem.release == 1) griddepcontrol_launch_dependents();
+    if (kRelease == 1) griddepcontrol_launch_dependents();
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int columns = min(kParts, tile.end_block - block) * kBlockK;
@@ -67,7 +53,7 @@ DEVICE void load_activations(const Problem& problem, int lane) {
       ring.advance();
     }
   }
-  if constexpr (!kBulkActivations) cp_async_wait_all();
+  cp_async_wait_all();
 }
 
 // Adds one block of K to `acc`. `rows` is this lane's ldmatrix address for the first two steps.
@@ -117,7 +103,7 @@ DEVICE void multiply(const Problem& problem, const Thread& me) {
   ActivationRing activations;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
-    const Finisher finisher(problem, tile, me);
+    Finisher finisher(problem, tile, me);
     Accumulators acc = {};
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
@@ -130,9 +116,8 @@ DEVICE void multiply(const Problem& problem, const Thread& me) {
       } else {
         activations.wait_full();  // or this warp's release could count towards the previous lap
       }
-      __syncwarp();
-      release(weights.empty(), me.lane);
-      release(activations.empty(), me.lane);
+      mbarrier_arrive(weights.empty());
+      mbarrier_arrive(activations.empty());
       weights.advance();
       activations.advance();
     }

@@ -20,15 +20,15 @@ DEVICE void mma(float* d, const u32* a, const u32* b) {{
 
 class MmaKernel(Kernel):
     NAME = "mma"
+    BULK_ACTIVATIONS = False
 
-    @property
-    def registers_needed(self) -> int:
+    def _loop_registers(self) -> int:
         config = self.config
         sums = 4 * -(-config.tokens // 8) * (2 if config.scale_sums else 1)
         fragments = 8 if config.tokens > 8 else 4
         return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 24
 
-    def bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
+    def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         return lambda problem, x, x_stride: launch(problem)
 
     def _check_pipeline(self) -> None:

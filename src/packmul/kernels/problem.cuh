@@ -5,17 +5,16 @@
 // The units of the packed layout (layouts/records.py). A record is one strip by one block.
 constexpr int kStripChannels = 16, kBlockK = 128, kStepK = 16, kBlockSteps = kBlockK / kStepK;
 
-// y[m, n] = x[m, k] @ w[n, k].T + bias[n]. Packed by `PROBLEM` in kernel.py.
+// y[m, n] = x[m, k] @ w[n, k].T + bias[n]. Packed by `PROBLEM` in epilogue.py.
 struct Problem {
   const u8* records;
   const float* factors;
   const u16* x;  // rows are 16-byte aligned
   const Bias::Bits* bias;  // or null
-  Output::Bits* y;
-  i64 x_stride, y_stride;  // in elements
+  i64 x_stride;  // in elements
   int m, n, k;
-  int prefetch_blocks;
-  int release, spare;
+  Output::Bits* y;
+  i64 y_stride;
 };
 
 constexpr int kTileStrips = kTileChannels / kStripChannels;

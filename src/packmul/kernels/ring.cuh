@@ -5,7 +5,7 @@
 //
 //   barrier   completes when                                 waited for by
 //   full      the slot's copies have landed                  the math warps
-//   empty     every math warp has finished with the slot     the loader
+//   empty     every math thread has finished with the slot   the loader
 #pragma once
 #include "problem.cuh"
 #include "ptx/memory.cuh"
@@ -15,6 +15,8 @@ constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 2 * 32;
 
 // Called by every math warp before it touches a ring.
 DEVICE void wait_until_rings_open() { bar_sync<kOpeningBarrier, kOpeningThreads>(); }
+
+DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
 
 // One warp's position in a ring.
 template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, bool kBulk>
@@ -33,7 +35,7 @@ class Ring {
       for (int slot = 0; slot < kSlots; ++slot) {
         // One lane announces a slot's bulk copies; each lane reports its own cp.async.
         mbarrier_init(full_barrier(slot), kBulk ? 1 : 32);
-        mbarrier_init(empty_barrier(slot), kEveryLaneReleases ? kMathThreads : kMathWarps);
+        mbarrier_init(empty_barrier(slot), kMathThreads);
       }
       fence_proxy_async();
     }
@@ -54,11 +56,7 @@ class Ring {
   }
 };
 
-using WeightRing = Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights>;
+using WeightRing =
+    Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights>;
 using ActivationRing = Ring<kActivationsOffset, kActivationSlots, kActivationSlotBytes,
                             kBarriersOffset + 16 * kWeightSlots, kBulkActivations>;
-
-// Hands a slot back on behalf of a math warp, all of whose lanes must be done with it.
-DEVICE void release(u32 empty_barrier, int lane) {
-  if (kEveryLaneReleases || lane == 0) mbarrier_arrive(empty_barrier);
-}

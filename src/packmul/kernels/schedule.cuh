@@ -55,10 +55,6 @@ class Schedule {
             .end_block = blocks * (split_rank() + 1) / kSplit};
   }
 
-  DEVICE bool is_last() const {
-    return !kPersistent || index + gridDim.x >= token_tiles * channel_tiles;
-  }
-
   // Bytes from a record to the one for the next block of K.
   DEVICE i64 block_pitch() const { return i64(strips) * Decoder::kRecordBytes; }
 

@@ -16,9 +16,7 @@ static_assert(kWeightSlotBytes == kParts * kPartBytes);
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightRing::open();
   if (kBulkWeights && !elect_sync()) return;
-  if (problem.release == 0) griddepcontrol_launch_dependents();
   WeightRing ring;
-  bool first = true;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const u32 bytes = tile.strips * Decoder::kRecordBytes;
@@ -26,19 +24,12 @@ DEVICE void load_weights(const Problem& problem, int lane) {
     const u8* source =
         problem.records + tile.first_block * pitch + i64(tile.strip) * Decoder::kRecordBytes;
     // Weights that no other block wants should not push the activations out of the L2.
-    const u64 policy = schedule.reads_weights_once() && problem.spare == 0 ? createpolicy_evict_first()
-                                                     : createpolicy_evict_normal();
+    const u64 policy =
+        schedule.reads_weights_once() ? createpolicy_evict_first() : createpolicy_evict_normal();
 
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int parts = min(kParts, tile.end_block - block);
-      if constexpr (kBulkWeights) {
-        if (first && block == tile.first_block + kWeightSlots * kParts) {
-          const int ahead = min(problem.prefetch_blocks, tile.end_block - block);
-#pragma unroll 2
-          for (int i = 0; i < ahead; ++i) cp_async_bulk_prefetch(source + i * pitch, bytes, policy);
-        }
-      }
       ring.wait_empty();
       if constexpr (kBulkWeights) mbarrier_arrive_expect_tx(ring.full(), parts * bytes);
 #pragma unroll
@@ -54,10 +45,9 @@ DEVICE void load_weights(const Problem& problem, int lane) {
       if constexpr (!kBulkWeights) cp_async_mbarrier_arrive(ring.full());
       ring.advance();
     }
-    first = false;
   }
-  if (problem.release == 2) griddepcontrol_launch_dependents();
-  if (problem.release == 4) { griddepcontrol_wait(); griddepcontrol_launch_dependents(); }
+  if (kRelease == 2) griddepcontrol_launch_dependents();
+  if (kRelease == 4) { griddepcontrol_wait(); griddepcontrol_launch_dependents(); }
   if constexpr (!kBulkWeights) cp_async_wait_all();
 }
 

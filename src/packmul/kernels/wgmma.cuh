@@ -40,7 +40,7 @@ DEVICE void load_activations(const Parameters& parameters) {
     const Tile tile = schedule.tile();
     const int end_box = tile.end_block * kBlockBoxes;
     griddepcontrol_wait();
-    if (parameters.problem.release == 1) griddepcontrol_launch_dependents();
+    if (kRelease == 1) griddepcontrol_launch_dependents();
 #pragma unroll 1
     for (int box = tile.first_block * kBlockBoxes; box < end_box; box += kSlotBoxes) {
       const int boxes = kParts == 1 ? kSlotBoxes : min(kSlotBoxes, end_box - box);
@@ -111,18 +111,18 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
       // All but the last kLagSteps have now retired. If those all lie in the current slot, the
       // previous one has no reader left.
       const int issued = batch % kSlotSteps + kBatchSteps;
-      if (issued == kLagSteps && (batch >= kSlotSteps || draining)) release(draining, me.lane);
+      if (issued == kLagSteps && (batch >= kSlotSteps || draining)) mbarrier_arrive(draining);
       if (issued == kSlotSteps) {
         draining = activations.empty();
         activations.advance();
       }
     }
-    release(weights.empty(), me.lane);
+    mbarrier_arrive(weights.empty());
     weights.advance();
   }
   wgmma_wait_group<0>();
   pin(acc);
-  if (kPersistent) release(draining, me.lane);
+  if (kPersistent) mbarrier_arrive(draining);
 }
 
 DEVICE void multiply(const Problem& problem, const Thread& me) {
@@ -131,7 +131,7 @@ DEVICE void multiply(const Problem& problem, const Thread& me) {
   ActivationRing activations;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
-    const Finisher finisher(problem, tile, me);
+    Finisher finisher(problem, tile, me);
     Accumulators acc = {};
     multiply_tile(acc, tile, me, weights, activations);
     finisher.finish(acc);

@@ -4,28 +4,28 @@ import functools
 from collections.abc import Callable
 
 from packmul.kernels.decoder import FLOAT_TYPES, decoder_registers
-from packmul.kernels.kernel import LOADER_WARPS, PROBLEM, Kernel, Launch, require
+from packmul.kernels.kernel import LOADER_WARPS, Kernel, Launch, require
 from packmul.kernels.memory_map import Ring
 from packmul.layouts.records import BLOCK_K
 from packmul.runtime import Gpu
 
 _BOX_K = 64  # the 128 bytes that the swizzle spans
 _LOADER_REGISTERS = 32
-_PARAMETERS_PADDING = bytes(-PROBLEM.size % 64)  # the tensor map aligns the whole struct
+_PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 
 
 class WgmmaKernel(Kernel):
     NAME = "wgmma"
+    BULK_ACTIVATIONS = True
 
-    batch_steps = 1
-    in_flight = 3
+    batch_steps = 2
+    in_flight = 1
 
     @property
     def threads(self) -> int:
         return 32 * (self.math_warps + (4 if self._donates_registers else LOADER_WARPS))
 
-    @property
-    def registers_needed(self) -> int:
+    def _loop_registers(self) -> int:
         fragments = 4 * self.batch_steps * (self.in_flight + 1)
         strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments + 4
         return self.config.strips * strip + 18
@@ -34,14 +34,16 @@ class WgmmaKernel(Kernel):
     def registers_available(self) -> int:
         if not self._donates_registers:
             return super().registers_available
-        return min(232, (self._register_pool - _LOADER_REGISTERS) // (self.math_warps // 4) // 8 * 8)
+        return min(
+            232, (self._register_pool - _LOADER_REGISTERS) // (self.math_warps // 4) // 8 * 8
+        )
 
     @property
     def _register_pool(self) -> int:
         """The registers of one thread from each warpgroup."""
         return self.threads // 128 * self._register_limit(self.threads)
 
-    def bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
+    def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         box = self.config.tokens, _BOX_K
 
         @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
@@ -49,7 +51,7 @@ class WgmmaKernel(Kernel):
             return gpu.tensor_map(x, (m, k), 2 * x_stride, box)
 
         return lambda problem, x, x_stride: launch(
-            x_map(x, x_stride) + problem + _PARAMETERS_PADDING
+            x_map(x, x_stride) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
         )
 
     @functools.cached_property
@@ -93,5 +95,6 @@ class WgmmaKernel(Kernel):
             "kBatchSteps": self.batch_steps,
             "kInFlight": self.in_flight,
             "kMathRegisters": self.registers_available,
-            "kLoaderRegisters": self._register_pool - self.math_warps // 4 * self.registers_available,
+            "kLoaderRegisters": self._register_pool
+            - self.math_warps // 4 * self.registers_available,
         }

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from packmul import planner, runtime
-from packmul.kernels import Types
-from packmul.kernels.kernel import PROBLEM, RUN_CHANNELS, Launch
+from packmul.kernels import Epilogue, Types
+from packmul.kernels.epilogue import PROBLEM, RUN_CHANNELS
+from packmul.kernels.kernel import Launch
 from packmul.layouts.records import RecordLayout
 
 _COPY_BYTES = 16  # asynchronous copies want this alignment, and move no less
@@ -21,7 +22,7 @@ class _Call(NamedTuple):
 
     launch: Launch
     factors_offset: int
-    sizes: tuple[int, ...]  # the end of `PROBLEM`
+    padded_k: int
 
 
 _calls: dict[tuple[object, ...], _Call] = {}
@@ -53,7 +54,9 @@ def linear(
     if out is not None:
         y_stride = _row_stride(out, n)
         if not y_stride or _may_overlap(out, x) or (bias is not None and _may_overlap(out, bias)):
-            result = linear(x[..., :k], data, layout, bias, None, out_dtype, batch_invariant, config)
+            result = linear(
+                x[..., :k], data, layout, bias, None, out_dtype, batch_invariant, config
+            )
             return out.copy_(result.view(out.shape))
     y_address = y.data_ptr()
     aligned = (n | y_stride | y_address // out_dtype.itemsize) % RUN_CHANNELS == 0
@@ -69,16 +72,17 @@ def linear(
     call = _calls.get(key)
     if call is None:
         assert gpu is not None
-        types = Types(layout.scheme, x_dtype, bias_dtype, out_dtype, aligned, layout.wide_scales)
+        epilogue = Epilogue(out_dtype, aligned)
+        types = Types(layout.scheme, x_dtype, bias_dtype, epilogue, layout.wide_scales)
         call = _prepare(gpu, layout, m, types, batch_invariant, config)
         if len(_calls) >= _MAX_CALLS:
             _calls.clear()
         _calls[key] = call
 
-    launch, factors_offset, sizes = call
+    launch, factors_offset, k = call
     records = data.data_ptr()
-    addresses = records, records + factors_offset, x_address, bias_address, y_address
-    launch(PROBLEM.pack(*addresses, x_stride, y_stride, *sizes), x_address, x_stride)
+    addresses = records, records + factors_offset, x_address, bias_address
+    launch(PROBLEM.pack(*addresses, x_stride, m, n, k, y_address, y_stride), x_address, x_stride)
     return y
 
 
@@ -92,9 +96,7 @@ def _prepare(
 ) -> _Call:
     n, k = layout.n, _padded(layout.k)
     kernel = planner.plan(gpu.hardware, types, m, n, k, batch_invariant, config).kernel
-    binary = runtime.build(kernel.program(), gpu.hardware.capability)
-    launch = kernel.bind(gpu, gpu.launcher(binary, kernel.launch_shape(m, n)), m, k)
-    return _Call(launch, layout.factors_offset, (m, n, k, 0, 1, 0))
+    return _Call(kernel.launcher(gpu, m, n, k), layout.factors_offset, k)
 
 
 def _padded(k: int) -> int:
@@ -127,7 +129,9 @@ def _row_stride(tensor: Tensor, columns: int) -> int:
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
     def end(tensor: Tensor) -> int:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
     return a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -31,6 +31,11 @@ def plan(
         for tokens in token_tiles(m)
         for kernel in candidates(hardware, types, tokens)
         if kernel.config.split * BLOCK_K < k + BLOCK_K
-        and not (batch_invariant and (kernel.config.split, kernel.config.parts, kernel.NAME) != (1, 1, "mma"))
+        and not (
+            batch_invariant
+            and (kernel.config.split, kernel.config.parts, kernel.NAME) != (1, 1, "mma")
+        )
     ]
-    return Plan(min(kernels, key=lambda kernel: (-(-m // kernel.config.tokens), kernel.config.channels)))
+    return Plan(
+        min(kernels, key=lambda kernel: (-(-m // kernel.config.tokens), kernel.config.channels))
+    )

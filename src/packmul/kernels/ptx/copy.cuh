@@ -36,10 +36,6 @@ DEVICE void cp_async_bulk(u32 destination, const void* source, u32 bytes, u32 ba
       "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
-DEVICE void cp_async_bulk_prefetch(const void* source, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
-               "r"(bytes), "l"(policy));
-}
 
 DEVICE void cp_async_bulk_tensor(u32 destination, const TensorMap& map, int column, int row,
                                  u32 barrier) {

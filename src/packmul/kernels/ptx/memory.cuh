@@ -40,9 +40,6 @@ DEVICE void ldmatrix_x4(u32 (&d)[4], u32 address) {
 DEVICE void st_shared_f32x2(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y));
 }
-DEVICE void st_shared_zero_b128(u32 address) {
-  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address));
-}
 
 // The same address in another block of the cluster.
 DEVICE u32 mapa(u32 address, int rank) {

@@ -1,0 +1,41 @@
+"""Describes epilogue.cuh: what a kernel does with its finished sums."""
+
+import struct
+from dataclasses import dataclass
+
+import torch
+
+from packmul.kernels.config import Config
+from packmul.kernels.decoder import FLOAT_TYPES
+
+PROBLEM = struct.Struct("4Q q 3i 4x Q q")
+"""`Problem` in problem.cuh: records, factors, x, bias; x's stride; m, n, k; y and its stride."""
+
+RUN_CHANNELS = 4  # that a thread stores at once
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Rounds the sums once and stores them."""
+
+    out: torch.dtype
+    aligned: bool = True  # every run of channels is whole, and aligned to its size
+
+    def objection(self, config: Config) -> str | None:
+        """Why this epilogue cannot follow that configuration, if there is a reason."""
+        return None
+
+    def registers(self, config: Config) -> int:
+        """That a math thread holds for the epilogue while its accumulators are alive."""
+        return 0
+
+    def shared_bytes(self, config: Config) -> int:
+        """That the epilogue has to itself, at `kEpilogueOffset`."""
+        return 0
+
+    def source(self) -> str:
+        """Comes after the kernel's constants, and before its headers."""
+        return (
+            f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
+            f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
+        )
