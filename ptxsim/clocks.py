@@ -75,7 +75,8 @@ class Clock:
         return agent < self.table.shape[1] and stamp <= self.table.item(row, agent)
 
     def latest(self, agents: Array, row: int) -> Array:
-        return self.table[row].take(agents, mode="clip")
+        stamps: Array = self.table[row].take(agents, mode="clip")
+        return stamps
 
     def first_unknown(self, stamps: Array, row: int) -> int | None:
         """The flat index of the first of `stamps` that is not in this clock's past."""

@@ -92,7 +92,7 @@ class Format:
             return codes
         nearest = self.decode(codes)
         # Codes of one sign are in order of magnitude, so a neighbour is one code away.
-        outward = {"rz": np.False_, "rp": values > 0, "rm": values < 0}[mode]
+        outward = (values > 0) & (mode == "rp") | (values < 0) & (mode == "rm")
         too_large = (np.abs(nearest) > np.abs(values)) & ~outward
         too_small = (np.abs(nearest) < np.abs(values)) & outward
         directed: Array = codes - too_large + too_small

@@ -2,9 +2,11 @@
 
 import ctypes
 import operator
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ptxsim.faults import DependentLaunchViolation, Misaligned, OutOfBounds
 from ptxsim.lanes import Array
@@ -28,10 +30,32 @@ class Region:
         # The view is rounded out so that an aligned access is one row of a reshaped array.
         self.base = start - start % _WIDEST_ACCESS
         size = self.end - self.base + -self.end % _WIDEST_ACCESS
-        self.data = np.frombuffer((ctypes.c_uint8 * size).from_address(self.base), np.uint8)
+        host = memoryview((ctypes.c_uint8 * size).from_address(self.base))
+        self.data: Array = np.frombuffer(host, np.uint8)
+        self.present: Array | None = None  # for each byte of `data`, if the region has gaps
 
     def view(self, start: int, end: int) -> Array:
-        return self.data[start - self.base : end - self.base]
+        part = slice(start - self.base, end - self.base)
+        if self.present is not None:
+            self._check_present(self.present[part])
+        return self.data[part]
+
+    def strided(self, start: int, end: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+        part = slice(start - self.base, end - self.base)
+        if self.present is not None:
+            self._check_present(as_strided(self.present[part], shape, strides))
+        return as_strided(self.data[part], shape, strides)
+
+    def rows(self, addresses: Array, width: int) -> tuple[Array, Array]:
+        """The region in rows of `width` bytes, and the rows of some aligned addresses."""
+        rows = (addresses - self.base) // width
+        if self.present is not None:
+            self._check_present(self.present.reshape(-1, width)[rows])
+        return self.data.reshape(-1, width), rows
+
+    def _check_present(self, present: Array) -> None:
+        if not present.all():
+            raise OutOfBounds(f"access to a gap between the elements of {self.name}")
 
 
 class Memory:
@@ -57,6 +81,22 @@ class Memory:
             raise ValueError(f"cannot map {name}: address={address:#x}, nbytes={nbytes}")
         if nbytes:
             self.regions.append(Region(address, nbytes, name, writable, constant))
+
+    def map_strided(
+        self, address: int, shape: Sequence[int], strides: Sequence[int], name: str = "memory"
+    ) -> None:
+        """Maps a strided array of bytes, and not the gaps between them."""
+        if 0 in shape:
+            return
+        nbytes = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        self.map(address, nbytes, name)
+        dense = 1  # the bytes that the dimensions so far cover without a gap
+        for step, size in sorted(zip(strides, shape, strict=True)):
+            dense += (size - 1) * step if step <= dense else 0
+        if dense < nbytes:
+            region = self.regions[-1]
+            region.present = np.zeros(len(region.data), np.bool_)
+            as_strided(region.present[address - region.base :], shape, strides)[...] = True
 
     def find(self, start: int, end: int, write: bool, early: bool) -> Region:
         """The region for an access. `early` is true until the kernel before is known to be over."""
@@ -86,21 +126,23 @@ class Memory:
         """Returns `width` bytes for each address."""
         try:
             region = self.find(*checked_span(addresses, width), False, early)
+            table, rows = region.rows(addresses, width)
         except OutOfBounds:
             if len(addresses) == 1:
                 raise
             # The lanes may be in different regions. If not, this finds the one to blame.
             return np.concatenate([self.load(one, width, early) for one in addresses[:, None]])
-        return region.data.reshape(-1, width).take((addresses - region.base) // width, axis=0)
+        return table.take(rows, axis=0)
 
     def store(self, addresses: Array, data: Array, early: bool) -> None:
         width = data.shape[1]
         try:
             region = self.find(*checked_span(addresses, width), True, early)
+            table, rows = region.rows(addresses, width)
         except OutOfBounds:
             if len(addresses) == 1:
                 raise
             for one, row in zip(addresses[:, None], data[:, None], strict=True):
                 self.store(one, row, early)
         else:
-            region.data.reshape(-1, width)[(addresses - region.base) // width] = data
+            table[rows] = data

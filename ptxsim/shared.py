@@ -50,7 +50,8 @@ class SharedMemory:
         heads = (offsets // self._cell_bytes)[:, None]
         if width <= self._cell_bytes:
             return heads
-        return heads + np.arange(width // self._cell_bytes)
+        cells: Array = heads + np.arange(width // self._cell_bytes)
+        return cells
 
     def cell_range(self, start: int, end: int) -> slice:
         return slice(start // self._cell_bytes, -(-end // self._cell_bytes))

@@ -77,7 +77,7 @@ def read_entry(ptx: str, name: str | None) -> Entry:
     headers = {match[1]: match for match in _ENTRY.finditer(ptx)}
     if name is None and len(headers) == 1:
         (name,) = headers
-    if name not in headers:
+    if name is None or name not in headers:
         raise ValueError(f"name={name!r}: the entries of this PTX are {sorted(headers)}")
     target = re.search(r"\.target\s+sm_(\d+)", ptx)
     if target is None:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
 from ptxsim.faults import IllegalOperation, Misaligned, Unsupported
 from ptxsim.lanes import Array
 from ptxsim.memory import Memory
@@ -104,8 +101,8 @@ class TensorMap:
             start, last = start + low * stride, last + (high - 1) * stride
             sizes.append(high - low)
             part.append(slice(low - at, high - at))
-        flat = memory.find(start, last + 1, write, early).view(start, last + 1)
-        return as_strided(flat, sizes[::-1], self.strides[::-1]), tuple(part[::-1])
+        region = memory.find(start, last + 1, write, early)
+        return region.strided(start, last + 1, sizes[::-1], self.strides[::-1]), tuple(part[::-1])
 
 
 @lru_cache(maxsize=256)

@@ -241,9 +241,9 @@ def three_input_logic(i: Instruction) -> Pure:
     i.need("b32")
     slots = i.destination(32), i.source(32), i.source(32), i.source(32)
     table = i.constant()
-    if not 0 <= table <= 0xFF:
+    if not -0x80 <= table <= 0xFF:  # NVRTC prints a byte with its sign
         raise Unsupported(f"truth table {table:#x}")
-    return apply(_COMMON_TABLES.get(table) or _from_truth_table(table, 3), *slots)
+    return apply(_COMMON_TABLES.get(table & 0xFF) or _from_truth_table(table & 0xFF, 3), *slots)
 
 
 @pure("prmt")

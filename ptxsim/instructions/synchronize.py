@@ -36,8 +36,9 @@ def block_barrier(i: Instruction) -> Effect:
         def passed() -> None:
             warp.clock.join(barrier.completed)
             if d is not None:
-                tally = {"popc": sum, "and": all, "or": any}[reduction or ""]
-                r[d] = broadcast(int(tally(barrier.result)), bits)
+                votes = barrier.result
+                tallies = {"popc": sum(votes), "and": all(votes), "or": any(votes)}
+                r[d] = broadcast(int(tallies[reduction or ""]), bits)
 
         if predicate:
             barrier.votes += select(predicate(r), lanes).tolist()

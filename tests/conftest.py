@@ -1,0 +1,118 @@
+"""Where tests run: on the CPU path, in ptxsim, or on a GPU."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from unittest import mock
+
+import pytest
+import torch
+
+from packmul import runtime
+from packmul.hardware import Hardware
+from tests.simulated import SimulatedGpu, card, simulating
+
+_KERNEL_TARGETS = [
+    pytest.param("sim-sm80", marks=pytest.mark.sim),
+    pytest.param("sim-sm90", marks=pytest.mark.sim),
+    pytest.param("gpu", marks=pytest.mark.gpu),
+    pytest.param("gpu-sm80", marks=pytest.mark.gpu),
+]
+_MARKER_OF_FIXTURE = {"cuda": "gpu", "simulate": "sim"}
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    gpu: runtime.Gpu | None = None
+
+    @property
+    def hardware(self) -> Hardware | None:
+        return None if self.gpu is None else self.gpu.hardware
+
+    @property
+    def simulated(self) -> bool:
+        return isinstance(self.gpu, SimulatedGpu)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sim-seed", type=int, default=0, help="picks ptxsim's order of warps")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # Workers and later runs share the kernels, which are keyed by their whole source.
+    os.environ["PACKMUL_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "packmul")
+    torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
+            item.add_marker(_MARKER_OF_FIXTURE[fixture])
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cpu", *_KERNEL_TARGETS])
+def target(request: pytest.FixtureRequest) -> Iterator[Target]:
+    """Every place where `linear` runs."""
+    yield from _open(request.param, request.config)
+
+
+@pytest.fixture(params=_KERNEL_TARGETS)
+def kernel_target(request: pytest.FixtureRequest) -> Iterator[Target]:
+    """Every place where the GPU kernels run."""
+    yield from _open(request.param, request.config)
+
+
+@pytest.fixture
+def cuda() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def simulate(pytestconfig: pytest.Config) -> Iterator[Callable[..., Target]]:
+    """`simulate("sm_90", sms=2)` or `simulate(hardware)` turns the CPU into that GPU until the
+    test ends, or until the next call."""
+    with contextlib.ExitStack() as stack:
+
+        def start(hardware: Hardware | str, sms: int | None = None) -> Target:
+            stack.close()
+            chosen = card(hardware, sms) if isinstance(hardware, str) else hardware
+            gpu = stack.enter_context(simulating(chosen, pytestconfig.getoption("sim_seed")))
+            return Target(torch.device("cpu"), gpu)
+
+        yield start
+
+
+def _open(name: str, config: pytest.Config) -> Iterator[Target]:
+    if name == "cpu":
+        yield Target(torch.device("cpu"))
+    elif name.startswith("sim-sm"):
+        hardware = card(name.replace("sim-sm", "sm_"))
+        with simulating(hardware, config.getoption("sim_seed")) as gpu:
+            yield Target(torch.device("cpu"), gpu)
+    else:
+        device = torch.device("cuda", torch.cuda.current_device())
+        with _as_sm80(device) if name == "gpu-sm80" else contextlib.nullcontext():
+            yield Target(device, runtime.gpu_for(device))
+
+
+@contextlib.contextmanager
+def _as_sm80(device: torch.device) -> Iterator[None]:
+    """Runs the sm_80 code on a later card, whose driver translates the PTX."""
+    gpu_for = runtime.gpu_for
+    real = gpu_for(device)
+    assert real is not None
+    older = copy.copy(real)  # another object, since plans are cached by GPU
+    shared_bytes = min(real.hardware.shared_bytes, card("sm_80").shared_bytes)
+    older.hardware = replace(
+        real.hardware, capability=(8, 0), shared_bytes=shared_bytes, cluster_capacity=()
+    )
+    with mock.patch.object(
+        runtime, "gpu_for", lambda d: older if gpu_for(d) is real else gpu_for(d)
+    ):
+        yield

@@ -1,0 +1,185 @@
+"""packmul's `Gpu` on ptxsim: CPU tensors get the GPU layout, and launches run the real PTX.
+
+A launch hands over nothing but bytes, so two things are watched to learn what they point to:
+`Tensor.data_ptr`, for the tensors whose addresses were taken, and the making of each `Weight`, for
+those that are packed storage. A kernel may touch the elements of the tensors that its parameter
+points into, and nothing else.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+import ptxsim
+from packmul import runtime
+from packmul.hardware import NAMED, RESERVED_SHARED_BYTES, Hardware
+from packmul.runtime import Binary, Gpu, LaunchShape
+from packmul.weight.tensor import Weight
+
+_address_of = torch._C.TensorBase.data_ptr
+_parse = functools.lru_cache(maxsize=64)(ptxsim.parse)
+
+# Launches run one at a time, as on one stream. The lock also guards the two tables.
+_lock = threading.RLock()
+# By id, the latest last. They are weak, so that a pointer to a freed tensor is out of bounds.
+_addressed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# Packed buffer -> its version at the last fence. A weight may outlive the GPU that it was made on.
+_packed = WeakIdKeyDictionary()
+
+
+class Launched(NamedTuple):
+    binary: Binary
+    shape: LaunchShape
+
+
+class SimulatedGpu(Gpu):
+    """Each launch runs to its end before it returns, and with a seed of its own."""
+
+    def __init__(self, hardware: Hardware, seed: int = 0) -> None:
+        self.hardware, self.seed = hardware, seed
+        self.launches: list[Launched] = []
+        self.fences = 0
+
+    def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
+        self._check_shape(shape)
+        kernel = _parse(binary.ptx, binary.name)
+
+        def launch(parameter: bytes) -> None:
+            with _lock:
+                memory, tensors = ptxsim.Memory(), _tensors_in(parameter)
+                for tensor in tensors:
+                    _map(memory, tensor)
+                self.launches.append(Launched(binary, shape))
+                ptxsim.launch(
+                    kernel,
+                    [parameter],
+                    memory,
+                    grid=shape.blocks,
+                    block=shape.threads,
+                    cluster=shape.cluster,
+                    shared_bytes=shape.shared_bytes,
+                    dependent=shape.dependent,
+                    seed=self.seed << 32 | len(self.launches),
+                )
+
+        return launch
+
+    def tensor_map(
+        self, address: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int]
+    ) -> bytes:
+        if not self.hardware.has_bulk_copies:
+            raise ValueError(f"{self.hardware.name} has no tensor maps")
+        return ptxsim.encode_tensor_map(
+            address=address,
+            element_bytes=2,
+            shape=shape[::-1],
+            strides=[row_bytes],
+            box=box[::-1],
+            swizzle=128,
+        )
+
+    def fence(self) -> None:
+        with _lock:
+            self.fences += 1
+            for buffer in list(_packed):
+                _packed[buffer] = _version(buffer)
+
+    def _check_shape(self, shape: LaunchShape) -> None:
+        """The limits that depend on the card. ptxsim knows those of the architecture."""
+        hardware = self.hardware
+        if shape.shared_bytes > hardware.shared_bytes - RESERVED_SHARED_BYTES:
+            raise ValueError(f"{shape}: {hardware.name} has too little shared memory")
+        if not hardware.clusters(shape.cluster):
+            raise ValueError(f"{shape}: {hardware.name} has no clusters of this size")
+        if shape.dependent and not hardware.has_bulk_copies:
+            raise ValueError(f"{shape}: {hardware.name} has no dependent launch")
+
+
+def card(arch: str, sms: int | None = None) -> Hardware:
+    """A named card, such as "sm_90". With few SMs, small shapes give a block several tiles."""
+    hardware = NAMED[arch]
+    if sms is None:
+        return hardware
+    sizes = range(1, len(hardware.cluster_capacity) + 1)
+    return replace(hardware, sms=sms, cluster_capacity=tuple(sms // size for size in sizes))
+
+
+@contextlib.contextmanager
+def simulating(hardware: Hardware, seed: int = 0) -> Iterator[SimulatedGpu]:
+    """Makes packmul take the CPU for this GPU."""
+    gpu, gpu_for, initialise = SimulatedGpu(hardware, seed), runtime.gpu_for, Weight.__init__
+
+    def simulated_gpu_for(device: torch.device) -> Gpu | None:
+        return gpu if device.type == "cpu" else gpu_for(device)
+
+    def note_weight(weight: Weight, *args: Any, **kwargs: Any) -> None:
+        initialise(weight, *args, **kwargs)
+        if _is_real(buffer := weight._packed):
+            with _lock:
+                _packed.setdefault(buffer, _version(buffer))
+
+    # A function mode would be simpler, but it sees neither other threads nor inside an operator.
+    with (
+        mock.patch.object(runtime, "gpu_for", simulated_gpu_for),
+        mock.patch.object(Tensor, "data_ptr", _note_address),
+        mock.patch.object(Weight, "__init__", note_weight),
+    ):
+        yield gpu
+
+
+def _note_address(tensor: Tensor) -> int:
+    if _is_real(tensor):
+        with _lock:
+            _addressed.pop(id(tensor), None)
+            _addressed[id(tensor)] = tensor
+    return _address_of(tensor)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """False for what tracers pass around, which has no memory."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(tensor)
+    return plain and tensor.is_cpu and tensor.numel() > 0
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _span(tensor: Tensor) -> range:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(_address_of(tensor), _address_of(tensor) + (last + 1) * tensor.itemsize)
+
+
+def _tensors_in(parameter: bytes) -> list[Tensor]:
+    """The tensors that the words of a parameter point to; a tensor map's address is such a word."""
+    known = [(_span(tensor), tensor) for tensor in reversed(list(_addressed.values()))]
+    found: dict[int, Tensor] = {}
+    for word in set(np.frombuffer(parameter, np.uint64, len(parameter) // 8).tolist()):
+        # Several views may fit. The one whose address was taken last is the one that is meant.
+        starting = [tensor for span, tensor in known if word == span.start]
+        for tensor in (starting or [tensor for span, tensor in known if word in span])[:1]:
+            found[id(tensor)] = tensor
+    return list(found.values())
+
+
+def _map(memory: ptxsim.Memory, tensor: Tensor) -> None:
+    span = _span(tensor)
+    aliases = [buffer for buffer in list(_packed) if span.start in _span(buffer)]
+    if aliases:
+        fenced = all(_packed[buffer] == _version(buffer) for buffer in aliases)
+        name = "the packed weights" + ("" if fenced else " (written since the last fence)")
+        memory.map(span.start, len(span), name, writable=False, constant=fenced)
+    else:
+        name = f"the {str(tensor.dtype).removeprefix('torch.')} tensor {list(tensor.shape)}"
+        strides = [step * tensor.itemsize for step in tensor.stride()]
+        memory.map_strided(span.start, [*tensor.shape, tensor.itemsize], [*strides, 1], name)
