@@ -14,10 +14,16 @@ from packmul.formats import Scheme
 
 _FP16_MIN_EXPONENT = -14  # of the smallest normal number
 _FP16_MAX_EXPONENT = 15  # values under 2**15 round to a finite number
+# bf16 kernels decode weights 2**17 too small and lift the sums afterwards, so a scale needs room
+# above bf16's smallest normal number, 2**-126.
+_SMALLEST_SCALE = 2.0**-100
 
 
 class SplitScales(NamedTuple):
-    """`scales * factors[:, None]` equals the original scales exactly."""
+    """`scales * factors[:, None]` equals the original scales exactly.
+
+    Unless its row is wide, a scale is 0 or has a size from `2**-100` to `2**(15 - bits)`.
+    """
 
     scales: Tensor
     factors: Tensor
@@ -38,6 +44,7 @@ def split_scales(scheme: Scheme, scales: Tensor) -> SplitScales:
     # One ulp of a weight's two is spent here: relative, or a subnormal step at the largest code.
     allowed = (size * 2.0**-11).clamp(min=2.0 ** (-24 - scheme.format.bits))
     accurate = (moved.half().double() * factors[:, None] - exact).abs() <= allowed
+    accurate &= (moved == 0) | (moved.abs().float() >= _SMALLEST_SCALE)
     lossless = (moved.double() * factors[:, None] == exact).all(1)
     return SplitScales(
         scales=moved.where(lossless[:, None], scales),
