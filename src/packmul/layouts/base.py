@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -22,6 +22,8 @@ class Layout(ABC):
     scheme: Scheme
     n: int
     k: int
+    wide_scales: bool = field(default=False, kw_only=True)
+    """The scales are too extreme for the usual arithmetic. Never affects where anything lies."""
 
     ROW_ALIGNMENT: ClassVar[int] = 64
     """A range starts at a multiple of this, and ends at one or at `n`."""

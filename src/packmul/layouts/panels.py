@@ -21,8 +21,6 @@ from packmul.layouts.base import Layout
 @dataclass(frozen=True)
 class PanelLayout(Layout):
     width: int = 64
-    wide_scales: bool = False
-    """Some weight overflows float32, so sums must be float64."""
 
     @property
     def padded_n(self) -> int:

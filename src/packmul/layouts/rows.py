@@ -16,9 +16,6 @@ from packmul.layouts.base import Layout
 
 @dataclass(frozen=True)
 class RowLayout(Layout):
-    wide_scales: bool = False
-    """Some weight overflows float32, so sums must be float64."""
-
     @property
     def zeros_offset(self) -> int:
         return self.n * self.scheme.groups(self.k) * self.scheme.scale_dtype.itemsize

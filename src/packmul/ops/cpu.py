@@ -1,4 +1,4 @@
-"""The CPU path: ATen's int4 kernel where it is exact, else decoding a block of rows at a time."""
+"""The CPU path: ATen's packed kernels where they are exact, else decoding a block at a time."""
 
 import math
 
@@ -6,13 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats import decode
+from packmul.formats import FORMATS, Scheme, decode
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
 
-# ATen decodes the weight again for every four tokens. Past this many, decoding once is faster.
-_ATEN_MAX_TOKENS = 128
-_ATEN_MAX_GROUP = 256
+# ATen decodes the weight again for every four tokens. Past this many, decoding once is faster
+# (one AVX-512 core, weights from 192 x 576 to 4096 x 4096).
+_INT4_MAX_TOKENS = 128
+_INT8_MAX_TOKENS = 64
+_INT4_MAX_GROUP = 256
+# The int8 kernel takes K in whole vectors, with aligned loads and no check of either.
+_INT8_K_MULTIPLE = 32
+_INT8_SCHEME = Scheme(FORMATS["int8"], None, torch.bfloat16, has_zeros=False)
+# ATen indexes with int32. These leave room for padding, and for `_INT4_MAX_TOKENS` rows of x or y.
+_MAX_SIDE = 2**23
+_MAX_ELEMENTS = 2**30
 
 
 def linear(
@@ -26,8 +34,11 @@ def linear(
 ) -> Tensor:
     tokens = x.reshape(-1, layout.k)
     if uses_aten(layout, x.dtype, out_dtype, len(tokens), batch_invariant):
-        assert isinstance(layout, PanelLayout)
-        y = _aten_int4(tokens, data, layout)
+        if isinstance(layout, PanelLayout):
+            y = _aten_int4(tokens, data, layout)
+        else:
+            y = _aten_int8(tokens, data, layout)
+        # ATen has rounded the sums already, which costs no more than one ulp of each weight.
         if bias is not None:
             y += bias
     else:
@@ -40,30 +51,45 @@ def linear(
 def uses_aten(
     layout: Layout, dtype: torch.dtype, out_dtype: torch.dtype, tokens: int, batch_invariant: bool
 ) -> bool:
-    """Whether ATen's int4 kernel serves this call. It sums each output in the order of K."""
-    return (
-        isinstance(layout, PanelLayout)
-        and dtype == out_dtype == torch.bfloat16
-        and not layout.wide_scales
-        and tokens > 0
-        and (tokens <= _ATEN_MAX_TOKENS or batch_invariant)
-        # It indexes with int32.
-        and max(layout.padded_n, tokens) * max(layout.padded_n, layout.padded_k) < 2**31
-    )
+    """Whether one of ATen's packed kernels serves this call. They are fast only in bfloat16."""
+    if not dtype == out_dtype == torch.bfloat16 or layout.wide_scales or tokens == 0:
+        return False
+    if max(layout.n, layout.k) > _MAX_SIDE or layout.n * layout.k > _MAX_ELEMENTS:
+        return False
+    if isinstance(layout, PanelLayout):
+        # This kernel sums each output in the order of K, whatever the batch.
+        return tokens <= _INT4_MAX_TOKENS or batch_invariant
+    return layout.scheme == _INT8_SCHEME and tokens <= _INT8_MAX_TOKENS and not batch_invariant
 
 
 def _aten_int4(x: Tensor, data: Tensor, layout: PanelLayout) -> Tensor:
     n, k, offset = layout.padded_n, layout.padded_k, layout.scales_offset
     # ATen wants whole groups, so a short last group means repeating scales for smaller ones.
-    size = math.gcd(layout.scheme.group_size or _ATEN_MAX_GROUP, k)
+    size = math.gcd(layout.scheme.group_size or _INT4_MAX_GROUP, k)
     scales = data[offset:].view(torch.uint16).view(-1, 1, n)
     # It also wants an offset beside each scale. Ours are zero, so widening makes the pairs, and
     # they need not be resident.
     pairs = scales.expand(-1, (layout.scheme.group_size or k) // size, -1).to(torch.int32)
     pairs = pairs.view(torch.bfloat16).view(-1, n, 2)[: k // size]
     x = x.contiguous() if k == layout.k else pad(x, (0, k - layout.k)).contiguous()
-    y = torch._weight_int4pack_mm_for_cpu(x, data[:offset].view(n, -1), size, pairs)
+    codes, multiply = data[:offset].view(n, -1), torch._weight_int4pack_mm_for_cpu
+    if len(x) <= _INT4_MAX_TOKENS:
+        y = multiply(x, codes, size, pairs)
+    else:
+        y = torch.cat([multiply(part, codes, size, pairs) for part in x.split(_INT4_MAX_TOKENS)])
     return y if n == layout.n else y[:, : layout.n].contiguous()
+
+
+def _aten_int8(x: Tensor, data: Tensor, layout: Layout) -> Tensor:
+    spare = -layout.k % _INT8_K_MULTIPLE
+    aligned = x.new_zeros(len(x), layout.k + spare)
+    aligned[:, : layout.k] = x
+    parts = []
+    for _, block in layout.blocks_of(data):
+        levels = (block.codes ^ 0x80).view(torch.int8)  # code - 128
+        levels = pad(levels, (0, spare)) if spare else levels
+        parts.append(torch._weight_int8pack_mm(aligned, levels, block.scales[:, 0]))
+    return torch.cat(parts, 1)
 
 
 def _decode_and_multiply(
@@ -95,4 +121,4 @@ def _decode_and_multiply(
 
 def working_dtype(layout: Layout) -> torch.dtype:
     """A dtype that holds every decoded weight."""
-    return torch.float64 if getattr(layout, "wide_scales", False) else torch.float32
+    return torch.float64 if layout.wide_scales else torch.float32

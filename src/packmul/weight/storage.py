@@ -37,7 +37,10 @@ def store(
 
 
 def fill(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> Layout:
-    """Overwrites `data`. Returns `layout`, with `wide_scales` set if these rows need it."""
+    """Overwrites `data`. Returns `layout`, with `wide_scales` set if these rows need it.
+
+    The flag is never cleared, so that a graph captured while it was set stays valid.
+    """
     start, wide = 0, False
     for rows in _aligned(block.to(data.device) for block in blocks):
         layout.write(data, start, rows)
@@ -45,7 +48,7 @@ def fill(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> Layout:
         start += len(rows.codes)
     assert start == layout.n
     publish(data, layout)
-    return replace(layout, wide_scales=True) if wide else layout  # type: ignore[call-arg]
+    return replace(layout, wide_scales=True) if wide else layout
 
 
 def publish(data: Tensor, layout: Layout) -> None:
@@ -57,6 +60,7 @@ def publish(data: Tensor, layout: Layout) -> None:
 def _is_wide(layout: Layout, scales: Tensor) -> bool:
     if isinstance(layout, RecordLayout):
         return has_wide_scales(layout.scheme, scales)
+    # The CPU decodes to float32 unless a weight could overflow it.
     largest = float(scales.abs().max()) * layout.scheme.format.max_code
     return largest > torch.finfo(torch.float32).max
 
