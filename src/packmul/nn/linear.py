@@ -139,7 +139,7 @@ class Linear(torch.nn.Linear):
         """Returns None if the state has no weight for this layer."""
         name, weight = f"{prefix}weight", self.weight
         if name in state:
-            raise ValueError("the state is a dense layer's; load it before quantizing the model")
+            raise ValueError("the state has a dense layer's key; load it before quantizing")
         if not any(f"{name}_{part}" in state for part in PARTS):
             return None
         stored = Stored.parse(state, f"{name}_")

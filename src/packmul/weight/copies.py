@@ -103,6 +103,17 @@ def _set_data(w: Tensor, source: Tensor) -> None:
     w._packed, w._cell = source._packed, source._cell
 
 
+@implements(Tensor.share_memory_)
+def _share_memory(w: Weight) -> Weight:
+    w._packed.share_memory_()
+    return w
+
+
+@implements(Tensor.is_shared)
+def _is_shared(w: Weight) -> bool:
+    return bool(w._packed.is_shared())
+
+
 @implements(Tensor.__deepcopy__)
 def _deepcopy(w: Weight, memo: dict[int, object]) -> Tensor:
     twin = w.clone()

@@ -38,8 +38,11 @@ def _slice(w: Tensor, index: object) -> Weight:
     return from_blocks(scheme, len(rows), len(columns), blocks(), w.dtype, w.device)
 
 
-@implements(torch.cat, torch.concat)
-def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Weight:
+@implements(torch.cat, torch.concat, torch.concatenate)
+def _cat(tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Weight:
+    dim = others.pop("axis", dim)
+    if others.get("out") is not None:
+        raise unsupported("cat with out")
     weights = [w for w in tensors if isinstance(w, Weight)]
     if len(weights) != len(tensors):
         raise unsupported("cat with a dense tensor")

@@ -5,7 +5,6 @@ field or a format that it does not know. docs/api.md is the specification.
 """
 
 import json
-import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul.formats import FLOAT_DTYPES, Quantized, Scheme, dtype_name
+from packmul.formats import FLOAT_DTYPES, FORMATS, GROUP_SIZES, Quantized, Scheme, dtype_name
 from packmul.formats.bits import pack_bits, stream_bytes, unpack_bits
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
-from packmul.weight.create import from_blocks, make_scheme
+from packmul.weight.create import from_blocks
 from packmul.weight.tensor import Weight, implements
 
 VERSION = 1
 PARTS = ("header", "codes", "scales", "zeros")
 
 _MAX_HEADER_BYTES = 1 << 16
-_FIELDS = {"version", "format", "shape", "group_size", "scale_dtype", "zeros"}
+_CHOICES: dict[str, list[object]] = {
+    "version": [VERSION],  # first, as another version explains whatever else is amiss
+    "format": [*FORMATS],
+    "group_size": [*GROUP_SIZES, None],
+    "scale_dtype": [*map(dtype_name, FLOAT_DTYPES)],
+    "zeros": [None, "integer"],
+}
 
 
 def to_state(w: Weight) -> dict[str, Tensor]:
@@ -43,7 +48,7 @@ def to_state(w: Weight) -> dict[str, Tensor]:
         name: torch.empty(shape, dtype=dtype, device=device)
         for name, (shape, dtype) in _tensors(scheme, n, k).items()
     }
-    for rows, block in w._layout.blocks_of(w._packed):
+    for rows, block in () if w.is_meta else w._layout.blocks_of(w._packed):
         state["codes"][rows] = pack_bits(block.codes, scheme.format.bits)
         state["scales"][rows] = block.scales
         if block.zeros is not None:
@@ -113,22 +118,28 @@ def _parse_header(name: str, header: Tensor) -> tuple[Scheme, int, int]:
             f"it must be a torch.uint8 vector of at most {_MAX_HEADER_BYTES} bytes"
         )
     try:
-        fields = json.loads(bytes(header.tolist()))
-        if fields["version"] != VERSION:
-            raise ValueError(f"version is {fields['version']!r}; this packmul reads {VERSION}")
-        if set(fields) != _FIELDS:
-            raise ValueError(f"its fields are {sorted(fields)}; they must be {sorted(_FIELDS)}")
-        if fields["zeros"] not in (None, "integer"):
-            raise ValueError(f"zeros is {fields['zeros']!r}; it must be null or 'integer'")
-        dtypes = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
-        if (dtype := dtypes.get(fields["scale_dtype"])) is None:
-            raise ValueError(f"scale_dtype is {fields['scale_dtype']!r}, not in {list(dtypes)}")
-        n, k = map(operator.index, fields["shape"])
-        checks.check_matrix("the weight", (n, k))
-        scheme = make_scheme(fields["format"], fields["group_size"], dtype, not fields["zeros"])
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        return _parse_fields(json.loads(bytes(header.tolist())))
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is damaged, or from a newer packmul: {error}") from None
-    return scheme, n, k
+
+
+def _parse_fields(fields: object) -> tuple[Scheme, int, int]:
+    if not isinstance(fields, dict):
+        raise ValueError("it must hold a JSON object")
+    for field, allowed in _CHOICES.items():
+        value = fields.get(field, "missing")
+        # To Python, though not to JSON, true and 1.0 equal 1.
+        if not any(type(value) is type(choice) and value == choice for choice in allowed):
+            raise ValueError(f"{field} is {value!r}; it must be one of {json.dumps(allowed)}")
+    if unknown := sorted(fields.keys() - _CHOICES.keys() - {"shape"}):
+        raise ValueError(f"it has the unknown fields {unknown}")
+    shape = fields.get("shape")
+    if not isinstance(shape, list) or any(type(size) is not int for size in shape):
+        raise ValueError(f"shape is {shape!r}; it must be a list of integers")
+    checks.check_matrix("the weight", tuple(shape))
+    scale_dtype, has_zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"] is not None
+    scheme = Scheme(FORMATS[fields["format"]], fields["group_size"], scale_dtype, has_zeros)
+    return scheme, shape[0], shape[1]
 
 
 @implements(Tensor.__reduce_ex__)

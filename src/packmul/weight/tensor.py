@@ -128,6 +128,12 @@ class Weight(Tensor):
         raise unsupported(func)
 
 
+# These bypass the dispatcher and go straight to the tensor's own memory, which a wrapper lacks.
+@implements(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+def _refuse_raw_access(*_: object, **__: object) -> None:
+    raise unsupported("direct access to its elements")
+
+
 def unsupported(operation: object) -> NotImplementedError:
     return NotImplementedError(
         f"a packmul Weight does not support {operation}. It supports linear, to, slices, cat, "
