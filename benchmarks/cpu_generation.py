@@ -5,6 +5,7 @@ The models take turns, so that a change in the machine's load falls on all of th
 
 import argparse
 import statistics
+import time
 
 import torch
 
@@ -27,7 +28,13 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: one thread, and its CPU time"
+    )
     args = parser.parse_args()
+    torch.set_num_threads(1 if args.cpu_time else args.threads)
+    clock = time.process_time if args.cpu_time else time.perf_counter
 
     tokenizer, ids = generation.prepare(args.model, PROMPT, args.tokens)
     models = {
@@ -38,12 +45,13 @@ def main() -> None:
     for turn in range(1 + args.rounds):
         for name, model in models.items():
             model.generation_config.min_new_tokens = args.tokens
-            answer = generation.generate(model, tokenizer, ids, args.tokens, lambda text: None)
+            answer = generation.generate(model, tokenizer, ids, args.tokens, lambda _: None, clock)
             if turn:  # the first warms up
                 rates[name].append(answer.tokens_per_second)
 
     capability = torch.backends.cpu.get_cpu_capability()
-    print(f"torch {torch.__version__}, {capability}, {torch.get_num_threads()} threads\n")
+    timing = f"{torch.get_num_threads()} threads, {'CPU' if args.cpu_time else 'wall'} time"
+    print(f"torch {torch.__version__}, {capability}, {args.dtype}, {timing}\n")
     print("| Weights | MB | Tokens/s | Against dense (range over rounds) |\n|---|---|---|---|")
     for name, model in models.items():
         ratios = [rate / dense for rate, dense in zip(rates[name], rates["dense"], strict=True)]

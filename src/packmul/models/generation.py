@@ -52,11 +52,16 @@ def prepare(source: str, prompt: str, max_new_tokens: int) -> tuple[Any, Tensor]
 
 
 def generate(
-    model: Any, tokenizer: Any, ids: Tensor, max_new_tokens: int, write: Callable[[str], object]
+    model: Any,
+    tokenizer: Any,
+    ids: Tensor,
+    max_new_tokens: int,
+    write: Callable[[str], object],
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Answer:
     """Passes the answer to `write`, a word at a time."""
-    ids, streamer = ids.to(model.device), _Streamer(tokenizer, write)
-    start = time.perf_counter()
+    ids, streamer = ids.to(model.device), _Streamer(tokenizer, write, clock)
+    start = clock()
     with torch.inference_mode():
         model.generate(
             ids,
@@ -78,14 +83,16 @@ def weight_bytes(model: torch.nn.Module) -> tuple[int, int]:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
+    def __init__(
+        self, tokenizer: Any, write: Callable[[str], object], clock: Callable[[], float]
+    ) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.write = write
+        self.write, self.clock = write, clock
         self.times: list[float] = []
 
     def put(self, value: Tensor) -> None:
         if not self.next_tokens_are_prompt:
-            self.times.append(time.perf_counter())
+            self.times.append(self.clock())
         super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
