@@ -1,5 +1,7 @@
 """The GPU pipelines: for each, a Python description beside its CUDA source."""
 
+import functools
+
 from packmul.hardware import Hardware
 from packmul.kernels.config import Config
 from packmul.kernels.epilogue import Epilogue
@@ -12,6 +14,7 @@ __all__ = ["PIPELINES", "Config", "Epilogue", "Infeasible", "Kernel", "Types", "
 PIPELINES: dict[str, type[Kernel]] = {"mma": MmaKernel, "wgmma": WgmmaKernel}
 
 
+@functools.cache  # a kernel keeps its binary
 def describe(config: Config, types: Types, hardware: Hardware) -> Kernel:
     """Returns the kernel that `config` stands for, or raises `Infeasible` with the reason."""
     if config.pipeline not in PIPELINES:

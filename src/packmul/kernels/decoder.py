@@ -1,9 +1,7 @@
 """Generates the CUDA that turns a record into MMA fragments.
 
-An integer becomes a float without a conversion. Its bits are written into the mantissa of a power
-of two, chosen so that their lowest weighs 1. The zero point gets the same treatment, and the
-difference of the two is exact. Only then is the scale applied: merging both into one fma would
-round `(power + zero) * scale`, an error many times the weight's own.
+An integer becomes a float without a conversion instruction, two at a time, and each weight is
+rounded once. How it is done depends on x's type: see `_Fp16` and `_Bf16`.
 """
 
 from typing import NamedTuple
@@ -21,6 +19,7 @@ class FloatType(NamedTuple):
     exponent_bias: int
 
     def power_of_two(self, exponent: int) -> int:
+        """The bits of `2**exponent`."""
         return (self.exponent_bias + exponent) << self.mantissa_bits
 
 
@@ -35,6 +34,8 @@ _TEMPLATE = """\
 struct Decoder {{
   static constexpr u32 kRecordBytes = {record_bytes};
   static constexpr int kGroupSteps = {group_steps};
+  // Fragments come out too small by these powers of two.
+  static constexpr float kUnscaledLift = 0x1p{unscaled_lift}f, kScaledLift = 0x1p{scaled_lift}f;
 {members}
 
   DEVICE void load(u32 record, int lane) {{
@@ -59,14 +60,17 @@ struct Decoder {{
 def decoder_source(scheme: Scheme, x_dtype: torch.dtype) -> str:
     record = Record(scheme)
     arrays = _arrays(record)
+    method = _Fp16(record) if x_dtype == torch.float16 else _Bf16(record)
     return _TEMPLATE.format(
         record_bytes=record.nbytes,
         group_steps=BLOCK_K // STEP_K // record.groups,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
         loads=_indent([line for array in arrays for line in array.loads()]),
         scale=_indent(_scale(record)),
-        unscaled=_indent(_unscaled(scheme, FLOAT_TYPES[x_dtype])),
-        scaled=_indent(_scaled(record, x_dtype)),
+        unscaled_lift=method.unscaled_lift,
+        scaled_lift=method.scaled_lift if record.has_scales else method.unscaled_lift,
+        unscaled=_indent(method.unscaled()),
+        scaled=_indent(method.scaled() if record.has_scales else ["unscaled(step, a);"]),
     )
 
 
@@ -117,65 +121,121 @@ def _scale(record: Record) -> list[str]:
     return [f"return {stored}::widen(scales[step / kGroupSteps] >> 16 * channel);"]
 
 
-def _scaled(record: Record, x_dtype: torch.dtype) -> list[str]:
-    lines = ["unscaled(step, a);"]
-    if record.has_scales:
-        for channel in (0, 1):
-            if record.scheme.scale_dtype == x_dtype:
-                pair = f"splat_half(scales[step / kGroupSteps], {channel})"
-            else:
-                pair = f"Input::pack(scale(step, {channel}), scale(step, {channel}))"
-            lines.append(f"const u32 scale{channel} = {pair};")
-        lines += [f"a[{r}] = Input::mul(a[{r}], scale{r % 2});" for r in range(4)]
-    return lines
+class _Fp16:
+    """A code is written into the mantissa of a power of two, chosen so that its lowest bit weighs 1.
 
+    The zero point gets the same treatment, and the difference of the two is exact. Only then is the
+    scale applied: one fma would round `(power + zero) * scale`, an error many times the weight's.
+    """
 
-def _unscaled(scheme: Scheme, x: FloatType) -> list[str]:
-    bits, lines = scheme.format.bits, []
-    if scheme.has_zeros:
-        lines.append("const int group = step / kGroupSteps;")
-        lines += [
-            f"const u32 zero{channel} = splat_byte(zeros[group / 2], group % 2 * 2 + {channel});"
-            for channel in (0, 1)
+    unscaled_lift = scaled_lift = 0
+
+    def __init__(self, record: Record) -> None:
+        self.scheme = record.scheme
+
+    def unscaled(self) -> list[str]:
+        scheme, x = self.scheme, FLOAT_TYPES[torch.float16]
+        lines = _zeros(scheme)
+        for register, (word, shift, offset) in enumerate(_fields(scheme)):
+            power = x.power_of_two(x.mantissa_bits - offset)
+            mask = _pair(scheme.format.max_code << offset)
+            code = f"and_or({word} >> {shift}, {mask}, {_pair(power)})"
+            zero = _pair(power | scheme.format.default_zero << offset)
+            if scheme.has_zeros:
+                zero = f"zero{register % 2} << {offset} | {_pair(power)}"
+            lines.append(f"a[{register}] = Input::sub({code}, {zero});")
+        return lines
+
+    def scaled(self) -> list[str]:
+        return [
+            "unscaled(step, a);",
+            f"const u32 scale_pair = {_scale_pair(self.scheme, torch.float16)};",
+            *(f"a[{r}] = Input::mul(a[{r}], splat_half(scale_pair, {r % 2}));" for r in range(4)),
         ]
-    for register in range(4):
-        word, position = divmod(register * bits, 16)
-        source = "codes[step]" if bits == 4 else f"codes[{bits // 4} * step + {word}]"
-        zero = f"zero{register % 2}" if scheme.has_zeros else None
-        decode = _narrow_code if bits <= x.mantissa_bits else _byte_in_bf16
-        lines.append(f"a[{register}] = {decode(scheme, x, source, position, zero)};")
-    return lines
 
 
-def _narrow_code(scheme: Scheme, x: FloatType, word: str, position: int, zero: str | None) -> str:
-    """`code - zero`, for a code that fits the mantissa."""
-    # Codes stay where they are as far as the mantissa reaches, so that several share one shift.
-    reach = x.mantissa_bits // scheme.format.bits * scheme.format.bits
-    offset = position % reach
-    power = x.power_of_two(x.mantissa_bits - offset)
-    mask = _pair(scheme.format.max_code << offset)
-    code = f"and_or({word} >> {position - offset}, {mask}, {_pair(power)})"
-    if zero is None:
-        return f"Input::sub({code}, {_pair(power | scheme.format.default_zero << offset)})"
-    return f"Input::sub({code}, {zero} << {offset} | {_pair(power)})"
+class _Bf16:
+    """A code is a number as it stands: the patterns 0 to 255 are the multiples of 2**-133.
+
+    So a mask and one fma make a weight, `code * (scale * 2**133) - zero * scale`, and the last term
+    is exact because the default zero is a power of two. A stored zero point is subtracted first.
+    To keep `scale * 2**133` finite, everything is lowered by a power of two, the *lift*, which the
+    finished sums get back.
+    """
+
+    _UNIT = -133
+    _MAX_EXPONENT = 127
+    unscaled_lift = -_UNIT - _MAX_EXPONENT
+
+    def __init__(self, record: Record) -> None:
+        self.scheme = record.scheme
+        # No scale exceeds 2**(15 - bits): see layouts/factors.py.
+        self.scaled_lift = self.unscaled_lift + 15 - self.scheme.format.bits
+
+    def unscaled(self) -> list[str]:
+        return self._decode("{}", self.unscaled_lift)
+
+    def scaled(self) -> list[str]:
+        return [
+            f"const u32 scale_pair = {_scale_pair(self.scheme, torch.bfloat16)};",
+            *self._decode("Input::mul(scale_pair, {})", self.scaled_lift),
+        ]
+
+    def _decode(self, times_scales: str, lift: int) -> list[str]:
+        scheme, x = self.scheme, FLOAT_TYPES[torch.bfloat16]
+        fields = _fields(scheme)
+        # Each channel keeps its offset from register to register, so one pair serves them all.
+        slopes = _pair(*(x.power_of_two(-self._UNIT - lift - f.offset) for f in fields[:2]))
+        lines = [*_zeros(scheme), f"const u32 slopes = {times_scales.format(slopes)};"]
+        if not scheme.has_zeros:
+            minus_zero = _pair(0x8000 | x.power_of_two(scheme.format.bits - 1 - lift))
+            lines.append(f"const u32 intercepts = {times_scales.format(minus_zero)};")
+        for register, (word, shift, offset) in enumerate(fields):
+            channel = register % 2
+            code = f"{word} >> {shift} & {_pair(scheme.format.max_code << offset)}"
+            slope = f"splat_half(slopes, {channel})"
+            if scheme.has_zeros:
+                value = f"Input::mul(Input::sub({code}, zero{channel} << {offset}), {slope})"
+            else:
+                value = f"Input::fma({code}, {slope}, splat_half(intercepts, {channel}))"
+            lines.append(f"a[{register}] = {value};")
+        return lines
 
 
-def _byte_in_bf16(scheme: Scheme, x: FloatType, word: str, position: int, zero: str | None) -> str:
-    """`code - zero`, for eight bits and a mantissa of seven."""
-    power = _pair(x.power_of_two(7))
+class _Field(NamedTuple):
+    """Where a fragment register's two codes lie: at `offset` in each half of `word >> shift`."""
 
-    def minus_128(byte: str) -> str:
-        # The low bits give 128 + byte % 128. The top bit, inverted, lands on the exponent's lowest
-        # and gives 128 if it was set, else 256.
-        low, top = f"and_or({byte}, {_pair(0x7F)}", f"not_and_or({byte}, {_pair(0x80)}"
-        return f"Input::sub({low}, {power}), {top}, {power}))"
-
-    code = minus_128(f"{word} >> {position}")
-    return code if zero is None else f"Input::sub({code}, {minus_128(zero)})"
+    word: str
+    shift: int  # whole bytes, so that the codes of one byte share the instruction
+    offset: int
 
 
-def _pair(half: int) -> str:
-    return f"0x{half:04x}{half:04x}"
+def _fields(scheme: Scheme) -> list[_Field]:
+    bits = scheme.format.bits
+    return [
+        _Field(f"codes[{bits // 4} * step + {position // 16}]", position & 8, position % 8)
+        for position in range(0, 4 * bits, bits)
+    ]
+
+
+def _zeros(scheme: Scheme) -> list[str]:
+    if not scheme.has_zeros:
+        return []
+    return ["const int group = step / kGroupSteps;"] + [
+        f"const u32 zero{channel} = splat_byte(zeros[group / 2], group % 2 * 2 + {channel});"
+        for channel in (0, 1)
+    ]
+
+
+def _scale_pair(scheme: Scheme, x_dtype: torch.dtype) -> str:
+    """The scales of a lane's two channels, in x's type."""
+    if scheme.scale_dtype == x_dtype:
+        return "scales[step / kGroupSteps]"
+    return "Input::pack(scale(step, 0), scale(step, 1))"
+
+
+def _pair(low: int, high: int | None = None) -> str:
+    return f"0x{low if high is None else high:04x}{low:04x}"
 
 
 def _indent(lines: list[str], spaces: int = 4) -> str:

@@ -18,6 +18,9 @@ static_assert(kStagingRowBytes == 4 * kTileChannels + 16);
 static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only once");
 constexpr u32 kStagingPartBytes = kChunkTokens * kStagingRowBytes;
 
+// It cannot go into the factors, which may lie at the very top of fp32's range.
+constexpr float kLift = kScaleSums ? Decoder::kUnscaledLift : Decoder::kScaledLift;
+
 class Finisher {
   const Problem& problem;
   const Tile& tile;
@@ -89,8 +92,8 @@ class Finisher {
           if (kChunkTokens < 8 && token + i >= kChunkTokens) continue;
           const float* sums = acc[s] + 4 * (first_token / 8 + octet) + i;
           st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
-                          fmaf(sums[0], factors[s].x, bias[0]),
-                          fmaf(sums[2], factors[s].y, bias[1]));
+                          fmaf(sums[0] * kLift, factors[s].x, bias[0]),
+                          fmaf(sums[2] * kLift, factors[s].y, bias[1]));
         }
     }
   }

@@ -155,6 +155,7 @@ class Kernel(ABC):
             "kParts": config.parts,
             "kSplit": config.split,
             "kPersistent": config.persistent,
+            "kScaleSums": config.scale_sums,
             "kOccupancy": config.occupancy,
             "kThreads": self.threads,
             "kBulkWeights": self.hardware.has_bulk_copies,

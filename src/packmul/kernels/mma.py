@@ -26,7 +26,7 @@ class MmaKernel(Kernel):
         config = self.config
         sums = 4 * -(-config.tokens // 8) * (2 if config.scale_sums else 1)
         fragments = 8 if config.tokens > 8 else 4
-        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 24
+        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 32
 
     def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         return lambda problem, x, x_stride: launch(problem)
@@ -41,6 +41,3 @@ class MmaKernel(Kernel):
 
     def _instruction_source(self) -> str:
         return _INSTRUCTION.format(x=FLOAT_TYPES[self.types.x].ptx)
-
-    def _constants(self) -> dict[str, int | bool]:
-        return {**super()._constants(), "kScaleSums": self.config.scale_sums}

@@ -63,13 +63,12 @@ DEVICE void pin(Accumulators& acc) {
     for (float& sum : strip) pin(sum);
 }
 
-// Multiplies one tile. Steps are decoded and committed in batches, and up to kInFlight batches run
-// on the tensor cores while the next is decoded.
+// Multiplies one tile. Steps are decoded and committed in batches, and one batch runs on the tensor
+// cores while the next is decoded.
 DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
                           WeightRing& weights, ActivationRing& activations) {
-  constexpr int kBuffers = kInFlight + 1, kLagSteps = kInFlight * kBatchSteps;
-  static_assert(kBlockSteps % (kBuffers * kBatchSteps) == 0 && kLagSteps <= kSlotSteps);
-  u32 a[kBuffers][kBatchSteps][kWarpStrips][4];
+  static_assert(kSlotSteps % (2 * kBatchSteps) == 0);
+  u32 a[2][kBatchSteps][kWarpStrips][4];
   u32 draining = 0;  // the empty barrier of the slot whose last wgmma may still be in flight
   u64 descriptor;
 
@@ -83,7 +82,7 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
 #pragma unroll
     for (int batch = 0; batch < kBlockSteps; batch += kBatchSteps) {
       // The batch that last read this buffer was retired by the wait below, one round ago.
-      auto& buffer = a[batch / kBatchSteps % kBuffers];
+      auto& buffer = a[batch / kBatchSteps % 2];
 #pragma unroll
       for (int i = 0; i < kBatchSteps; ++i)
 #pragma unroll
@@ -106,13 +105,11 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
         for (int s = 0; s < kWarpStrips; ++s) wgmma(acc[s], buffer[i][s], descriptor + offset / 16);
       }
       wgmma_commit_group();
-      wgmma_wait_group<kInFlight>();
+      wgmma_wait_group<1>();
 
-      // All but the last kLagSteps have now retired. If those all lie in the current slot, the
-      // previous one has no reader left.
-      const int issued = batch % kSlotSteps + kBatchSteps;
-      if (issued == kLagSteps && (batch >= kSlotSteps || draining)) mbarrier_arrive(draining);
-      if (issued == kSlotSteps) {
+      // Every earlier batch has retired. If this one began a slot, the previous has no reader left.
+      if (batch % kSlotSteps == 0 && (batch > 0 || draining)) mbarrier_arrive(draining);
+      if ((batch + kBatchSteps) % kSlotSteps == 0) {
         draining = activations.empty();
         activations.advance();
       }

@@ -18,25 +18,24 @@ class WgmmaKernel(Kernel):
     NAME = "wgmma"
     BULK_ACTIVATIONS = True
 
-    batch_steps = 2
-    in_flight = 1
+    roomy = 58
 
     @property
     def threads(self) -> int:
         return 32 * (self.math_warps + (4 if self._donates_registers else LOADER_WARPS))
 
-    def _loop_registers(self) -> int:
-        fragments = 4 * self.batch_steps * (self.in_flight + 1)
-        strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments + 4
-        return self.config.strips * strip + 18
+    def _loop_registers(self, batch_steps: int = 1) -> int:
+        # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
+        fragments = 8 if batch_steps == 1 else self.roomy - 34
+        strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments
+        return self.config.strips * strip + 25
 
     @property
     def registers_available(self) -> int:
         if not self._donates_registers:
             return super().registers_available
-        return min(
-            232, (self._register_pool - _LOADER_REGISTERS) // (self.math_warps // 4) // 8 * 8
-        )
+        share = (self._register_pool - _LOADER_REGISTERS) // (self.math_warps // 4)
+        return min(232, share // 8 * 8)
 
     @property
     def _register_pool(self) -> int:
@@ -65,6 +64,11 @@ class WgmmaKernel(Kernel):
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
         require(config.parts == 1 or not config.persistent, "a persistent block has one part")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
+        # ptxas checks each instruction against the share that a thread has before any donation.
+        require(
+            config.tokens // 2 + 32 <= self._register_limit(self.threads),
+            f"{config.tokens} tokens are too many for a block of {self.threads} threads",
+        )
 
     def _activation_ring(self) -> Ring:
         config = self.config
@@ -90,10 +94,10 @@ class WgmmaKernel(Kernel):
         )
 
     def _constants(self) -> dict[str, int | bool]:
+        spare = self.registers_available - self.registers_needed
         return {
             **super()._constants(),
-            "kBatchSteps": self.batch_steps,
-            "kInFlight": self.in_flight,
+            "kBatchSteps": 2 if self._loop_registers(2) - self._loop_registers() <= spare else 1,
             "kMathRegisters": self.registers_available,
             "kLoaderRegisters": self._register_pool
             - self.math_warps // 4 * self.registers_available,

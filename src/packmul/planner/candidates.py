@@ -8,16 +8,16 @@ from itertools import product
 from packmul.hardware import Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, describe
 
-TOKEN_TILES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256)
+TOKEN_TILES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)
 
 
 def token_tiles(m: int) -> list[int]:
-    """The smallest tile that covers `m` tokens in one, two or three pieces, and the large ones."""
+    """The smallest tile that covers `m` tokens in each number of pieces that could pay."""
     covering = {
         next((tile for tile in TOKEN_TILES if tile * pieces >= m), TOKEN_TILES[-1])
-        for pieces in ((1,) if m <= 16 else (1, 2, 3))
+        for pieces in range(1, min(-(-m // 16), 8 + m // 96) + 1)
     }
-    return sorted(covering | {tile for tile in (32, 64, 128, 192) if tile < m})
+    return sorted(covering | {tile for tile in (32, 64, 128) if tile < m})
 
 
 @functools.cache
@@ -30,18 +30,23 @@ def candidates(hardware: Hardware, types: Types, tokens: int) -> tuple[Kernel, .
 
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
-    scale_sums = tokens <= 16 or types.wide_scales
-    for (warps, parts), strips, split, occupancy in product(
-        ((1, 8), (2, 4), (4, 2), (8, 1), (1, 4), (2, 2), (4, 1)), (1, 2, 3, 4), (1, 2), (1, 2)
+    if hardware.has_wgmma and tokens > 8 and not types.wide_scales:
+        return
+    for warps, strips, parts, split, occupancy in product(
+        (1, 2, 3, 4, 5, 6, 7, 8, 12, 14), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2)
     ):
-        yield Config(
-            "mma", tokens, 16 * warps * strips, strips, parts, split, occupancy, False, scale_sums
-        )
+        if 4 <= warps * parts <= 16:
+            channels = 16 * warps * strips
+            yield Config(
+                "mma", tokens, channels, strips, parts, split, occupancy, False, types.wide_scales
+            )
 
 
 def _wgmma_configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
-    for warpgroups, strips, split, occupancy in product((1, 2, 3), (1, 2), (1, 2, 4), (1, 2)):
-        channels = 64 * warpgroups * strips
-        yield Config("wgmma", tokens, channels, strips, 1, split, occupancy)
-        if split == 1:
-            yield Config("wgmma", tokens, channels, strips, 1, 1, occupancy, persistent=True)
+    for warpgroups, parts, split, occupancy in product(
+        range(1, 8), (1, 2), (1, 2, 3, 4, 6, 8), (1, 2)
+    ):
+        if parts == 1 or warpgroups <= 3:
+            yield Config("wgmma", tokens, 64 * warpgroups, 1, parts, split, occupancy)
+        if parts == split == 1:
+            yield Config("wgmma", tokens, 64 * warpgroups, 1, 1, 1, occupancy, persistent=True)

@@ -12,13 +12,9 @@ DEVICE u32 lop3(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// (a & mask) | ones, and (~a & mask) | ones. With constant operands the compiler would spend two
-// instructions on each.
+// (a & mask) | ones. With constant operands the compiler would spend two instructions on it.
 DEVICE u32 and_or(u32 a, u32 mask, u32 ones) {
   return lop3<(kLopA & kLopB) | kLopC>(a, mask, ones);
-}
-DEVICE u32 not_and_or(u32 a, u32 mask, u32 ones) {
-  return lop3<(~kLopA & kLopB) | kLopC>(a, mask, ones);
 }
 
 // Nibble i of `selector` picks byte i of the result: 0-3 from `a`, 4-7 from `b`.

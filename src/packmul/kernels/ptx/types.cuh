@@ -53,6 +53,11 @@ struct BF16 {
     return pair;
   }
   static DEVICE u16 narrow(float value) { return pack(value, value); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
 #if __CUDA_ARCH__ >= 900
   static DEVICE u32 sub(u32 a, u32 b) {
     u32 d;
@@ -65,11 +70,6 @@ struct BF16 {
     return d;
   }
 #else  // fma is the only bf16 arithmetic before sm90
-  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
-    u32 d;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-    return d;
-  }
   static DEVICE u32 sub(u32 a, u32 b) { return fma(b, 0xbf80bf80 /* -1 */, a); }
   static DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, 0x80008000 /* -0 */); }
 #endif
