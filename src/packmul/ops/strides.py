@@ -1,0 +1,46 @@
+"""Which tensors a kernel can take as they lie in memory."""
+
+from itertools import pairwise
+
+from torch import Tensor
+
+COPY_BYTES = 16  # asynchronous copies want this alignment, and move no less
+COPY_VALUES = COPY_BYTES // 2
+
+
+def padded(k: int) -> int:
+    return k + -k % COPY_VALUES
+
+
+def aligned_rows(x: Tensor, m: int, k: int) -> Tensor:
+    """x as a matrix whose rows can be copied whole: a view if they can be already."""
+    stride = row_stride(x, k)
+    if stride and (stride | k) % COPY_VALUES == 0 and x.data_ptr() % COPY_BYTES == 0:
+        return x.as_strided((m, k), (stride, 1))
+    rows = x.new_empty(m, padded(k))
+    rows[:, :k].view(x.shape).copy_(x)
+    if k % COPY_VALUES:
+        rows[:, k:] = 0
+    return rows
+
+
+def row_stride(tensor: Tensor, columns: int) -> int:
+    """The distance between rows if they are dense, evenly spaced and apart; otherwise 0."""
+    if tensor.is_contiguous():
+        return columns
+    *outer, (_, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    outer = [(size, stride) for size, stride in outer if size > 1]
+    even = all(above == size * stride for (_, above), (size, stride) in pairwise(outer))
+    if not outer or not even or (step != 1 and columns > 1) or outer[-1][1] < columns:
+        return 0
+    return outer[-1][1]
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    def end(tensor: Tensor) -> int:
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
