@@ -135,6 +135,7 @@ def probes() -> Iterator[Probe]:
     for a, b in (("s8", "s8"), ("u8", "s8"), ("e4m3", "e4m3"), ("e5m2", "e4m3")):
         yield from (_mma(16, a, b), _mma(32, a, b), _wgmma(a, b, n=8))
     yield _mma(32, "e4m3", "e4m3", rounded=True)
+    yield _wgmma("s8", shared_a=True)
     yield _wgmma("e4m3", n=8, rounded=True)
     yield _wgmma("e4m3", shared_a=True, swizzle=64)
     yield from (_wgmma(), _wgmma("bf16", n=24), _wgmma(adds=False), _wgmma(negated=True))

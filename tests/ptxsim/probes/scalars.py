@@ -1,6 +1,6 @@
 """Probes of one instruction on one lane's operands: edge cases first, then random values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 import numpy as np
@@ -73,13 +73,13 @@ def scalar(
     *sources: str,
     tail: str = "",
     tolerance: Tolerance | None = None,
-    nonzero: bool = False,
+    adjust: Callable[[list[np.ndarray]], None] | None = None,
 ) -> Probe:
-    """`opcode result, *sources, tail`. With `nonzero` the last source is a safe divisor."""
-    name = opcode + tail.replace(" ", "")
+    """`opcode result, *sources, tail`. `adjust` may change the bits of the sources."""
+    name = opcode + tail.replace(" ", "") + (f".{adjust.__name__[1:]}" if adjust else "")
     columns = [_cases(kind, f"{i}{kind}", len(sources) == 1) for i, kind in enumerate(sources)]
-    if nonzero:
-        columns[-1][columns[-1] == 0] = 3
+    if adjust:
+        adjust(columns)
     lines = [f"mad.wide.u32 %d7, %t, {8 * len(sources)}, %in;"]
     for index, kind in enumerate(sources, 1):
         target = f"%r{index}" if kind == "pred" else _register(kind, index)
@@ -104,6 +104,27 @@ def _uniform(opcodes: str, arity: int, **options: object) -> Iterator[Probe]:
         yield scalar(opcode, *[opcode.rpartition(".")[2]] * (1 + arity), **options)
 
 
+def _nonzero(columns: list[np.ndarray]) -> None:
+    columns[-1][columns[-1] == 0] = 3
+
+
+def _small(columns: list[np.ndarray]) -> None:
+    """Finite f32 values lose their exponent's top bit, and so lie under 2."""
+    columns[0][columns[0] & 0x7F80_0000 != 0x7F80_0000] &= 0xBFFF_FFFF
+
+
+def _bytes(columns: list[np.ndarray]) -> None:
+    """Every byte in each half. As 16-bit floats they are subnormal, or only just normal."""
+    columns[0] = np.arange(_CASES, dtype="u8") * 0xFFFF + 0xFF
+    columns[1] &= 0x00FF_00FF
+
+
+def _bytes_times_large(columns: list[np.ndarray]) -> None:
+    """What a weight decoder computes. The exponents of the factor lie just under the top."""
+    columns[0] = np.arange(_CASES, dtype="u8") * 0xFFFF + 0xFF
+    columns[1] = columns[1] & 0x83FF_83FF | 0x7800_7800
+
+
 def _conversions() -> Iterator[Probe]:
     forms = """
         f32.f16 f32.bf16 f64.f32 ftz.f32.f32 sat.f32.f32 rn.f32.f64 rz.f32.f64 rn.f16.f64
@@ -113,6 +134,7 @@ def _conversions() -> Iterator[Probe]:
         rni.s32.f32 rzi.s32.f32 rmi.s32.f32 rpi.s32.f32 rzi.u32.f32 rzi.s64.f32 rzi.u64.f32
         rni.sat.s8.f32 rni.sat.u8.f32 rzi.s16.f32 rzi.u16.f32 rni.s32.f16 rzi.s32.bf16 rzi.s32.f64
         rn.f32.s32 rz.f32.s32 rn.f32.u32 rp.f32.u32 rn.f32.s64 rn.f32.u64 rn.f32.s16 rn.f32.u16
+        rni.s8.f32 rzi.u8.f32 rzi.ftz.s32.f32 rzi.u16.f16
         rn.f32.s8 rn.f32.u8 rn.f16.s32 rn.f16.u16 rn.bf16.s32 rn.f64.s64
         s32.s8 u32.u8 s32.s16 u32.u16 u16.u32 s64.s32 u64.u32 u32.u64 sat.s8.s32 sat.u8.s32
         sat.s32.u32 rn.f16x2.e4m3x2 rn.f16x2.e5m2x2 rn.relu.f16x2.e4m3x2
@@ -140,6 +162,8 @@ def _arithmetic() -> Iterator[Probe]:
     yield from _uniform("add.rn.f16 mul.rn.bf16 div.rn.f32 copysign.f32 mul.rn.f64", 2)
     yield from _uniform("fma.rm.f32 fma.rz.f32 fma.rn.ftz.f32 fma.rn.sat.f32", 3)
     yield from _uniform("fma.rn.f16 fma.rn.bf16 fma.rn.relu.f16x2", 3)
+    yield from _uniform("div.rz.f32 div.rn.ftz.f32 min.ftz.f32 max.ftz.NaN.f32 div.rn.f64", 2)
+    yield from _uniform("fma.rn.f64", 3)
     yield from _uniform("rcp.rn.f32 sqrt.rn.f32 abs.ftz.f32", 1)
     for relation in "eq ne lt ge equ neu ltu geu num nan lt.ftz".split():  # noqa: SIM905
         yield scalar(f"setp.{relation}.f32", "pred", "f32", "f32")
@@ -150,6 +174,13 @@ def _arithmetic() -> Iterator[Probe]:
     yield scalar("selp.f32", "f32", "f32", "f32", "pred")
 
 
+def _subnormals() -> Iterator[Probe]:
+    for kind in ("f16x2", "bf16x2"):
+        yield from _uniform(f"add.rn.{kind} sub.rn.{kind}", 2, adjust=_bytes)
+        yield from _uniform(f"mul.rn.{kind}", 2, adjust=_bytes_times_large)
+        yield from _uniform(f"fma.rn.{kind}", 3, adjust=_bytes_times_large)
+
+
 def _approximations() -> Iterator[Probe]:
     two_ulp = Tolerance("f32", 2.0**-22, 2.0**-148)
     unary = "ex2.approx ex2.approx.ftz rcp.approx rcp.approx.ftz sqrt.approx sqrt.approx.ftz"
@@ -158,6 +189,8 @@ def _approximations() -> Iterator[Probe]:
     yield from _uniform("div.approx.f32 div.approx.ftz.f32 div.full.f32", 2, tolerance=two_ulp)
     near_one = Tolerance("f32", 2.0**-22, 2.0**-22)
     yield from _uniform("lg2.approx.f32 lg2.approx.ftz.f32", 1, tolerance=near_one)
+    on_the_circle = Tolerance("f32", 0, 2.0**-19)
+    yield from _uniform("sin.approx.f32 cos.approx.f32", 1, tolerance=on_the_circle, adjust=_small)
     yield from _uniform("tanh.approx.f32", 1, tolerance=Tolerance("f32", 2.0**-11))
     for kind, step, tiny in (("f16", 2.0**-10, 2.0**-24), ("bf16", 2.0**-7, 2.0**-126)):
         flush, tolerance = ".ftz" if kind == "bf16" else "", Tolerance(kind, step, tiny)
@@ -168,7 +201,7 @@ def _approximations() -> Iterator[Probe]:
 
 def _integers() -> Iterator[Probe]:
     yield from _uniform("mul.hi.s32 mul.hi.u32 mul.hi.u64 mul.hi.s64 mul.lo.s16 min.s32 max.u32", 2)
-    yield from _uniform("div.s32 rem.s32 div.u32 rem.u32 div.s64 rem.u64", 2, nonzero=True)
+    yield from _uniform("div.s32 rem.s32 div.u32 rem.u32 div.s64 rem.u64", 2, adjust=_nonzero)
     yield from _uniform("mad.lo.s32 mad.hi.u32 prmt.b32", 3)
     yield from _uniform("abs.s32 neg.s32 brev.b32 popc.b32 clz.b32", 1)
     yield from _uniform("bfind.u32 bfind.shiftamt.u32", 1)
@@ -192,5 +225,5 @@ def _integers() -> Iterator[Probe]:
 
 
 def probes() -> Iterator[Probe]:
-    for family in (_conversions, _arithmetic, _approximations, _integers):
+    for family in (_conversions, _arithmetic, _subnormals, _approximations, _integers):
         yield from family()
