@@ -1,0 +1,86 @@
+"""The GPU layout, byte by byte, against the fragment layout of `mma.m16n8k16` in the PTX manual."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
+from packmul.layouts.factors import has_wide_scales, split_scales
+from packmul.layouts.records import RecordLayout
+from tests.weight.samples import BITS, sample
+
+
+def records_of(format, group_size):
+    """A sample of two strips by two blocks, its records `[block][strip][byte]` and its factors."""
+    s = sample(32, 256, format, group_size, torch.float16, zeros=True)
+    layout = RecordLayout(Scheme(FORMATS[format], group_size, torch.float16, True), 32, 256)
+    data = torch.empty(layout.nbytes, dtype=torch.uint8)
+    layout.write(data, 0, Quantized(s.codes, s.scales, s.zeros))
+    return s, data[: -4 * 32].view(2, 2, -1), data[-4 * 32 :].view(torch.float32)
+
+
+@pytest.mark.parametrize(("format", "bits"), BITS.items())
+def test_each_lane_finds_its_fragments_in_its_own_words(format, bits):
+    s, records, _ = records_of(format, 128)
+    codes = s.codes.tolist()
+    words = records[..., : 256 * bits].contiguous().view(torch.int32).view(2, 2, -1, 32, 4).tolist()
+    for block, strip, lane, step, register, half in product(*map(range, (2, 2, 32, 8, 4, 2))):
+        row = lane // 4 + 8 * (register % 2)
+        column = 2 * (lane % 4) + 8 * (register // 2) + half
+        channel, k = 16 * strip + 2 * (row % 8) + row // 8, 128 * block + 16 * step + column
+        word, field = divmod(4 * step + register, 16 // bits)
+        found = words[block][strip][word // 4][lane][word % 4] >> (16 * half + bits * field)
+        assert found % 2**bits == codes[channel][k]
+
+
+def test_scales_and_zeros_follow_the_codes_by_pair_of_channels():
+    s, records, factors = records_of("int4", 32)
+    scales = records[..., 1024:1152].contiguous().view(torch.float16).view(2, 2, 8, 4, 2)
+    zeros = records[..., 1152:].view(2, 2, 8, 4, 2)
+    for place in product(*map(range, scales.shape)):
+        block, strip, pair, group, side = place
+        source = 16 * strip + 2 * pair + side, 4 * block + group
+        assert (scales[place], zeros[place]) == (s.scales[source], s.zeros[source])
+    assert (factors == 1).all()
+
+
+def test_the_scale_of_a_whole_row_is_its_factor():
+    s, records, factors = records_of("int4", None)
+    assert records.shape[-1] == 1024 + 16
+    assert factors.equal(s.scales[:, 0].float())
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+def test_factors_bring_scales_of_any_size_into_float16_exactly(format, dtype):
+    powers = torch.arange(-149, 128).double().exp2()[:, None]
+    scales = (powers * torch.tensor([1.9921875, -1.0, 0.0, 0.013])).to(dtype)
+    scales = scales[scales.isfinite().all(1)]
+    split = split_scales(Scheme(format, 32, dtype, True), scales)
+
+    assert (split.scales.double() * split.factors[:, None]).equal(scales.double())
+    assert (torch.frexp(split.factors).mantissa == 0.5).all()
+    assert not split.wide[scales[:, 0] > 2.0**-120].any()
+    usable = split.scales[~split.wide].double()
+    assert (usable.abs() * format.max_code < 65504).all()
+    assert ((usable.half() - usable).abs() <= usable.abs() * 2.0**-11 + 2.0**-28).all()
+
+
+@pytest.mark.parametrize(
+    ("row", "dtype", "wide"),
+    [
+        ([0.0, 0.0], torch.bfloat16, False),
+        ([1.0, 2.0**-20], torch.bfloat16, False),
+        ([1e30, 1e-30], torch.bfloat16, True),
+        ([1.0, 1e-12], torch.float32, False),
+        ([65504.0, 2.0**-24], torch.float16, True),
+    ],
+)
+def test_a_row_that_no_factor_serves_is_wide_and_still_reads_back(row, dtype, wide):
+    scheme, scales = Scheme(FORMATS["int4"], 32, dtype, False), torch.tensor([row], dtype=dtype)
+    assert has_wide_scales(scheme, scales) == wide
+    layout = RecordLayout(scheme, 1, 64)
+    data = torch.empty(layout.nbytes, dtype=torch.uint8)
+    layout.write(data, 0, Quantized(torch.zeros(1, 64, dtype=torch.uint8), scales, None))
+    assert layout.read(data, 0, 1).scales.equal(scales)
