@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from ptxsim.decoding import Effect, Instruction, effect
+from ptxsim.decoding import BITS, Effect, Instruction, effect
 from ptxsim.instructions.control import no_effect
 from ptxsim.instructions.integer import dtype_of
 from ptxsim.lanes import LANE, as_predicate, broadcast, select, where_true
@@ -74,6 +74,19 @@ def vote(i: Instruction) -> Effect:
         ayes = voters & where_true(predicate(r))
         everyone, nobody = ayes == voters, ayes == 0
         r[d] = {"ballot": ayes, "all": everyone, "any": ~nobody, "uni": everyone | nobody}[mode]
+
+    return run
+
+
+@effect("match.any.sync")
+def match_any(i: Instruction) -> Effect:
+    bits = BITS[i.need("b32", "b64")]
+    d, a, mask = i.destination(32), i.source(bits), _member_mask(i)
+
+    def run(warp: Warp, lanes: int) -> None:
+        r = warp.registers
+        equal = np.packbits(r[a][:, None] == r[a], axis=1, bitorder="little")
+        r[d] = equal.view(np.uint32).ravel() & r[mask] & lanes
 
     return run
 

@@ -38,6 +38,20 @@ def convert(i: Instruction) -> Pure:
     return apply(lambda a, b: write(np.array((read(b), read(a))).T.ravel()), d, *sources)
 
 
+@pure("cvt.pack.sat")
+def pack_bytes(i: Instruction) -> Pure:
+    limits = np.iinfo(dtype_of(i.need("s8", "u8")))
+    i.need("s32")
+    i.need("b32")
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        high, low = (v.view(np.int32).clip(limits.min, limits.max) & 0xFF for v in (a, b))
+        packed: Array = c << 16 | (high << 8 | low).view(np.uint32)
+        return packed
+
+    return apply(function, i.destination(32), i.source(32), i.source(32), i.source(32))
+
+
 def _between_integers(i: Instruction, to: str, source: str, stored: type) -> Function:
     source_type, to_type = dtype_of(source), dtype_of(to)
     if i.take("sat"):

@@ -169,3 +169,24 @@ def compare_floats(i: Instruction) -> Pure:
         return np.where(unordered, relation.endswith("u"), RELATIONS[relation[:2]](a, b))
 
     return comparison(i, compare, BITS[name])
+
+
+@pure("testp")
+def classify(i: Instruction) -> Pure:
+    name = i.need("f32", "f64")
+    form = FORMATS[name]
+
+    def subnormal(values: Array) -> Array:
+        result: Array = (values != 0) & (np.abs(values) < form.smallest_normal)
+        return result
+
+    tests: dict[str, Function] = {
+        "finite": np.isfinite,
+        "infinite": np.isinf,
+        "number": lambda values: values == values,
+        "notanumber": np.isnan,
+        "normal": lambda values: np.isfinite(values) & ~subnormal(values),  # zero too
+        "subnormal": subnormal,
+    }
+    test = tests[i.need(*tests)]
+    return apply(lambda a: test(form.decode(a)), i.destination(1), i.source(BITS[name]))

@@ -131,6 +131,18 @@ def multiply(i: Instruction) -> Pure:
     return apply(lambda a, b, c: product(a, b) + c, d, a, b, i.source(result_bits))
 
 
+@pure("dp4a")
+def dot_bytes(i: Instruction) -> Pure:
+    a_type, b_type = (dtype_of(i.need("u32", "s32")[0] + "8") for _ in range(2))
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        products = a.view(a_type).astype(np.int32) * b.view(b_type)
+        total: Array = products.reshape(-1, 4).sum(axis=1).astype(np.uint32) + c
+        return total
+
+    return _uniform(i, function, 32, 3)
+
+
 @pure("shl", "shr")
 def shift(i: Instruction) -> Pure:
     name = i.need(*INTEGERS)

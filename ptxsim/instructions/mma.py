@@ -82,3 +82,15 @@ def store_tiles(i: Instruction) -> Effect:
         spaces.store(warp, space, address(warp.registers, row_lanes), row_lanes, rows)
 
     return run
+
+
+@effect("movmatrix.sync.aligned.m8n8.trans.b16")
+def transpose_tile(i: Instruction) -> Effect:
+    i.aligned()
+    d, a = i.destination(32), i.source(32)
+
+    def run(warp: Warp, lanes: int) -> None:
+        need_whole_warp(lanes)
+        warp.registers[d] = _transposed(warp.registers[a]).view(np.uint32).ravel()
+
+    return run
