@@ -74,7 +74,12 @@ def cuda() -> torch.device:
 
 
 @pytest.fixture
-def simulate(pytestconfig: pytest.Config) -> Iterator[Callable[..., Target]]:
+def sim_seed(pytestconfig: pytest.Config) -> int:
+    return pytestconfig.getoption("sim_seed")
+
+
+@pytest.fixture
+def simulate(sim_seed: int) -> Iterator[Callable[..., Target]]:
     """`simulate("sm_90", sms=2)` or `simulate(hardware)` turns the CPU into that GPU until the
     test ends, or until the next call."""
     with contextlib.ExitStack() as stack:
@@ -82,7 +87,7 @@ def simulate(pytestconfig: pytest.Config) -> Iterator[Callable[..., Target]]:
         def start(hardware: Hardware | str, sms: int | None = None) -> Target:
             stack.close()
             chosen = card(hardware, sms) if isinstance(hardware, str) else hardware
-            gpu = stack.enter_context(simulating(chosen, pytestconfig.getoption("sim_seed")))
+            gpu = stack.enter_context(simulating(chosen, sim_seed))
             return Target(torch.device("cpu"), gpu)
 
         yield start

@@ -57,13 +57,20 @@ def _accumulator_order(columns: int) -> Array:
 
 
 def accumulate(
-    registers: Registers, product: Array, addend: list[int] | None, result: list[int], kind: str
+    registers: Registers,
+    product: Array,
+    addend: list[int] | None,
+    result: list[int],
+    kind: str,
+    saturates: bool,
 ) -> None:
     """`result = product + addend`, for a [16, N] product and accumulators of type `kind`."""
     dtype = np.float32 if kind == "f32" else np.int32
     total = product.take(_accumulator_order(product.shape[1]))
     if addend is not None:
         total += _words(registers, addend, dtype).reshape(total.shape)
+    if saturates:
+        total = total.clip(-(2**31), 2**31 - 1)
     exact = total if kind == "f32" else total.astype(np.int64)  # integers wrap
     for slot, row in zip(result, exact.astype(dtype).view(np.uint32), strict=True):
         registers[slot] = row

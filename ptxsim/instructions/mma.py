@@ -25,6 +25,7 @@ def multiply(i: Instruction) -> Effect:
     a_type, b_type = i.need(*ELEMENT_BYTES), i.need(*ELEMENT_BYTES)
     kind = i.need(ACCUMULATOR_OF[a_type])
     i.need(kind)
+    saturates = kind == "s32" and bool(i.take("satfinite"))
     k_tiles = depth * ELEMENT_BYTES[a_type] // 16
     if k_tiles not in (1, 2):
         raise Unsupported(f"k{depth} with .{a_type}")
@@ -36,7 +37,7 @@ def multiply(i: Instruction) -> Effect:
     def run(warp: Warp, lanes: int) -> None:
         need_whole_warp(lanes)
         r = warp.registers
-        accumulate(r, read_a(r).dot(read_b(r).T), c, d, kind)
+        accumulate(r, read_a(r).dot(read_b(r).T), c, d, kind, saturates)
 
     return run
 

@@ -129,6 +129,7 @@ def multiply(i: Instruction) -> Effect:
     i.is_asynchronous = True
     a_type, b_type = i.need(*ELEMENT_BYTES), i.need(*ELEMENT_BYTES)
     kind, depth = i.need(ACCUMULATOR_OF[a_type]), _K_BYTES // ELEMENT_BYTES[a_type]
+    saturates = kind == "s32" and bool(i.take("satfinite"))
     shapes = {f"m64n{n}k{depth}": n for n in range(8, 257, 8)}
     columns = shapes[i.need(*shapes)]
 
@@ -164,7 +165,8 @@ def multiply(i: Instruction) -> Effect:
             a = _read_operand(warp, tile, a_type, transpose_a, stamp)
         tile = _locate(b_descriptor, 0, columns, transpose_b)
         product = a.dot(_read_operand(warp, tile, b_type, transpose_b, stamp).T)
-        accumulate(r, product if sign == 1 else -product, d if _uniform(r[adds]) else None, d, kind)
+        addend = d if _uniform(r[adds]) else None
+        accumulate(r, product if sign == 1 else -product, addend, d, kind, saturates)
         owned.update(dict.fromkeys(a_slots, (group, False)))
         owned.update(dict.fromkeys(d, (group, True)))
 
