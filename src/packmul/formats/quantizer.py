@@ -18,7 +18,8 @@ def quantize_rows(scheme: Scheme, dense: Tensor) -> Quantized:
     count, k = dense.shape
     size = scheme.group_size or k
     # Zero is on every grid, so padding a short group adds no error.
-    groups = pad(dense.float(), (0, -k % size)).reshape(-1, size)
+    # Contiguous, as strides would change the order of the sums below, and so the choices.
+    groups = pad(dense.float(), (0, -k % size)).contiguous().view(-1, size)
     search = _Search(scheme, groups)
     if scheme.has_zeros:
         _sweep_with_zeros(search)

@@ -129,7 +129,8 @@ class Weight(Tensor):
 
 
 # These bypass the dispatcher and go straight to the tensor's own memory, which a wrapper lacks.
-@implements(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+@implements(Tensor.apply_, Tensor.map_, Tensor.map2_)
+@implements(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
 def _refuse_raw_access(*_: object, **__: object) -> None:
     raise unsupported("direct access to its elements")
 
