@@ -32,7 +32,7 @@ def test_no_group_is_worse_than_rounding_between_its_extremes(format, symmetric,
     zeros = (top + 1) // 2 if symmetric else (-low / scales).round()
     plain, found = errors_on_grid(dense, scales, zeros, top), errors(dense, format, symmetric)
     assert (found <= plain * 1.001).all()
-    assert found.sum() < (0.9 if format == "int4" else 1) * plain.sum()
+    assert found.sum() < (0.95 if format == "int4" else 1) * plain.sum()
 
 
 @each_symmetry

@@ -101,7 +101,7 @@ def assert_product(y: Tensor, x: Tensor, values: Tensor, bias: Tensor | None = N
     # The weights' errors are independent, so they add as squares.
     allowed = 4 * torch.finfo(x.dtype).eps * (wide.square() @ values.square().T).sqrt()
     allowed += 2.0**-21 * (wide.abs() @ values.abs().T)
-    allowed += torch.finfo(y.dtype).eps * expected.abs()
+    allowed += torch.finfo(y.dtype).eps * expected.abs().clamp(min=torch.finfo(y.dtype).tiny)
     assert y.shape == expected.shape
     error = (y.detach().cpu().double() - expected).abs()
     assert (error <= allowed).all(), f"up to {(error / allowed).max():.3g} times the allowed error"
