@@ -1,0 +1,141 @@
+"""Faults planted in the product's own kernels are caught, whatever the order of the warps."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import packmul as pm
+import ptxsim
+from packmul.kernels.kernel import Kernel
+from packmul.runtime import Program, build
+from tests.simulated import card, simulating
+
+pytestmark = pytest.mark.sim
+
+# Each block takes several tiles, so the rings go round more than once.
+MMA_SM80 = "sm_80", "mma tokens=8 channels=32 persistent"
+MMA_SM90 = "sm_90", "mma tokens=8 channels=32 persistent"
+WGMMA = "sm_90", "wgmma tokens=16 channels=64 persistent"
+CLUSTER = "sm_90", "mma tokens=8 channels=32 split=2"
+M, N, K = 5, 132, 1152
+
+
+class Plant(NamedTuple):
+    kernel: tuple[str, str]
+    pattern: str  # a regular expression, replaced throughout the kernel's source and headers
+    replacement: str
+    fault: type[ptxsim.Fault] | tuple[type[ptxsim.Fault], ...]
+    report: str
+
+
+PLANTS = {
+    "missing wait for cp.async": Plant(
+        MMA_SM80, r"activations\.wait_full\(\);", "", ptxsim.Race, "cp.async"
+    ),
+    "missing wait for a bulk copy": Plant(
+        MMA_SM90, r"weights\.wait_full\(\);", "", ptxsim.Race, "completes on the mbarrier"
+    ),
+    "missing wait for wgmma": Plant(
+        WGMMA, r"wgmma_wait_group<0>\(\);", "", ptxsim.RegisterHazard, "accumulator"
+    ),
+    "missing wait for the cluster": Plant(
+        CLUSTER,
+        r"barrier_cluster_(arrive|wait)\(\);",
+        "",
+        (ptxsim.Race, ptxsim.OutOfBounds),
+        r"of block \d",
+    ),
+    "missing wait for the previous kernel": Plant(
+        WGMMA,
+        r"griddepcontrol_wait\(\);",
+        "",
+        ptxsim.DependentLaunchViolation,
+        "before griddepcontrol.wait",
+    ),
+    "wrong phase for the loader": Plant(
+        MMA_SM90, r"empty\(\), lap \^ 1", "empty(), lap", ptxsim.Deadlock, "waits for the mbarrier"
+    ),
+    "wrong phase for the math warps": Plant(
+        WGMMA, r"full\(\), lap\)", "full(), lap ^ 1)", ptxsim.Race, "shared byte"
+    ),
+    "wrong phase on the second lap": Plant(
+        MMA_SM80, r"full\(\), lap\)", "full(), 0)", (ptxsim.Race, ptxsim.Deadlock), "of block"
+    ),
+    "stage released before it is read": Plant(
+        MMA_SM80,
+        r"(?s)(weights\.wait_full\(\);)(.*?)(mbarrier_arrive\(weights\.empty\(\)\);)",
+        r"\1\3\2",
+        ptxsim.Race,
+        "shared byte",
+    ),
+    "stage released under a wgmma": Plant(
+        WGMMA,
+        r"(?s)(wgmma_wait_group<1>\(\);)(.*?mbarrier_arrive\(draining\);)",
+        r"\2\1",
+        ptxsim.Race,
+        "being read by a wgmma",
+    ),
+    "descriptor with twice the stride": Plant(
+        WGMMA, r"kStrideOffset << 32", "kStrideOffset << 33", ptxsim.Race, "wgmma.mma_async"
+    ),
+    "store past the last token": Plant(
+        MMA_SM90,
+        r"token < tile\.tokens &&",
+        "token <= tile.tokens &&",
+        ptxsim.OutOfBounds,
+        "write of .* the float16 tensor",
+    ),
+    "store past the last channel": Plant(
+        WGMMA,
+        r"&& channel < problem\.n",
+        "&& channel <= problem.n",
+        ptxsim.OutOfBounds,
+        "the float16 tensor",
+    ),
+}
+
+
+def plant(monkeypatch, pattern, replacement):
+    def binary(kernel: Kernel):
+        sound = kernel.program()
+        headers = tuple((name, re.sub(pattern, replacement, text)) for name, text in sound.headers)
+        faulty: Program = replace(
+            sound, source=re.sub(pattern, replacement, sound.source), headers=headers
+        )
+        assert faulty != sound, f"the kernel has changed, and no longer holds {pattern}"
+        return build(faulty, kernel.hardware.capability)
+
+    monkeypatch.setattr(Kernel, "binary", binary)
+
+
+def is_right(arch, config, seed):
+    generator = torch.Generator().manual_seed(0)
+    with simulating(card(arch, sms=2 if "split" in config else 1), seed):
+        w = pm.quantize(torch.randn(N, K, generator=generator).half(), "int4", group_size=128)
+        x = torch.randn(M, K, generator=generator).half()
+        y = pm.linear(x, w, config=config)
+        return torch.allclose(y.double(), x.double() @ w.dequantize(torch.float64).T, 2e-3, 0.05)
+
+
+@pytest.mark.parametrize("kernel", [MMA_SM80, MMA_SM90, WGMMA, CLUSTER], ids=" ".join)
+def test_the_kernel_is_sound_as_it_stands(kernel, sim_seed):
+    assert is_right(*kernel, sim_seed)
+
+
+@pytest.mark.parametrize("name", PLANTS)
+def test_a_planted_fault_is_reported(name, monkeypatch, sim_seed):
+    kernel, pattern, replacement, fault, report = PLANTS[name]
+    plant(monkeypatch, pattern, replacement)
+    for seed in range(sim_seed, sim_seed + 3):
+        with pytest.raises(fault, match=report) as caught:
+            is_right(*kernel, seed)
+        assert re.search(r"warp \d+ of block \d+\b.*: \S+ at \w+\.cuh?:\d+", str(caught.value))
+
+
+def test_a_descriptor_with_the_wrong_swizzle_gives_wrong_sums(monkeypatch, sim_seed):
+    """It stays inside its tile, so only the result can tell."""
+    plant(monkeypatch, r"kSwizzle128 << 62", "2 * kSwizzle128 << 62")
+    assert not is_right(*WGMMA, sim_seed)
