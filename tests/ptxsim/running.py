@@ -7,6 +7,7 @@ import numpy as np
 
 import ptxsim
 from packmul.runtime import Program, build
+from tests.ptxsim.probes.probe import kernel_around
 
 
 def from_cuda(source: str, capability: tuple[int, int] = (9, 0)) -> ptxsim.Kernel:
@@ -28,3 +29,16 @@ def run(
         parameters.append(argument if isinstance(argument, bytes) else argument.tobytes())
     options = {"grid": 1, "block": 32} | options
     ptxsim.launch(kernel, parameters[: len(arguments)], memory, **options)
+
+
+def run_body(body: str, warps: int = 1, cluster: int = 1, **options: Any) -> np.ndarray:
+    """Runs PTX statements in the probes' kernel, and returns the 256 words at %out, zero at first.
+
+    %in holds 256 constant words that count from 0, and `%p6` and `%p7` are true in warps 0 and 1.
+    """
+    roles = "shr.u32 %r95, %t, 5; setp.eq.u32 %p6, %r95, 0; setp.eq.u32 %p7, %r95, 1;"
+    source, output = np.arange(256, dtype=np.uint32), np.zeros(256, np.uint32)
+    source.flags.writeable = False
+    kernel = ptxsim.parse(kernel_around(roles + body, cluster))
+    run(kernel, source, output, bytes(128), **{"grid": cluster, "block": 32 * warps} | options)
+    return output

@@ -35,6 +35,11 @@ CLUSTER
 """
 
 
+def kernel_around(body: str, blocks: int = 1) -> str:
+    cluster = f".reqnctapercluster {blocks}, 1, 1" if blocks > 1 else ""
+    return _KERNEL.replace("CLUSTER", cluster).replace("BODY", body)
+
+
 class Tolerance(NamedTuple):
     """For results that the hardware only approximates. All others must agree in every bit."""
 
@@ -67,8 +72,7 @@ class Probe:
 
     @property
     def ptx(self) -> str:
-        cluster = f".reqnctapercluster {self.blocks}, 1, 1" if self.blocks > 1 else ""
-        return _KERNEL.replace("CLUSTER", cluster).replace("BODY", self.body)
+        return kernel_around(self.body, self.blocks)
 
     @property
     def key(self) -> str:
