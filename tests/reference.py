@@ -40,9 +40,7 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
-def random_codes(
-    n, k, dtype, *, bits=4, group_size=128, zeros=False, exact=False, seed=0
-) -> Codes:
+def random_codes(n, k, dtype, *, bits=4, group_size=128, zeros=False, exact=False, seed=0) -> Codes:
     """With `exact`, scales are powers of two, and every product with `small_integers` is exact."""
     generator, shape = seeded(seed), (n, -(-k // (group_size or k)))
     codes = torch.randint(2**bits, (n, k), generator=generator, dtype=torch.uint8)

@@ -29,7 +29,8 @@ def weights_seen(target, codes, dtype, config, out_dtype):
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize(
-    ("bits", "group_size", "zeros"), itertools.product((4, 8), (32, 64, 128, None), (False, True))
+    ("bits", "group_size", "zeros"),
+    list(itertools.product((4, 8), (32, 64, 128, None), (False, True))),
 )
 def test_an_identity_returns_the_weights(kernel_target, bits, group_size, zeros, dtype):
     codes = every_code(bits, group_size, dtype, zeros)

@@ -98,7 +98,9 @@ def test_a_call_repeats_bit_for_bit(target, dtype):
 def test_batch_invariance(target, dtype, n):
     if n > 256 and target.device.type == "cpu":
         pytest.skip("too large without a GPU")
-    n, k, counts = (32, 1024, (1, 16, 70)) if target.simulated else (n, 8192, (1, 16, 64, 512, 3000))
+    n, k, counts = (
+        (32, 1024, (1, 16, 70)) if target.simulated else (n, 8192, (1, 16, 64, 512, 3000))
+    )
     codes = random_codes(n, k, dtype)
     w, x = codes.pack(target.device), normal(counts[-1], k, dtype=dtype).to(target.device)
     bias = normal(n, dtype=dtype, seed=2).to(target.device)

@@ -78,7 +78,9 @@ def test_strided_x(target, view):
     assert_exact(pm.linear(x, codes.pack(target.device)), x, codes.dense())
 
 
-@pytest.mark.parametrize("view", [name for name in VIEWS if name not in ("expanded", "overlapping rows")])
+@pytest.mark.parametrize(
+    "view", [name for name in VIEWS if name not in ("expanded", "overlapping rows")]
+)
 def test_strided_out(target, view):
     codes = random_codes(128, 64, torch.float16, exact=True)
     frame = torch.full((128, 264), torch.nan, dtype=torch.float16, device=target.device)

@@ -9,7 +9,19 @@ from packmul.kernels.kernel import Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
 from packmul.kernels.wgmma import WgmmaKernel
 
-__all__ = ["PIPELINES", "Config", "Epilogue", "Infeasible", "Kernel", "Types", "describe"]
+__all__ = [
+    "KERNEL_VERSION",
+    "PIPELINES",
+    "Config",
+    "Epilogue",
+    "Infeasible",
+    "Kernel",
+    "Types",
+    "describe",
+]
+
+KERNEL_VERSION = 1
+"""Rises when a change makes tuning tables meaningless."""
 
 PIPELINES: dict[str, type[Kernel]] = {"mma": MmaKernel, "wgmma": WgmmaKernel}
 

@@ -38,7 +38,9 @@ def prepare(
 ) -> Call:
     """Makes a call, which `find` returns from then on."""
     n, k = layout.n, padded(layout.k)
-    kernel = planner.plan(gpu.hardware, types, m, n, k, batch_invariant, config).kernel
+    kernel = planner.plan(
+        planner.Request(gpu.hardware, types, m, n, k, batch_invariant), config
+    ).kernel
     if len(_calls) >= _MAX_CALLS:
         forget()
     call = _calls[key] = Call(kernel, kernel.launcher(gpu, m, n, k), layout.factors_offset, k)

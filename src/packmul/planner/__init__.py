@@ -1,5 +1,8 @@
-"""Chooses the kernel for a call from the hardware's facts, without timing anything."""
+"""Chooses the kernel for a call, without timing anything."""
 
-from packmul.planner.choose import Plan, plan
+from packmul.planner.buckets import bucket, buckets
+from packmul.planner.choose import Plan, plan, ranking
+from packmul.planner.estimate import estimate
+from packmul.planner.request import Request
 
-__all__ = ["Plan", "plan"]
+__all__ = ["Plan", "Request", "bucket", "buckets", "estimate", "plan", "ranking"]

@@ -7,6 +7,7 @@ from itertools import product
 
 from packmul.hardware import Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, describe
+from packmul.planner.request import Request
 
 TOKEN_TILES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)
 
@@ -20,8 +21,17 @@ def token_tiles(m: int) -> list[int]:
     return sorted(covering | {tile for tile in (32, 64, 128) if tile < m})
 
 
+def candidates(request: Request) -> list[Kernel]:
+    return [
+        kernel
+        for tokens in {*token_tiles(request.m), *([8] if request.m < 8 else [])}
+        for kernel in _feasible(request.hardware, request.types, tokens)
+        if kernel.config.split <= request.k_blocks
+    ]
+
+
 @functools.cache
-def candidates(hardware: Hardware, types: Types, tokens: int) -> tuple[Kernel, ...]:
+def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Kernel, ...]:
     kernels = []
     for config in (*_mma_configs(hardware, types, tokens), *_wgmma_configs(hardware, tokens)):
         with contextlib.suppress(Infeasible):

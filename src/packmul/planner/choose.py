@@ -1,41 +1,98 @@
-"""Picks one kernel for a call."""
+"""Picks one kernel for a call: the one that was named, or measured, or estimated to be best."""
 
-from typing import NamedTuple
+import contextlib
+import functools
+from collections import defaultdict
+from typing import Literal, NamedTuple
 
-from packmul.hardware import Hardware
-from packmul.kernels import Config, Infeasible, Kernel, Types, describe
-from packmul.layouts.records import BLOCK_K
-from packmul.planner.candidates import candidates, token_tiles
+import torch
+
+from packmul.kernels import Config, Epilogue, Infeasible, Kernel, describe
+from packmul.kernels.kernel import require
+from packmul.planner import table
+from packmul.planner.buckets import bucket
+from packmul.planner.candidates import candidates
+from packmul.planner.estimate import estimate
+from packmul.planner.request import Request
+
+_INVARIANT_TOKENS = (1, 16, 64, 256, 1024, 4096)  # between which batch invariance compromises
+_COMPILE_ATTEMPTS = 4
 
 
 class Plan(NamedTuple):
     kernel: Kernel
+    basis: Literal["config", "tuning", "estimate"]
 
 
-def plan(
-    hardware: Hardware,
-    types: Types,
-    m: int,
-    n: int,
-    k: int,
-    batch_invariant: bool = False,
-    config: str | None = None,
-) -> Plan:
+class Arithmetic(NamedTuple):
+    """All of a configuration that decides a token's bits. The size of a tile does not."""
+
+    pipeline: str
+    parts: int
+    split: int
+    scale_sums: bool
+
+    @staticmethod
+    def of(config: Config) -> "Arithmetic":
+        return Arithmetic(config.pipeline, config.parts, config.split, config.scale_sums)
+
+
+def plan(request: Request, config: str | None = None) -> Plan:
+    """The kernel that it returns is compiled, unless it was named or measured."""
+    request = request._replace(m=bucket(request.m))
     if config is not None:
         try:
-            return Plan(describe(Config.parse(config), types, hardware))
+            return Plan(_checked(Config.parse(config), request), "config")
         except Infeasible as reason:
             raise ValueError(f"config is {config!r}, which cannot run here: {reason}") from None
-    kernels = [
-        kernel
-        for tokens in token_tiles(m)
-        for kernel in candidates(hardware, types, tokens)
-        if kernel.config.split * BLOCK_K < k + BLOCK_K
-        and not (
-            batch_invariant
-            and (kernel.config.split, kernel.config.parts, kernel.NAME) != (1, 1, "mma")
-        )
-    ]
-    return Plan(
-        min(kernels, key=lambda kernel: (-(-m // kernel.config.tokens), kernel.config.channels))
+    if (tuned := table.lookup(request)) is not None:
+        with contextlib.suppress(Infeasible):
+            return Plan(_checked(tuned, request), "tuning")
+    # Registers are only estimated, and another compiler or a large epilogue may need more.
+    best = ranking(request)[:_COMPILE_ATTEMPTS]
+    return Plan(next((kernel for kernel in best if kernel.binary().is_clean), best[0]), "estimate")
+
+
+@functools.lru_cache(maxsize=4096)
+def ranking(request: Request) -> tuple[Kernel, ...]:
+    """The candidates, from the fastest on."""
+    kernels = candidates(request)
+    if request.batch_invariant:
+        arithmetic = invariant_arithmetic(request)
+        kernels = [kernel for kernel in kernels if Arithmetic.of(kernel.config) == arithmetic]
+    if not kernels:
+        raise ValueError(f"no kernel for {request.hardware.name} has room for this epilogue")
+    return tuple(sorted(kernels, key=lambda kernel: estimate(kernel, request)))
+
+
+def invariant_arithmetic(request: Request) -> Arithmetic:
+    """Depends on the weight and the GPU alone."""
+    dtype = torch.bfloat16
+    types = request.types._replace(x=dtype, bias=dtype, epilogue=Epilogue(dtype))
+    return _best_compromise(request._replace(types=types, m=0, batch_invariant=False))
+
+
+@functools.cache
+def _best_compromise(request: Request) -> Arithmetic:
+    """The arithmetic that loses least at its worst token count."""
+    losses = defaultdict(list)
+    for m in _INVARIANT_TOKENS:
+        case = request._replace(m=m)
+        seconds: dict[Arithmetic, float] = {}
+        for kernel in reversed(ranking(case)):
+            seconds[Arithmetic.of(kernel.config)] = estimate(kernel, case)
+        for arithmetic, own in seconds.items():
+            losses[arithmetic].append(own / min(seconds.values()))
+    return min(losses, key=lambda arithmetic: (-len(losses[arithmetic]), max(losses[arithmetic])))
+
+
+def _checked(config: Config, request: Request) -> Kernel:
+    kernel = describe(config, request.types, request.hardware)
+    require(
+        config.split <= request.k_blocks,
+        f"K has only {request.k_blocks} blocks of 128 to split {config.split} ways",
     )
+    if request.batch_invariant:
+        needed = invariant_arithmetic(request)
+        require(Arithmetic.of(config) == needed, f"batch_invariant needs {needed} for this weight")
+    return kernel

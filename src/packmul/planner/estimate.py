@@ -1,18 +1,12 @@
 """A small model of how long a kernel takes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from packmul.kernels import Kernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS
+from packmul.planner.request import Request
 
 _SCHEDULERS = 4  # of an SM; each has its own tensor core
-
-
-class Shape(NamedTuple):
-    m: int
-    n: int
-    k: int
 
 
 @dataclass(frozen=True)
@@ -37,9 +31,9 @@ class Costs:
     sharpness: float = 4
 
 
-def estimate(kernel: Kernel, shape: Shape, costs: Costs = Costs()) -> float:
+def estimate(kernel: Kernel, request: Request, costs: Costs = Costs()) -> float:
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
-    m, n, k = shape
+    m, n, k = request.m, request.n, request.k
     p = costs.sharpness
 
     def smax(*terms: float) -> float:
@@ -79,5 +73,7 @@ def estimate(kernel: Kernel, shape: Shape, costs: Costs = Costs()) -> float:
 
     full, rest = divmod(blocks, sms * config.occupancy)
     clocks = full * wave(sms * config.occupancy) + (wave(rest) if rest else 0)
-    clocks += costs.launch + config.persistent * costs.start - costs.overlap * (config.occupancy > 1)
+    clocks += (
+        costs.launch + config.persistent * costs.start - costs.overlap * (config.occupancy > 1)
+    )
     return clocks / hardware.clock_hz

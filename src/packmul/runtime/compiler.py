@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -29,6 +30,16 @@ class Binary(NamedTuple):
     cubin: bytes
     ptx: str
     log: str  # with ptxas's report of registers and spills
+
+    @property
+    def registers(self) -> int:
+        """That each thread is launched with."""
+        return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+    @property
+    def is_clean(self) -> bool:
+        """Neither spills nor has its wgmma serialised, which ptxas reports as C75xx."""
+        return not re.search(r"\b[1-9]\d* bytes (spill|stack)|\(C75\d\d\)", self.log)
 
 
 class Compiler(NamedTuple):
