@@ -83,6 +83,8 @@ class Stored:
                     f"{prefix}{name} is {found.dtype} {list(found.shape)}; "
                     f"its header calls for {dtype} {list(shape)}"
                 )
+            if found.is_meta and not part("codes").is_meta:
+                raise ValueError(f"{prefix}{name} is on the meta device, but the codes are not")
         if not scheme.has_zeros and f"{prefix}zeros" in state:
             raise ValueError(f"{prefix}zeros is present, but its header calls for none")
         packed = Quantized(
@@ -117,6 +119,8 @@ def _parse_header(name: str, header: Tensor) -> tuple[Scheme, int, int]:
             f"{name} is {header.dtype} {list(header.shape)}; "
             f"it must be a torch.uint8 vector of at most {_MAX_HEADER_BYTES} bytes"
         )
+    if header.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it has no data")
     try:
         return _parse_fields(json.loads(bytes(header.tolist())))
     except (ValueError, RecursionError) as error:

@@ -12,7 +12,11 @@ from packmul.layouts.text import layout_from_text, layout_to_text
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
+aten = torch.ops.aten
+
 _HANDLERS: dict[object, Callable[..., Any]] = {}
+# Inference mode hands these over whole. The last one is part of assigning to `.data`.
+_COMPOSITES = (aten.to, aten.contiguous, aten._has_compatible_shallow_copy_type)
 
 
 def implements(*operations: object) -> Callable[[Handler], Handler]:
@@ -122,8 +126,7 @@ class Weight(Tensor):
     ) -> Any:
         if func in _HANDLERS:
             return _HANDLERS[func](*args, **(kwargs or {}))
-        # Inference mode hands over composite operators whole, such as `to` and `contiguous`.
-        if func.overloadpacket in (torch.ops.aten.to, torch.ops.aten.contiguous):
+        if func.overloadpacket in _COMPOSITES:
             return func.decompose(*args, **(kwargs or {}))
         raise unsupported(func)
 
