@@ -115,7 +115,8 @@ class Recipe:
                 matrix, self.format, group_size=self.group_size, symmetric=self.symmetric
             )
         except (TypeError, ValueError) as error:
-            raise type(error)(f"cannot quantize {name}.weight: {error}") from None
+            place = f"{name}.weight" if name else "weight"
+            raise type(error)(f"cannot quantize {place}: {error}") from None
         return Parameter(weight, requires_grad=False)
 
     def convert(self, layer: Module, weight: Parameter) -> None:

@@ -28,7 +28,9 @@ def prepare(source: str, prompt: str, max_new_tokens: int) -> tuple[Any, Tensor]
     if not (kind := model_class(config)).can_generate():
         raise ValueError(f"{source} is a {kind.__name__}, which does not generate text")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.source, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            checkpoint.source, config=config, trust_remote_code=False
+        )
     except Exception as error:  # each tokenizer fails in its own way
         raise ValueError(f"cannot load the tokenizer of {source}: {error}") from error
 

@@ -1,9 +1,12 @@
 """`load`: a Hugging Face model, quantized while it is read."""
 
+import json
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,6 +70,7 @@ def load(
     kind = model_class(config)
     with ExitStack() as stack:
         tensors = checkpoint.open_tensors(stack)
+        _check_dense(checkpoint, tensors)
         if dtype is None:
             dtype = _stored_dtype(config, tensors)
             dtype = torch.bfloat16 if on_gpu and dtype == torch.float32 else dtype
@@ -107,12 +111,14 @@ def read_config(checkpoint: Checkpoint) -> "PreTrainedConfig":
             f"config.json of {checkpoint.source} has model_type {model_type!r}, which this "
             "transformers does not know; packmul never runs a model's own code"
         )
-    try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            checkpoint.source, trust_remote_code=False
-        )
-    except Exception as error:  # each architecture validates in its own way
-        raise ValueError(f"config.json of {checkpoint.source} is invalid: {error}") from error
+    # AutoConfig's rules apply only to files, and it cannot read one that starts with a BOM.
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each architecture validates in its own way
+            raise ValueError(f"config.json of {checkpoint.source} is invalid: {error}") from error
+    config.name_or_path = checkpoint.source
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise ValueError(f"{checkpoint.source} is already quantized; packmul loads dense models")
     return config
@@ -133,6 +139,21 @@ def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
         if isinstance(kind := mapping.get(type(config), None), type):
             return kind
     raise ValueError(f"config.json names no class of transformers: {config.architectures}")
+
+
+def _check_dense(checkpoint: Checkpoint, tensors: dict[str, Any]) -> None:
+    """transformers would cast quantized codes to floats, and drop their scales."""
+    for name, tensor in tensors.items():
+        if name.endswith(".weight_header"):
+            raise ValueError(
+                f"{checkpoint.source} holds a quantized model's state dict; load the dense model "
+                "with the same format, and pass this state to its load_state_dict"
+            )
+        if name.endswith(".weight") and tensor.get_dtype() not in (*_STORED_DTYPES, "F64"):
+            raise ValueError(
+                f"{name} is stored as {tensor.get_dtype()}, so {checkpoint.source} is already "
+                "quantized; packmul loads dense models"
+            )
 
 
 def _stored_dtype(config: "PreTrainedConfig", tensors: dict[str, Any]) -> torch.dtype:
