@@ -1,0 +1,249 @@
+import json
+import shutil
+import socket
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import packmul as pm
+from packmul.models.files import Checkpoint
+from tests.models import tiny
+from tests.weight.memory import Ledger
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(autouse=True)
+def _no_network(monkeypatch):
+    def refuse(*address, **_):
+        pytest.fail(f"tried to reach {address}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    tiny.build().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A copy that a test may damage."""
+    return shutil.copytree(llama, tmp_path / "llama")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensor(folder, name, value):
+    tensors = load_file(folder / "model.safetensors") | {name: value}
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+def assert_same_model(found, expected):
+    assert type(found) is type(expected)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert tiny.logits(found).equal(tiny.logits(expected))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "mixtral", "t5"])
+def test_loading_gives_what_quantize_model_gives(architecture, tmp_path):
+    model = tiny.build(architecture)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert_same_model(pm.load(tmp_path, "cpu"), model)
+    assert_same_model(pm.load(tmp_path, "cpu", format="int4"), pm.quantize_model(model, "int4"))
+
+
+def test_options_reach_the_layers_and_ties_are_kept(tmp_path):
+    model = tiny.build(tie_word_embeddings=True)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path)
+    options = {"group_size": 32, "symmetric": False, "skip": "o_proj", "batch_invariant": True}
+    loaded = pm.load(str(tmp_path), "cpu", format="int8", dtype=torch.float32, **options)
+    assert_same_model(loaded, pm.quantize_model(model.float(), "int8", **options))
+    assert repr(loaded) == repr(model)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert (loaded.generation_config.max_new_tokens, loaded.training) == (7, False)
+
+
+def test_the_result_is_an_ordinary_model(llama):
+    model = pm.load(llama, "cpu", format="int4")
+    expected = tiny.logits(model)
+    torch.testing.assert_close(tiny.logits(model.float()), expected.float(), rtol=0, atol=0.02)
+    assert not hasattr(model.config, "quantization_config")
+
+
+def test_a_gpu_gets_bfloat16_and_generates(cuda, tmp_path):
+    tiny.build(dtype=torch.float32, intermediate_size=64).save_pretrained(tmp_path)
+    model = pm.load(tmp_path, format="int4")
+    assert {(p.device, p.dtype) for p in model.parameters()} == {(cuda, torch.bfloat16)}
+    found = tiny.logits(model)
+    assert model.generate(tiny.IDS.to(cuda), max_new_tokens=2).shape == (1, 7)
+    torch.testing.assert_close(found, tiny.logits(model.cpu()), rtol=0, atol=0.02)
+
+
+def test_loading_never_holds_the_dense_model(tmp_path):
+    model, ledger = tiny.build(num_hidden_layers=8), Ledger()
+    model.save_pretrained(tmp_path)
+
+    class Watched:
+        def __init__(self, stored):
+            self.stored = stored
+
+        def __getattr__(self, name):
+            return getattr(self.stored, name)
+
+        def __getitem__(self, index):
+            ledger.add(tensor := self.stored[index])
+            return tensor
+
+    def open_tensors(checkpoint, stack, original=Checkpoint.open_tensors):
+        return {name: Watched(stored) for name, stored in original(checkpoint, stack).items()}
+
+    with mock.patch.object(Checkpoint, "open_tensors", open_tensors):
+        loaded = pm.load(tmp_path, "cpu", format="int4")
+    stay_dense = sum(p.nbytes for p in loaded.parameters() if not isinstance(p, pm.Weight))
+    largest = max(p.nbytes for p in model.parameters())
+    assert largest < ledger.peak <= stay_dense + 2 * largest
+
+
+def test_a_config_from_windows_loads_as_the_clean_one(llama, folder):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same_model(pm.load(folder, "cpu"), pm.load(llama, "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}},
+            "never runs a model's own code",
+        ),
+        ({"quantization_config": {"quant_method": "gptq"}}, "is already quantized"),
+        ({"hidden_size": "wide"}, "config.json of .* is invalid"),
+        ({"intermediate_size": 128}, r"_proj.weight has shape .*96.*, but config.json .*128"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2.* and 8 more tensors"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        pm.load(folder, "cpu", format="int4")
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (None, f"the checkpoint lacks {UP}"),
+        (torch.full((96, 64), torch.inf), rf"cannot quantize {UP}: dense\[0, 0\] is inf"),
+        (torch.zeros(96, 64, dtype=torch.int8), f"{UP} is stored as I8"),
+        (torch.zeros(96, 64, dtype=torch.float8_e4m3fn), f"{UP} is stored as F8_E4M3"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, value, message):
+    edit_tensor(folder, UP, value)
+    with pytest.raises(ValueError, match=message):
+        pm.load(folder, "cpu", format="int4")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("model.safetensors", 5000, "model.safetensors is truncated or damaged"),
+        ("model.safetensors", 0, "model.safetensors is truncated or damaged"),
+        ("config.json", 50, "config.json is not valid JSON"),
+    ],
+)
+def test_a_truncated_file_is_named(folder, name, size, message):
+    (folder / name).write_bytes((folder / name).read_bytes()[:size])
+    with pytest.raises(ValueError, match=message):
+        pm.load(folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("shard", "error", "message"),
+    [
+        ("absent.safetensors", FileNotFoundError, "has no absent.safetensors"),
+        ("../model.safetensors", ValueError, "outside the folder"),
+    ],
+)
+def test_a_bad_index_is_refused(folder, shard, error, message):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: shard}}))
+    with pytest.raises(error, match=message):
+        pm.load(folder, "cpu")
+
+
+def test_a_saved_quantized_model_is_refused_with_the_way_that_works(llama, tmp_path):
+    model = pm.load(llama, "cpu", format="int4")
+    model.model.layers[0].mlp.up_proj.weight.copy_(model.model.layers[1].mlp.up_proj.weight)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="pass this state to its load_state_dict"):
+        pm.load(tmp_path, "cpu")
+    twin = pm.load(llama, "cpu", format="int4")
+    twin.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_same_model(twin, model)
+
+
+@pytest.mark.parametrize("field", ["attn_implementation", "_attn_implementation_internal"])
+def test_a_config_cannot_ask_for_code(llama, folder, field):
+    (folder / "own.py").write_text("raise SystemExit")
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(folder / "config.json", auto_map=own, **{field: "someone/kernel"})
+    loaded = pm.load(folder, "cpu")
+    assert loaded.config._attn_implementation == "sdpa"
+    assert_same_model(loaded, pm.load(llama, "cpu"))
+
+
+def test_pickled_weights_are_not_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="packmul reads only safetensors"):
+        pm.load(folder, "cpu")
+
+
+def test_a_source_that_is_no_model_is_named(llama, tmp_path):
+    for source, error, message in [
+        (tmp_path, FileNotFoundError, "has no config.json"),
+        (tmp_path / "absent", FileNotFoundError, "neither a folder nor a hub id"),
+        (llama / "config.json", NotADirectoryError, "is a file; pass the folder"),
+        (None, TypeError, "source is None"),
+    ]:
+        with pytest.raises(error, match=message):
+            pm.load(source, "cpu")
+
+
+def test_a_hub_id_is_resolved_file_by_file(llama):
+    def cached_file(source, name, **_):
+        if source != "someone/llama":
+            raise OSError("404\nand advice")
+        return str(llama / name) if (llama / name).exists() else None
+
+    with mock.patch("transformers.utils.hub.cached_file", cached_file):
+        assert_same_model(pm.load("someone/llama", "cpu"), pm.load(llama, "cpu"))
+        with pytest.raises(OSError, match=r"the hub did not supply its config\.json: 404$"):
+            pm.load("someone/typo", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"device": "int4"}, ValueError, "device is 'int4'; it must be 'cpu', 'cuda' or 'cuda:N'"),
+        ({"device": "cuda:99"}, ValueError, r"torch finds \d+ GPUs"),
+        ({"format": "int9"}, ValueError, "format is 'int9'"),
+        ({"group_size": 32}, ValueError, "format is None, but group_size"),
+        ({"dtype": "auto"}, TypeError, "dtype is 'auto'"),
+        ({"format": "int4", "skip": "nothing"}, ValueError, "skip holds 'nothing'"),
+    ],
+)
+def test_bad_arguments_are_named(llama, arguments, error, message):
+    with pytest.raises(error, match=message):
+        pm.load(llama, **{"device": "cpu"} | arguments)
