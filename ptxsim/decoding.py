@@ -56,6 +56,8 @@ class Instruction:
         # What decoding finds out, for the scheduler.
         self.reads: list[int] = []
         self.writes: list[int] = []
+        self.constants: list[int] = []  # operands that have no slot
+        self.lanewise: Callable[..., Array] | None = None  # see `batched`
         self.is_copy = False  # a plain move, which a register allocator can make vanish
         self.is_asynchronous = False  # checks for itself which registers it may touch
         self.is_warp_barrier = False  # its members may meet in different statements
@@ -136,10 +138,12 @@ class Instruction:
         text = self.operand()
         self.operands.insert(0, text.removeprefix("!"))
         slot = self.source(1)
+        self.constants.append(text[0] == "!")
         return (lambda r: ~r[slot]) if text[0] == "!" else (lambda r: r[slot])
 
     def constant(self) -> int:
-        return integer(self.operand())
+        self.constants.append(integer(self.operand()))
+        return self.constants[-1]
 
     def address(self) -> Address:
         base, _, offset = self.operand().strip("[]").partition("+")
@@ -195,6 +199,19 @@ def find_decoder(opcode: str) -> tuple[str, Decoder]:
                 return name, decoder
         name = name.rpartition(".")[0]
     raise Unsupported("unknown instruction")
+
+
+def copy_register(d: int, a: int) -> Pure:
+    def run(r: Registers) -> None:
+        r[d] = r[a]
+
+    return run
+
+
+def batched(i: Instruction, function: Callable[..., Array]) -> Pure:
+    """Applies a costly function of all the operands taken, which accepts any number of lanes."""
+    i.lanewise = function
+    return apply(function, *i.writes, *i.reads)
 
 
 def apply(function: Callable[..., Array], d: int, *sources: int) -> Pure:

@@ -10,6 +10,7 @@ from ptxsim.decoding import Effect, Instruction, Pure, find_decoder
 from ptxsim.faults import Unsupported
 from ptxsim.lanes import ALL_LANES, Registers
 from ptxsim.machine import Warp
+from ptxsim.straight_line import Operation, optimise
 from ptxsim.symbols import Symbols
 from ptxsim.syntax import Statement, read_entry
 
@@ -119,7 +120,8 @@ def _step(parts: list[Decoded], inputs: set[int]) -> Step:
         flip = ALL_LANES if head.negated else 0
         step = Step(parts, head.effect, head.guard, flip, head.instruction.members)
     else:
-        step = Step(parts, _in_sequence([_guarded(part, part.pure) for part in parts if part.pure]))
+        operations = [_operation(part, part.pure) for part in parts if part.pure]
+        step = Step(parts, _in_sequence(optimise(operations)))
     writes = {slot for part in parts for slot in part.instruction.writes}
     step.results = sorted(writes & inputs)
     if not head.instruction.is_asynchronous:
@@ -136,16 +138,18 @@ def _in_sequence(functions: list[Pure]) -> Effect:
     return run
 
 
-def _guarded(part: Decoded, function: Pure) -> Pure:
-    guard, writes = part.guard, part.instruction.writes
+def _operation(part: Decoded, function: Pure) -> Operation:
+    i, guard = part.instruction, part.guard
     if guard is None:
-        return function
+        widths = map(i.symbols.bits, [*i.writes, *i.reads])
+        kind = part.statement.opcode, len(i.writes), tuple(i.constants), *widths
+        return Operation(function, i.reads, i.writes, kind, i.lanewise)
 
     def run(r: Registers) -> None:
         active = ~r[guard] if part.negated else r[guard]
-        before = [r[slot] for slot in writes]
+        before = [r[slot] for slot in i.writes]
         function(r)
-        for slot, old in zip(writes, before, strict=True):
+        for slot, old in zip(i.writes, before, strict=True):
             r[slot] = np.where(active, r[slot], old)
 
-    return run
+    return Operation(run, i.reads, i.writes)

@@ -1,5 +1,8 @@
 """One block's shared memory, with a record of who last wrote and read each piece of it."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import numpy as np
 
 from ptxsim.clocks import (
@@ -14,6 +17,7 @@ from ptxsim.clocks import (
 )
 from ptxsim.faults import OutOfBounds, Race
 from ptxsim.lanes import POISON, Array
+from ptxsim.memory import checked_span
 from ptxsim.symbols import SHARED_START
 
 # As on the hardware, a shared address carries the block's rank in its cluster above the offset.
@@ -22,6 +26,22 @@ OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
 # Indices into the records: a slice for a contiguous range, which is much the faster.
 Cells = Array | slice
+
+
+class Footprint(NamedTuple):
+    """What some accesses of one width cover."""
+
+    start: int
+    end: int
+    rows: Array  # of the memory, cut into rows of that width
+    cells: Array  # a row for each access
+
+
+@lru_cache(maxsize=8192)  # every block, and every lap of a ring, repeats the same addresses
+def _footprint(packed_offsets: bytes, width: int, cell_bytes: int) -> Footprint:
+    offsets = np.frombuffer(packed_offsets, np.int64)
+    cells = (offsets // cell_bytes)[:, None] + np.arange(max(1, width // cell_bytes))
+    return Footprint(*checked_span(offsets, width), offsets // width, cells)
 
 
 class SharedMemory:
@@ -45,13 +65,11 @@ class SharedMemory:
                 f"memory of {self.owner}, which has {self.end - SHARED_START}"
             )
 
-    def cells(self, offsets: Array, width: int) -> Array:
-        """The cells under aligned accesses of `width` bytes, one row for each."""
-        heads = (offsets // self._cell_bytes)[:, None]
-        if width <= self._cell_bytes:
-            return heads
-        cells: Array = heads + np.arange(width // self._cell_bytes)
-        return cells
+    def locate(self, offsets: Array, width: int) -> Footprint:
+        """Checks accesses of `width` bytes for alignment and bounds."""
+        footprint = _footprint(offsets.tobytes(), width, self._cell_bytes)
+        self.check_bounds(footprint.start, footprint.end)
+        return footprint
 
     def cell_range(self, start: int, end: int) -> slice:
         return slice(start // self._cell_bytes, -(-end // self._cell_bytes))
@@ -105,7 +123,7 @@ class SharedMemory:
             self._reads = grown
 
     def _check_writes(self, access: str, cells: Cells, clock: Clock, row: int) -> None:
-        writes = self._writes[cells]
+        writes = self._writes[cells] if isinstance(cells, slice) else self._writes.take(cells)
         if (index := clock.first_unknown(writes, row)) is None:
             return
         stamp = writes.item(index)

@@ -6,7 +6,7 @@ from ptxsim.faults import OutOfBounds
 from ptxsim.lanes import Array, as_indices
 from ptxsim.machine import Block, Warp
 from ptxsim.memory import checked_span
-from ptxsim.shared import RANK_SHIFT
+from ptxsim.shared import RANK_SHIFT, Footprint
 
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 
@@ -35,13 +35,11 @@ def shared_block(warp: Warp, space: str | None, address: int) -> Block:
     return warp.cluster.block_at(address)
 
 
-def locate_shared(warp: Warp, space: str, addresses: Array, width: int) -> tuple[Block, Array]:
-    """The block and the offsets of accesses that all go to one block."""
-    start, end = checked_span(addresses, width)
-    block = shared_block(warp, space, start)
-    base = block.rank << RANK_SHIFT
-    block.shared.check_bounds(start - base, end - base)
-    return block, addresses - base if base else addresses
+def locate_shared(warp: Warp, space: str, addresses: Array, width: int) -> tuple[Block, Footprint]:
+    """For accesses that all go to one block."""
+    block = shared_block(warp, space, addresses.item(0))
+    offsets = addresses - (block.rank << RANK_SHIFT) if block.rank else addresses
+    return block, block.shared.locate(offsets, width)
 
 
 def _is_mixed(space: str | None, addresses: Array) -> bool:
@@ -76,9 +74,9 @@ def load(warp: Warp, space: str | None, addresses: Array, lanes: int, width: int
         inner = addresses - (WINDOWS[space] << WINDOW_SHIFT)
         return load(warp, space, inner, lanes, width)
     if space in SHARED_SPACES:
-        block, offsets = locate_shared(warp, space, addresses, width)
-        block.shared.read(block.shared.cells(offsets, width), warp.clock, warp.stamp())
-        return block.shared.rows(width).take(offsets // width, axis=0)
+        block, footprint = locate_shared(warp, space, addresses, width)
+        block.shared.read(footprint.cells, warp.clock, warp.stamp())
+        return block.shared.rows(width).take(footprint.rows, axis=0)
     if space == "global":
         return warp.grid.memory.load(addresses, width, warp.early)
     memory, indices = _private(warp, space, addresses, lanes, width)
@@ -94,9 +92,9 @@ def store(warp: Warp, space: str | None, addresses: Array, lanes: int, data: Arr
         space, _ = from_generic(addresses.item(0))
         store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data)
     elif space in SHARED_SPACES:
-        block, offsets = locate_shared(warp, space, addresses, width)
-        block.shared.write(block.shared.cells(offsets, width), warp.clock, warp.stamp())
-        block.shared.rows(width)[offsets // width] = data
+        block, footprint = locate_shared(warp, space, addresses, width)
+        block.shared.write(footprint.cells, warp.clock, warp.stamp())
+        block.shared.rows(width)[footprint.rows] = data
     elif space == "global":
         warp.grid.memory.store(addresses, data, warp.early)
     elif space == "local":

@@ -318,10 +318,9 @@ def store_async(i: Instruction) -> Effect:
         data = gather_bytes(r, slots, BITS[name], lanes)
         for at in sorted(set(signals.tolist())):
             rows = signals == at
-            block, offsets = spaces.locate_shared(warp, "shared::cluster", addresses[rows], width)
+            block, place = spaces.locate_shared(warp, "shared::cluster", addresses[rows], width)
             _check_same_block(block.rank << RANK_SHIFT, at)
-            cells = block.shared.cells(offsets, width)
-            _complete_later(warp, block, at, cells, len(offsets) * width)
-            block.shared.rows(width)[offsets // width] = data[rows]
+            _complete_later(warp, block, at, place.cells, len(place.rows) * width)
+            block.shared.rows(width)[place.rows] = data[rows]
 
     return run

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptxsim.decoding import BITS, FLOATS, INTEGERS, Instruction, Pure, apply, pure
+from ptxsim.decoding import BITS, FLOATS, INTEGERS, Instruction, Pure, apply, batched, pure
 from ptxsim.faults import Unsupported
 from ptxsim.floats import FORMATS, VALUES, to_fp8
 from ptxsim.instructions.floating import ROUNDINGS, rectify, saturate
@@ -33,9 +33,9 @@ def convert(i: Instruction) -> Pure:
     read = _reader(i, source)
     write = _integer_writer(i, to, stored.type) if to in INTEGERS else _float_writer(i, to)
     if not packs:
-        return apply(lambda a: write(read(a)), d, *sources)
+        return batched(i, lambda a: write(read(a)))
     # The first source goes to the upper half.
-    return apply(lambda a, b: write(np.array((read(b), read(a))).T.ravel()), d, *sources)
+    return batched(i, lambda a, b: write(np.array((read(b), read(a))).T.ravel()))
 
 
 @pure("cvt.pack.sat")

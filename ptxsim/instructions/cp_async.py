@@ -75,10 +75,9 @@ def copy(i: Instruction) -> Effect:
         r, queue, shared = warp.registers, warp.unit(_Queue), warp.block.shared
         sizes = select(r[limit], lanes)
         data = _read(warp, source(r, lanes), ~sizes * width if is_flag else sizes, width)
-        _, offsets = locate_shared(warp, space, destination(r, lanes), width)
-        cells = shared.cells(offsets, width)
+        _, (_, _, rows, cells) = locate_shared(warp, space, destination(r, lanes), width)
         shared.write(cells, warp.clock, make_stamp(queue.agent, NEVER, warp.step))
-        shared.rows(width)[offsets // width] = data
+        shared.rows(width)[rows] = data
         queue.copies.append(_Copy(warp.step, lanes, lanes, spread(cells, lanes), queue.committed))
 
     return run

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ptxsim.decoding import BITS, FLOATS, Instruction, Pure, apply, pure
+from ptxsim.decoding import BITS, FLOATS, Instruction, Pure, apply, batched, pure
 from ptxsim.faults import Unsupported
 from ptxsim.floats import FORMATS
 from ptxsim.instructions.integer import RELATIONS, Function, comparison
@@ -31,7 +31,9 @@ def _arithmetic(i: Instruction, function: Function, arity: int, mode: str = "rn"
     name = i.need(*FLOATS)
     form, bits = FORMATS[name], BITS[name]
     decode, encode = form.decode, form.encode
-    slots = [i.destination(bits), *[i.source(bits) for _ in range(arity)]]
+    i.destination(bits)
+    for _ in range(arity):
+        i.source(bits)
     flush, clamp = i.take("ftz"), i.take("sat", "relu")
     if mode != "rn" and name != "f32":
         raise Unsupported(f".{mode} with .{name}")
@@ -48,12 +50,12 @@ def _arithmetic(i: Instruction, function: Function, arity: int, mode: str = "rn"
             codes = form.round(result, mode)
             return encode(form.flush(decode(codes))) if flush else codes
 
-        return apply(general, *slots)
+        return batched(i, general)
     if arity == 1:
-        return apply(lambda a: encode(function(decode(a))), *slots)
+        return batched(i, lambda a: encode(function(decode(a))))
     if arity == 2:
-        return apply(lambda a, b: encode(function(decode(a), decode(b))), *slots)
-    return apply(lambda a, b, c: encode(function(decode(a), decode(b), decode(c))), *slots)
+        return batched(i, lambda a, b: encode(function(decode(a), decode(b))))
+    return batched(i, lambda a, b, c: encode(function(decode(a), decode(b), decode(c))))
 
 
 def _sum_to_odd(a: Array, b: Array) -> Array:

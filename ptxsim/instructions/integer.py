@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ptxsim.decoding import BITS, INTEGERS, Instruction, Pure, apply, pure
+from ptxsim.decoding import BITS, INTEGERS, Instruction, Pure, apply, copy_register, pure
 from ptxsim.faults import Unsupported
 from ptxsim.lanes import WARP_SIZE, Array, Registers, broadcast, unsigned
 
@@ -66,11 +66,7 @@ def move(i: Instruction) -> Pure:
     if i.symbols.bits(a) != bits:  # the 16-bit read of a special register
         return apply(lambda value: value.astype(unsigned(bits)), d, a)
     i.is_copy = True
-
-    def copy(r: Registers) -> None:
-        r[d] = r[a]
-
-    return copy
+    return copy_register(d, a)
 
 
 @pure("selp")

@@ -144,9 +144,9 @@ def _atomic_target(warp: Warp, space: str | None, address: Array, width: int) ->
         address = np.array([inner])
     if space in SHARED_SPACES:
         # Atomics do not race with each other, so one is recorded as a read.
-        block, offset = spaces.locate_shared(warp, space, address, width)
-        block.shared.read(block.shared.cells(offset, width), warp.clock, warp.stamp())
-        target: Array = block.shared.rows(width)[offset.item() // width]
+        block, footprint = spaces.locate_shared(warp, space, address, width)
+        block.shared.read(footprint.cells, warp.clock, warp.stamp())
+        target: Array = block.shared.rows(width)[footprint.rows.item()]
         return target
     start, end = checked_span(address, width)
     return warp.grid.memory.find(start, end, True, warp.early).view(start, end)

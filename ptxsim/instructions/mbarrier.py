@@ -1,6 +1,6 @@
 """The mbarrier instructions."""
 
-from collections import Counter
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ptxsim.barriers import MBarrier
 from ptxsim.clocks import NEVER, make_stamp
 from ptxsim.decoding import Effect, Instruction, effect
 from ptxsim.faults import BarrierMisuse, IllegalOperation, Misaligned
-from ptxsim.lanes import Array, as_indices, as_predicate, select, spread
+from ptxsim.lanes import ALL_LANES, Array, as_indices, as_predicate, select, spread
 from ptxsim.machine import Warp
 from ptxsim.shared import OFFSET_MASK
 from ptxsim.spaces import SHARED_SPACES, shared_block
@@ -25,10 +25,13 @@ def _take_space(i: Instruction) -> str | None:
     return i.take(*SHARED_SPACES)
 
 
-def _totals(addresses: Array, amounts: Array) -> Counter[int]:
-    totals: Counter[int] = Counter()
-    for address, amount in zip(addresses.tolist(), amounts.tolist(), strict=True):
-        totals[address] += amount
+def _totals(addresses: Array, amounts: Array) -> dict[int, int]:
+    targets, values = addresses.tolist(), amounts.tolist()
+    if targets.count(targets[0]) == len(targets):
+        return {targets[0]: sum(values)}
+    totals = dict.fromkeys(targets, 0)
+    for target, value in zip(targets, values, strict=True):
+        totals[target] += value
     return totals
 
 
@@ -91,7 +94,7 @@ def arrive(i: Instruction) -> Effect:
         r = warp.registers
         addresses = address(r, lanes)
         arrivals = _totals(addresses, select(r[count], lanes))
-        expected = _totals(addresses, select(r[nbytes], lanes)) if expects else Counter()
+        expected = _totals(addresses, select(r[nbytes], lanes)) if expects else {}
         barriers = {at: find_mbarrier(warp, space, at) for at in arrivals}
         if wants_state:
             phases = [barriers[at].phase for at in addresses.tolist()]
@@ -99,7 +102,7 @@ def arrive(i: Instruction) -> Effect:
         clock = warp.publish(release)
         for at, barrier in barriers.items():
             barrier.gathered.join(clock)
-            barrier.update(arrivals[at], expected[at])
+            barrier.update(arrivals[at], expected.get(at, 0))
 
     return run
 
@@ -135,17 +138,16 @@ def wait(i: Instruction) -> Effect:
 
     def run(warp: Warp, lanes: int) -> None:
         r, failed = warp.registers, warp.failed_polls
-        asked = list(zip(address(r, lanes).tolist(), select(r[token], lanes).tolist(), strict=True))
-        questions = dict.fromkeys(asked)
+        phases = r[token].astype(np.int64)
+        questions = _questions(address(r, ALL_LANES).tobytes(), phases.tobytes(), lanes)
         passed, spinning = 0, False
-        for question in questions:
-            at, phase = question
+        for (at, phase), asking in questions.items():
             if by_parity and phase > 1:
                 raise IllegalOperation(f"a phase parity of {phase}")
             barrier = find_mbarrier(warp, space, at)
             if (barrier.phase ^ phase) & 1:
                 warp.clock.join(barrier.completed)
-                passed |= lanes if len(questions) == 1 else _lanes_asking(question, asked, lanes)
+                passed |= asking
             else:
                 spinning |= failed.get((warp.step, barrier)) == barrier.phase
                 failed[warp.step, barrier] = barrier.phase
@@ -163,6 +165,12 @@ def wait(i: Instruction) -> Effect:
     return run
 
 
-def _lanes_asking(question: tuple[int, int], asked: list[tuple[int, int]], lanes: int) -> int:
-    each = zip(as_indices(lanes).tolist(), asked, strict=True)
-    return sum(1 << lane for lane, own in each if own == question)
+@lru_cache(maxsize=4096)
+def _questions(addresses: bytes, phases: bytes, lanes: int) -> dict[tuple[int, int], int]:
+    """(address, phase) -> the lanes that ask about it."""
+    at, phase = (np.frombuffer(packed, np.int64).tolist() for packed in (addresses, phases))
+    questions: dict[tuple[int, int], int] = {}
+    for lane in as_indices(lanes).tolist():
+        key = at[lane], phase[lane]
+        questions[key] = questions.get(key, 0) | 1 << lane
+    return questions

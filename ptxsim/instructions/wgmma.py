@@ -5,7 +5,6 @@ bookkeeping: its registers are owned, and its reads of shared memory stay in eve
 until a `wgmma.wait_group` retires its commit group.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -67,16 +66,9 @@ class _Member:
         self.issued += 1
 
 
-@dataclass(frozen=True)
-class _Tile:
-    offsets: Array  # of its 16-byte chunks
-    start: int
-    end: int
-
-
 @lru_cache(maxsize=4096)
-def _locate(descriptor: int, first_row: int, rows: int, transposed: bool) -> _Tile:
-    """The chunks of some rows of an operand: [row, chunk of K], or transposed [k, chunk of rows].
+def _locate(descriptor: int, first_row: int, rows: int, transposed: bool) -> Array:
+    """Offsets of an operand's 16-byte chunks: [row, chunk of K], or transposed [k, chunk of rows].
 
     bits 13..0 start | 29..16 leading offset | 45..32 stride offset (all in units of 16 bytes)
     bits 51..49 base offset | 63..62 swizzle: none, 128, 64, 32
@@ -94,16 +86,15 @@ def _locate(descriptor: int, first_row: int, rows: int, transposed: bool) -> _Ti
         along_k, along_rows = (stride, leading) if span else (leading, stride)
         line, within = np.divmod(16 * chunk, pitch)
         offsets = k % 8 * pitch + k // 8 * along_k + line * along_rows + within
-    offsets = swizzled(start + offsets, span).ravel()
-    return _Tile(offsets, int(offsets.min()), int(offsets.max()) + 16)
+    return swizzled(start + offsets, span).ravel()
 
 
-def _read_operand(warp: Warp, tile: _Tile, element: str, transposed: bool, stamp: int) -> Array:
+def _read_operand(warp: Warp, tile: Array, element: str, transposed: bool, stamp: int) -> Array:
     """Returns [rows, K]."""
     shared = warp.block.shared
-    shared.check_bounds(tile.start, tile.end)
-    shared.read(shared.cells(tile.offsets, 16), warp.clock, stamp, FENCED)
-    values = values_of(shared.rows(16).take(tile.offsets // 16, axis=0), element)
+    footprint = shared.locate(tile, 16)
+    shared.read(footprint.cells, warp.clock, stamp, FENCED)
+    values = values_of(shared.rows(16).take(footprint.rows, axis=0), element)
     if transposed:
         return values.reshape(16, -1).T
     return values.reshape(-1, _K_BYTES // ELEMENT_BYTES[element])
