@@ -45,6 +45,7 @@ class Kernel(ABC):
     BULK_ACTIVATIONS: ClassVar[bool]
 
     release = 4
+    flight = 999
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         self.config, self.types, self.hardware = config, types, hardware
@@ -166,6 +167,9 @@ class Kernel(ABC):
             "kActivationSlotBytes": memory.activations.slot_bytes,
             "kWeightsOffset": memory.weights_offset,
             "kWeightSlots": memory.weights.slots,
+            "kWeightsInFlight": min(
+                memory.weights.slots, max(2, round((self.flight << 10) / memory.weights.slot_bytes))
+            ),
             "kWeightSlotBytes": memory.weights.slot_bytes,
             "kStagingOffset": memory.staging_offset,
             "kStagingRowBytes": memory.staging_row_bytes,

@@ -16,7 +16,8 @@ static_assert(kWeightSlotBytes == kParts * kPartBytes);
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightRing::open();
   if (kBulkWeights && !elect_sync()) return;
-  WeightRing ring;
+  WeightRing ring, landing;
+  int in_flight = 0;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const u32 bytes = tile.strips * Decoder::kRecordBytes;
@@ -30,6 +31,14 @@ DEVICE void load_weights(const Problem& problem, int lane) {
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int parts = min(kParts, tile.end_block - block);
+      if constexpr (kWeightsInFlight < kWeightSlots) {
+        if (in_flight < kWeightsInFlight) {
+          ++in_flight;
+        } else {
+          landing.wait_full();
+          landing.advance();
+        }
+      }
       ring.wait_empty();
       if constexpr (kBulkWeights) mbarrier_arrive_expect_tx(ring.full(), parts * bytes);
 #pragma unroll

@@ -17,8 +17,7 @@ _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 class WgmmaKernel(Kernel):
     NAME = "wgmma"
     BULK_ACTIVATIONS = True
-
-    roomy = 58
+    batch = 2
 
     @property
     def threads(self) -> int:
@@ -26,7 +25,7 @@ class WgmmaKernel(Kernel):
 
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
-        fragments = 8 if batch_steps == 1 else self.roomy - 34
+        fragments = 8 if batch_steps == 1 else 24
         strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments
         return self.config.strips * strip + 25
 
@@ -97,7 +96,7 @@ class WgmmaKernel(Kernel):
         spare = self.registers_available - self.registers_needed
         return {
             **super()._constants(),
-            "kBatchSteps": 2 if self._loop_registers(2) - self._loop_registers() <= spare else 1,
+            "kBatchSteps": self.batch if self._loop_registers(2) - self._loop_registers() <= spare else 1,
             "kMathRegisters": self.registers_available,
             "kLoaderRegisters": self._register_pool
             - self.math_warps // 4 * self.registers_available,
