@@ -8,7 +8,6 @@ import numpy as np
 from ptxsim.lanes import Array
 
 _CODES = np.arange(1 << 16, dtype=np.uint32)
-_NAN16 = 0x7FFF  # the one NaN that 16-bit instructions produce
 _NAN8 = 0x7F
 
 
@@ -45,14 +44,19 @@ def _round_to_odd(values: Array) -> Array:
 
 
 def _canonical(codes: Array, values: Array) -> Array:
+    """Arithmetic of up to 32 bits produces one NaN only: every bit but the sign is set."""
     nan = values != values
     if 1 in nan.tobytes():
-        codes[nan] = _NAN16
+        codes[nan] = np.iinfo(codes.dtype).max >> 1
     return codes
 
 
 def _to_f16(values: Array) -> Array:
     return _canonical(values.astype(np.float16).view(np.uint16), values)
+
+
+def _to_f32(values: Array) -> Array:
+    return _canonical(values.astype(np.float32).view(np.uint32), values)
 
 
 # Ties go to even by adding just under half a unit, or half a unit if the kept part is odd.
@@ -116,19 +120,16 @@ def _half_formats(name: str, encode: Callable[[Array], Array], tiny: float) -> d
     }
 
 
-def _native_format(value_type: type[np.floating], bits_type: type[np.integer]) -> Format:
+def _native_format(value_type: type[np.floating], encode: Callable[[Array], Array]) -> Format:
     limits = np.finfo(value_type)
     return Format(
-        lambda bits: bits.view(value_type),
-        lambda values: values.astype(value_type, copy=False).view(bits_type),
-        float(limits.smallest_normal),
-        float(limits.max),
+        lambda bits: bits.view(value_type), encode, float(limits.smallest_normal), float(limits.max)
     )
 
 
 FORMATS = {
     **_half_formats("f16", _to_f16, 2.0**-14),
     **_half_formats("bf16", _to_bf16, 2.0**-126),
-    "f32": _native_format(np.float32, np.uint32),
-    "f64": _native_format(np.float64, np.uint64),
+    "f32": _native_format(np.float32, _to_f32),
+    "f64": _native_format(np.float64, lambda values: values.astype(np.float64).view(np.uint64)),
 }

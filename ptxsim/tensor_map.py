@@ -91,10 +91,11 @@ class TensorMap:
             raise Misaligned(f"the box starts {corner[0]} bytes into a row: not a multiple of 16")
         if write and min(corner) < 0:
             raise IllegalOperation(f"a tensor store at the negative coordinates {corner}")
+        shape = list(self.shape)
+        if write:  # an H100 stores the whole of the 16 bytes in which a row ends
+            shape[0] += -shape[0] % 16
         start, last, sizes, part = self.address, self.address, [], []
-        for at, extent, size, stride in zip(
-            corner, self.box, self.shape, self.strides, strict=True
-        ):
+        for at, extent, size, stride in zip(corner, self.box, shape, self.strides, strict=True):
             low, high = max(at, 0), min(at + extent, size)
             if low >= high:
                 return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -54,6 +55,10 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.add_marker(_MARKER_OF_FIXTURE[fixture])
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # ptxsim sets off many collections, and each would walk all that torch imported
 
 
 @pytest.fixture(params=["cpu", *_KERNEL_TARGETS])

@@ -11,6 +11,8 @@ from ptxsim.lanes import Array, unsigned
 
 _FP8_PAIRS = ("e4m3x2", "e5m2x2")
 _BITS = BITS | dict.fromkeys(_FP8_PAIRS, 16)
+# These pass on a NaN's sign and payload. The rest give the one NaN of `floats.py`.
+_KEEP_NANS = (("f32", "bf16"), ("f32", "f64"), ("f16", "f64"))
 _TO_INTEGRAL: dict[str, Function] = {
     "rni": np.rint,
     "rzi": np.trunc,
@@ -31,7 +33,10 @@ def convert(i: Instruction) -> Pure:
     if to in INTEGERS and source in INTEGERS:
         return apply(_between_integers(i, to, source, stored.type), d, *sources)
     read = _reader(i, source)
-    write = _integer_writer(i, to, stored.type) if to in INTEGERS else _float_writer(i, to)
+    if to in INTEGERS:
+        write = _integer_writer(i, to, source, stored.type)
+    else:
+        write = _float_writer(i, to, source)
     if not packs:
         return batched(i, lambda a: write(read(a)))
     # The first source goes to the upper half.
@@ -77,10 +82,10 @@ def _reader(i: Instruction, source: str) -> Function:
     return form.decode
 
 
-def _integer_writer(i: Instruction, to: str, stored: type) -> Function:
+def _integer_writer(i: Instruction, to: str, source: str, stored: type) -> Function:
     to_integral, limits = _TO_INTEGRAL[i.need(*_TO_INTEGRAL)], np.iinfo(dtype_of(to))
     i.take("sat")  # it saturates either way
-    for_nan = 1 << 63 if limits.bits == 64 else 0
+    for_nan = 1 << limits.bits - 1 if limits.bits == 64 or source == "f64" else 0
 
     def write(values: Array) -> Array:
         whole = to_integral(values).astype(np.float64)
@@ -91,7 +96,7 @@ def _integer_writer(i: Instruction, to: str, stored: type) -> Function:
     return write
 
 
-def _float_writer(i: Instruction, to: str) -> Function:
+def _float_writer(i: Instruction, to: str, source: str) -> Function:
     mode = i.take(*ROUNDINGS, *_TO_INTEGRAL) or "rn"
     steps: list[Function] = []
     if mode in _TO_INTEGRAL:
@@ -112,10 +117,20 @@ def _float_writer(i: Instruction, to: str) -> Function:
         if to == "f32" and i.take("ftz"):
             steps.append(form.flush)
         steps.append(lambda values: form.round(values, mode).view(stored))
+        if (to, source) in _KEEP_NANS:
+            steps.append(_keeping_nans(steps.pop(), f"f{stored.itemsize}"))
 
     def write(values: Array) -> Array:
         for step in steps:
             values = step(values)
         return values
+
+    return write
+
+
+def _keeping_nans(encode: Function, dtype: str) -> Function:
+    def write(values: Array) -> Array:
+        codes = encode(values)
+        return np.where(np.isnan(values), values.astype(dtype).view(codes.dtype), codes)
 
     return write

@@ -71,12 +71,18 @@ def _sum_to_odd(a: Array, b: Array) -> Array:
     return odd
 
 
+def _summer(mode: str) -> Function:
+    """Terms that cancel give +0, but -0 when rounding down."""
+    return (lambda a, b: -_sum_to_odd(-a, -b)) if mode == "rm" else _sum_to_odd
+
+
 @pure("add", "sub", "mul", types=FLOATS)
 def basic(i: Instruction) -> Pure:
     mode = i.take(*ROUNDINGS) or "rn"
     functions: dict[str, Function] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
     if mode != "rn":
-        functions |= {"add": _sum_to_odd, "sub": lambda a, b: _sum_to_odd(a, -b)}
+        add = _summer(mode)
+        functions |= {"add": add, "sub": lambda a, b: add(a, -b)}
     return _arithmetic(i, functions[i.name], 2, mode)
 
 
@@ -93,9 +99,11 @@ def fused(i: Instruction) -> Pure:
     if "f64" in i.modifiers:
         return _arithmetic(i, _fma_f64, 3, mode)
 
+    add = _summer(mode)
+
     def function(a: Array, b: Array, c: Array) -> Array:
         product = a.astype(np.float64) * b.astype(np.float64)  # exact
-        return _sum_to_odd(product, c.astype(np.float64))
+        return add(product, c.astype(np.float64))
 
     return _arithmetic(i, function, 3, mode)
 
