@@ -44,8 +44,8 @@ class Kernel(ABC):
     NAME: ClassVar[str]
     BULK_ACTIVATIONS: ClassVar[bool]
 
-    release = 4
-    flight = 999
+    release = 5
+    flight = 5.2
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         self.config, self.types, self.hardware = config, types, hardware
@@ -167,9 +167,8 @@ class Kernel(ABC):
             "kActivationSlotBytes": memory.activations.slot_bytes,
             "kWeightsOffset": memory.weights_offset,
             "kWeightSlots": memory.weights.slots,
-            "kWeightsInFlight": min(
-                memory.weights.slots, max(2, round((self.flight << 10) / memory.weights.slot_bytes))
-            ),
+            "kGridSlotsInFlight": round(self.flight * 1e6 / memory.weights.slot_bytes),
+            "kResidentBlocks": self.hardware.sms * config.occupancy,
             "kWeightSlotBytes": memory.weights.slot_bytes,
             "kStagingOffset": memory.staging_offset,
             "kStagingRowBytes": memory.staging_row_bytes,

@@ -51,8 +51,10 @@ DEVICE void load_activations(const Problem& problem, int lane) {
       ring.wait_empty();
       copy_rows(ring, x + block * kBlockK, problem.x_stride, tile.tokens, columns, inside, lane);
       ring.advance();
+      if (kRelease > 5 && !kPersistent && (tile.end_block - block) * kRelease <= tile.end_block - tile.first_block) griddepcontrol_launch_dependents();
     }
   }
+  griddepcontrol_launch_dependents();
   cp_async_wait_all();
 }
 

@@ -17,7 +17,8 @@ DEVICE void load_weights(const Problem& problem, int lane) {
   WeightRing::open();
   if (kBulkWeights && !elect_sync()) return;
   WeightRing ring, landing;
-  int in_flight = 0;
+  int credit = max(2, ceil_div(kGridSlotsInFlight, min(gridDim.x, kResidentBlocks)));
+  if (credit >= kWeightSlots) credit = 1 << 30;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const u32 bytes = tile.strips * Decoder::kRecordBytes;
@@ -31,13 +32,11 @@ DEVICE void load_weights(const Problem& problem, int lane) {
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int parts = min(kParts, tile.end_block - block);
-      if constexpr (kWeightsInFlight < kWeightSlots) {
-        if (in_flight < kWeightsInFlight) {
-          ++in_flight;
-        } else {
-          landing.wait_full();
-          landing.advance();
-        }
+      if (credit > 0) {
+        --credit;
+      } else {
+        landing.wait_full();
+        landing.advance();
       }
       ring.wait_empty();
       if constexpr (kBulkWeights) mbarrier_arrive_expect_tx(ring.full(), parts * bytes);
@@ -55,8 +54,6 @@ DEVICE void load_weights(const Problem& problem, int lane) {
       ring.advance();
     }
   }
-  if (kRelease == 2) griddepcontrol_launch_dependents();
-  if (kRelease == 4) { griddepcontrol_wait(); griddepcontrol_launch_dependents(); }
   if constexpr (!kBulkWeights) cp_async_wait_all();
 }
 

@@ -52,8 +52,10 @@ DEVICE void load_activations(const Parameters& parameters) {
           cp_async_bulk_tensor(ring.data() + i * kBoxBytes, parameters.x_map, (box + i) * kBoxK,
                                tile.token, ring.full());
       ring.advance();
+      if (kRelease > 5 && !kPersistent && (end_box - box) * kRelease <= end_box - tile.first_block * kBlockBoxes) griddepcontrol_launch_dependents();
     }
   }
+  griddepcontrol_launch_dependents();
 }
 
 DEVICE void pin(Accumulators& acc) {
@@ -67,7 +69,7 @@ DEVICE void pin(Accumulators& acc) {
 // cores while the next is decoded.
 DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
                           WeightRing& weights, ActivationRing& activations) {
-  static_assert(kSlotSteps % (2 * kBatchSteps) == 0);
+  static_assert(kSlotSteps % kBatchSteps == 0 && kBlockSteps % (2 * kBatchSteps) == 0);
   u32 a[2][kBatchSteps][kWarpStrips][4];
   u32 draining = 0;  // the empty barrier of the slot whose last wgmma may still be in flight
   u64 descriptor;

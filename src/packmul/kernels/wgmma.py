@@ -17,7 +17,7 @@ _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 class WgmmaKernel(Kernel):
     NAME = "wgmma"
     BULK_ACTIVATIONS = True
-    batch = 2
+    batch = 4
 
     @property
     def threads(self) -> int:
@@ -25,7 +25,7 @@ class WgmmaKernel(Kernel):
 
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
-        fragments = 8 if batch_steps == 1 else 24
+        fragments = {1: 8, 2: 24, 4: 40}[batch_steps]
         strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments
         return self.config.strips * strip + 25
 
@@ -96,7 +96,11 @@ class WgmmaKernel(Kernel):
         spare = self.registers_available - self.registers_needed
         return {
             **super()._constants(),
-            "kBatchSteps": self.batch if self._loop_registers(2) - self._loop_registers() <= spare else 1,
+            "kBatchSteps": max(
+                steps
+                for steps in (1, 2, self.batch)
+                if self._loop_registers(steps) - self._loop_registers() <= spare
+            ),
             "kMathRegisters": self.registers_available,
             "kLoaderRegisters": self._register_pool
             - self.math_warps // 4 * self.registers_available,
