@@ -23,7 +23,7 @@ class Misaligned(Fault):
 
 
 class Race(Fault):
-    """Two accesses to shared memory, one of them a write, with nothing to order them."""
+    """Two accesses to the same bytes, one of them a write, with nothing to order them."""
 
 
 class RegisterHazard(Fault):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,21 @@ def unflatten(index: Any, shape: Dim3) -> tuple[Any, Any, Any]:
     return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
 
 
+class _HasUnits:
+    @cached_property
+    def _units(self) -> dict[object, Any]:
+        return {}
+
+    def unit(self, kind: Callable[[Self], _Unit]) -> _Unit:
+        """The state that a family of instructions keeps here, made on first use."""
+        if kind not in self._units:
+            self._units[kind] = kind(self)
+        unit: _Unit = self._units[kind]
+        return unit
+
+
 @dataclass
-class Grid:
+class Grid(_HasUnits):
     """What all the clusters of one launch share."""
 
     symbols: Symbols
@@ -140,7 +153,7 @@ class Path:
     parked: bool = False  # until the other members of its instruction get there
 
 
-class Warp:
+class Warp(_HasUnits):
     def __init__(self, block: Block, index: int, registers: Registers) -> None:
         self.block, self.index, self.registers = block, index, registers
         self.cluster, self.grid = block.cluster, block.cluster.grid
@@ -166,7 +179,6 @@ class Warp:
         self.cluster_arrivals: dict[int, int] = {}  # phase -> lanes that have yet to wait for it
         # Registers that an asynchronous MMA owns -> (its commit group, whether it writes them).
         self.owned: dict[int, tuple[int, bool]] = {}
-        self._units: dict[object, Any] = {}
 
         for name, slot in self.grid.symbols.special.items():
             if name.startswith("%tid"):
@@ -181,13 +193,6 @@ class Warp:
     def local(self) -> Array:
         size = self.grid.symbols.local_bytes
         return np.full((WARP_SIZE, size + -size % 16), POISON, np.uint8)
-
-    def unit(self, kind: Callable[["Warp"], _Unit]) -> _Unit:
-        """The state that a family of instructions keeps for this warp, made on first use."""
-        if kind not in self._units:
-            self._units[kind] = kind(self)
-        unit: _Unit = self._units[kind]
-        return unit
 
     # Ordering
 

@@ -113,14 +113,14 @@ class Memory:
                 else:
                     return region
         raise refusal or OutOfBounds(
-            f"{'write' if write else 'read'} of {end - start} bytes at {self._describe(start)}"
+            f"{'write' if write else 'read'} of {end - start} bytes at {self.describe(start)}"
         )
 
-    def _describe(self, address: int) -> str:
+    def describe(self, address: int) -> str:
         if not self.regions:
             return f"{address:#x}, with nothing mapped"
         near = min(self.regions, key=lambda r: max(r.start - address, address - r.end + 1))
-        return f"offset {address - near.start} of {near.name}, which has {near.end - near.start}"
+        return f"offset {address - near.start} of {near.name} ({near.end - near.start} bytes)"
 
     def load(self, addresses: Array, width: int, early: bool) -> Array:
         """Returns `width` bytes for each address."""

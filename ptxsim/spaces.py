@@ -1,7 +1,11 @@
-"""Loads and stores by state space. Data travels as bytes, one row for each active lane."""
+"""Loads and stores by state space. Data travels as bytes, one row for each active lane.
+
+A *plain* access to global memory is checked for races. The others are meant to meet.
+"""
 
 import numpy as np
 
+from ptxsim import global_order
 from ptxsim.faults import OutOfBounds
 from ptxsim.lanes import Array, as_indices
 from ptxsim.machine import Block, Warp
@@ -65,37 +69,47 @@ def _private(
     return warp.local.reshape(-1), indices + as_indices(lanes)[:, None] * warp.local.shape[1]
 
 
-def load(warp: Warp, space: str | None, addresses: Array, lanes: int, width: int) -> Array:
+def load(
+    warp: Warp, space: str | None, addresses: Array, lanes: int, width: int, plain: bool = True
+) -> Array:
     if _is_mixed(space, addresses):
         each = zip(addresses[:, None], as_indices(lanes).tolist(), strict=True)
-        return np.concatenate([load(warp, space, one, 1 << lane, width) for one, lane in each])
+        return np.concatenate(
+            [load(warp, space, one, 1 << lane, width, plain) for one, lane in each]
+        )
     if space is None:
         space, _ = from_generic(addresses.item(0))
         inner = addresses - (WINDOWS[space] << WINDOW_SHIFT)
-        return load(warp, space, inner, lanes, width)
+        return load(warp, space, inner, lanes, width, plain)
     if space in SHARED_SPACES:
         block, footprint = locate_shared(warp, space, addresses, width)
         block.shared.read(footprint.cells, warp.clock, warp.stamp())
         return block.shared.rows(width).take(footprint.rows, axis=0)
     if space == "global":
+        if plain:
+            global_order.check_read(warp, addresses, width)
         return warp.grid.memory.load(addresses, width, warp.early)
     memory, indices = _private(warp, space, addresses, lanes, width)
     return memory.take(indices)
 
 
-def store(warp: Warp, space: str | None, addresses: Array, lanes: int, data: Array) -> None:
+def store(
+    warp: Warp, space: str | None, addresses: Array, lanes: int, data: Array, plain: bool = True
+) -> None:
     width = data.shape[1]
     if _is_mixed(space, addresses):
         for row, lane in enumerate(as_indices(lanes).tolist()):
-            store(warp, space, addresses[row : row + 1], 1 << lane, data[row : row + 1])
+            store(warp, space, addresses[row : row + 1], 1 << lane, data[row : row + 1], plain)
     elif space is None:
         space, _ = from_generic(addresses.item(0))
-        store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data)
+        store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data, plain)
     elif space in SHARED_SPACES:
         block, footprint = locate_shared(warp, space, addresses, width)
         block.shared.write(footprint.cells, warp.clock, warp.stamp())
         block.shared.rows(width)[footprint.rows] = data
     elif space == "global":
+        if plain:
+            global_order.record_write(warp, addresses, data)
         warp.grid.memory.store(addresses, data, warp.early)
     elif space == "local":
         memory, indices = _private(warp, space, addresses, lanes, width)

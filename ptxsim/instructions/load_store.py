@@ -1,8 +1,10 @@
 """Loads, stores, atomics, prefetches and conversions between address spaces."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from ptxsim import spaces
+from ptxsim import global_order, spaces
 from ptxsim.decoding import BITS, INTEGERS, Effect, Instruction, Pure, apply, effect, pure
 from ptxsim.faults import Unsupported
 from ptxsim.instructions.integer import Function, dtype_of
@@ -47,19 +49,33 @@ def gather_bytes(registers: Registers, slots: list[int], bits: int, lanes: int) 
     return np.ascontiguousarray(select(columns, lanes), unsigned(bits)).view(np.uint8)
 
 
-def _take_access_modifiers(i: Instruction) -> str | None:
-    """Returns the state space. Global memory is sequentially consistent here, and has no cache."""
-    i.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
-    i.take(*SCOPES)
+class _Order(NamedTuple):
+    """How an access to global memory synchronises with the rest of the GPU."""
+
+    is_flag: bool
+    acquires: bool
+    releases: bool
+
+
+def _take_access_modifiers(i: Instruction) -> tuple[str | None, _Order]:
+    """Returns the state space and the order. There is no cache, so hints are dropped."""
+    strength = i.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
+    is_wide = i.take(*SCOPES) not in ("cta", "cluster")
     i.take("ca", "cg", "cs", "lu", "cv", "wb", "wt")
     i.take("L1::no_allocate", *[f"L1::{policy}" for policy in _EVICTIONS])
     space = i.take("global", "const", "local", "param", *SHARED_SPACES)
-    return "global" if space == "const" else space
+    is_strong = strength not in (None, "weak") or i.name in ("atom", "red")
+    order = _Order(
+        is_flag=is_strong and space in (None, "global"),
+        acquires=is_wide and strength in ("acquire", "acq_rel"),
+        releases=is_wide and strength in ("release", "acq_rel"),
+    )
+    return "global" if space == "const" else space, order
 
 
 @effect("ld", "ldu")
 def load(i: Instruction) -> Effect:
-    space = _take_access_modifiers(i)
+    space, order = _take_access_modifiers(i)
     i.take("nc")
     count, name = take_vector(i)
     slots = i.destinations(BITS[name], count, or_wider=True)
@@ -70,7 +86,10 @@ def load(i: Instruction) -> Effect:
     stored = unsigned(i.symbols.bits(slots[0]))
 
     def fetch(warp: Warp, lanes: int) -> list[Array]:
-        data = spaces.load(warp, space, address(warp.registers, lanes), lanes, width)
+        addresses = address(warp.registers, lanes)
+        data = spaces.load(warp, space, addresses, lanes, width, plain=not order.is_flag)
+        if order.is_flag:
+            global_order.read_flags(warp, addresses, order.acquires)
         return list(spread(data, lanes).view(dtype).T.astype(stored, order="C"))
 
     def run(warp: Warp, lanes: int) -> None:
@@ -87,7 +106,7 @@ def load(i: Instruction) -> Effect:
 
 @effect("st")
 def store(i: Instruction) -> Effect:
-    space = _take_access_modifiers(i)
+    space, order = _take_access_modifiers(i)
     count, name = take_vector(i)
     address, slots = i.address(), i.sources(BITS[name], count, or_wider=True)
     take_cache_hints(i)
@@ -96,7 +115,10 @@ def store(i: Instruction) -> Effect:
 
     def run(warp: Warp, lanes: int) -> None:
         data = gather_bytes(warp.registers, slots, BITS[name], lanes)
-        spaces.store(warp, space, address(warp.registers, lanes), lanes, data)
+        addresses = address(warp.registers, lanes)
+        spaces.store(warp, space, addresses, lanes, data, plain=not order.is_flag)
+        if order.is_flag:
+            global_order.write_flags(warp, addresses, order.releases)
 
     return run
 
@@ -117,7 +139,7 @@ _ATOMICS: dict[str, Function] = {
 
 @effect("atom", "red")
 def atomic(i: Instruction) -> Effect:
-    space, operation = _take_access_modifiers(i), i.need(*_ATOMICS)
+    (space, order), operation = _take_access_modifiers(i), i.need(*_ATOMICS)
     name = i.need("b32", "u32", "s32", "b64", "u64", "s64", "f32", "f64")
     bits, function = BITS[name], _ATOMICS[operation]
     dtype = np.dtype(f"f{bits // 8}") if name[0] == "f" else dtype_of(name)
@@ -133,6 +155,10 @@ def atomic(i: Instruction) -> Effect:
             target = _atomic_target(warp, space, address(r, 1 << lane), bits // 8).view(dtype)
             result[lane] = target.view(result.dtype)[0]
             target[:] = function(target, *[r[slot].view(dtype)[lane] for slot in operands])
+        if order.is_flag:
+            if i.name == "atom":
+                global_order.read_flags(warp, address(r, lanes), order.acquires)
+            global_order.write_flags(warp, address(r, lanes), order.releases)
         r[d] = result
 
     return run

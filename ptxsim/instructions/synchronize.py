@@ -1,5 +1,6 @@
 """Block and cluster barriers, and fences."""
 
+from ptxsim import global_order
 from ptxsim.barriers import NamedBarrier
 from ptxsim.decoding import Effect, Instruction, effect
 from ptxsim.faults import BarrierMisuse
@@ -89,8 +90,16 @@ def cluster_wait(i: Instruction) -> Effect:
     return run
 
 
-def _release(warp: Warp, lanes: int) -> None:
-    warp.released = warp.publish(release=True)
+def _fence(acquires: bool, releases: bool, spans_the_gpu: bool) -> Effect:
+    """Within a cluster there is nothing to acquire: every wait does so here."""
+
+    def run(warp: Warp, lanes: int) -> None:
+        if spans_the_gpu:
+            global_order.fence(warp, acquires, releases)
+        if releases:
+            warp.released = warp.publish(release=True)
+
+    return run
 
 
 @effect("fence")
@@ -100,14 +109,12 @@ def fence(i: Instruction) -> Effect:
         i.take("sync_restrict::shared::cluster")
     elif order == "release":
         i.take("sync_restrict::shared::cta")
-    i.need(*SCOPES)
-    return no_effect if order == "acquire" else _release  # every wait acquires here
+    return _fence(order != "release", order != "acquire", i.need(*SCOPES) in ("gpu", "sys"))
 
 
 @effect("membar")
 def memory_barrier(i: Instruction) -> Effect:
-    i.need("cta", "gl", "sys")
-    return _release
+    return _fence(True, True, i.need("cta", "gl", "sys") != "cta")
 
 
 @effect("fence.mbarrier_init.release.cluster")
