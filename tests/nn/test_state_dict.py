@@ -57,6 +57,20 @@ def test_missing_and_unexpected_keys_are_reported():
     assert (model[0].bias == 1).all()
 
 
+def test_a_hook_may_rename_keys():
+    def drop_prefix(layer, state, *_):
+        for key in list(state):
+            state[key.replace("0.old_", "0.")] = state.pop(key)
+        calls.append(layer)
+
+    s, model, calls = sample(8, 32, seed=1), model_of(sample(8, 32)), []
+    model[0].register_load_state_dict_pre_hook(drop_prefix)
+    for _ in range(2):
+        model.load_state_dict(model_of(s)[0].state_dict(prefix="0.old_"))
+    assert values_of(model[0].weight).equal(s.values)
+    assert calls == [model[0]] * 2
+
+
 def changed(**changes):
     state = model_of(sample(8, 128, seed=1), seed=1).state_dict()
     state.update({f"0.{name}": value for name, value in changes.items()})

@@ -109,6 +109,11 @@ class Linear(torch.nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        # Hooks may rename keys, so they run before the weight is looked for, and not again.
+        arguments = prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(state_dict, *arguments)
         name, assign = f"{prefix}weight", local_metadata.get("assign_to_params_buffers", False)
         keys = [f"{name}_{part}" for part in PARTS]
         try:
@@ -117,12 +122,13 @@ class Linear(torch.nn.Linear):
             error_msgs.append(f"cannot load {name}: {error}")
             return
 
-        # Module loads the rest, and runs its hooks. To it the weight looks like a missing key.
+        # Module loads the rest. To it the weight looks like a missing key.
         rest = {key: value for key, value in state_dict.items() if key not in keys}
-        errors = len(error_msgs)
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        errors, self._load_state_dict_pre_hooks = len(error_msgs), {}
+        try:
+            super()._load_from_state_dict(rest, *arguments)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
         if name in missing_keys:
             missing_keys.remove(name)
         if stored is None:
