@@ -56,6 +56,11 @@ def test_shared_weights_stay_shared_and_tied_ones_stay_dense():
     assert model.a.weight is model.b.weight is model.again.weight
 
 
+def test_the_head_stays_dense_inside_a_wrapper():
+    model = pm.quantize_model(nn.Sequential(tiny.build()), "int4")
+    assert type(model[0].lm_head) is nn.Linear
+
+
 def test_layers_that_may_do_something_else_stay_dense():
     class Doubling(nn.Linear):
         def forward(self, x):

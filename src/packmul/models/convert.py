@@ -84,7 +84,7 @@ class Recipe:
     def select(self, model: Module) -> dict[str, Module]:
         """The layers to convert, each under its first name."""
         modules = dict(model.named_modules(remove_duplicate=False))
-        spared = {id(_head(model))}
+        spared = {id(_head(module)) for module in modules.values()}
         for pattern in self.skip:
             named = [m for name, m in modules.items() if _matches(name, pattern)]
             if not named:

@@ -48,7 +48,7 @@ def load(
     recipe = None
     if format is not None:
         recipe = Recipe.parse(format, group_size, symmetric, skip, batch_invariant)
-    elif (group_size, symmetric, skip, batch_invariant) != ("auto", True, (), False):
+    elif skip or (group_size, symmetric, batch_invariant) != ("auto", True, False):
         raise ValueError(
             "format is None, but group_size, symmetric, skip and batch_invariant need a format"
         )
