@@ -52,7 +52,7 @@ def test_casts_change_the_label_and_the_bias_but_no_weight(target, inference):
     s = sample(8, 256, dtype=torch.float32, zeros=True)
     s.scales[0] *= 1e-12
     layer = pm.Linear(s.pack(target.device), torch.ones(8, device=target.device))
-    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+    for dtype in (torch.float16, torch.float64, torch.bfloat16, torch.float32):
         with torch.inference_mode(inference):
             torch.nn.Sequential(layer).to(dtype)
         assert (layer.weight.dtype, layer.bias.dtype) == (dtype, dtype)

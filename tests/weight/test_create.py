@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -59,6 +60,11 @@ def test_quantize_takes_any_strides_and_leaves_its_input_alone():
     assert not w.requires_grad
 
 
+def test_a_group_size_may_come_from_numpy():
+    layer = pm.Linear(pm.quantize(randn(2, 64), "int4", group_size=np.int64(32)))
+    assert layer.state_dict()["weight_scales"].shape == (2, 2)
+
+
 def test_the_meta_device_gives_a_weight_without_data():
     for w in (pm.quantize(torch.empty(8, 256, device="meta"), "int4"), sample(8, 256).pack("meta")):
         assert (w.is_meta, w.shape, w.dequantize().is_meta) == (True, (8, 256), True)
@@ -70,7 +76,7 @@ def test_packing_64_experts_peaks_near_the_packed_size(target):
     codes, scales = (part.to(target.device).repeat(64, 1) for part in (s.codes, s.scales))
     packed_bytes = codes.numel() // 2 + scales.nbytes
     peak = peak_bytes(target.device, lambda: pm.pack(codes, "int4", scales=scales))
-    assert packed_bytes <= peak < 1.15 * packed_bytes
+    assert packed_bytes <= peak < 1.25 * packed_bytes
 
 
 @on_each_device

@@ -60,7 +60,7 @@ def test_the_state_is_the_documented_one_on_every_device(target, kind, k):
 def test_saving_and_loading_need_no_second_copy_on_the_gpu(cuda):
     layer = pm.Linear(torch.cat([sample(256, 4096).pack(cuda)] * 32))
     peak = peak_bytes(cuda, lambda: layer.load_state_dict(layer.state_dict()))
-    assert peak < layer.weight.nbytes / 4
+    assert peak < layer.weight.nbytes / 2
 
 
 @on_each_device

@@ -38,7 +38,7 @@ def test_other_operations_raise_and_point_to_dequantize(operation, inference):
 
 def test_a_weight_has_only_floating_dtypes():
     w = sample(8, 32).pack()
-    with pytest.raises(TypeError, match=r"a weight's dtype is torch\.int8"):
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         w.to(torch.int8)
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         w.dequantize(torch.int8)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, NamedTuple
 
 import torch
@@ -66,12 +67,12 @@ def get_group_size(format: Format, group_size: object) -> int | None:
         return None
     if isinstance(group_size, str) and group_size == "auto":
         return format.usual_group_size
-    if type(group_size) is not int or group_size not in GROUP_SIZES:
+    if not isinstance(group_size, Integral) or group_size not in GROUP_SIZES:
         raise ValueError(
             f"group_size is {group_size!r}; it must be {', '.join(map(str, GROUP_SIZES))}, "
             "None (one group a row) or 'auto'"
         )
-    return group_size
+    return int(group_size)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

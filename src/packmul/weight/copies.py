@@ -9,10 +9,9 @@ from torch import Tensor
 
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.records import RecordLayout
-from packmul.weight.checks import check_float
 from packmul.weight.create import from_blocks
 from packmul.weight.storage import choose_layout, fill, publish
-from packmul.weight.tensor import LayoutCell, Weight, implements, unsupported
+from packmul.weight.tensor import LayoutCell, Weight, check_dtype, implements, unsupported
 
 aten = torch.ops.aten
 
@@ -30,7 +29,7 @@ def _copy(
     w: Weight, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
 ) -> Weight:
     dtype, layout = dtype or w.dtype, w._layout
-    check_float("a weight's dtype", dtype)
+    check_dtype(dtype)
     if device is None or device == w.device:
         packed = w._packed.clone()
         publish(packed, layout)
@@ -46,7 +45,7 @@ def _empty_like(
 ) -> Weight:
     """For `Module.to_empty`. The result is all zeros, as arbitrary bytes may not be a weight."""
     dtype, device = dtype or w.dtype, device or w.device
-    check_float("a weight's dtype", dtype)
+    check_dtype(dtype)
     layout = choose_layout(w._layout.scheme, w._layout.n, w._layout.k, device)
     packed = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
     publish(packed, layout)

@@ -78,10 +78,7 @@ class Weight(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense matrix, `(code - zero) * scale`, in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
-        if dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise TypeError(
-                f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64"
-            )
+        check_dtype(dtype)
         layout, working = self._layout, torch.promote_types(dtype, torch.float32)
         dense = torch.empty(layout.n, layout.k, dtype=dtype, device=self._packed.device)
         for rows, block in layout.blocks_of(self._packed):
@@ -138,8 +135,15 @@ def _refuse_raw_access(*_: object, **__: object) -> None:
     raise unsupported("direct access to its elements")
 
 
+def check_dtype(dtype: object) -> None:
+    if dtype not in (*FLOAT_DTYPES, torch.float64):
+        raise TypeError(
+            f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64"
+        )
+
+
 def unsupported(operation: object) -> NotImplementedError:
     return NotImplementedError(
-        f"a packmul Weight does not support {operation}. It supports linear, to, slices, cat, "
-        "clone and copy_; for anything else, call dequantize() first"
+        f"a packmul Weight does not support {operation}. It supports linear, to, w[a:b, c:d], "
+        "torch.cat, clone and copy_; for anything else, call dequantize() first"
     )
