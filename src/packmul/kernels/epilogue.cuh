@@ -16,6 +16,9 @@ class Epilogue {
   // Comes before the main loop, once the previous kernel has ended.
   DEVICE void open() {}
 
+  // Comes after the main loop, before the first chunk is staged.
+  DEVICE void prepare() {}
+
   // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(token, channel)` gives a
   // run of channels, counting from the chunk's corner. The blocks of a cluster take tokens in turn,
   // and may ask only for their own; within a block, threads take runs in turn.
@@ -57,7 +60,7 @@ class Epilogue {
   // At least the run's first channel is inside y.
   template <class Type = Output>
   DEVICE void store(int token, u32 channel, float4 run) const {
-    typename Type::Bits* y = problem.y + token * problem.y_stride + channel;
+    typename Type::Bits* y = problem.arguments.y + token * problem.arguments.y_stride + channel;
     if constexpr (!kAlignedOutput) {
       const float values[] = {run.x, run.y, run.z, run.w};
 #pragma unroll

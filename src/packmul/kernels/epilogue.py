@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from packmul.formats.scheme import dtype_name
 from packmul.kernels.config import Config
 from packmul.kernels.decoder import FLOAT_TYPES
+from packmul.runtime import Program
 
 PROBLEM = struct.Struct("4Q q 3i 4x Q q")
 """`Problem` in problem.cuh: records, factors, x, bias; x's stride; m, n, k; y and its stride."""
@@ -38,4 +40,14 @@ class Epilogue:
         return (
             f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
             f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
+            "struct Arguments { Output::Bits* y; i64 y_stride; };\n"
+            '#define EPILOGUE "epilogue.cuh"\n'
         )
+
+    def describe(self) -> str:
+        """What it computes, for people."""
+        return f"store the sums as {dtype_name(self.out)}"
+
+    def programs(self) -> tuple[Program, ...]:
+        """The kernels that follow the matmul's own."""
+        return ()

@@ -7,7 +7,7 @@
 // A block with a single tile stages all of it over its drained rings. A persistent block is already
 // loading its next tile, so it has a small area of its own.
 #pragma once
-#include "epilogue.cuh"
+#include EPILOGUE  // epilogue.cuh, or fused.cuh for a traced function
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 #include "ring.cuh"
@@ -52,6 +52,7 @@ class Finisher {
   }
 
   DEVICE void finish(const Accumulators& acc) {
+    epilogue.prepare();
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
       if (token > 0 && token >= tile.tokens) break;

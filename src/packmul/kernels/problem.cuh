@@ -5,7 +5,7 @@
 // The units of the packed layout (layouts/records.py). A record is one strip by one block.
 constexpr int kStripChannels = 16, kBlockK = 128, kStepK = 16, kBlockSteps = kBlockK / kStepK;
 
-// y[m, n] = x[m, k] @ w[n, k].T + bias[n]. Packed by `PROBLEM` in epilogue.py.
+// epilogue(x[m, k] @ w[n, k].T + bias[n]). Packed by `PROBLEM` in epilogue.py, or by fused.py.
 struct Problem {
   const u8* records;
   const float* factors;
@@ -13,8 +13,7 @@ struct Problem {
   const Bias::Bits* bias;  // or null
   i64 x_stride;  // in elements
   int m, n, k;
-  Output::Bits* y;
-  i64 y_stride;
+  Arguments arguments;  // the epilogue's, which defines them
 };
 
 constexpr int kTileStrips = kTileChannels / kStripChannels;

@@ -1,5 +1,8 @@
 """`linear`: checks a call, and sends it down the shortest route that torch's state allows."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
@@ -8,14 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from packmul.formats import FLOAT_DTYPES
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
-from packmul.ops import operators
+from packmul.ops import fused, operators
 from packmul.weight.checks import check_dense, check_flag, check_float, check_operand, check_weight
 from packmul.weight.tensor import Weight, implements
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_SEQUENCES = (tuple, list)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+@overload
 def linear(
     x: Tensor,
     w: Weight,
@@ -25,14 +30,46 @@ def linear(
     out_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
-) -> Tensor:
-    """Computes `x @ w.T + bias`, accumulating in float32.
+) -> Tensor: ...
+
+
+@overload
+def linear(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Callable[..., Any] | None,
+    operands: Sequence[Tensor | float] = (),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    config: str | None = None,
+) -> Any: ...
+
+
+def linear(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Tensor | float] = (),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    config: str | None = None,
+) -> Any:
+    """Computes `epilogue(x @ w.T + bias, *operands)`, accumulating in float32.
 
     Args:
         x: `[..., K]` with any strides, in float16 or bfloat16; on the CPU also float32.
         w: An `[N, K]` weight on x's device. Its dtype need not be x's.
         bias: `[N]` in float16, bfloat16 or float32.
-        out: Where to write the `[..., N]` result. Not for calls that need gradients.
+        epilogue: A torch function of the float32 `[M, N]` result, to run in the same kernel. It
+            returns a tensor or a tuple of them, and so does the call. See docs/epilogues.md.
+        operands: The epilogue's further arguments, tensors or numbers.
+        out: Where to write the result, if there is one. Not for calls that need gradients.
         out_dtype: float16, bfloat16 or float32. The default is x's dtype.
         batch_invariant: Gives a token the same bits in any batch.
         config: Forces a GPU kernel configuration, named as `explain` prints it.
@@ -72,11 +109,15 @@ def linear(
         check_flag("batch_invariant", batch_invariant)
     if config is not None:
         _check_config(config, layout)
+    direct = direct and not is_dynamo_compiling() and not _len_torch_dispatch_stack()
+    if epilogue is not None or type(operands) not in _SEQUENCES or operands:
+        options = out_dtype, batch_invariant, config
+        return fused.linear(x, w, bias, epilogue, operands, out, *options, direct, needs_grad)
     if out is not None:
         _check_out(out, [*shape[:-1], layout.n], out_dtype, device, needs_grad)
         direct = direct and type(out) in _PLAIN
 
-    if is_dynamo_compiling() or not direct or needs_grad or _len_torch_dispatch_stack():
+    if not direct or needs_grad:
         text = w._cell.text
         if out is None:
             y: Tensor = operators.linear(x, data, text, bias, out_dtype, batch_invariant, config)

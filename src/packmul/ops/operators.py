@@ -4,16 +4,19 @@ An operator takes the packed buffer and the text of its layout. Plain eager call
 `run`, because the dispatcher alone costs more than a small matmul.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from packmul.epilogues.graph import parse
+from packmul.epilogues.matching import Reading
 from packmul.formats import decode
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
-from packmul.ops import cpu, gpu
+from packmul.ops import bindings, cpu, gpu
 from packmul.weight.checks import MAX_DIMENSION
 
 
@@ -61,6 +64,27 @@ def linear_out(
     run(x, data, layout_from_text(layout), bias, out, out.dtype, batch_invariant, config)
 
 
+@torch.library.custom_op("packmul::fused_linear", mutates_args=())
+def fused_linear(
+    x: Tensor,
+    data: Tensor,
+    layout: str,
+    bias: Tensor | None,
+    graph: str,
+    operands: Sequence[Tensor],
+    out_dtype: torch.dtype,
+    batch_invariant: bool,
+    config: str | None,
+) -> list[Tensor]:
+    """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
+    parsed, m = layout_from_text(layout), len(x)
+    key = graph, parsed.n, m, out_dtype, *bindings.operand_keys(operands)
+    if (binding := bindings.find(key)) is None:
+        readings = [Reading()] * len(operands)
+        binding = bindings.bind(key, parse(graph), parsed.n, (m,), operands, readings, out_dtype)
+    return binding.run(x, data, parsed, bias, operands, None, batch_invariant, config)
+
+
 @torch.library.custom_op("packmul::input_gradient", mutates_args=())
 def input_gradient(dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
     """`dy @ W`, decoding a block of rows at a time."""
@@ -83,6 +107,21 @@ def _(
 @linear_out.register_fake
 def _(*_: object) -> None:
     return None
+
+
+@fused_linear.register_fake
+def _(
+    x: Tensor,
+    data: Tensor,
+    layout: str,
+    bias: Tensor | None,
+    graph: str,
+    operands: Sequence[Tensor],
+    out_dtype: torch.dtype,
+    *_: object,
+) -> list[Tensor]:
+    buffers = (bindings.output_buffer(y, x.shape[0], out_dtype) for y in parse(graph).outputs)
+    return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in buffers]
 
 
 @input_gradient.register_fake

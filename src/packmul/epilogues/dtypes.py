@@ -1,0 +1,13 @@
+"""The dtypes that an epilogue can load, round to and store. fp32 holds each of them exactly."""
+
+TYPES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
+    "int8": "S8",
+    "uint8": "U8",
+    "bool": "Bool",
+}
+"""From torch's name to the struct in kernels/ptx/types.cuh or kernels/bytes.cuh."""

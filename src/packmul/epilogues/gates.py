@@ -1,0 +1,56 @@
+"""The built-in epilogues, for weights from `interleave`. Each comes with its graph ready made."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from packmul.epilogues.graph import Builder, Graph, matrix_output
+
+_LIMIT, _ALPHA = 7.0, 1.702  # gpt-oss's
+
+
+def swiglu(acc: Tensor) -> Tensor:
+    """`silu(gate) * up`, where gate and up are the even and the odd channels."""
+    return silu(acc[..., 0::2]) * acc[..., 1::2]
+
+
+def geglu(acc: Tensor) -> Tensor:
+    """`gelu(gate) * up`, with the exact GELU."""
+    return gelu(acc[..., 0::2]) * acc[..., 1::2]
+
+
+def clamped_swiglu(acc: Tensor) -> Tensor:
+    """gpt-oss's gate: `gate * sigmoid(1.702 * gate) * (up + 1)`, with both clamped at 7."""
+    gate, up = acc[..., 0::2].clamp(max=_LIMIT), acc[..., 1::2].clamp(-_LIMIT, _LIMIT)
+    return gate * torch.sigmoid(gate * _ALPHA) * (up + 1)
+
+
+def _clamped(b: Builder, gate: int, up: int) -> int:
+    gate = b.add("minimum", gate, b.constant(_LIMIT))
+    up = b.add("minimum", b.add("maximum", up, b.constant(-_LIMIT)), b.constant(_LIMIT))
+    gated = b.add("mul", gate, b.add("sigmoid", b.add("mul", gate, b.constant(_ALPHA))))
+    return b.add("mul", gated, b.add("add", up, b.constant(1)))
+
+
+_FORMULAS: dict[object, Callable[[Builder, int, int], int]] = {
+    swiglu: lambda b, gate, up: b.add("mul", b.add("silu", gate), up),
+    geglu: lambda b, gate, up: b.add("mul", b.add("gelu", gate), up),
+    clamped_swiglu: _clamped,
+}
+
+
+def is_gate(function: object) -> bool:
+    return function is swiglu or function is geglu or function is clamped_swiglu
+
+
+def gate_graph(function: Callable[..., object], n: int, operands: int) -> Graph:
+    if operands:
+        raise TypeError(f"operands holds {operands} values; {function.__name__} takes none")
+    if n % 2:
+        raise ValueError(f"w has {n} rows; {function.__name__} pairs them, so N must be even")
+    builder = Builder()
+    gate, up = (builder.add("pick", builder.add("acc"), numbers=(2, i)) for i in (0, 1))
+    result = _FORMULAS[function](builder, gate, up)
+    return builder.finish((), [matrix_output(result, n, span=2)], single=True)

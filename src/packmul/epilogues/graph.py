@@ -1,0 +1,278 @@
+"""An epilogue as a small graph of values, each a function of a token and a channel.
+
+A graph has no shapes inside it. Views have been folded into the `Access` of each load and store,
+and a narrower value, such as a gate or a group's maximum, is one that stays the same over a *span*
+of adjacent channels.
+"""
+
+import functools
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from packmul.epilogues.views import TOKENS, Shape, shape_text, size_text
+
+REDUCTIONS = ("sum", "amax", "amin")
+MIN_RUN_CHANNELS = 4
+
+
+class Term(NamedTuple):
+    """Adds `channel // span % size * step` to the index along `axis`."""
+
+    span: int  # 0 stands for the token instead
+    size: int  # 0 if it never wraps
+    axis: int
+    step: int
+
+    def __str__(self) -> str:
+        text = "channel" if self.span else "token"
+        text += f" / {self.span}" if self.span > 1 else ""
+        text += f" % {self.size}" if self.size else ""
+        return text if self.step == 1 else f"{text} * {size_text(self.step)}"
+
+
+class Access(NamedTuple):
+    """Which element of an operand or an output belongs to a token and a channel."""
+
+    tensor: int  # its place among the operands, or among the outputs
+    starts: tuple[int, ...]  # for each axis
+    terms: tuple[Term, ...]  # by span
+
+    @property
+    def by_token(self) -> bool:
+        return any(term.span == 0 for term in self.terms)
+
+    @property
+    def channel_terms(self) -> tuple[Term, ...]:
+        return tuple(term for term in self.terms if term.span)
+
+    @property
+    def span(self) -> int:
+        """0 if all channels share one element."""
+        return math.gcd(*(term.span for term in self.terms))
+
+    def __str__(self) -> str:
+        indices = []
+        for axis, start in enumerate(self.starts):
+            parts = [str(term) for term in self.terms if term.axis == axis]
+            indices.append(" + ".join([*parts, str(start)] if start or not parts else parts))
+        return f"{self.tensor}[{', '.join(indices)}]" if indices else str(self.tensor)
+
+
+class Node(NamedTuple):
+    """`op` is an element-wise function of `inputs`, or one of these:
+
+    ==================  =========================================  ============================
+    op                  value                                      numbers
+    ==================  =========================================  ============================
+    acc                 the fp32 sum, bias included
+    tokens              M
+    constant            a number                                   its fp32 bits
+    load                an operand's element, by `access`
+    pick                one of every few values                    of how many, which one
+    group_amax          the largest in an aligned group            the group's span
+    sum, amax, amin     a reduction, known once all tiles are in   see `Extent`
+    ==================  =========================================  ============================
+    """
+
+    op: str
+    inputs: tuple[int, ...] = ()
+    numbers: tuple[int, ...] = ()
+    access: Access | None = None
+
+
+class Extent(NamedTuple):
+    """The numbers of a reduction."""
+
+    over_tokens: int
+    over_channels: int
+    span: int  # of its input
+
+
+class Output(NamedTuple):
+    node: int
+    dtype: str | None  # None is the call's `out_dtype`
+    shape: Shape
+    order: tuple[int, ...]  # of the dimensions in memory, the outermost first
+    access: Access
+
+    @property
+    def leads_with_tokens(self) -> bool:
+        """If so, the caller gets x's leading dimensions in place of the first."""
+        return self.shape[:1] == (TOKENS,)
+
+
+@dataclass(frozen=True)
+class Graph:
+    operands: tuple[Shape, ...]
+    nodes: tuple[Node, ...]  # inputs come before their users
+    outputs: tuple[Output, ...]
+    single: bool  # the function returns a tensor, not a tuple
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    @functools.cached_property
+    def text(self) -> str:
+        """All of the graph, for an operator's argument. `parse` reads it."""
+        fields = self.operands, self.nodes, self.outputs, self.single
+        return json.dumps(fields, separators=(",", ":"))
+
+    @functools.cached_property
+    def reductions(self) -> tuple[int, ...]:
+        return tuple(i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS)
+
+    @property
+    def sums_tokens(self) -> bool:
+        return any(node.op == "sum" and Extent(*node.numbers).over_tokens for node in self.nodes)
+
+    @functools.cached_property
+    def loads(self) -> dict[int, Access]:
+        return {i: node.access for i, node in enumerate(self.nodes) if node.access}
+
+    @functools.cached_property
+    def tile_nodes(self) -> tuple[int, ...]:
+        """What the matmul's own kernel evaluates."""
+        early = [output.node for output in self.outputs if not self.is_total(output)]
+        return ancestors(self.nodes, [*early, *self.reductions])
+
+    @functools.cached_property
+    def group_span(self) -> int:
+        """Of the widest group, which has to lie within one warp."""
+        return max((node.numbers[0] for node in self.nodes if node.op == "group_amax"), default=1)
+
+    @property
+    def run_channels(self) -> int:
+        """How many adjacent channels a thread takes at once."""
+        return max(MIN_RUN_CHANNELS, self.group_span // 32)
+
+    def run_count(self, span: int) -> int:
+        """The elements in a run, of a value with this span."""
+        return self.run_channels // math.gcd(self.run_channels, span)
+
+    def is_total(self, output: Output) -> bool:
+        """Whether the output has to wait for all tiles."""
+        return any(i in self.reductions for i in self.total_nodes(output))
+
+    def total_nodes(self, output: Output) -> tuple[int, ...]:
+        """What lies between the reductions and an output, both included."""
+        return ancestors(self.nodes, [output.node], stop_at=REDUCTIONS)
+
+    def __str__(self) -> str:
+        lines = [f"v{i} = {_node_text(node)}" for i, node in enumerate(self.nodes)]
+        for output in self.outputs:
+            kind = f"{output.dtype or 'out_dtype'} {shape_text(output.shape)}"
+            lines.append(f"output{output.access} = v{output.node}  # {kind}")
+        return "\n".join(lines)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Graph:
+    def access(tensor: int, starts: list[int], terms: list[list[int]]) -> Access:
+        return Access(tensor, tuple(starts), tuple(Term(*term) for term in terms))
+
+    def node(op: str, inputs: list[int], numbers: list[int], at: Any) -> Node:
+        return Node(op, tuple(inputs), tuple(numbers), at and access(*at))
+
+    def output(node: int, dtype: str | None, shape: list[int], order: list[int], at: Any) -> Output:
+        return Output(node, dtype, tuple(shape), tuple(order), access(*at))
+
+    operands, nodes, outputs, single = json.loads(text)
+    return Graph(
+        tuple(map(tuple, operands)),
+        tuple(node(*fields) for fields in nodes),
+        tuple(output(*fields) for fields in outputs),
+        single,
+    )
+
+
+class Builder:
+    """Collects nodes. Equal nodes are one, so a repeated subexpression is evaluated once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._ids: dict[Node, int] = {}
+
+    def add(
+        self, op: str, *inputs: int, numbers: Iterable[int] = (), access: Access | None = None
+    ) -> int:
+        node = Node(op, inputs, tuple(numbers), access)
+        if node not in self._ids:
+            self._ids[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._ids[node]
+
+    def constant(self, value: float) -> int:
+        try:
+            packed = struct.pack("<f", value)
+        except OverflowError:
+            packed = struct.pack("<f", math.inf if value > 0 else -math.inf)
+        return self.add("constant", numbers=struct.unpack("<I", packed))
+
+    def rewrite(self, root: int, ops: Sequence[str], replace: Callable[[Node], int]) -> int:
+        """The expression `root`, with `replace(node)` in place of the nearest of those `ops`."""
+        new: dict[int, int] = {}
+        for i in ancestors(self.nodes, [root], stop_at=ops):
+            op, inputs, numbers, access = node = self.nodes[i]
+            if op in ops:
+                new[i] = replace(node)
+            else:
+                new[i] = self.add(op, *map(new.__getitem__, inputs), numbers=numbers, access=access)
+        return new[root]
+
+    def finish(self, operands: Sequence[Shape], outputs: Sequence[Output], single: bool) -> Graph:
+        """Keeps what the outputs need."""
+        kept = ancestors(self.nodes, [output.node for output in outputs])
+        new = {old: i for i, old in enumerate(kept)}
+        nodes = (self.nodes[i] for i in kept)
+        return Graph(
+            tuple(operands),
+            tuple(node._replace(inputs=tuple(new[i] for i in node.inputs)) for node in nodes),
+            tuple(output._replace(node=new[output.node]) for output in outputs),
+            single,
+        )
+
+
+def ancestors(
+    nodes: Sequence[Node], roots: Iterable[int], stop_at: Sequence[str] = ()
+) -> tuple[int, ...]:
+    """The roots and all that they need, in order."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (i := pending.pop()) not in found:
+            found.add(i)
+            pending += () if nodes[i].op in stop_at else nodes[i].inputs
+    return tuple(sorted(found))
+
+
+def matrix_output(node: int, n: int, span: int) -> Output:
+    """The only output of an epilogue, as a plain `[M, n / span]` matrix."""
+    terms = Term(0, 0, 0, 1), Term(span, 0, 1, 1)
+    return Output(node, None, (TOKENS, n // span), (0, 1), Access(0, (0, 0), terms))
+
+
+def constant_value(node: Node) -> float:
+    value: float = struct.unpack("<f", struct.pack("<I", *node.numbers))[0]
+    return value
+
+
+def _node_text(node: Node) -> str:
+    inputs = ", ".join(f"v{i}" for i in node.inputs)
+    match node.op:
+        case "acc" | "tokens":
+            return node.op
+        case "constant":
+            return f"{constant_value(node):.9g}"
+        case "load":
+            return f"operand{node.access}"
+        case "pick":
+            return "{0}[{2}::{1}]".format(inputs, *node.numbers)
+        case "group_amax":
+            return f"amax({inputs}) over each {node.numbers[0]} channels"
+        case op if op in REDUCTIONS:
+            axes = zip(("tokens", "channels"), node.numbers, strict=False)
+            return f"{op}({inputs}) over {' and '.join(name for name, over in axes if over)}"
+    return f"{node.op}({inputs})"

@@ -1,0 +1,266 @@
+"""From a traced ATen graph to a `Graph`, one operator at a time."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymFloat, SymInt, Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from packmul.epilogues.dtypes import TYPES
+from packmul.epilogues.elementwise import RULES, Argument
+from packmul.epilogues.graph import Graph, Output
+from packmul.epilogues.tracing import cannot_fuse, trace
+from packmul.epilogues.values import ELEMENTS, Value, Values
+from packmul.epilogues.views import TOKENS, Shape, Unfusable
+from packmul.formats.scheme import dtype_name
+
+_RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
+_COPIES = {"clone", "alias", "detach", "lift_fresh_copy", "_to_copy", "sym_float"}
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "amax": "amax", "amin": "amin"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_FILLS = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
+
+Lowered = Value | list[Value]
+
+
+def lower(
+    function: Callable[..., Any], n: int, shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]
+) -> Graph:
+    """The graph of `function`, for `n` channels and operands of these shapes and dtypes."""
+    module, single = trace(function, [(TOKENS, n), *shapes], [torch.float32, *dtypes])
+    lowering = _Lowering(module, n, shapes)
+    return lowering.values.builder.finish(shapes, lowering.outputs(), single)
+
+
+class _Lowering:
+    def __init__(self, module: fx.GraphModule, n: int, shapes: Sequence[Shape]) -> None:
+        self.values = Values(n)
+        self._module = module
+        acc, *operands = module.graph.find_nodes(op="placeholder")
+        self._lowered: dict[fx.Node, Lowered] = {acc: self.values.acc()}
+        for i, (node, shape) in enumerate(zip(operands, shapes, strict=True)):
+            self._lowered[node] = self.values.operand(i, shape)
+        self._operands = {_storage(node) for node in operands}
+        self._writers: dict[object, fx.Node] = {}  # of each storage, the latest
+
+    def outputs(self) -> list[Output]:
+        *nodes, end = self._module.graph.nodes
+        needed = set(end.all_input_nodes)
+        for node in reversed(nodes):
+            if node in needed or _writes(node):
+                needed.update([node, *node.all_input_nodes])
+        # Python numbers mostly end up in shapes, so they are lowered only if a value needs them.
+        for node in nodes:
+            if node in needed and node not in self._lowered and not _is_number(node):
+                self._visit(node)
+
+        outputs = []
+        for i, node in enumerate(end.args[0]):
+            tensor = node.meta["val"]
+            try:
+                value = self._read(node)
+                is_wide = tensor.dtype == torch.float32 and value.level == ELEMENTS
+                dtype = None if is_wide else dtype_name(tensor.dtype)
+                outputs.append(self.values.output(i, value, dtype, _is_contiguous(tensor)))
+            except Unfusable as reason:
+                source = "" if node.op == "placeholder" else f", from {node.meta['site']}"
+                raise cannot_fuse(f"output {i}{source}", reason) from None
+        return outputs
+
+    def _visit(self, node: fx.Node) -> None:
+        try:
+            self._lowered[node] = self._lower(node)
+            if _writes(node):
+                if _storage(node) in self._operands:
+                    raise Unfusable("it writes to an operand; return the new value instead")
+                self._writers[_storage(node)] = node
+        except Unfusable as reason:
+            raise cannot_fuse(node.meta["site"], reason) from None
+
+    def _read(self, argument: Any) -> Any:
+        if not isinstance(argument, fx.Node):
+            return argument
+        if argument not in self._lowered:
+            self._lowered[argument] = self._lower(argument)
+        if (writer := self._writers.get(_storage(argument))) and argument < writer:
+            raise Unfusable(f"it reads a tensor after {writer.meta['site']} wrote to a view of it")
+        return self._lowered[argument]
+
+    def _lower(self, node: fx.Node) -> Lowered:
+        if node.op == "get_attr":
+            literal = getattr(self._module, str(node.target))
+            if literal.numel() != 1:
+                raise Unfusable("it makes a tensor of several elements; pass that in operands")
+            return self.values.constant(literal.item())
+
+        name, result = _name(node), node.meta.get("val")
+        args: Any = node.args
+        if node.target is operator.getitem:
+            value: Value = self._read(args[0])[args[1]]
+            return value
+        if name in ("sym_size", "sym_numel"):
+            return self._count(_hint(result))
+        if name in ("split", "split_with_sizes", "unbind"):
+            return self._split(node)
+        if not isinstance(result, Tensor) and not _is_number(node):
+            raise _unknown(node)
+
+        shape = _shape(result) if isinstance(result, Tensor) else ()
+        if (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
+            number = self._read(args[-1]) if _FILLS[fill] is None else _FILLS[fill]
+            return self._rounded(self._value(number), result, shape)
+        if name in _REDUCTIONS or (name in ("max", "min") and len(args) == 1):
+            return self._rounded(self._reduce(node, name, shape), result, shape)
+        if name in RULES:
+            return self._rounded(self._apply(node, name, shape), result, shape)
+        if name in _COPIES:
+            value = self._read(args[0])
+            return self._rounded(value, result, shape) if name == "_to_copy" else value
+        if name == "_local_scalar_dense":
+            if (value := self._read(args[0])).frame is not None:
+                raise Unfusable("it takes a number where it was given a tensor that comes from acc")
+            return self.values.view(value, lambda view: view.reshape(()))
+        return self._view(node, name, shape)
+
+    def _apply(self, node: fx.Node, name: str, shape: Shape) -> Value:
+        def apply(function: str, *inputs: Argument) -> Value:
+            return self.values.combine(function, [self._value(each) for each in inputs], shape)
+
+        result = node.meta["val"]
+        if isinstance(result, Tensor) and result.dtype in (torch.int8, torch.uint8):
+            raise Unfusable("it computes in integers; convert to float first")
+        args = [self._read(argument) for argument in node.args]
+        kwargs = {key: self._read(argument) for key, argument in node.kwargs.items()}
+        return self._value(RULES[name](apply, *args, **kwargs))
+
+    def _reduce(self, node: fx.Node, name: str, shape: Shape) -> Value:
+        source, *rest = node.args
+        before = _shape(_tensor(source))
+        dims: Any = (rest[0] if rest else None) or range(len(before))
+        dims = [dim % len(before) for dim in dims] if before else []
+        value = self.values.reduce(_REDUCTIONS.get(name, f"a{name}"), self._read(source), dims)
+        value = self.values.view(value, lambda view: view.reshape(shape))
+        if name != "mean":
+            return value
+        count = self._count(math.prod(before[dim] for dim in dims))
+        return self.values.combine("div", [value, count], shape)
+
+    def _view(self, node: fx.Node, name: str, shape: Shape) -> Value:
+        args: Any = node.args
+        if name in _RESHAPES:
+            return self.values.view(self._read(args[0]), lambda view: view.reshape(shape))
+        if name == "expand":
+            return self.values.view(self._read(args[0]), lambda view: view.expand(shape))
+        if name in ("t", "transpose", "permute"):
+            order = list(args[1] if name == "permute" else range(len(shape)))
+            if name != "permute" and shape:
+                a, b = args[1:] or (0, -1)
+                order[a], order[b] = order[b], order[a]
+            return self.values.view(self._read(args[0]), lambda view: view.permute(order))
+        if name == "select":
+            dim, index = args[1], _hint(args[2])
+            return self._slice(args[0], dim, index, 1, 1, shape)
+        if name == "slice":
+            dim, start, _, step = (*args[1:], *(0, 0, None, 1)[len(args) - 1 :])
+            return self._slice(args[0], dim, _hint(start or 0), shape[dim], _hint(step), shape)
+        raise _unknown(node)
+
+    def _split(self, node: fx.Node) -> list[Value]:
+        args: Any = node.args
+        is_unbind = _name(node) == "unbind"
+        (dim,) = args[1 if is_unbind else 2 :] or [0]
+        pieces, start = [], 0
+        for shape in map(_shape, node.meta["val"]):
+            size = 1 if is_unbind else shape[dim]
+            pieces.append(self._slice(args[0], dim, start, size, 1, shape))
+            start += size
+        return pieces
+
+    def _slice(
+        self, source: fx.Node, dim: int, start: int, size: int, step: int, shape: Shape
+    ) -> Value:
+        before, value = _shape(_tensor(source)), self._read(source)
+        if size != before[dim]:
+            start = max(0, start + before[dim]) if start < 0 else start
+            value = self.values.slice(value, dim % len(before), start, size, step)
+        return self.values.view(value, lambda view: view.reshape(shape))
+
+    def _rounded(self, value: Value, result: object, shape: Shape) -> Value:
+        """Gives a value the precision that torch gives the operator's result."""
+        if not isinstance(result, Tensor) or result.dtype == torch.float32:
+            return value
+        if (name := dtype_name(result.dtype)) not in TYPES:
+            raise Unfusable(f"it gives {result.dtype}, which is none of {', '.join(TYPES)}")
+        op = self.values.builder.nodes[value.node].op
+        if name == "bool" and (op in _COMPARISONS or op.startswith("logical_")):
+            return value
+        return self.values.combine(f"to_{name}", [value], shape)
+
+    def _value(self, argument: Argument) -> Value:
+        return argument if isinstance(argument, Value) else self.values.constant(argument)
+
+    def _count(self, size: int) -> Value:
+        """A number of elements, as a value."""
+        if size % TOKENS:
+            return self.values.constant(size)
+        tokens = Value(self.values.builder.add("tokens"))
+        if size == TOKENS:
+            return tokens
+        return self.values.combine("mul", [tokens, self.values.constant(size // TOKENS)], ())
+
+
+def _name(node: fx.Node) -> str:
+    """Without the overload, and without the mark of an in-place operator."""
+    target = getattr(node.target, "overloadpacket", node.target)
+    known = getattr(node.target, "namespace", "aten") == "aten"
+    return str(getattr(target, "__name__", target)).removesuffix("_") if known else ""
+
+
+def _unknown(node: fx.Node) -> Unfusable:
+    hint = "; use amax or amin" if _name(node) in ("max", "min") else ""
+    operation = getattr(node.target, "__name__", node.target)
+    return Unfusable(f"{operation} is not among the operations that a kernel can do{hint}")
+
+
+def _writes(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), SymInt | SymFloat | int | float)
+
+
+def _tensor(node: Any) -> Tensor:
+    tensor: Tensor = node.meta["val"]
+    return tensor
+
+
+def _storage(node: fx.Node) -> object:
+    tensor = node.meta.get("val")
+    return StorageWeakRef(tensor.untyped_storage()) if isinstance(tensor, Tensor) else None
+
+
+def _hint(size: Any) -> int:
+    """A size with `TOKENS` for M."""
+    size = size.meta["val"] if isinstance(size, fx.Node) else size
+    hint: int | None = size.node.hint if isinstance(size, SymInt) else size
+    if hint is None:
+        raise Unfusable("its shape depends on the data")
+    return int(hint)
+
+
+def _shape(tensor: Tensor) -> Shape:
+    shape = tuple(map(_hint, tensor.shape))
+    if 0 in shape:
+        raise Unfusable("its result is empty")
+    return shape
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    shape = _shape(tensor)
+    strides = enumerate(map(_hint, tensor.stride()))
+    return all(shape[i] == 1 or stride == math.prod(shape[i + 1 :]) for i, stride in strides)

@@ -1,0 +1,203 @@
+"""The tensors inside an epilogue, and the rules by which they may be cut, combined and reduced.
+
+A tensor that comes from `acc` has a *frame*: a view of the `[M, N]` result that says to which token
+and channel each element belongs. One that comes from operands alone has none yet. Its loads carry
+their own views until it meets a frame, which then tells each load what to fetch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from packmul.epilogues.graph import (
+    MIN_RUN_CHANNELS,
+    REDUCTIONS,
+    Access,
+    Builder,
+    Extent,
+    Node,
+    Output,
+    Term,
+)
+from packmul.epilogues.views import TOKENS, Digit, Dim, Shape, Unfusable, View, merged, pair_digits
+
+MAX_GROUP = 128
+MAX_GROUP_SPAN = 256  # the channels that one warp can hold
+
+_TOKEN_AXIS, _CHANNEL_AXIS = 0, 1
+_UNBOUND = "unbound"  # a load that still has a view; its numbers are the operand and that view
+
+# How far a value is from the sums. A combination is as near as its nearest input.
+ELEMENTS, GROUPS, TOTALS = range(3)
+
+
+class Value(NamedTuple):
+    node: int
+    frame: View | None = None
+    level: int = ELEMENTS
+
+
+class Values:
+    def __init__(self, n: int) -> None:
+        self.builder = Builder()
+        self._n = n
+        self._views: dict[View, int] = {}
+
+    def acc(self) -> Value:
+        return Value(self.builder.add("acc"), View.whole((TOKENS, self._n)))
+
+    def operand(self, index: int, shape: Shape) -> Value:
+        return Value(self._unbound(index, View.whole(shape)))
+
+    def constant(self, number: float) -> Value:
+        return Value(self.builder.constant(number))
+
+    def view(self, value: Value, change: Callable[[View], View]) -> Value:
+        if value.frame is not None:
+            return value._replace(frame=change(value.frame))
+        return Value(self._each_load(value, lambda index, view: self._unbound(index, change(view))))
+
+    def slice(self, value: Value, dim: int, start: int, size: int, step: int) -> Value:
+        """A proper part of a dimension."""
+        if value.frame is None:
+            return self.view(value, lambda view: view.slice(dim, start, size, step))
+        whole, span = value.frame.shape[dim], self._span(value.frame)
+        count = whole if size == 1 else step
+        if size * count == whole and count in (2, 4) and value.level == ELEMENTS:
+            frame, dropped = value.frame.split_off(dim, count)
+            if dropped == (Digit(count, _CHANNEL_AXIS, span),) and count * span <= MIN_RUN_CHANNELS:
+                return Value(self.builder.add("pick", value.node, numbers=(count, start)), frame)
+        raise Unfusable(
+            "the only slices of acc take every second or fourth channel, as in acc[..., 0::2], "
+            "where 2 or 4 divides N; to pair two weights, join them with interleave"
+        )
+
+    def combine(self, op: str, inputs: Sequence[Value], shape: Shape) -> Value:
+        """An element-wise function, with broadcasting."""
+        inputs = [self.view(value, lambda view: view.expand(shape)) for value in inputs]
+        frames = [value.frame for value in inputs if value.frame is not None]
+        if not frames:
+            return Value(self.builder.add(op, *(value.node for value in inputs)))
+        level = min(value.level for value in inputs if value.frame is not None)
+        frame = self._join(frames)
+        axes = {digit.axis for digit in frame.digits if digit.step}
+        nodes = []
+        for value in inputs:
+            if value.frame is None:
+                nodes.append(self._bind(value, frame))
+            elif value.level == TOTALS and (level != TOTALS or len(axes) == 2):
+                nodes.append(self.builder.rewrite(value.node, REDUCTIONS, self._as_group))
+            else:
+                nodes.append(value.node)
+        return Value(self.builder.add(op, *nodes), frame, level)
+
+    def reduce(self, op: str, value: Value, dims: Sequence[int]) -> Value:
+        """The reduced dimensions stay, with size 1."""
+        if value.frame is None:
+            raise Unfusable("it reduces an operand; do that outside the epilogue")
+        frame, span = value.frame, self._span(value.frame)
+        digits = [digit for dim in dims for digit in frame.dims[dim]]
+        for dim in dims:
+            frame = frame.with_dim(dim, ())
+        if any(digit.step == 0 for digit in digits):
+            raise Unfusable("it reduces over a dimension that only repeats its elements")
+        over_tokens = any(digit.axis == _TOKEN_AXIS for digit in digits)
+        group = math.prod(digit.size for digit in digits if digit.axis == _CHANNEL_AXIS)
+        over_channels = group > 1 and group * span == self._n
+
+        if value.level == TOTALS and digits:
+            inner = self.builder.nodes[value.node]
+            if inner.op != op or (group > 1 and not over_channels):
+                raise Unfusable("it reduces a reduction; reduce over both dimensions at once")
+            both = Extent(1, 1, Extent(*inner.numbers).span)
+            return Value(self.builder.add(op, *inner.inputs, numbers=both), frame, TOTALS)
+        if group > 1 and not over_channels:
+            if op != "amax" or self._span(frame) != group * span or not _is_group(group, span):
+                raise Unfusable(
+                    "the only reduction over a part of the channels is amax over 2, 4, ... or "
+                    f"{MAX_GROUP} adjacent ones"
+                )
+            span *= group
+            value = Value(self.builder.add("group_amax", value.node, numbers=[span]), frame, GROUPS)
+        if not over_tokens and not over_channels:
+            return Value(value.node, frame, max(value.level, GROUPS))
+        extent = Extent(int(over_tokens), int(over_channels), span)
+        return Value(self.builder.add(op, value.node, numbers=extent), frame, TOTALS)
+
+    def output(self, index: int, value: Value, dtype: str | None, contiguous: bool) -> Output:
+        """A result that torch would not make contiguous lies in memory as the sums do."""
+        if (frame := value.frame) is None:
+            raise Unfusable("it does not depend on acc")
+        if any(digit.step == 0 for digit in frame.digits):
+            raise Unfusable("it repeats elements; expand it outside the epilogue")
+        order = list(range(len(frame.dims)))
+        if not contiguous:
+            order.sort(key=lambda i: [(digit.axis, -digit.step) for digit in frame.dims[i]])
+        access = self._access(index, View.whole(frame.shape), frame)
+        return Output(value.node, dtype, frame.shape, tuple(order), access)
+
+    def _unbound(self, index: int, view: View) -> int:
+        number = self._views.setdefault(view, len(self._views))
+        return self.builder.add(_UNBOUND, numbers=(index, number))
+
+    def _each_load(self, value: Value, change: Callable[[int, View], int]) -> int:
+        views = list(self._views)
+        return self.builder.rewrite(
+            value.node, [_UNBOUND], lambda load: change(load.numbers[0], views[load.numbers[1]])
+        )
+
+    def _bind(self, value: Value, frame: View) -> int:
+        return self._each_load(
+            value, lambda i, view: self.builder.add("load", access=self._access(i, view, frame))
+        )
+
+    def _access(self, tensor: int, view: View, frame: View) -> Access:
+        terms = []
+        for ours, theirs in zip(frame.dims, view.dims, strict=True):
+            for place, digit in pair_digits(ours, theirs):
+                if digit.step == 0:
+                    continue
+                if place.step == 0:
+                    raise Unfusable("an operand varies along a dimension that acc does not have")
+                span = place.step if place.axis == _CHANNEL_AXIS else 0
+                wraps = span and span * place.size < self._n
+                terms.append(Term(span, place.size if wraps else 0, digit.axis, digit.step))
+        return Access(tensor, view.starts, tuple(sorted(terms)))
+
+    def _join(self, frames: Sequence[View]) -> View:
+        """The frame that all of these fit, some by broadcasting."""
+        frame, *others = frames
+        agree = True
+        for other in others:
+            dims: list[Dim] = []
+            for ours, theirs in zip(frame.dims, other.dims, strict=True):
+                pairs = list(pair_digits(ours, theirs))
+                agree &= all(a == b or not a.step or not b.step for a, b in pairs)
+                dims.append(merged(a if a.step else b for a, b in pairs))
+            frame = replace(frame, dims=tuple(dims))
+        # No digit of the token or the channel may occur twice, as it does in an outer product.
+        real = sorted((d for d in frame.digits if d.step), key=lambda d: (d.axis, -d.step))
+        axes = [digit.axis for digit in merged(real)]
+        if not agree or len(axes) != len(set(axes)):
+            raise Unfusable("it combines elements of different tokens or distant channels")
+        return frame
+
+    def _span(self, frame: View) -> int:
+        steps = (digit.step for digit in frame.digits if digit.axis == _CHANNEL_AXIS)
+        return min(steps, default=self._n)
+
+    def _as_group(self, reduction: Node) -> int:
+        """A row that is short enough is a group like any other."""
+        over_tokens, _, span = Extent(*reduction.numbers)
+        if reduction.op != "amax" or over_tokens or not _is_group(self._n // span, span):
+            axis = "tokens" if over_tokens else "channels"
+            raise Unfusable(
+                f"it feeds {reduction.op} over all {axis} back into the elements, and only amax "
+                f"over groups of up to {MAX_GROUP} channels can; return it as an output instead"
+            )
+        return self.builder.add("group_amax", *reduction.inputs, numbers=[self._n])
+
+
+def _is_group(size: int, span: int) -> bool:
+    return size.bit_count() == 1 and size <= MAX_GROUP and size * span <= MAX_GROUP_SPAN

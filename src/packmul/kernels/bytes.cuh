@@ -1,0 +1,62 @@
+// The one-byte types of operands and outputs, with the interface of those in ptx/types.cuh.
+#pragma once
+#include "ptx/math.cuh"
+
+// The code of the nearest 8-bit float to `size`, which is finite and not negative.
+template <int kMantissaBits, int kBias>
+DEVICE u32 nearest_code(float size) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  constexpr u32 kSmallestNormal = (128 - kBias) << 23;
+  // Beside this power of two, fp32 keeps exactly the bits that the small type has.
+  const u32 exponent = max(__float_as_uint(size) & 0x7f800000, kSmallestNormal);
+  const float large = __uint_as_float(exponent + (kDropped << 23));
+  const float rounded = __fsub_rn(__fadd_rn(size, large), large);
+  // Scaling by 2**(kBias - 127) moves the exponent's bias, and lines up the two subnormal ranges.
+  return __float_as_uint(__fmul_rn(rounded, __uint_as_float(kBias << 23))) >> kDropped;
+}
+
+DEVICE u32 sign_in_byte(float value) { return __float_as_uint(value) >> 24 & 0x80; }
+
+// It has no infinity, so it saturates at 448.
+struct E4M3 {
+  using Bits = u8;
+  static DEVICE float widen(u8 bits) {
+    const float tiny = __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20);
+    return (bits & 0x7f) == 0x7f ? __uint_as_float(0x7fffffff) : __fmul_rn(tiny, 0x1p120f);
+  }
+#if __CUDA_ARCH__ >= 890
+  static DEVICE u32 pack(float low, float high) { return cvt_satfinite_e4m3x2(low, high); }
+  static DEVICE u8 narrow(float value) { return pack(value, 0); }
+#else
+  static DEVICE u8 narrow(float value) {
+    const u32 code = nearest_code<3, 7>(fminf(fabsf(value), 448));
+    return value != value ? 0x7f : sign_in_byte(value) | code;
+  }
+#endif
+};
+
+// The upper half of an fp16. The hardware's conversion would saturate, where torch overflows.
+struct E5M2 {
+  using Bits = u8;
+  static DEVICE float widen(u8 bits) { return F16::widen(bits << 8); }
+  static DEVICE u8 narrow(float value) {
+    const u32 code = nearest_code<2, 15>(fminf(fabsf(value), 0x1p16f));  // 2**16 gives infinity's
+    return value != value ? 0x7f : sign_in_byte(value) | code;
+  }
+};
+
+// Integers round towards zero.
+template <class Integer>
+struct Byte {
+  using Bits = u8;
+  static DEVICE float widen(u8 bits) { return int(Integer(bits)); }
+  static DEVICE u8 narrow(float value) { return __float2int_rz(value); }
+};
+using S8 = Byte<signed char>;
+using U8 = Byte<u8>;
+
+struct Bool {
+  using Bits = u8;
+  static DEVICE float widen(u8 bits) { return bits != 0; }
+  static DEVICE u8 narrow(float value) { return value != 0; }
+};

@@ -1,0 +1,121 @@
+"""Describes fused.cuh and totals.cuh: the epilogue of a traced function."""
+
+import functools
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from packmul.epilogues.graph import Extent
+from packmul.epilogues.source import Formula
+from packmul.hardware import Hardware
+from packmul.kernels.config import Config
+from packmul.kernels.epilogue import Epilogue
+from packmul.kernels.kernel import headers
+from packmul.layouts.records import STRIP_CHANNELS
+from packmul.runtime import LaunchShape, Program
+
+PRODUCT = struct.Struct("4Q q 3i 4x")
+"""`Problem` in problem.cuh, up to its arguments."""
+TOTALS = struct.Struct("2i")
+"""`Totals` in totals.cuh, up to its arguments: m and n."""
+
+_EARLY_REGISTERS = 8  # that operands may hold through the main loop
+_AHEAD_REGISTERS = 16  # that they take after it, when the decoder's have come free
+_TOTALS_WARPS = 8
+_MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
+
+
+class Grid(NamedTuple):
+    """How a configuration cuts the result into partials. See partials.cuh."""
+
+    segments: int
+    slots: int
+    unit: int  # the segments that one whole warp would cover
+
+
+@dataclass(frozen=True)
+class FusedEpilogue(Epilogue):
+    """Evaluates a formula on the sums. `out` is the call's `out_dtype`."""
+
+    formula: Formula = field(kw_only=True)
+
+    def objection(self, config: Config) -> str | None:
+        graph = self.formula.graph
+        if config.channels % graph.group_span:
+            return f"a tile must hold whole groups, which span {graph.group_span} channels"
+        if self._rows(config) % 1:
+            return "the epilogue needs the math threads to cover whole tokens"
+        return None
+
+    def registers(self, config: Config) -> int:
+        tile, run = map(self.formula.load_registers, (False, True))
+        early = tile + run * math.ceil(config.tokens / (self._rows(config) * config.split))
+        if early <= _EARLY_REGISTERS and not config.persistent:
+            return early
+        return max(0, tile + run - _AHEAD_REGISTERS)
+
+    def shared_bytes(self, config: Config) -> int:
+        """Reductions over tokens pass one run of each thread through shared memory."""
+        if not any(extent.over_tokens for extent in self._extents):
+            return 0
+        return 4 * int(self._rows(config)) * config.channels
+
+    def source(self) -> str:
+        formula = self.formula
+        lines = [
+            f"constexpr int kRunChannels = {formula.graph.run_channels};",
+            f"constexpr int kEarlyRegisters = {_EARLY_REGISTERS}, "
+            f"kAheadRegisters = {_AHEAD_REGISTERS};",
+            '#include "bytes.cuh"',
+            formula.arguments(),
+            '#include "partials.cuh"',
+            formula.tile_source(),
+            '#define EPILOGUE "fused.cuh"\n',
+        ]
+        return "\n".join(lines)
+
+    def describe(self) -> str:
+        graph = self.formula.graph
+        second = "\nA second kernel finishes the reductions." if graph.reductions else ""
+        return f"{graph}{second}"
+
+    def programs(self) -> tuple[Program, ...]:
+        if not self.formula.graph.reductions:
+            return ()
+        lines = [
+            f"constexpr int kRunChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
+            '#include "bytes.cuh"',
+            self.formula.arguments(),
+            '#include "totals.cuh"',
+            self.formula.totals_source(),
+        ]
+        return (Program("packmul_totals", "\n".join(lines), headers()),)
+
+    def grid(self, config: Config, m: int, n: int) -> Grid:
+        run = self.formula.graph.run_channels
+        lanes = math.gcd(config.channels // run, 32)
+        return Grid(-(-n // (lanes * run)), -(-m // config.tokens) * config.split, 32 // lanes)
+
+    def partials(self, grid: Grid, m: int, n: int) -> list[int]:
+        """How many cells of the workspace each reduction takes."""
+        return [
+            (grid.slots if over_tokens else m) * (grid.segments if over_channels else n // span)
+            for over_tokens, over_channels, span in self._extents
+        ]
+
+    @staticmethod
+    def totals_shape(hardware: Hardware, elements: int) -> LaunchShape:
+        """For a longest output of so many elements."""
+        blocks = -(-elements // _TOTALS_WARPS)
+        return LaunchShape(blocks, 32 * _TOTALS_WARPS, dependent=hardware.has_bulk_copies)
+
+    @functools.cached_property
+    def _extents(self) -> list[Extent]:
+        graph = self.formula.graph
+        return [Extent(*graph.nodes[i].numbers) for i in graph.reductions]
+
+    def _rows(self, config: Config) -> float:
+        """The tokens that the math threads cover at once, with a run each."""
+        strip_threads = 32 * config.parts / config.strips
+        return strip_threads * self.formula.graph.run_channels / STRIP_CHANNELS

@@ -1,0 +1,35 @@
+// fp32 arithmetic that has no intrinsic, and conversions to 8-bit floats.
+#pragma once
+#include "ptx/types.cuh"
+
+// One instruction each, within 2 ulp. Subnormal numbers count as zero.
+DEVICE float ex2_approx(float a) {
+  float d;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
+  return d;
+}
+DEVICE float rcp_approx(float a) {
+  float d;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
+  return d;
+}
+
+// Unlike fmaxf and fminf, these give NaN if either operand is one.
+DEVICE float max_nan(float a, float b) {
+  float d;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+DEVICE float min_nan(float a, float b) {
+  float d;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+
+#if __CUDA_ARCH__ >= 890
+DEVICE u16 cvt_satfinite_e4m3x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif

@@ -1,0 +1,281 @@
+"""An epilogue's graph, bound to the shapes and strides of a call. It lacks only their addresses."""
+
+import math
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from packmul import runtime
+from packmul.epilogues.graph import Access, Graph, Output
+from packmul.epilogues.matching import Operand, Reading, fold
+from packmul.epilogues.source import Formula, Storage
+from packmul.epilogues.views import resolve
+from packmul.formats.scheme import dtype_name
+from packmul.kernels import Kernel, Types
+from packmul.kernels.fused import PRODUCT, TOTALS, FusedEpilogue
+from packmul.layouts.base import Layout
+from packmul.ops import calls
+from packmul.ops.strides import COPY_BYTES, COPY_VALUES, aligned_rows, may_overlap
+from packmul.weight.checks import MAX_DIMENSION, check_dense
+
+_MAX_BINDINGS = 1 << 14
+_WIDEST_ACCESS = 16  # bytes
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Tail(NamedTuple):
+    """The part of a call that depends on its kernel's configuration."""
+
+    constants: bytes  # the end of `Arguments`
+    cells: int  # of the workspace
+    offsets: list[int]  # of each reduction in it, in bytes
+    finish: Callable[[bytes], None] | None
+
+
+class Binding:
+    def __init__(
+        self,
+        graph: Graph,
+        n: int,
+        lead: Sequence[int],
+        operands: Sequence[Operand],
+        readings: Sequence[Reading],
+        out_dtype: torch.dtype,
+    ) -> None:
+        self.graph, self._n, self._lead, self._m = graph, n, lead, math.prod(lead)
+        if self._m > MAX_DIMENSION:
+            raise ValueError(f"x has {self._m} tokens; it may hold at most {MAX_DIMENSION}")
+        folded = [fold(operand, how, lead) for operand, how in zip(operands, readings, strict=True)]
+        is_copy = [_address(a) != _address(b) for a, b in zip(operands, folded, strict=True)]
+        self._readings = readings if any(is_copy) else None
+
+        self._steps: list[int] = []
+        self._sources: list[tuple[int, float]] = []  # for each load, the operand and a byte offset
+        loads = [self._add_load(at, folded[at.tensor]) for at in graph.loads.values()]
+        self._buffers: list[Buffer] = []
+        outputs = [self._add_output(output, out_dtype) for output in graph.outputs]
+        self.epilogue = FusedEpilogue(out_dtype, formula=Formula(graph, (*loads,), (*outputs,)))
+
+        codes = "".join("Q" if storage.dtype else "d" for storage in loads)
+        self._variables = struct.Struct(f"{codes} {len(outputs) + len(graph.reductions)}Q")
+        self._tails: dict[tuple[runtime.Gpu, Kernel], _Tail] = {}
+
+    def types(self, layout: Layout, x: torch.dtype, bias: torch.dtype) -> Types:
+        return Types(layout.scheme, x, bias, self.epilogue, layout.wide_scales)
+
+    def run(
+        self,
+        x: Tensor,
+        data: Tensor,
+        layout: Layout,
+        bias: Tensor | None,
+        operands: Sequence[Operand],
+        out: Tensor | None,
+        batch_invariant: bool,
+        config: str | None,
+    ) -> list[Tensor]:
+        """Takes operands with the keys of those that the binding was made for."""
+        m, n, k, device = self._m, self._n, layout.k, data.device
+        if self._readings is not None:
+            pairs = zip(operands, self._readings, strict=True)
+            operands = [fold(operand, how, self._lead) for operand, how in pairs]
+        if out is None:
+            results = [
+                torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                for shape, strides, dtype in self._buffers
+            ]
+        elif self._can_write(out, [x, bias], operands):
+            torch.autograd.graph.increment_version(results := [out])
+        else:
+            results = self.run(x, data, layout, bias, operands, None, batch_invariant, config)
+            return [copy_out(results, out)]
+
+        x_address, x_stride = x.data_ptr(), k
+        if not x.is_contiguous() or x_address % COPY_BYTES or k % COPY_VALUES:
+            x = aligned_rows(x, m, k)
+            x_address, x_stride = x.data_ptr(), x.stride(0)
+        bias_address, bias_dtype = 0, x.dtype
+        if bias is not None:
+            bias = bias.contiguous()
+            bias_address, bias_dtype = bias.data_ptr(), bias.dtype
+
+        gpu = runtime.gpu_for(device)
+        assert gpu is not None
+        key = gpu, layout.key, self, x.dtype, bias_dtype, batch_invariant, config
+        if (call := calls.find(key)) is None:
+            check_invariance(self.graph.sums_tokens, batch_invariant)
+            types = self.types(layout, x.dtype, bias_dtype)
+            call = calls.prepare(key, gpu, layout, m, types, batch_invariant, config)
+        tail = self._tails.get((gpu, call.kernel)) or self._add_tail(gpu, call.kernel)
+
+        words = [_address(operands[i]) + offset for i, offset in self._sources]
+        words += [y.data_ptr() for y in results]
+        if tail.finish:
+            workspace = torch.empty(tail.cells, dtype=torch.float32, device=device)
+            start = workspace.data_ptr()
+            words += [start + offset for offset in tail.offsets]
+        arguments = self._variables.pack(*words) + tail.constants
+
+        records = data.data_ptr()
+        addresses = records, records + call.factors_offset, x_address, bias_address
+        product = PRODUCT.pack(*addresses, x_stride, m, n, call.padded_k)
+        call.launch(product + arguments, x_address, x_stride)
+        if tail.finish:
+            tail.finish(TOTALS.pack(m, n) + arguments)
+        return results
+
+    def _add_load(self, access: Access, operand: Operand) -> Storage:
+        if not isinstance(operand, Tensor):
+            self._sources.append((access.tensor, -0.0))  # adding it keeps the sign of a zero
+            return Storage(None, 0, packed=False)
+        strides = operand.stride()
+        offset = operand.itemsize * sum(
+            resolve(start, self._m) * stride
+            for start, stride in zip(access.starts, strides, strict=True)
+        )
+        self._sources.append((access.tensor, offset))
+        return self._add_steps(access, strides, operand.dtype, operand.data_ptr() + offset)
+
+    def _add_output(self, output: Output, out_dtype: torch.dtype) -> Storage:
+        shape, strides, dtype = buffer = output_buffer(output, self._m, out_dtype)
+        if output.leads_with_tokens:
+            lead = self._lead
+            outer = [strides[0] * math.prod(lead[i + 1 :]) for i in range(len(lead))]
+            buffer = Buffer((*lead, *shape[1:]), (*outer, *strides[1:]), dtype)
+        self._buffers.append(buffer)
+        return self._add_steps(output.access, strides, dtype, address=0)
+
+    def _add_steps(
+        self, access: Access, strides: Sequence[int], dtype: torch.dtype, address: int
+    ) -> Storage:
+        steps = {term: resolve(term.step, self._m) * strides[term.axis] for term in access.terms}
+        self._steps += steps.values()
+        # Packed runs take only a dense innermost term. Every other must leave them whole and aligned.
+        count, run = self.graph.run_count(access.span), self.graph.run_channels
+        inner = access.channel_terms[0] if count > 1 else None
+        alignment = min(count * dtype.itemsize, _WIDEST_ACCESS)
+        packed = inner is None or (
+            (inner.span * count, steps[inner]) == (run, 1)
+            and (self._n % run, inner.size % count, address % alignment) == (0, 0, 0)
+            and all(
+                term.span % run == 0 and step * dtype.itemsize % alignment == 0
+                for term, step in steps.items()
+                if term != inner
+            )
+        )
+        return Storage(dtype_name(dtype), dtype.itemsize, packed)
+
+    def _add_tail(self, gpu: runtime.Gpu, kernel: Kernel) -> _Tail:
+        epilogue, graph, hardware = self.epilogue, self.graph, gpu.hardware
+        grid = epilogue.grid(kernel.config, self._m, self._n)
+        sizes = epilogue.partials(grid, self._m, self._n)
+        finish = None
+        for program in epilogue.programs():
+            totals = zip(self._buffers, graph.outputs, strict=True)
+            longest = max(math.prod(buffer.shape) for buffer, y in totals if graph.is_total(y))
+            binary = runtime.build(program, hardware.capability)
+            finish = gpu.launcher(binary, epilogue.totals_shape(hardware, longest))
+        constants = struct.pack(f"{len(self._steps) + len(grid)}q", *self._steps, *grid)
+        offsets = [4 * sum(sizes[:i]) for i in range(len(sizes))]
+        tail = self._tails[gpu, kernel] = _Tail(constants, sum(sizes), offsets, finish)
+        return tail
+
+    def _can_write(
+        self, out: Tensor, inputs: Sequence[Tensor | None], operands: Sequence[Operand]
+    ) -> bool:
+        """Whether the kernel can store straight to `out`."""
+        if [(out.shape, out.stride(), out.dtype)] != self._buffers:
+            return False
+        if out.data_ptr() % _WIDEST_ACCESS:
+            return False
+        if any(tensor is not None and may_overlap(out, tensor) for tensor in inputs):
+            return False
+        # `out=residual` is safe, since a thread loads an element before it stores that very one.
+        stored = self.graph.outputs[0].access
+        for access in self.graph.loads.values():
+            operand = operands[access.tensor]
+            if isinstance(operand, Tensor) and may_overlap(out, operand):
+                same = operand.is_set_to(out) and operand.dtype == out.dtype
+                if not same or access[1:] != stored[1:]:
+                    return False
+        return True
+
+
+_bindings: dict[Hashable, Binding] = {}
+find = _bindings.get
+
+
+def bind(
+    key: Hashable | None,
+    graph: Graph,
+    n: int,
+    lead: Sequence[int],
+    operands: Sequence[Operand],
+    readings: Sequence[Reading],
+    out_dtype: torch.dtype,
+) -> Binding:
+    """Makes a binding, which `find` returns from then on."""
+    if len(_bindings) >= _MAX_BINDINGS:
+        _bindings.clear()
+    binding = _bindings[key] = Binding(graph, n, lead, operands, readings, out_dtype)
+    return binding
+
+
+def operand_keys(operands: Sequence[Operand]) -> list[Hashable]:
+    """All that a binding knows of each operand."""
+    return [
+        (each.shape, each.stride(), each.dtype, each.data_ptr() % _WIDEST_ACCESS)
+        if isinstance(each, Tensor)
+        else type(each)
+        for each in operands
+    ]
+
+
+def output_buffer(output: Output, m: int, out_dtype: torch.dtype) -> Buffer:
+    """`m` may be symbolic."""
+    shape = tuple(resolve(size, m) for size in output.shape)
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(output.order):
+        strides[dim], stride = stride, stride * shape[dim]
+    return Buffer(
+        shape, tuple(strides), getattr(torch, output.dtype) if output.dtype else out_dtype
+    )
+
+
+def check_invariance(sums_tokens: bool, batch_invariant: bool) -> None:
+    if sums_tokens and batch_invariant:
+        raise ValueError(
+            "batch_invariant is True, but the epilogue sums over tokens, in an order that depends "
+            "on how many there are"
+        )
+
+
+def check_out(out: Tensor, device: torch.device, needs_grad: bool) -> None:
+    if check_dense("out", out).device != device:
+        raise ValueError(f"out is on {out.device}; it must be with the weight, on {device}")
+    if needs_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
+
+
+def copy_out(results: Sequence[Tensor], out: Tensor) -> Tensor:
+    if len(results) != 1:
+        raise ValueError(f"out is given, but the epilogue has {len(results)} outputs; omit out")
+    (y,) = results
+    if out.shape != y.shape:
+        raise ValueError(f"out has shape {list(out.shape)}; it must be {list(y.shape)}")
+    if out.dtype != y.dtype:
+        raise TypeError(f"out.dtype is {out.dtype}; the epilogue gives {y.dtype} (see out_dtype)")
+    return out.copy_(y)
+
+
+def _address(operand: Operand) -> float:
+    """A number stands for itself."""
+    return operand.data_ptr() if isinstance(operand, Tensor) else operand

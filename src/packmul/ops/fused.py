@@ -1,0 +1,182 @@
+"""`linear` with an epilogue: checks the operands, and picks a kernel, an operator or plain torch."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from packmul.epilogues.dtypes import TYPES
+from packmul.epilogues.fingerprint import Opaque, fingerprint
+from packmul.epilogues.matching import (
+    Function,
+    Operand,
+    find_graph,
+    find_outline,
+    fold,
+    match,
+    promoted_dtype,
+)
+from packmul.kernels import Types
+from packmul.layouts.base import Layout
+from packmul.layouts.records import RecordLayout
+from packmul.ops import bindings, operators
+from packmul.ops.bindings import Binding
+from packmul.weight.checks import check_dense, check_float
+from packmul.weight.tensor import Weight
+
+MAX_OPERANDS = 32
+
+Result = Tensor | tuple[Tensor, ...]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_DTYPES = {getattr(torch, name) for name in TYPES}
+
+
+def linear(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    function: Function | None,
+    operands: Sequence[Operand],
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    batch_invariant: bool,
+    config: str | None,
+    direct: bool,
+    needs_grad: bool,
+) -> Result:
+    """Takes arguments that are checked, apart from `function`, `operands` and `out`.
+
+    `direct` says that no tracer or subclass needs to see the call.
+    """
+    data, layout = w._packed, w._cell.layout
+    function, operands = _check(function, operands, data.device)
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            direct = direct and type(operand) in _PLAIN
+            needs_grad = needs_grad or (operand.requires_grad and torch.is_grad_enabled())
+    if out is not None:
+        bindings.check_out(out, data.device, needs_grad)
+        direct = direct and type(out) in _PLAIN
+    fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
+
+    if fuses and direct:
+        binding = _bind(x, layout, function, operands, out_dtype)
+        results = binding.run(x, data, layout, bias, operands, out, batch_invariant, config)
+        return results[0] if binding.graph.single else tuple(results)
+
+    lead = x.shape[:-1]
+    outline, readings = match(function, layout.n, lead, operands, _outliner())
+    text, single, kinds, sums_tokens = outline
+    bindings.check_invariance(sums_tokens, batch_invariant)
+    operands = [fold(operand, how, lead) for operand, how in zip(operands, readings, strict=True)]
+    tensors = [_as_tensor(operand, x) for operand in operands]
+    tokens, options = x.reshape(-1, layout.k), (batch_invariant, config)
+    if fuses:
+        results = operators.fused_linear(
+            tokens, data, w._cell.text, bias, text, tensors, out_dtype, *options
+        )
+    else:
+        if direct and not needs_grad:
+            acc = operators.run(tokens, data, layout, bias, None, torch.float32, *options)
+        else:
+            acc = operators.linear(tokens, data, w._cell.text, bias, torch.float32, *options)
+        values = function(acc, *[each.to(promoted_dtype(each)) for each in tensors])
+        results = [values] if single else values
+    results = [
+        _shaped(y if dtype else y.to(out_dtype), lead, by_token)
+        for y, (dtype, by_token) in zip(results, kinds, strict=True)
+    ]
+    if out is not None:
+        results = [bindings.copy_out(results, out)]
+    return results[0] if single else tuple(results)
+
+
+def fused_types(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    epilogue: Function | None,
+    operands: Sequence[Operand] = (),
+    out_dtype: torch.dtype | None = None,
+) -> Types:
+    """What the kernel of this call is compiled for. The tensors may be on any device."""
+    function, operands = _check(epilogue, operands, device=None)
+    out_dtype = x.dtype if out_dtype is None else out_dtype
+    check_float("out_dtype", out_dtype)
+    layout, lead = w._layout, x.shape[:-1]
+    graph, readings = match(function, layout.n, lead, operands, find_graph)
+    binding = Binding(graph, layout.n, lead, operands, readings, out_dtype)
+    return binding.types(layout, x.dtype, x.dtype if bias is None else bias.dtype)
+
+
+def _bind(
+    x: Tensor,
+    layout: Layout,
+    function: Function,
+    operands: Sequence[Operand],
+    out_dtype: torch.dtype,
+) -> Binding:
+    shape = x.shape
+    try:
+        key = fingerprint(function), layout.n, shape, out_dtype, *bindings.operand_keys(operands)
+    except Opaque:
+        key = None
+    if key is None or (binding := bindings.find(key)) is None:
+        graph, readings = match(function, layout.n, shape[:-1], operands, find_graph)
+        binding = bindings.bind(key, graph, layout.n, shape[:-1], operands, readings, out_dtype)
+    return binding
+
+
+def _outliner() -> Any:
+    if is_dynamo_compiling():
+        from packmul.ops.compiling import guarded_outline  # it imports Dynamo, which is slow
+
+        return guarded_outline
+    return find_outline
+
+
+def _check(
+    function: Function | None, operands: Sequence[Operand], device: torch.device | None
+) -> tuple[Function, Sequence[Operand]]:
+    if function is None:
+        raise TypeError("operands are given, but epilogue is None; they are its arguments")
+    if not callable(function):
+        raise TypeError(f"epilogue is {function!r}; it must be a function of acc, or None")
+    if not isinstance(operands, tuple | list):
+        raise TypeError(
+            f"operands is a {type(operands).__name__}; it must be a tuple, such as (residual,)"
+        )
+    if len(operands) > MAX_OPERANDS:
+        raise ValueError(f"operands holds {len(operands)} values; the limit is {MAX_OPERANDS}")
+    for i, operand in enumerate(operands):
+        if isinstance(operand, Tensor):
+            if type(operand) is not Tensor or operand.layout != torch.strided or operand.is_nested:
+                check_dense(f"operands[{i}]", operand)
+            if operand.dtype not in _DTYPES:
+                raise TypeError(
+                    f"operands[{i}].dtype is {operand.dtype}; it must be one of {', '.join(TYPES)}"
+                )
+            if operand.device != device and device is not None:
+                raise ValueError(
+                    f"operands[{i}] is on {operand.device}; it must be with the weight, on {device}"
+                )
+        elif not isinstance(operand, float | numbers.Real):
+            raise TypeError(
+                f"operands[{i}] is a {type(operand).__name__}; it must be a tensor or a number"
+            )
+    return function, operands
+
+
+def _as_tensor(operand: Operand, x: Tensor) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    # Of a product, torch.compile keeps the number a run-time value; `full` would fix it.
+    return x.new_ones((), dtype=promoted_dtype(operand)) * operand
+
+
+def _shaped(y: Tensor, lead: Sequence[int], by_token: bool) -> Tensor:
+    return y.view((*lead, *y.shape[1:])) if by_token and len(lead) != 1 else y

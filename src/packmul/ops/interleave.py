@@ -1,0 +1,56 @@
+"""`interleave`: joins a gate's and an up projection's rows, so that an epilogue can pair them."""
+
+from collections.abc import Iterator
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from packmul.formats import Quantized
+from packmul.layouts.base import row_ranges
+from packmul.weight.checks import check_dense, check_matrix
+from packmul.weight.create import from_blocks
+from packmul.weight.tensor import Weight
+
+Rows = TypeVar("Rows", bound=Tensor)
+
+
+def interleave(gate: Rows, up: Rows) -> Rows:
+    """Alternates the rows of two weights, two dense matrices or two biases, starting with `gate`.
+
+    The result is a copy with twice as many rows. `acc[..., 0::2]` in an epilogue is then what
+    `gate` gives, and `acc[..., 1::2]` what `up` gives. Weights keep every value exactly.
+    """
+    if isinstance(gate, Weight) and isinstance(up, Weight):
+        return cast(Rows, _interleave_weights(gate, up))
+    if isinstance(gate, Weight) or isinstance(up, Weight):
+        raise TypeError("only one of gate and up is a Weight; both must be, or neither")
+    kinds = [
+        f"{list(tensor.shape)} in {tensor.dtype} on {tensor.device}"
+        for tensor in (check_dense("gate", gate), check_dense("up", up))
+    ]
+    if kinds[0] != kinds[1] or gate.ndim not in (1, 2):
+        raise ValueError(
+            f"gate is {kinds[0]} and up is {kinds[1]}; they must be alike, and [N] or [N, K]"
+        )
+    return cast(Rows, _alternate(gate, up))
+
+
+def _interleave_weights(gate: Weight, up: Weight) -> Weight:
+    kinds = {(w._layout.scheme, w.shape, w.dtype, w.device) for w in (gate, up)}
+    if len(kinds) > 1:
+        raise ValueError(f"gate is {gate!r} and up is {up!r}; they must be alike")
+    n, k = gate.shape
+    check_matrix("the result", (2 * n, k))
+
+    def blocks() -> Iterator[Quantized]:
+        for rows in row_ranges(n, k, gate.device):
+            a, b = (w._layout.read(w._packed, rows.start, rows.stop) for w in (gate, up))
+            zeros = None if a.zeros is None or b.zeros is None else _alternate(a.zeros, b.zeros)
+            yield Quantized(_alternate(a.codes, b.codes), _alternate(a.scales, b.scales), zeros)
+
+    return from_blocks(gate._layout.scheme, 2 * n, k, blocks(), gate.dtype, gate.device)
+
+
+def _alternate(a: Tensor, b: Tensor) -> Tensor:
+    return torch.stack((a, b), 1).flatten(0, 1)

@@ -1,0 +1,117 @@
+"""Loads, gates, groups and reductions in every pipeline and schedule, with ragged edges."""
+
+import pytest
+import torch
+
+import packmul as pm
+from packmul.hardware import NAMED
+from packmul.kernels import Config, describe
+from packmul.ops.fused import fused_types
+from tests.epilogues.checking import Problem, eighths, quantized_groups, residual_and_squares
+
+CONFIGS = [
+    "mma tokens=1 channels=32 parts=4",
+    "mma tokens=4 channels=48 parts=2 occupancy=2",
+    "mma tokens=16 channels=64 strips=2 parts=2 split=2",
+    "mma tokens=32 channels=64 persistent",
+    "wgmma tokens=16 channels=192 split=3 occupancy=2",
+    "wgmma tokens=128 channels=128 persistent",
+]
+
+
+def skip_unless_possible(config, hardware):
+    if (config.pipeline == "wgmma" and not hardware.has_wgmma) or not hardware.clusters(
+        config.split
+    ):
+        pytest.skip("it needs sm_90")
+
+
+def everything(acc, residual, gain, scale):
+    """Each step is exact, so the order of a sum does not matter."""
+    hidden = acc * gain + residual * scale[:, None]
+    gated = hidden[..., 0::2].relu() - hidden[..., 1::2]
+    return hidden, gated, gated.sum(-1), hidden.sum(0), gated.amin(0), hidden.amax()
+
+
+@pytest.mark.parametrize("text", CONFIGS)
+def test_ragged_edges(kernel_target, text):
+    config, device = Config.parse(text), kernel_target.device
+    skip_unless_possible(config, kernel_target.hardware)
+    m, n = config.tokens + 3, config.channels + 20 + 2 * (config.split > 1)
+    operands = [eighths(*shape, device=device) for shape in [(m, n), (n,), (m,)]]
+    Problem(device, m, n, k=128 * config.split).check(everything, operands, 0, config=text)
+
+
+@pytest.mark.sim
+def test_a_block_with_several_tiles(simulate):
+    device = simulate("sm_90", sms=2).device
+    operands = [eighths(*shape, device=device) for shape in [(40, 136), (136,), (40,)]]
+    config = "wgmma tokens=16 channels=64 persistent"
+    Problem(device, 40, 136).check(everything, operands, 0, config=config)
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [
+        (2, "mma tokens=8 channels=48 parts=2"),
+        (32, "mma tokens=8 channels=96"),
+        (128, "wgmma tokens=8 channels=128 split=2"),
+    ],
+)
+def test_fp8_with_group_scales(kernel_target, size, text):
+    skip_unless_possible(Config.parse(text), kernel_target.hardware)
+    problem = Problem(kernel_target.device, 11, 256, k=256)
+    codes, scales = problem.check(lambda acc: quantized_groups(acc, size), (), 0, config=text)
+    assert (codes.dtype, scales.shape) == (torch.float8_e4m3fn, (11, 256 // size))
+
+
+def test_groups_of_gated_channels(kernel_target):
+    def function(acc, residual):
+        hidden = acc + residual
+        codes, scales = quantized_groups(hidden[..., 0::2] * hidden[..., 1::2].relu(), 128)
+        return codes, scales, hidden, hidden.sum(-1), scales.amax(0), (scales * 0 + 1).sum()
+
+    device = kernel_target.device
+    Problem(device, 5, 512).check(function, [eighths(5, 512, device=device)], 0)
+
+
+def test_a_tile_must_hold_whole_groups(kernel_target):
+    problem = Problem(kernel_target.device, 2, 256)
+    with pytest.raises(ValueError, match="whole groups, which span 128 channels"):
+        problem.run(lambda acc: quantized_groups(acc, 128), config="mma tokens=8 channels=64")
+
+
+def test_a_row_sum_has_the_same_bits_for_any_width_of_tile(kernel_target):
+    problem = Problem(kernel_target.device, 3, 400)
+    sums = [
+        problem.run(lambda acc: acc.exp().sum(-1), config=f"mma tokens=4 channels={channels}")
+        for channels in (48, 64, 128)
+    ]
+    assert torch.equal(sums[0], sums[1])
+    assert torch.equal(sums[0], sums[2])
+
+
+def test_batch_invariance(kernel_target):
+    def function(acc):
+        return pm.swiglu(acc), acc.tanh().sum(-1)
+
+    problem = Problem(kernel_target.device, 20, 144)
+    x = problem.x * 1.37
+    whole, alone = (
+        pm.linear(tokens, problem.w, epilogue=function, batch_invariant=True)
+        for tokens in (x, x[17:18])
+    )
+    for y, row in zip(whole, alone, strict=True):
+        assert torch.equal(y[17:18], row)
+
+
+@pytest.mark.parametrize(
+    "text", ["wgmma tokens=128 channels=256 persistent", "wgmma tokens=256 channels=128 persistent"]
+)
+@pytest.mark.parametrize("function", [pm.swiglu, residual_and_squares])
+def test_the_largest_tiles_neither_spill_nor_serialise(function, text):
+    problem = Problem(torch.device("cpu"), 2, 256)
+    operands = [] if function is pm.swiglu else [eighths(2, 256, device="cpu")]
+    types = fused_types(problem.x, problem.w, problem.bias, function, operands)
+    binary = describe(Config.parse(text), types, NAMED["sm_90"]).binary()
+    assert binary.is_clean, binary.log
