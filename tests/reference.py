@@ -29,6 +29,10 @@ class Codes:
             group_size=self.group_size,
         )
 
+    def rows(self, count) -> "Codes":
+        zeros = None if self.zeros is None else self.zeros[:count]
+        return Codes(self.codes[:count], self.scales[:count], zeros, self.bits, self.group_size)
+
     def dense(self) -> Tensor:
         k = self.codes.shape[1]
         group = torch.arange(k) // (self.group_size or k)

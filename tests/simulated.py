@@ -88,6 +88,9 @@ class SimulatedGpu(Gpu):
             swizzle=128,
         )
 
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return a.float() @ b.float()
+
     def fence(self) -> None:
         with _lock:
             self.fences += 1

@@ -46,9 +46,14 @@ class Hardware:
         return 2048 if self.capability in ((8, 0), (9, 0), (10, 0), (10, 3)) else 1536
 
     @property
-    def mma_per_clock(self) -> int:
+    def tensor_rate(self) -> int:
         """16-bit multiply-adds with fp32 sums that one SM's tensor cores finish in a clock."""
-        return {(8, 0): 1024, (9, 0): 2048, (10, 0): 2048, (10, 3): 2048}.get(self.capability, 512)
+        return {(8, 0): 1024, (9, 0): 2048, (10, 0): 4096, (10, 3): 4096}.get(self.capability, 512)
+
+    @property
+    def mma_rate(self) -> int:
+        """The same through mma.sync, which cannot keep the larger tensor cores busy."""
+        return min(self.tensor_rate, 1280)
 
     def clusters(self, size: int) -> int:
         """How many clusters of `size` blocks run at once, when a block fills an SM."""

@@ -42,6 +42,14 @@ def test_an_identity_returns_the_weights(kernel_target, bits, group_size, zeros,
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(("bits", "group_size", "zeros"), [(4, 64, False), (8, None, True)])
+def test_scratch_holds_the_weights(kernel_target, bits, group_size, zeros, dtype):
+    codes = every_code(bits, group_size, dtype, zeros)
+    seen = weights_seen(kernel_target, codes, dtype, "cublas tokens=128 channels=16", dtype)
+    assert torch.equal(seen, codes.dense().to(dtype))
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize(("bits", "group_size", "zeros"), [(4, 32, True), (8, 128, False)])
 def test_scaled_sums_are_not_rounded(kernel_target, bits, group_size, zeros, dtype):
     codes = every_code(bits, group_size, dtype, zeros)

@@ -32,6 +32,7 @@ CONFIGS = [
     "wgmma tokens=48 channels=64 persistent",
     "wgmma tokens=128 channels=256 persistent",
     "wgmma tokens=256 channels=128 persistent",
+    "cublas tokens=16 channels=80",
 ]
 
 

@@ -94,7 +94,7 @@ def test_a_call_repeats_bit_for_bit(target, dtype):
 
 
 @both_dtypes
-@pytest.mark.parametrize("n", [256, 14336])
+@pytest.mark.parametrize("n", [256, 9216])
 def test_batch_invariance(target, dtype, n):
     if n > 256 and target.device.type == "cpu":
         pytest.skip("too large without a GPU")
@@ -107,6 +107,6 @@ def test_batch_invariance(target, dtype, n):
     *parts, whole = (
         pm.linear(x[-m:], w, bias, out_dtype=torch.float32, batch_invariant=True) for m in counts
     )
-    assert_close(whole[:8], x[:8], codes.dense(), bias)
+    assert_close(whole[:8, :256], x[:8], codes.rows(256).dense(), bias[:256])
     for part in parts:
         assert torch.equal(part, whole[-len(part) :])

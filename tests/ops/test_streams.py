@@ -29,6 +29,20 @@ def test_a_graph_of_a_call_never_made_before(cuda, m):
         assert_exact(y, x, dense)
 
 
+def test_cublas_may_first_be_used_inside_a_graph(cuda):
+    x, w, dense = problem(200, 520, 512, cuda)
+    graph = torch.cuda.CUDAGraph()
+
+    def capture():  # in a new thread, for which cuBLAS has not been set up
+        with torch.cuda.graph(graph):
+            return pm.linear(x, w, config="cublas tokens=128 channels=256")
+
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(capture).result()
+    graph.replay()
+    assert_exact(y, x, dense)
+
+
 def test_a_call_does_not_wait_for_the_gpu(cuda):
     x, w, dense = problem(9, 520, 512, cuda)
     torch.cuda.set_sync_debug_mode("error")

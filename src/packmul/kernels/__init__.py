@@ -5,29 +5,36 @@ import functools
 from packmul.hardware import Hardware
 from packmul.kernels.config import Config
 from packmul.kernels.epilogue import Epilogue
-from packmul.kernels.kernel import Infeasible, Kernel, Types
+from packmul.kernels.kernel import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
+from packmul.kernels.unpack import UnpackKernel
 from packmul.kernels.wgmma import WgmmaKernel
 
 __all__ = [
     "KERNEL_VERSION",
     "PIPELINES",
+    "Compiled",
     "Config",
     "Epilogue",
     "Infeasible",
     "Kernel",
     "Types",
+    "UnpackKernel",
     "describe",
 ]
 
 KERNEL_VERSION = 1
 """Rises when a change makes tuning tables meaningless."""
 
-PIPELINES: dict[str, type[Kernel]] = {"mma": MmaKernel, "wgmma": WgmmaKernel}
+PIPELINES: dict[str, type[Kernel | UnpackKernel]] = {
+    "mma": MmaKernel,
+    "wgmma": WgmmaKernel,
+    "cublas": UnpackKernel,
+}
 
 
 @functools.cache  # a kernel keeps its binary
-def describe(config: Config, types: Types, hardware: Hardware) -> Kernel:
+def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | UnpackKernel:
     """Returns the kernel that `config` stands for, or raises `Infeasible` with the reason."""
     if config.pipeline not in PIPELINES:
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")

@@ -79,6 +79,15 @@ def decoder_registers(scheme: Scheme) -> int:
     return sum(array.words for array in _arrays(Record(scheme)))
 
 
+def decoder_instructions(scheme: Scheme, x_dtype: torch.dtype, scaled: bool = True) -> int:
+    """About how many a warp issues to decode one record."""
+    two_operations = scheme.has_zeros
+    if x_dtype == torch.float16:
+        two_operations = scaled and scheme.group_size is not None
+    shifts = scheme.format.bits // 4
+    return BLOCK_K // STEP_K * (shifts + 4 * (2 + two_operations)) + 3 * Record(scheme).groups
+
+
 class _Array(NamedTuple):
     """A lane's share of one section of a record."""
 

@@ -19,6 +19,7 @@ from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
 LOADER_WARPS = 2
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
+_MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
 Launch = Callable[[bytes, int, int], None]
 """Takes a packed `PROBLEM`, and x's address and row stride in elements."""
@@ -38,18 +39,30 @@ class Types(NamedTuple):
     wide_scales: bool = False
 
 
-class Kernel(ABC):
-    """One configuration of a pipeline. Constructing it checks that it is feasible."""
-
-    NAME: ClassVar[str]
-    BULK_ACTIVATIONS: ClassVar[bool]
-
-    release = 5
-    flight = 5.2
+class Compiled(ABC):
+    """What a configuration stands for. Constructing one checks that it is feasible."""
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         self.config, self.types, self.hardware = config, types, hardware
         self._binary: Binary | None = None
+
+    @abstractmethod
+    def program(self) -> Program: ...
+
+    def binary(self) -> Binary:
+        if self._binary is None:
+            self._binary = build(self.program(), self.hardware.capability)
+        return self._binary
+
+
+class Kernel(Compiled):
+    """One configuration of a pipeline."""
+
+    NAME: ClassVar[str]
+    BULK_ACTIVATIONS: ClassVar[bool]
+
+    def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
+        super().__init__(config, types, hardware)
         self.record = Record(types.scheme)
         part_warps, rest = divmod(config.channels, STRIP_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
@@ -108,12 +121,7 @@ class Kernel(ABC):
             types.epilogue.source(),
             f'#include "{self.NAME}.cuh"\n',
         ]
-        return Program(f"packmul_{self.NAME}", "\n".join(lines), _headers())
-
-    def binary(self) -> Binary:
-        if self._binary is None:
-            self._binary = build(self.program(), self.hardware.capability)
-        return self._binary
+        return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
 
     def tiles(self, m: int, n: int) -> int:
         return -(-m // self.config.tokens) * -(-n // self.config.channels)
@@ -149,6 +157,7 @@ class Kernel(ABC):
 
     def _constants(self) -> dict[str, int | bool]:
         config, memory = self.config, self.memory
+        bytes_in_flight = self.hardware.memory_bytes_per_s * _MEMORY_LATENCY_SECONDS
         return {
             "kTileTokens": config.tokens,
             "kTileChannels": config.channels,
@@ -161,13 +170,12 @@ class Kernel(ABC):
             "kThreads": self.threads,
             "kBulkWeights": self.hardware.has_bulk_copies,
             "kBulkActivations": self.BULK_ACTIVATIONS,
-            "kRelease": self.release,
             "kActivationsOffset": 0,
             "kActivationSlots": memory.activations.slots,
             "kActivationSlotBytes": memory.activations.slot_bytes,
             "kWeightsOffset": memory.weights_offset,
             "kWeightSlots": memory.weights.slots,
-            "kGridSlotsInFlight": round(self.flight * 1e6 / memory.weights.slot_bytes),
+            "kGridSlotsInFlight": round(bytes_in_flight / memory.weights.slot_bytes),
             "kResidentBlocks": self.hardware.sms * config.occupancy,
             "kWeightSlotBytes": memory.weights.slot_bytes,
             "kStagingOffset": memory.staging_offset,
@@ -203,7 +211,7 @@ def require(condition: bool, reason: str) -> None:
 
 
 @functools.cache
-def _headers() -> tuple[tuple[str, str], ...]:
+def headers() -> tuple[tuple[str, str], ...]:
     root = resources.files(__package__)
     return tuple(
         sorted(

@@ -42,8 +42,8 @@ DEVICE void load_activations(const Problem& problem, int lane) {
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const u16* x = problem.x + tile.token * problem.x_stride;
+    const int release_block = schedule.release_block(tile);
     griddepcontrol_wait();
-    if (kRelease == 1) griddepcontrol_launch_dependents();
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int columns = min(kParts, tile.end_block - block) * kBlockK;
@@ -51,10 +51,9 @@ DEVICE void load_activations(const Problem& problem, int lane) {
       ring.wait_empty();
       copy_rows(ring, x + block * kBlockK, problem.x_stride, tile.tokens, columns, inside, lane);
       ring.advance();
-      if (kRelease > 5 && !kPersistent && (tile.end_block - block) * kRelease <= tile.end_block - tile.first_block) griddepcontrol_launch_dependents();
+      if (block >= release_block) griddepcontrol_launch_dependents();
     }
   }
-  griddepcontrol_launch_dependents();
   cp_async_wait_all();
 }
 

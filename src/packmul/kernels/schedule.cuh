@@ -31,9 +31,13 @@ class Schedule {
 
   DEVICE bool has_tile() const { return more; }
 
+  DEVICE bool has_next() const {
+    return kPersistent && index + gridDim.x < token_tiles * channel_tiles;
+  }
+
   DEVICE void advance() {
+    more = has_next();
     index += gridDim.x;
-    more = kPersistent && index < token_tiles * channel_tiles;
   }
 
   DEVICE Tile tile() const {
@@ -53,6 +57,15 @@ class Schedule {
             .strips = min(kTileStrips, int(strips) - strip),
             .first_block = blocks * split_rank() / kSplit,
             .end_block = blocks * (split_rank() + 1) / kSplit};
+  }
+
+  // Once it has asked for this block of K, the activation loader lets the next kernel start. That
+  // kernel's first weights should keep the memory busy during our tail, so not much earlier. But if
+  // a fast block of ours has left by then, two of the next kernel's share its SM and lag. On an
+  // H100, releasing at the start or at the very end each cost some shapes 20% at 16 tokens.
+  DEVICE int release_block(const Tile& tile) const {
+    if (has_next()) return tile.end_block;
+    return tile.end_block - max(kParts, (tile.end_block - tile.first_block) / 12);
   }
 
   // Bytes from a record to the one for the next block of K.

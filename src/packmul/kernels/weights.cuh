@@ -11,14 +11,32 @@
 constexpr u32 kPartBytes = kTileStrips * Decoder::kRecordBytes;
 static_assert(kWeightSlotBytes == kParts * kPartBytes);
 
+// Bounds the slots that are requested but have not landed. The grid as a whole needs only enough of
+// them to cover the memory's latency. More would just queue, with the first activations behind
+// them: a whole ring at once costs up to 3 us on an H100.
+class Throttle {
+  WeightRing oldest;
+  int credit = min(kWeightSlots,
+                   max(2, ceil_div(kGridSlotsInFlight, min(gridDim.x, kResidentBlocks))));
+
+ public:
+  DEVICE void wait() {
+    if (credit > 0) {
+      --credit;
+    } else {
+      oldest.wait_full();
+      oldest.advance();
+    }
+  }
+};
+
 // The weight loader. It never waits for the previous kernel, so its ring is already full when that
 // kernel ends.
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightRing::open();
   if (kBulkWeights && !elect_sync()) return;
-  WeightRing ring, landing;
-  int credit = max(2, ceil_div(kGridSlotsInFlight, min(gridDim.x, kResidentBlocks)));
-  if (credit >= kWeightSlots) credit = 1 << 30;
+  WeightRing ring;
+  Throttle throttle;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const u32 bytes = tile.strips * Decoder::kRecordBytes;
@@ -32,12 +50,7 @@ DEVICE void load_weights(const Problem& problem, int lane) {
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {
       const int parts = min(kParts, tile.end_block - block);
-      if (credit > 0) {
-        --credit;
-      } else {
-        landing.wait_full();
-        landing.advance();
-      }
+      throttle.wait();
       ring.wait_empty();
       if constexpr (kBulkWeights) mbarrier_arrive_expect_tx(ring.full(), parts * bytes);
 #pragma unroll

@@ -39,8 +39,8 @@ DEVICE void load_activations(const Parameters& parameters) {
   for (Schedule schedule(parameters.problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
     const int end_box = tile.end_block * kBlockBoxes;
+    const int release_box = schedule.release_block(tile) * kBlockBoxes;
     griddepcontrol_wait();
-    if (kRelease == 1) griddepcontrol_launch_dependents();
 #pragma unroll 1
     for (int box = tile.first_block * kBlockBoxes; box < end_box; box += kSlotBoxes) {
       const int boxes = kParts == 1 ? kSlotBoxes : min(kSlotBoxes, end_box - box);
@@ -52,10 +52,9 @@ DEVICE void load_activations(const Parameters& parameters) {
           cp_async_bulk_tensor(ring.data() + i * kBoxBytes, parameters.x_map, (box + i) * kBoxK,
                                tile.token, ring.full());
       ring.advance();
-      if (kRelease > 5 && !kPersistent && (end_box - box) * kRelease <= end_box - tile.first_block * kBlockBoxes) griddepcontrol_launch_dependents();
+      if (box >= release_box) griddepcontrol_launch_dependents();
     }
   }
-  griddepcontrol_launch_dependents();
 }
 
 DEVICE void pin(Accumulators& acc) {

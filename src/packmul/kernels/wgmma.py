@@ -17,7 +17,6 @@ _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 class WgmmaKernel(Kernel):
     NAME = "wgmma"
     BULK_ACTIVATIONS = True
-    batch = 4
 
     @property
     def threads(self) -> int:
@@ -35,6 +34,14 @@ class WgmmaKernel(Kernel):
             return super().registers_available
         share = (self._register_pool - _LOADER_REGISTERS) // (self.math_warps // 4)
         return min(232, share // 8 * 8)
+
+    @property
+    def batch_steps(self) -> int:
+        """As many as there are registers for. On an H100, 2 gain 3% over 1, and 4 another 2% at
+        64 tokens, but nothing below that."""
+        spare = self.registers_available - self.registers_needed
+        wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
+        return max(n for n in wanted if self._loop_registers(n) - self._loop_registers() <= spare)
 
     @property
     def _register_pool(self) -> int:
@@ -93,14 +100,9 @@ class WgmmaKernel(Kernel):
         )
 
     def _constants(self) -> dict[str, int | bool]:
-        spare = self.registers_available - self.registers_needed
         return {
             **super()._constants(),
-            "kBatchSteps": max(
-                steps
-                for steps in (1, 2, self.batch)
-                if self._loop_registers(steps) - self._loop_registers() <= spare
-            ),
+            "kBatchSteps": self.batch_steps,
             "kMathRegisters": self.registers_available,
             "kLoaderRegisters": self._register_pool
             - self.math_warps // 4 * self.registers_available,

@@ -6,6 +6,7 @@ from packmul import planner
 from packmul.kernels import Kernel, Types
 from packmul.kernels.kernel import Launch
 from packmul.layouts.records import RecordLayout
+from packmul.ops.scratch import ScratchCall
 from packmul.ops.strides import padded
 from packmul.runtime import Gpu
 
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 Key = tuple[object, ...]
 """Whatever the arguments of `prepare` follow from, in a form that is quick to hash."""
 
-_calls: dict[Key, Call] = {}
+_calls: dict[Key, Call | ScratchCall] = {}
 find = _calls.get
 forget = _calls.clear
 
@@ -35,13 +36,16 @@ def prepare(
     types: Types,
     batch_invariant: bool,
     config: str | None,
-) -> Call:
+) -> Call | ScratchCall:
     """Makes a call, which `find` returns from then on."""
     n, k = layout.n, padded(layout.k)
-    kernel = planner.plan(
-        planner.Request(gpu.hardware, types, m, n, k, batch_invariant), config
-    ).kernel
+    request = planner.Request(gpu.hardware, types, m, n, k, batch_invariant)
+    kernel = planner.plan(request, config).kernel
     if len(_calls) >= _MAX_CALLS:
         forget()
-    call = _calls[key] = Call(kernel, kernel.launcher(gpu, m, n, k), layout.factors_offset, k)
+    call = _calls[key] = (
+        Call(kernel, kernel.launcher(gpu, m, n, k), layout.factors_offset, k)
+        if isinstance(kernel, Kernel)
+        else ScratchCall(kernel, gpu, layout)
+    )
     return call

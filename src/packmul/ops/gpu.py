@@ -59,6 +59,10 @@ def linear(
         types = Types(layout.scheme, x_dtype, bias_dtype, epilogue, layout.wide_scales)
         call = calls.prepare(key, gpu, layout, m, types, batch_invariant, config)
 
+    if not isinstance(call, calls.Call):
+        call(x.as_strided((m, k), (x_stride, 1)), data, bias, y.as_strided((m, n), (y_stride, 1)))
+        return y
+
     _, launch, factors_offset, k = call
     records = data.data_ptr()
     addresses = records, records + factors_offset, x_address, bias_address

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from packmul.kernels import Config, Epilogue, Infeasible, Kernel, describe
+from packmul.kernels import Config, Epilogue, Infeasible, describe
 from packmul.kernels.kernel import require
 from packmul.planner import table
 from packmul.planner.buckets import bucket
-from packmul.planner.candidates import candidates
+from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate
 from packmul.planner.request import Request
 
@@ -20,7 +20,7 @@ _COMPILE_ATTEMPTS = 4
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
+    kernel: Candidate
     basis: Literal["config", "tuning", "estimate"]
 
 
@@ -54,7 +54,7 @@ def plan(request: Request, config: str | None = None) -> Plan:
 
 
 @functools.lru_cache(maxsize=4096)
-def ranking(request: Request) -> tuple[Kernel, ...]:
+def ranking(request: Request) -> tuple[Candidate, ...]:
     """The candidates, from the fastest on."""
     kernels = candidates(request)
     if request.batch_invariant:
@@ -80,13 +80,14 @@ def _best_compromise(request: Request) -> Arithmetic:
         case = request._replace(m=m)
         seconds: dict[Arithmetic, float] = {}
         for kernel in reversed(ranking(case)):
-            seconds[Arithmetic.of(kernel.config)] = estimate(kernel, case)
+            if kernel.config.pipeline != "cublas":  # which chooses its own arithmetic
+                seconds[Arithmetic.of(kernel.config)] = estimate(kernel, case)
         for arithmetic, own in seconds.items():
             losses[arithmetic].append(own / min(seconds.values()))
     return min(losses, key=lambda arithmetic: (-len(losses[arithmetic]), max(losses[arithmetic])))
 
 
-def _checked(config: Config, request: Request) -> Kernel:
+def _checked(config: Config, request: Request) -> Candidate:
     kernel = describe(config, request.types, request.hardware)
     require(
         config.split <= request.k_blocks,

@@ -92,6 +92,11 @@ class CudaGpu(Gpu):
             _check((cu.CUresult(status),))
         return buffer.raw[start : start + _TENSOR_MAP_BYTES]
 
+    def matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        product = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+        with self._setting_up():  # a thread's first product sets cuBLAS up
+            return torch.mm(a, b, out_dtype=torch.float32, out=product)
+
     def fence(self) -> None:
         self._launch_empty(bytes(4))
 

@@ -39,6 +39,10 @@ class Gpu(ABC):
         """
 
     @abstractmethod
+    def matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """The float32 product of two 16-bit matrices, by the vendor's library."""
+
+    @abstractmethod
     def fence(self) -> None:
         """Must follow every write to packed storage.
 

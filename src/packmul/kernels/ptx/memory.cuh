@@ -37,6 +37,9 @@ DEVICE void ldmatrix_x4(u32 (&d)[4], u32 address) {
                : "r"(address));
 }
 
+DEVICE void st_shared_b32(u32 address, u32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value));
+}
 DEVICE void st_shared_f32x2(u32 address, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y));
 }

@@ -1,0 +1,35 @@
+"""A matmul by cuBLAS, on weights that are decoded a tile at a time into scratch memory.
+
+cuBLAS returns float32. With a 16-bit result it would be free to add partial sums in 16 bits, and
+the row factors and the bias would come after a rounding.
+"""
+
+import torch
+from torch import Tensor
+
+from packmul.kernels import UnpackKernel
+from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, RecordLayout
+from packmul.runtime import Gpu
+
+
+class ScratchCall:
+    def __init__(self, kernel: UnpackKernel, gpu: Gpu, layout: RecordLayout) -> None:
+        self._gpu, self._layout, self._unpack = gpu, layout, kernel.launcher(gpu, layout)
+        self._tokens = kernel.config.tokens
+        self._channels = min(kernel.config.channels, layout.strips * STRIP_CHANNELS)
+
+    def __call__(self, x: Tensor, data: Tensor, bias: Tensor | None, y: Tensor) -> None:
+        """x and y are matrices."""
+        layout = self._layout
+        factors = data[layout.factors_offset :].view(torch.float32)
+        dense = x.new_empty(self._channels, layout.blocks * BLOCK_K)
+        for first in range(0, layout.n, self._channels):
+            self._unpack(data.data_ptr(), dense.data_ptr(), first)
+            channels = slice(first, min(first + self._channels, layout.n))
+            weights = dense[: channels.stop - first, : x.shape[1]]
+            for rows, out in zip(x.split(self._tokens), y.split(self._tokens), strict=True):
+                sums = self._gpu.matmul(rows, weights.T)
+                if bias is None:
+                    torch.mul(sums, factors[channels], out=out[:, channels])
+                else:
+                    torch.addcmul(bias[channels], sums, factors[channels], out=out[:, channels])
