@@ -18,6 +18,7 @@ VARIANTS = {
     "int4": {"format": "int4"},
     "int4, zero points": {"format": "int4", "symmetric": False},
     "int8": {"format": "int8"},
+    "int8, one group a row": {"format": "int8", "group_size": None},
 }
 
 
@@ -26,8 +27,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument(
         "--cpu-time", action="store_true", help="for a busy machine: one thread, and its CPU time"
