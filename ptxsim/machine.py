@@ -85,7 +85,7 @@ class Cluster:
         return block
 
 
-class Block:
+class Block(_HasUnits):
     def __init__(self, cluster: Cluster, rank: int) -> None:
         grid = cluster.grid
         self.cluster, self.rank = cluster, rank
@@ -99,7 +99,6 @@ class Block:
         self.shared = SharedMemory(self.name, end, grid.cell_bytes, cluster.agents)
         self.mbarriers: dict[int, MBarrier] = {}
         self.named_barriers: dict[int, NamedBarrier] = {}
-        self.units: dict[object, Any] = {}
         self.exit_clock = Clock()
 
         facts = {

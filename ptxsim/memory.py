@@ -2,8 +2,9 @@
 
 import ctypes
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +13,7 @@ from ptxsim.faults import DependentLaunchViolation, Misaligned, OutOfBounds
 from ptxsim.lanes import Array
 
 _WIDEST_ACCESS = 16
+_Part = TypeVar("_Part")
 
 
 def checked_span(addresses: Array, width: int) -> tuple[int, int]:
@@ -52,6 +54,14 @@ class Region:
         if self.present is not None:
             self._check_present(self.present.reshape(-1, width)[rows])
         return self.data.reshape(-1, width), rows
+
+    def check_permission(self, write: bool, early: bool) -> None:
+        if write and not self.writable:
+            raise OutOfBounds(f"write to {self.name}, which is read-only")
+        if early and (write or not self.constant):
+            raise DependentLaunchViolation(
+                f"{'write to' if write else 'read of'} {self.name} before griddepcontrol.wait"
+            )
 
     def _check_present(self, present: Array) -> None:
         if not present.all():
@@ -98,23 +108,31 @@ class Memory:
             region.present = np.zeros(len(region.data), np.bool_)
             as_strided(region.present[address - region.base :], shape, strides)[...] = True
 
-    def find(self, start: int, end: int, write: bool, early: bool) -> Region:
-        """The region for an access. `early` is true until the kernel before is known to be over."""
+    def view(self, start: int, end: int, write: bool, early: bool) -> Array:
+        """A range of bytes. `early` is true until the kernel before is known to be over."""
+        return self.find(start, end, write, early, lambda region: region.view(start, end))
+
+    def find(
+        self, start: int, end: int, write: bool, early: bool, cut: Callable[[Region], _Part]
+    ) -> _Part:
+        """Cuts an access out of the first region that allows it, and has no gap in its way."""
         refusal: Exception | None = None
         for region in self.regions:
             if region.start <= start and end <= region.end:
-                if write and not region.writable:
-                    refusal = OutOfBounds(f"write to {region.name}, which is read-only")
-                elif early and (write or not region.constant):
-                    refusal = DependentLaunchViolation(
-                        f"{'write to' if write else 'read of'} {region.name} "
-                        "before griddepcontrol.wait"
-                    )
+                try:
+                    part = cut(region)
+                    region.check_permission(write, early)
+                except (OutOfBounds, DependentLaunchViolation) as fault:
+                    refusal = refusal if isinstance(refusal, DependentLaunchViolation) else fault
                 else:
-                    return region
+                    return part
         raise refusal or OutOfBounds(
             f"{'write' if write else 'read'} of {end - start} bytes at {self.describe(start)}"
         )
+
+    def _rows(self, addresses: Array, width: int, write: bool, early: bool) -> tuple[Array, Array]:
+        start, end = checked_span(addresses, width)
+        return self.find(start, end, write, early, lambda region: region.rows(addresses, width))
 
     def describe(self, address: int) -> str:
         if not self.regions:
@@ -125,8 +143,7 @@ class Memory:
     def load(self, addresses: Array, width: int, early: bool) -> Array:
         """Returns `width` bytes for each address."""
         try:
-            region = self.find(*checked_span(addresses, width), False, early)
-            table, rows = region.rows(addresses, width)
+            table, rows = self._rows(addresses, width, False, early)
         except OutOfBounds:
             if len(addresses) == 1:
                 raise
@@ -137,8 +154,7 @@ class Memory:
     def store(self, addresses: Array, data: Array, early: bool) -> None:
         width = data.shape[1]
         try:
-            region = self.find(*checked_span(addresses, width), True, early)
-            table, rows = region.rows(addresses, width)
+            table, rows = self._rows(addresses, width, True, early)
         except OutOfBounds:
             if len(addresses) == 1:
                 raise

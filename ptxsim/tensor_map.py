@@ -102,8 +102,9 @@ class TensorMap:
             start, last = start + low * stride, last + (high - 1) * stride
             sizes.append(high - low)
             part.append(slice(low - at, high - at))
-        region = memory.find(start, last + 1, write, early)
-        return region.strided(start, last + 1, sizes[::-1], self.strides[::-1]), tuple(part[::-1])
+        layout = start, last + 1, sizes[::-1], self.strides[::-1]
+        inside = memory.find(start, last + 1, write, early, lambda region: region.strided(*layout))
+        return inside, tuple(part[::-1])
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,6 @@ points into, and nothing else.
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,10 +28,11 @@ from packmul.weight.tensor import Weight
 _address_of = torch._C.TensorBase.data_ptr
 _parse = functools.lru_cache(maxsize=64)(ptxsim.parse)
 
-# Launches run one at a time, as on one stream. The lock also guards the two tables.
+# Launches run one at a time, as on one stream. The lock also guards what follows.
 _lock = threading.RLock()
-# By id, the latest last. They are weak, so that a pointer to a freed tensor is out of bounds.
-_addressed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_launches = 0
+# Tensor -> the launches before its address was last taken. A freed one is out of bounds.
+_addressed = WeakIdKeyDictionary()
 # Packed buffer -> its version at the last fence. A weight may outlive the GPU that it was made on.
 _packed = WeakIdKeyDictionary()
 
@@ -55,7 +55,9 @@ class SimulatedGpu(Gpu):
         kernel = _parse(binary.ptx, binary.name)
 
         def launch(parameter: bytes) -> None:
+            global _launches
             with _lock:
+                _launches += 1
                 memory, tensors = ptxsim.Memory(), _tensors_in(parameter)
                 for tensor in tensors:
                     _map(memory, tensor)
@@ -143,8 +145,7 @@ def simulating(hardware: Hardware, seed: int = 0) -> Iterator[SimulatedGpu]:
 def _note_address(tensor: Tensor) -> int:
     if _is_real(tensor):
         with _lock:
-            _addressed.pop(id(tensor), None)
-            _addressed[id(tensor)] = tensor
+            _addressed[tensor] = _launches
     return _address_of(tensor)
 
 
@@ -165,13 +166,14 @@ def _span(tensor: Tensor) -> range:
 
 def _tensors_in(parameter: bytes) -> list[Tensor]:
     """The tensors that the words of a parameter point to; a tensor map's address is such a word."""
-    known = [(_span(tensor), tensor) for tensor in reversed(list(_addressed.values()))]
+    known = [(_span(tensor), tensor) for tensor in list(_addressed)]
     found: dict[int, Tensor] = {}
     for word in set(np.frombuffer(parameter, np.uint64, len(parameter) // 8).tolist()):
-        # Several views may fit. The one whose address was taken last is the one that is meant.
+        # Several views may fit. Those whose addresses were taken for the latest call are meant.
         starting = [tensor for span, tensor in known if word == span.start]
-        for tensor in (starting or [tensor for span, tensor in known if word in span])[:1]:
-            found[id(tensor)] = tensor
+        fitting = starting or [tensor for span, tensor in known if word in span]
+        latest = max((_addressed[tensor] for tensor in fitting), default=None)
+        found |= {id(tensor): tensor for tensor in fitting if _addressed[tensor] == latest}
     return list(found.values())
 
 

@@ -11,6 +11,7 @@ from ptxsim.instructions import (
     load_store,
     mbarrier,
     mma,
+    register_pool,
     synchronize,
     wgmma,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "load_store",
     "mbarrier",
     "mma",
+    "register_pool",
     "synchronize",
     "wgmma",
 ]

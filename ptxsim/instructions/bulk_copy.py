@@ -47,8 +47,7 @@ def _global_bytes(warp: Warp, start: int, nbytes: int, write: bool) -> Array:
     _check_multiple("the size", nbytes, _CHUNK)
     if not nbytes:
         raise IllegalOperation("a bulk copy of no bytes")
-    end = start + nbytes
-    return warp.grid.memory.find(start, end, write, warp.early).view(start, end)
+    return warp.grid.memory.view(start, start + nbytes, write, warp.early)
 
 
 @lru_cache(maxsize=256)

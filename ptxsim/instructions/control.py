@@ -58,16 +58,6 @@ def nanosleep(i: Instruction) -> Effect:
     return no_effect
 
 
-@effect("setmaxnreg")
-def set_register_limit(i: Instruction) -> Effect:
-    for choices in (("inc", "dec"), ("sync",), ("aligned",), ("u32",)):
-        i.need(*choices)
-    if (count := i.constant()) not in range(24, 257, 8):
-        raise Unsupported(f"a limit of {count} registers")
-    i.aligned()
-    return no_effect
-
-
 @effect("griddepcontrol.launch_dependents")
 def launch_dependents(i: Instruction) -> Effect:
     i.need_architecture(90)

@@ -98,7 +98,7 @@ def _read(warp: Warp, addresses: Array, sizes: Array, width: int) -> Array:
         for row in np.flatnonzero(sizes % width):
             start, _ = checked_span(addresses[row : row + 1], width)
             end = start + sizes.item(row)
-            data[row, : end - start] = memory.find(start, end, False, warp.early).view(start, end)
+            data[row, : end - start] = memory.view(start, end, False, warp.early)
     return data
 
 

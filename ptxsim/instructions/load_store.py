@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxsim import global_order, spaces
 from ptxsim.decoding import BITS, INTEGERS, Effect, Instruction, Pure, apply, effect, pure
-from ptxsim.faults import Unsupported
+from ptxsim.faults import DependentLaunchViolation, Unsupported
 from ptxsim.instructions.integer import Function, dtype_of
 from ptxsim.lanes import (
     ALL_LANES,
@@ -76,7 +76,7 @@ def _take_access_modifiers(i: Instruction) -> tuple[str | None, _Order]:
 @effect("ld", "ldu")
 def load(i: Instruction) -> Effect:
     space, order = _take_access_modifiers(i)
-    i.take("nc")
+    is_read_only = i.take("nc")
     count, name = take_vector(i)
     slots = i.destinations(BITS[name], count, or_wider=True)
     is_fixed = space == "param" and i.operands[0].strip("[]").split("+")[0] in i.symbols.addresses
@@ -90,6 +90,8 @@ def load(i: Instruction) -> Effect:
         data = spaces.load(warp, space, addresses, lanes, width, plain=not order.is_flag)
         if order.is_flag:
             global_order.read_flags(warp, addresses, order.acquires)
+        if is_read_only and warp.grid.dependent:
+            _check_may_be_hoisted(warp, addresses, width)
         return list(spread(data, lanes).view(dtype).T.astype(stored, order="C"))
 
     def run(warp: Warp, lanes: int) -> None:
@@ -102,6 +104,13 @@ def load(i: Instruction) -> Effect:
             warp.registers[slot] = value
 
     return run
+
+
+def _check_may_be_hoisted(warp: Warp, addresses: Array, width: int) -> None:
+    try:
+        warp.grid.memory.load(addresses, width, early=True)
+    except DependentLaunchViolation as fault:
+        raise DependentLaunchViolation(f"ptxas may move an ld.global.nc up to a {fault}") from None
 
 
 @effect("st")
@@ -175,7 +184,7 @@ def _atomic_target(warp: Warp, space: str | None, address: Array, width: int) ->
         target: Array = block.shared.rows(width)[footprint.rows.item()]
         return target
     start, end = checked_span(address, width)
-    return warp.grid.memory.find(start, end, True, warp.early).view(start, end)
+    return warp.grid.memory.view(start, end, True, warp.early)
 
 
 @effect("prefetch.global")

@@ -22,7 +22,7 @@ from ptxsim.instructions.fragments import (
     values_of,
 )
 from ptxsim.lanes import Array
-from ptxsim.machine import Warp
+from ptxsim.machine import Block, Warp
 from ptxsim.tensor_map import swizzled
 
 _WARPS = 4
@@ -33,23 +33,25 @@ class _Warpgroup(Barrier):
     """The agent of its MMAs, with an epoch for each commit group. As a barrier, it completes a
     phase when its last warp commits a group."""
 
-    def __init__(self, warp: Warp) -> None:
-        name = f"warpgroup {warp.index // _WARPS} of {warp.block.name}"
+    def __init__(self, block: Block, index: int) -> None:
+        name = f"warpgroup {index} of {block.name}"
         super().__init__(f"the other warps of {name} to commit")
-        self.agent = warp.cluster.agents.add(f"a wgmma of {name}")
+        self.agent = block.cluster.agents.add(f"a wgmma of {name}")
         self.committed = [0] * _WARPS
         self.issued: list[tuple[int, ...]] = []  # the step and descriptors of each MMA
 
 
+def _warpgroups(block: Block) -> list[_Warpgroup]:
+    return [_Warpgroup(block, index) for index in range(len(block.warps) // _WARPS)]
+
+
 class _Member:
     def __init__(self, warp: Warp) -> None:
-        key, units = (_Warpgroup, warp.index // _WARPS), warp.block.units
-        if warp.index | _WARPS - 1 >= len(warp.block.warps):
+        groups = warp.block.unit(_warpgroups)
+        index, self.rank = divmod(warp.index, _WARPS)
+        if index >= len(groups):
             raise IllegalOperation("the warp is not part of a whole warpgroup")
-        if key not in units:
-            units[key] = _Warpgroup(warp)
-        self.group: _Warpgroup = units[key]
-        self.rank = warp.index % _WARPS
+        self.group = groups[index]
         self.issued = 0
         self.has_fenced = False
 

@@ -10,6 +10,8 @@ from tests.ptxsim.running import from_cuda, run, run_body
 pytestmark = pytest.mark.sim
 
 BULK_STORE = "cp.async.bulk.global.shared::cta.bulk_group"
+TENSOR_STORE = "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group"
+TENSOR_PREFETCH = "cp.async.bulk.prefetch.tensor.2d.L2.global"
 WAIT = "griddepcontrol.wait;"
 
 
@@ -26,6 +28,8 @@ WAIT = "griddepcontrol.wait;"
         ("cp.async.cg.shared.global [%tile], [%in+1024], 16;", "offset 1024 of argument 0"),
         (f"{BULK_STORE} [%out+1008], [%tile], 32;", "write of 32 bytes at offset 1008"),
         ("mapa.shared::cluster.u32 %r0, %tile, 1; ld.shared::cluster.b32 %r0, [%r0];", "rank 1"),
+        ("prefetch.global.L2 [%in+1024];", "offset 1024 of argument 0"),
+        ("cp.async.bulk.prefetch.L2.global [%in], 1040;", "read of 1040 bytes"),
         ("ld.param.b32 %r0, [map+128];", "of param memory"),
     ],
 )
@@ -91,6 +95,40 @@ def test_a_misused_barrier(body, report):
         run_body(body)
 
 
+@pytest.mark.parametrize(
+    ("copy", "fault", "report"),
+    [
+        (f"{TENSOR_STORE} [%map, {{-4}}], [%tile];", ptxsim.IllegalOperation, "negative"),
+        (f"{TENSOR_STORE} [%map, {{2}}], [%tile];", ptxsim.Misaligned, "8 bytes into a row"),
+        (f"{TENSOR_STORE} [%map, {{0}}], [%tile+64];", ptxsim.Misaligned, "multiple of 128"),
+        (f"{TENSOR_STORE} [%map, {{24}}], [%tile];", ptxsim.OutOfBounds, "32 bytes at offset 96"),
+        (f"{TENSOR_PREFETCH} [%map, {{0, 0}}];", ptxsim.IllegalOperation, "2 coordinates for 1"),
+    ],
+)
+def test_a_bad_tensor_copy(copy, fault, report):
+    words = np.zeros(30, np.int32)  # they end in the middle of 16 bytes
+    tensor_map = ptxsim.encode_tensor_map(
+        address=words.ctypes.data, element_bytes=4, shape=[30], strides=[], box=[16]
+    )
+    with pytest.raises(fault, match=report):
+        run(ptxsim.parse(kernel_around(copy)), bytes(8), words, tensor_map, block=1)
+
+
+def test_registers_that_nobody_gives_up():
+    def run_with(count):
+        body = f"""setp.lt.u32 %p0, %t, 256;
+            @%p0 setmaxnreg.inc.sync.aligned.u32 {count};
+            @!%p0 setmaxnreg.dec.sync.aligned.u32 40;"""
+        ptx = kernel_around(body).replace("map[128])", "map[128]) .maxntid 384, 1, 1")
+        run(ptxsim.parse(ptx), bytes(8), bytes(8), bytes(128), block=384)
+
+    run_with(232)  # 384 threads start with 168 each, and 2 * 232 + 40 = 3 * 168
+    with pytest.raises(ptxsim.Deadlock, match="waits for the spare registers of block 0"):
+        run_with(240)
+    with pytest.raises(ptxsim.IllegalOperation, match="holds 168 registers"):
+        run_with(160)
+
+
 def test_an_endless_loop():
     with pytest.raises(ptxsim.Deadlock, match="still running after 100 steps"):
         run_body("again: bra again;", max_steps=100)
@@ -104,6 +142,7 @@ def test_an_endless_loop():
         (f"red.global.add.u32 [%out], 1; {WAIT}", "write to argument 1 before"),
         (f"cp.async.cg.shared.global [%tile], [%out], 16; {WAIT}", "read of argument 1 before"),
         (f"@%first {BULK_STORE} [%out], [%tile], 16; {WAIT}", "write to argument 1 before"),
+        (f"{WAIT} ld.global.nc.b32 %r0, [%out];", "ld.global.nc up to a read of argument 1"),
         (f"@%p6 {WAIT} ld.global.b32 %r0, [%out];", "in warp 1 of block 0"),
         ("ld.global.b32 %r0, [%in];", "never executes griddepcontrol.wait"),
     ],

@@ -68,6 +68,22 @@ def test_the_last_block_may_not_read_what_was_not(before, arrive, sim_seed):
         last_arriver(before, arrive, sim_seed)
 
 
+def test_a_release_passes_on_what_was_acquired():
+    """Each block reads the first one's value, though it hears only from the block before it."""
+    kernel = from_cuda("""
+    extern "C" __global__ void kernel(int* tickets, volatile int* flags, int* values) {
+      const int turn = atomicAdd(tickets, 1);
+      while (turn > 0 && !flags[turn - 1]) {}
+      asm volatile("membar.gl;" ::: "memory");
+      values[turn] = values[0] + 1;
+      __threadfence();
+      flags[turn] = 1;
+    }""")
+    tickets, flags, values = np.zeros((3, 4), np.int32)
+    run(kernel, tickets, flags, values, grid=4, block=1)
+    assert values.tolist() == [1, 2, 2, 2]
+
+
 @pytest.mark.parametrize("shape", [{"warps": 2}, {"grid": 2}], ids=str)
 def test_two_writers_must_agree_or_keep_apart(shape):
     who = "mov.u32 %r0, %ctaid.x; selp.b32 %r1, 1, 0, %p7; add.u32 %r0, %r0, %r1;"

@@ -53,6 +53,14 @@ CASES = {
         "has not been released",
         warps=2,
     ),
+    "wait by token": Case(
+        f"""@%first mbarrier.init.shared.b64 [%barrier], 64; bar.sync 0; @%p6 {WRITE}
+        mbarrier.arrive.shared.b64 %d0, [%barrier];
+        «again: mbarrier.try_wait.shared.b64 %p0, [%barrier], %d0, 100; @!%p0 bra again;»
+        @%p7 {READ}""",
+        "shared byte 0",
+        warps=2,
+    ),
     "cp.async": Case(f"{CP_ASYNC} «cp.async.wait_group 0;» {READ}", "in use by a cp.async"),
     "cp.async's latest group": Case(
         f"{CP_ASYNC} «cp.async.commit_group;» cp.async.wait_group 1; {READ}", "in use by a cp.async"
@@ -121,6 +129,19 @@ CASES = {
         f"{TILE} {FENCE} {WGMMA} «{RETIRE}» bar.sync 0; @%first {WRITE} {RETIRE}",
         "being read by a wgmma of warpgroup 0",
         warps=4,
+    ),
+    "wgmma's descriptor": Case(
+        f"{TILE} @%p7 add.u64 %d0, %d0, 1; «@%p7 sub.u64 %d0, %d0, 1;» {FENCE} {WGMMA} {RETIRE}",
+        "the warps of a warpgroup differ",
+        ptxsim.IllegalOperation,
+        warps=4,
+    ),
+    "a barrier for each lane": Case(
+        """mad.lo.u32 %r0, %t, 8, %tile; mbarrier.init.shared.b64 [%r0], 1;
+        @!%first mbarrier.arrive.shared.b64 _, [%r0]; «@%first mbarrier.arrive.shared.b64 _, [%r0];»
+        again: mbarrier.test_wait.parity.shared.b64 %p0, [%r0], 0; @!%p0 bra again;""",
+        "waits for the mbarrier at shared byte 0 ",
+        ptxsim.Deadlock,
     ),
     "mbarrier's arrival": Case(
         f"{OPEN} «{ARRIVE}» {WAIT}",

@@ -10,7 +10,7 @@ import torch
 import packmul as pm
 import ptxsim
 from packmul.kernels.kernel import Kernel
-from packmul.runtime import Program, build
+from packmul.runtime import build
 from tests.simulated import card, simulating
 
 pytestmark = pytest.mark.sim
@@ -92,7 +92,7 @@ PLANTS = {
         WGMMA,
         r"&& channel < problem\.n",
         "&& channel <= problem.n",
-        ptxsim.OutOfBounds,
+        (ptxsim.OutOfBounds, ptxsim.Race),  # all but the last token stray into the next one
         "the float16 tensor",
     ),
 }
@@ -102,9 +102,7 @@ def plant(monkeypatch, pattern, replacement):
     def binary(kernel: Kernel):
         sound = kernel.program()
         headers = tuple((name, re.sub(pattern, replacement, text)) for name, text in sound.headers)
-        faulty: Program = replace(
-            sound, source=re.sub(pattern, replacement, sound.source), headers=headers
-        )
+        faulty = replace(sound, source=re.sub(pattern, replacement, sound.source), headers=headers)
         assert faulty != sound, f"the kernel has changed, and no longer holds {pattern}"
         return build(faulty, kernel.hardware.capability)
 
