@@ -11,7 +11,7 @@ import dis
 import enum
 import functools
 import numbers
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class _Read(NamedTuple):
     attributes: "attrgetter[Any] | None"
 
 
-def fingerprint(value: Any, depth: int = 0) -> Hashable:
+def fingerprint(value: Any, depth: int = 0) -> object:
     kind = type(value)
     if depth > _MAX_DEPTH:
         raise Opaque("a value that refers to itself")
@@ -64,7 +64,7 @@ def fingerprint(value: Any, depth: int = 0) -> Hashable:
     return kind, _parts(value, depth + 1)
 
 
-def _parts(value: Any, depth: int) -> Hashable:
+def _parts(value: Any, depth: int) -> object:
     kind = type(value)
     if kind in (list, set, frozenset, tuple, torch.Size):
         return tuple([fingerprint(item, depth) for item in value])
@@ -86,9 +86,9 @@ def _parts(value: Any, depth: int) -> Hashable:
     raise Opaque(f"a {kind.__name__}")
 
 
-def _function(function: FunctionType, owner: object, depth: int) -> Hashable:
+def _function(function: FunctionType, owner: object, depth: int) -> object:
     code = function.__code__
-    key: list[Hashable] = [code]
+    key: list[object] = [code]
     if function.__defaults__ or function.__kwdefaults__:
         key.append(fingerprint((function.__defaults__, function.__kwdefaults__), depth))
     cells: Any = function.__closure__

@@ -110,7 +110,7 @@ class _Lowering:
 
         shape = _shape(result) if isinstance(result, Tensor) else ()
         if (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
-            number = self._read(args[-1]) if _FILLS[fill] is None else _FILLS[fill]
+            number: Any = self._read(args[-1]) if _FILLS[fill] is None else _FILLS[fill]
             return self._rounded(self._value(number), result, shape)
         if name in _REDUCTIONS or (name in ("max", "min") and len(args) == 1):
             return self._rounded(self._reduce(node, name, shape), result, shape)
@@ -164,7 +164,8 @@ class _Lowering:
             dim, index = args[1], _hint(args[2])
             return self._slice(args[0], dim, index, 1, 1, shape)
         if name == "slice":
-            dim, start, _, step = (*args[1:], *(0, 0, None, 1)[len(args) - 1 :])
+            defaults: Any = (0, 0, None, 1)
+            dim, start, _, step = args[1:] + defaults[len(args) - 1 :]
             return self._slice(args[0], dim, _hint(start or 0), shape[dim], _hint(step), shape)
         raise _unknown(node)
 

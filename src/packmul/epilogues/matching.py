@@ -136,7 +136,7 @@ def _readings(shape: Sequence[int], lead: Sequence[int], n: int) -> list[Reading
         for count in (len(shape) - 1, len(lead)):
             if 0 < count <= min(len(shape), len(lead)) and (count > 1 or shape[0] != 1):
                 pairs = zip(shape[:count], lead[len(lead) - count :], strict=True)
-                if all([size == full or size == 1 for size, full in pairs]):
+                if all(size == full or size == 1 for size, full in pairs):
                     folded.append(Reading(0, count, folds=True))
     single = [Reading(i, i + 1) for i, size in enumerate(shape) if size == m]
     if len(shape) != 1:

@@ -17,26 +17,20 @@ struct Formula {{
   static constexpr int kTileRegisters = {tile_registers}, kRunRegisters = {run_registers};
   static constexpr bool kPrefetches = {prefetches};
 
-  struct TileLoads {{  // the same for every token
-{tile_loads}
-  }};
+  struct Loads {{{loads}}};
+{members}
+  static DEVICE void prefetch(const Arguments& a, const Place& place) {{{prefetch}}}
 
-  struct RunLoads {{
-{run_loads}
-  }};
-{reductions}
-  static DEVICE void prefetch(const Arguments& a, const Place& place) {{
-{prefetch}
-  }}
+  DEVICE void open_loads(const Arguments& a, const Place& place) {{{open_loads}}}
+
+  DEVICE void load(const Arguments& a, const Place& place, Loads& loads) {{{load}}}
+
+  DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
   DEVICE void apply(const Arguments& a, int m, const Place& place, const Run<kRunChannels>& acc,
-                    const TileLoads& tile, const RunLoads& run) {{
-{apply}
-  }}
+                    const Loads& loads) {{{apply}}}
 
-  DEVICE void close(const Arguments& a, const Place& place, int slot) {{
-{close}
-  }}
+  DEVICE void close(const Arguments& a, const Place& place) {{{close}}}
 }};
 """
 
@@ -66,61 +60,54 @@ class Formula:
         return registers
 
     def arguments(self) -> str:
-        """The struct of run-time values: eight bytes each, and those that change by call first."""
-        graph = self.graph
+        """The struct of run-time values. Each field opens with an address or a number."""
         fields = [
-            f"const {TYPES[storage.dtype]}::Bits* v{i};" if storage.dtype else f"double v{i};"
+            f"{_matrix(storage, self.graph.loads[i]) if storage.dtype else 'double'} v{i};"
             for i, storage in self._storage.items()
         ]
-        fields += [f"{_type(storage)}::Bits* y{i};" for i, storage in enumerate(self.outputs)]
-        fields += [f"float* v{i};" for i in graph.reductions]
-        accesses = {f"v{i}": access for i, access in graph.loads.items()}
-        accesses |= {f"y{i}": output.access for i, output in enumerate(graph.outputs)}
-        fields += [
-            f"i64 {name}_steps[{len(at.terms)}];" for name, at in accesses.items() if at.terms
-        ]
-        lines = [
-            "struct Grid {  // of the partials",
-            "  i64 segments, slots, unit;",
-            "};",
-            "struct Arguments {",
-            _indent([*fields, "Grid grid;"], 2),
-            "};\n",
-        ]
-        return "\n".join(lines)
+        outputs = enumerate(zip(self.outputs, self.graph.outputs, strict=True))
+        fields += [f"{_matrix(storage, output.access)} y{i};" for i, (storage, output) in outputs]
+        fields += [f"Partials v{i};" for i in self.graph.reductions]
+        return f"struct Arguments {{{_block(fields, depth=0)}}};\n"
 
     def tile_source(self) -> str:
         """What fused.cuh runs in the matmul's kernel."""
         graph = self.graph
+        fixed, moving = self._tile_loads(by_token=False), self._tile_loads(by_token=True)
+        stores = [i for i, output in enumerate(graph.outputs) if not graph.is_total(output)]
+        wide = [i for i in moving if graph.loads[i].channel_terms]
+
+        members = [f"decltype(Arguments::v{i})::Raw raw{i};" for i in fixed]
+        members += [f"Cursor v{i}_at;" for i in moving] + [f"Cursor y{i}_at;" for i in stores]
+        members += [f"{self._reducer(i)} v{i};" for i in graph.reductions]
+        open_loads = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
+        open_loads += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
+        open_rest = [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
+        open_rest += [f"v{i}.open(a.v{i}, place);" for i in graph.reductions]
         apply = [self._tile_statement(i) for i in graph.tile_nodes]
-        apply += [self._store(i) for i, y in enumerate(graph.outputs) if not graph.is_total(y)]
-        prefetch = [
-            f"prefetch_global_l2({self._address(f'v{i}', graph.loads[i], 'place.channel')});"
-            for i in self._tile_loads(by_token=True)
-            if graph.loads[i].channel_terms
-        ]
-        members = [f"{self._reducer(i)} v{i};" for i in graph.reductions]
+        apply += [self._store(i, f"a.y{i}.next(y{i}_at, place)") for i in stores]
         return _FORMULA.format(
             tile_registers=self.load_registers(by_token=False),
             run_registers=self.load_registers(by_token=True),
-            prefetches=str(bool(prefetch)).lower(),
-            tile_loads=_indent(self._loader(by_token=False)),
-            run_loads=_indent(self._loader(by_token=True)),
-            reductions=f"\n{_indent(members, 2)}\n" if members else "",
-            prefetch=_indent(prefetch),
-            apply=_indent(apply),
-            close=_indent(f"v{i}.close(place, slot, a.v{i}, a.grid);" for i in graph.reductions),
-        ).replace("{\n\n  }", "{}")
+            prefetches=str(bool(wide)).lower(),
+            loads=_block(f"decltype(Arguments::v{i})::Raw raw{i};" for i in moving),
+            members="".join(f"  {member}\n" for member in members),
+            prefetch=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in wide),
+            open_loads=_block(open_loads),
+            load=_block(
+                f"loads.raw{i} = a.v{i}.load(place, a.v{i}.next(v{i}_at, place));" for i in moving
+            ),
+            open=_block(open_rest),
+            apply=_block(apply),
+            close=_block(f"v{i}.close(a.v{i}, place);" for i in graph.reductions),
+        )
 
     def totals_source(self) -> str:
         """What totals.cuh runs once the reductions' partials are in."""
-        lines = [
-            "DEVICE void store_totals(const Arguments& a, int m, u32 n, u32 index, bool wanted) {"
-        ]
-        for i, output in enumerate(self.graph.outputs):
-            if self.graph.is_total(output):
-                lines += ["  " + line for line in self._total(i, output)]
-        return "\n".join([*lines, "}\n"])
+        outputs = enumerate(self.graph.outputs)
+        lines = [line for i, y in outputs if self.graph.is_total(y) for line in self._total(i, y)]
+        parameters = "const Arguments& a, int m, u32 n, u32 index, bool wanted"
+        return f"DEVICE void store_totals({parameters}) {{{_block(lines, depth=0)}}}\n"
 
     @cached_property
     def _storage(self) -> dict[int, Storage]:
@@ -133,18 +120,12 @@ class Formula:
             if i in self.graph.tile_nodes and self._storage[i].dtype and access.by_token == by_token
         ]
 
-    def _loader(self, by_token: bool) -> list[str]:
-        loads = self._tile_loads(by_token)
-        members = [f"{_stored(self._storage[i], self.graph.loads[i])} v{i};" for i in loads]
-        body = [f"  {self._load(f'v{i}', i)}" for i in loads]
-        return [*members, "DEVICE void load(const Arguments& a, const Place& place) {", *body, "}"]
-
     def _tile_statement(self, i: int) -> str:
         node = self.graph.nodes[i]
         if node.op in REDUCTIONS:
-            return f"v{i}.add(place, v{node.inputs[0]}, a.v{i}, a.grid);"
+            return f"v{i}.add(a.v{i}, place, v{node.inputs[0]});"
         if node.access and self._storage[i].dtype:
-            return f"const auto v{i} = {'run' if node.access.by_token else 'tile'}.v{i}.values();"
+            return f"const auto v{i} = {'loads.' if node.access.by_token else ''}raw{i}.values();"
         return f"const auto v{i} = {self._expression(i)};"
 
     def _total(self, index: int, output: Output) -> Iterator[str]:
@@ -156,14 +137,8 @@ class Formula:
             yield f"if (index < {f'n / {span}' if span else 1}) {{"
             yield f"  const Place place = {{0, index * {span}, n, wanted}};"
         for i in self.graph.total_nodes(output):
-            node = self.graph.nodes[i]
-            if node.access and self._storage[i].dtype:
-                yield f"  {_stored(self._storage[i], node.access)} bits{i};"
-                yield f"  {self._load(f'bits{i}', i)}"
-                yield f"  const auto v{i} = bits{i}.values();"
-            else:
-                yield f"  const auto v{i} = {self._expression(i)};"
-        yield f"  {self._store(index)}"
+            yield f"  const auto v{i} = {self._expression(i)};"
+        yield f"  {self._store(index, f'a.y{index}.seek(place)')}"
         yield "}"
 
     def _expression(self, i: int) -> str:
@@ -174,6 +149,8 @@ class Formula:
                 return "acc"
             case "tokens":
                 return "Run<1>{float(m)}"
+            case "load" if self._storage[i].dtype:
+                return f"a.v{i}.load(place, a.v{i}.seek(place)).values()"
             case "load":
                 return f"Run<1>{{float(a.v{i})}}"
             case "constant" if math.isfinite(value := constant_value(node)):
@@ -183,7 +160,7 @@ class Formula:
             case "pick" | "group_amax":
                 return f"{node.op}<{', '.join(map(str, node.numbers))}>({inputs})"
             case op if op in REDUCTIONS:
-                return f"total<{op.title()}>({_row(f'a.v{i}', Extent(*node.numbers))})"
+                return f"total<{op.title()}>(a.v{i}, {_row(Extent(*node.numbers))})"
             case op if op.startswith("to_"):
                 return f"each<op::to<{TYPES[op.removeprefix('to_')]}>>({inputs})"
         return f"each<op::{node.op}>({inputs})"
@@ -195,47 +172,29 @@ class Formula:
             return f"OverTokens<{node.op.title()}, {span}, {str(bool(over_channels)).lower()}>"
         return f"OverChannels<{node.op.title()}, {span}>"
 
-    def _load(self, name: str, i: int) -> str:
-        return f"{name}.load(place, {self._locator(f'v{i}', self.graph.loads[i])});"
-
-    def _store(self, index: int) -> str:
-        output, storage = self.graph.outputs[index], self.outputs[index]
-        node = self.graph.nodes[output.node]
+    def _store(self, index: int, cursor: str) -> str:
+        value = self.graph.outputs[index].node
         # The store rounds, so it can take the place of a cast to its own type.
-        is_cast = node.op == f"to_{storage.dtype}"
-        value = f"v{node.inputs[0] if is_cast else output.node}"
-        address = self._locator(f"y{index}", output.access)
-        return f"{_stored(storage, output.access)}::store(place, {value}, {address});"
-
-    def _locator(self, name: str, access: Access) -> str:
-        return f"[&](u32 channel) {{ return {self._address(name, access, 'channel')}; }}"
-
-    def _address(self, name: str, access: Access, channel: str) -> str:
-        parts = [f"a.{name}"]
-        for i, (span, size, _, _) in enumerate(access.terms):
-            index = channel if span else "place.token"
-            index += (f" / {span}" if span > 1 else "") + (f" % {size}" if size else "")
-            parts.append(f"{index} * a.{name}_steps[{i}]")
-        return " + ".join(parts)
+        if self.graph.nodes[value].op == f"to_{self.outputs[index].dtype}":
+            (value,) = self.graph.nodes[value].inputs
+        return f"a.y{index}.store(place, {cursor}, v{value});"
 
 
-def _row(cells: str, extent: Extent) -> str:
-    """The arguments of `total`. partials.cuh has the three arrangements."""
+def _row(extent: Extent) -> str:
+    """Of the matrix of partials, for the element at `place`."""
     if not extent.over_tokens:
-        return f"{cells} + place.token * a.grid.segments, a.grid.segments, a.grid.unit"
-    if extent.over_channels:
-        return f"{cells}, a.grid.segments * a.grid.slots"
-    return f"{cells} + place.channel / {extent.span} * a.grid.slots, a.grid.slots"
+        return "place.token"
+    return "0" if extent.over_channels else f"place.channel / {extent.span}"
 
 
-def _type(storage: Storage) -> str:
+def _matrix(storage: Storage, access: Access) -> str:
     assert storage.dtype is not None
-    return TYPES[storage.dtype]
+    terms = (f"Term<{s}, {size}>" if size else f"Term<{s}>" for s, size, *_ in access.channel_terms)
+    return f"Matrix<{', '.join([TYPES[storage.dtype], str(storage.packed).lower(), *terms])}>"
 
 
-def _stored(storage: Storage, access: Access) -> str:
-    return f"Stored<{_type(storage)}, {access.span}, {str(storage.packed).lower()}>"
-
-
-def _indent(lines: Iterable[str], spaces: int = 4) -> str:
-    return "\n".join(" " * spaces + line for line in lines)
+def _block(lines: Iterable[str], depth: int = 1) -> str:
+    """What goes between a pair of braces."""
+    margin = "  " * depth
+    body = "".join(f"\n{margin}  {line}" for line in lines)
+    return body and f"{body}\n{margin}"

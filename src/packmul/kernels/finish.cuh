@@ -87,10 +87,9 @@ class Finisher {
     for (int s = 0; s < kWarpStrips; ++s) {
       const float bias[2] = {Bias::widen(biases[s][0]), Bias::widen(biases[s][1])};
 #pragma unroll
-      for (int octet = 0; octet < ceil_div(kChunkTokens, 8); ++octet)
+      for (int octet = 0; octet < kChunkTokens / 8; ++octet)
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          if (kChunkTokens < 8 && token + i >= kChunkTokens) continue;
           const float* sums = acc[s] + 4 * (first_token / 8 + octet) + i;
           st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
                           fmaf(sums[0] * kLift, factors[s].x, bias[0]),

@@ -26,12 +26,14 @@ _TOTALS_WARPS = 8
 _MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
 
 
-class Grid(NamedTuple):
-    """How a configuration cuts the result into partials. See partials.cuh."""
+class Partials(NamedTuple):
+    """One reduction's part of the workspace. All but `rows` is `Partials` in matrix.cuh."""
 
-    segments: int
-    slots: int
-    unit: int  # the segments that one whole warp would cover
+    rows: int
+    token_step: int
+    channel_step: int
+    row_cells: int
+    unit: int = _MAX_UNIT
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class FusedEpilogue(Epilogue):
         early = tile + run * math.ceil(config.tokens / (self._rows(config) * config.split))
         if early <= _EARLY_REGISTERS and not config.persistent:
             return early
-        return max(0, tile + run - _AHEAD_REGISTERS)
+        return max(0, tile + run - _AHEAD_REGISTERS // 2)
 
     def shared_bytes(self, config: Config) -> int:
         """Reductions over tokens pass one run of each thread through shared memory."""
@@ -67,7 +69,7 @@ class FusedEpilogue(Epilogue):
             f"constexpr int kRunChannels = {formula.graph.run_channels};",
             f"constexpr int kEarlyRegisters = {_EARLY_REGISTERS}, "
             f"kAheadRegisters = {_AHEAD_REGISTERS};",
-            '#include "bytes.cuh"',
+            '#include "matrix.cuh"',
             formula.arguments(),
             '#include "partials.cuh"',
             formula.tile_source(),
@@ -85,24 +87,27 @@ class FusedEpilogue(Epilogue):
             return ()
         lines = [
             f"constexpr int kRunChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
-            '#include "bytes.cuh"',
+            '#include "matrix.cuh"',
             self.formula.arguments(),
             '#include "totals.cuh"',
             self.formula.totals_source(),
         ]
         return (Program("packmul_totals", "\n".join(lines), headers()),)
 
-    def grid(self, config: Config, m: int, n: int) -> Grid:
+    def partials(self, config: Config, m: int, n: int) -> list[Partials]:
+        """As the table in partials.cuh has them."""
         run = self.formula.graph.run_channels
         lanes = math.gcd(config.channels // run, 32)
-        return Grid(-(-n // (lanes * run)), -(-m // config.tokens) * config.split, 32 // lanes)
-
-    def partials(self, grid: Grid, m: int, n: int) -> list[int]:
-        """How many cells of the workspace each reduction takes."""
-        return [
-            (grid.slots if over_tokens else m) * (grid.segments if over_channels else n // span)
-            for over_tokens, over_channels, span in self._extents
-        ]
+        segments, slots = -(-n // (lanes * run)), -(-m // config.tokens) * config.split
+        matrices = []
+        for over_tokens, over_channels, span in self._extents:
+            if not over_tokens:
+                matrices.append(Partials(m, segments, 1, segments, unit=32 // lanes))
+            elif over_channels:
+                matrices.append(Partials(1, segments, 1, slots * segments))
+            else:
+                matrices.append(Partials(n // span, 1, slots, slots))
+        return matrices
 
     @staticmethod
     def totals_shape(hardware: Hardware, elements: int) -> LaunchShape:

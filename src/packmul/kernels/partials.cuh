@@ -9,6 +9,7 @@
 //
 // Every cell is written exactly once, so the workspace needs no clearing and no atomics.
 #pragma once
+#include "matrix.cuh"
 #include "ring.cuh"
 #include "schedule.cuh"
 #include "trees.cuh"
@@ -17,35 +18,46 @@
 constexpr int kRowRuns = kTileChannels / kRunChannels, kRows = kMathThreads / kRowRuns;
 static_assert(kRows * kRowRuns == kMathThreads);
 
-constexpr int kSegmentLanes = (kRowRuns | 32) & -(kRowRuns | 32);  // their greatest common divisor
-constexpr int kSegmentChannels = kSegmentLanes * kRunChannels;
+constexpr int kSegmentLanes = gcd(kRowRuns, 32);
+
+template <int kSpan>
+DEVICE Matrix<F32, false, Term<kSpan>> as_matrix(const Partials& partials) {
+  return {partials.data, {partials.steps[0], partials.steps[1]}};
+}
+DEVICE auto as_segments(const Partials& partials) {
+  return as_matrix<kSegmentLanes * kRunChannels>(partials);
+}
 
 // Drops what lies outside the result, and the copies of an element that spans several runs.
 template <class Op, int kSpan, int kCount>
 DEVICE Run<kCount> masked(const Place& place, Run<kCount> run) {
-  const bool first = kSpan <= kRunChannels || place.channel % kSpan == 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    if (!first || !place.inside(i, kCount)) run.values[i] = Op::identity();
+    if (!place.inside(i, kCount) || !place.begins<kSpan>()) run.values[i] = Op::identity();
   return run;
 }
 
-// Reduces a masked run with the rest of its segment.
 template <class Op, int kCount>
-DEVICE void store_segment(const Place& place, const Run<kCount>& run, float* row) {
-  const Run<1> segment = {across_lanes<Op, kSegmentLanes>(fold<Op>(run).values[0])};
-  Stored<F32, kSegmentChannels, true>::store(
-      place, segment, [&](u32 channel) { return row + channel / kSegmentChannels; });
+DEVICE Run<1> over_segment(const Run<kCount>& run) {
+  return {across_lanes<Op, kSegmentLanes>(fold<Op>(run).values[0])};
 }
 
 template <class Op, int kSpan>
-struct OverChannels {
-  template <int kCount>
-  DEVICE void add(const Place& place, const Run<kCount>& run, float* cells, const Grid& grid) {
-    store_segment<Op>(place, masked<Op, kSpan>(place, run), cells + place.token * grid.segments);
+class OverChannels {
+  Cursor cursor;
+
+ public:
+  DEVICE void open(const Partials& partials, const Place& place) {
+    cursor = as_segments(partials).seek(place);
   }
 
-  DEVICE void close(const Place&, int, float*, const Grid&) {}
+  template <int kCount>
+  DEVICE void add(const Partials& partials, const Place& place, const Run<kCount>& run) {
+    const auto cells = as_segments(partials);
+    cells.store(place, cells.next(cursor, place), over_segment<Op>(masked<Op, kSpan>(place, run)));
+  }
+
+  DEVICE void close(const Partials&, const Place&) {}
 };
 
 template <class Op, int kSpan, bool kAndChannels>
@@ -54,30 +66,33 @@ class OverTokens {
   Run<kCount> held;
 
  public:
-  DEVICE OverTokens() {
+  DEVICE void open(const Partials&, const Place&) {
 #pragma unroll
     for (float& value : held.values) value = Op::identity();
   }
 
-  DEVICE void add(const Place& place, const Run<kCount>& run, float*, const Grid&) {
+  DEVICE void add(const Partials&, const Place& place, const Run<kCount>& run) {
     held = each<Op::join>(held, masked<Op, kSpan>(place, run));
   }
 
-  // Every math thread calls it. `place` is wanted in the first row of threads alone.
-  DEVICE void close(const Place& place, int slot, float* cells, const Grid& grid) {
+  // `place` has the slot for its token, and is wanted only in the first row of threads.
+  DEVICE void close(const Partials& partials, const Place& place) {
     join_rows();
     if constexpr (kAndChannels) {
-      store_segment<Op>(place, held, cells + slot * grid.segments);
+      const auto cells = as_segments(partials);
+      cells.store(place, cells.seek(place), over_segment<Op>(held));
     } else {
-      Stored<F32, kSpan, false>::store(
-          place, held, [&](u32 channel) { return cells + channel / kSpan * grid.slots + slot; });
+      const auto cells = as_matrix<kSpan>(partials);
+      cells.store(place, cells.seek(place), held);
     }
   }
 
  private:
   DEVICE void join_rows() {
     // Volatile accesses keep their place between the barriers.
-    auto table = reinterpret_cast<volatile float(*)[kMathThreads]>(dynamic_shared + kEpilogueOffset);
+    using Row = volatile float[kMathThreads];
+    Row* table = reinterpret_cast<Row*>(dynamic_shared + kEpilogueOffset);
+    const int column = threadIdx.x % kRowRuns;
     sync_math_warps();  // the previous reduction has been read
 #pragma unroll
     for (int i = 0; i < kCount; ++i) table[i][threadIdx.x] = held.values[i];
@@ -87,7 +102,7 @@ class OverTokens {
       held.values[i] = Op::identity();
 #pragma unroll 8
       for (int row = 0; row < kRows; ++row)
-        held.values[i] = Op::join(held.values[i], table[i][row * kRowRuns + threadIdx.x % kRowRuns]);
+        held.values[i] = Op::join(held.values[i], table[i][row * kRowRuns + column]);
     }
   }
 };

@@ -19,7 +19,7 @@ struct Problem {
 constexpr int kTileStrips = kTileChannels / kStripChannels;
 constexpr int kPartWarps = kTileStrips / kWarpStrips;
 constexpr int kMathWarps = kPartWarps * kParts, kMathThreads = 32 * kMathWarps;
-constexpr int kTokenOctets = ceil_div(kTileTokens, 8);  // an MMA takes tokens in eights
+constexpr int kTokenOctets = kTileTokens / 8;  // an MMA takes tokens in eights
 static_assert(kPartWarps * kWarpStrips * kStripChannels == kTileChannels);
 
 // Math warps come first. Each owns kWarpStrips strips, all of the tile's tokens, and every

@@ -1,6 +1,7 @@
 // The kernel that follows a matmul with reductions. A warp takes one row of each matrix of
 // partials (partials.cuh), and then evaluates what the epilogue does with their results.
 #pragma once
+#include "matrix.cuh"
 #include "ptx/sync.cuh"
 #include "trees.cuh"
 
@@ -9,13 +10,16 @@
 // Along channels, a unit is what a whole warp of the matmul would hold. The tree then continues the
 // one that the matmul began, so a token's sum has the same bits for any width of tile.
 template <class Op>
-DEVICE Run<1> total(const float* row, i64 cells, int unit = kMaxUnit) {
+DEVICE Run<1> total(const Partials& partials, u32 row_index) {
+  const i64 cells = partials.row_cells;
+  const int unit = partials.unit;
+  const F32::Bits* row = partials.data + row_index * cells;
   float mine = Op::identity();
   for (i64 first = threadIdx.x % 32 * unit; first < cells; first += 32 * unit) {
     Run<kMaxUnit> run;
 #pragma unroll
     for (int i = 0; i < kMaxUnit; ++i)
-      run.values[i] = i < unit && first + i < cells ? row[first + i] : Op::identity();
+      run.values[i] = i < unit && first + i < cells ? F32::widen(row[first + i]) : Op::identity();
     mine = Op::join(mine, fold<Op>(run).values[0]);
   }
   return {across_lanes<Op, 32>(mine)};

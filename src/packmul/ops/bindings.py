@@ -17,6 +17,7 @@ from packmul.formats.scheme import dtype_name
 from packmul.kernels import Kernel, Types
 from packmul.kernels.fused import PRODUCT, TOTALS, FusedEpilogue
 from packmul.layouts.base import Layout
+from packmul.layouts.records import RecordLayout
 from packmul.ops import calls
 from packmul.ops.strides import COPY_BYTES, COPY_VALUES, aligned_rows, may_overlap
 from packmul.weight.checks import MAX_DIMENSION, check_dense
@@ -34,7 +35,8 @@ class Buffer(NamedTuple):
 class _Tail(NamedTuple):
     """The part of a call that depends on its kernel's configuration."""
 
-    constants: bytes  # the end of `Arguments`
+    fields: list[float | bytes]  # of `Arguments`: a gap for an address, its constants, and so on
+    pack: Callable[..., bytes]
     cells: int  # of the workspace
     offsets: list[int]  # of each reduction in it, in bytes
     finish: Callable[[bytes], None] | None
@@ -57,15 +59,13 @@ class Binding:
         is_copy = [_address(a) != _address(b) for a, b in zip(operands, folded, strict=True)]
         self._readings = readings if any(is_copy) else None
 
-        self._steps: list[int] = []
+        self._steps: list[Sequence[int]] = []  # for each load, then each output
         self._sources: list[tuple[int, float]] = []  # for each load, the operand and a byte offset
         loads = [self._add_load(at, folded[at.tensor]) for at in graph.loads.values()]
         self._buffers: list[Buffer] = []
         outputs = [self._add_output(output, out_dtype) for output in graph.outputs]
         self.epilogue = FusedEpilogue(out_dtype, formula=Formula(graph, (*loads,), (*outputs,)))
 
-        codes = "".join("Q" if storage.dtype else "d" for storage in loads)
-        self._variables = struct.Struct(f"{codes} {len(outputs) + len(graph.reductions)}Q")
         self._tails: dict[tuple[runtime.Gpu, Kernel], _Tail] = {}
 
     def types(self, layout: Layout, x: torch.dtype, bias: torch.dtype) -> Types:
@@ -75,7 +75,7 @@ class Binding:
         self,
         x: Tensor,
         data: Tensor,
-        layout: Layout,
+        layout: RecordLayout,
         bias: Tensor | None,
         operands: Sequence[Operand],
         out: Tensor | None,
@@ -114,6 +114,7 @@ class Binding:
             check_invariance(self.graph.sums_tokens, batch_invariant)
             types = self.types(layout, x.dtype, bias_dtype)
             call = calls.prepare(key, gpu, layout, m, types, batch_invariant, config)
+        assert isinstance(call, calls.Call)  # scratch takes no epilogue
         tail = self._tails.get((gpu, call.kernel)) or self._add_tail(gpu, call.kernel)
 
         words = [_address(operands[i]) + offset for i, offset in self._sources]
@@ -122,7 +123,9 @@ class Binding:
             workspace = torch.empty(tail.cells, dtype=torch.float32, device=device)
             start = workspace.data_ptr()
             words += [start + offset for offset in tail.offsets]
-        arguments = self._variables.pack(*words) + tail.constants
+        fields = tail.fields.copy()
+        fields[::2] = words
+        arguments = tail.pack(*fields)
 
         records = data.data_ptr()
         addresses = records, records + call.factors_offset, x_address, bias_address
@@ -135,6 +138,7 @@ class Binding:
     def _add_load(self, access: Access, operand: Operand) -> Storage:
         if not isinstance(operand, Tensor):
             self._sources.append((access.tensor, -0.0))  # adding it keeps the sign of a zero
+            self._steps.append(())
             return Storage(None, 0, packed=False)
         strides = operand.stride()
         offset = operand.itemsize * sum(
@@ -157,8 +161,8 @@ class Binding:
         self, access: Access, strides: Sequence[int], dtype: torch.dtype, address: int
     ) -> Storage:
         steps = {term: resolve(term.step, self._m) * strides[term.axis] for term in access.terms}
-        self._steps += steps.values()
-        # Packed runs take only a dense innermost term. Every other must leave them whole and aligned.
+        self._steps.append([*([] if access.by_token else [0]), *steps.values()])
+        # A run is packed if the innermost term is dense, and no other splits or misaligns it.
         count, run = self.graph.run_count(access.span), self.graph.run_channels
         inner = access.channel_terms[0] if count > 1 else None
         alignment = min(count * dtype.itemsize, _WIDEST_ACCESS)
@@ -175,18 +179,23 @@ class Binding:
 
     def _add_tail(self, gpu: runtime.Gpu, kernel: Kernel) -> _Tail:
         epilogue, graph, hardware = self.epilogue, self.graph, gpu.hardware
-        grid = epilogue.grid(kernel.config, self._m, self._n)
-        sizes = epilogue.partials(grid, self._m, self._n)
         finish = None
         for program in epilogue.programs():
             totals = zip(self._buffers, graph.outputs, strict=True)
             longest = max(math.prod(buffer.shape) for buffer, y in totals if graph.is_total(y))
             binary = runtime.build(program, hardware.capability)
             finish = gpu.launcher(binary, epilogue.totals_shape(hardware, longest))
-        constants = struct.pack(f"{len(self._steps) + len(grid)}q", *self._steps, *grid)
+
+        partials = epilogue.partials(kernel.config, self._m, self._n)
+        sizes = [matrix.rows * matrix.row_cells for matrix in partials]
         offsets = [4 * sum(sizes[:i]) for i in range(len(sizes))]
-        tail = self._tails[gpu, kernel] = _Tail(constants, sum(sizes), offsets, finish)
-        return tail
+        fields: list[float | bytes] = []
+        codes = ""
+        for steps in (*self._steps, *(matrix[1:] for matrix in partials)):
+            fields += 0, struct.pack(f"{len(steps)}q", *steps)
+            codes += f"Q{8 * len(steps)}s" if steps else "d0s"
+        tail = _Tail(fields, struct.Struct(codes).pack, sum(sizes), offsets, finish)
+        return self._tails.setdefault((gpu, kernel), tail)
 
     def _can_write(
         self, out: Tensor, inputs: Sequence[Tensor | None], operands: Sequence[Operand]
@@ -229,7 +238,7 @@ def bind(
     return binding
 
 
-def operand_keys(operands: Sequence[Operand]) -> list[Hashable]:
+def operand_keys(operands: Sequence[Operand]) -> list[object]:
     """All that a binding knows of each operand."""
     return [
         (each.shape, each.stride(), each.dtype, each.data_ptr() % _WIDEST_ACCESS)

@@ -31,7 +31,7 @@ def guarded_outline(
     return outline
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant_outline(*signature: Any) -> Any:
     return find_outline(*signature)
 

@@ -1,6 +1,7 @@
-"""`linear` with an epilogue: checks the operands, and picks a kernel, an operator or plain torch."""
+"""`linear` with an epilogue: checks the operands, and picks a kernel, an operator or torch."""
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ from packmul.epilogues.fingerprint import Opaque, fingerprint
 from packmul.epilogues.matching import (
     Function,
     Operand,
+    Reading,
     find_graph,
     find_outline,
     fold,
     match,
     promoted_dtype,
 )
+from packmul.epilogues.views import resolve
 from packmul.kernels import Types
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
@@ -64,12 +67,13 @@ def linear(
     fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
 
     if fuses and direct:
+        assert type(layout) is RecordLayout
         binding = _bind(x, layout, function, operands, out_dtype)
         results = binding.run(x, data, layout, bias, operands, out, batch_invariant, config)
         return results[0] if binding.graph.single else tuple(results)
 
     lead = x.shape[:-1]
-    outline, readings = match(function, layout.n, lead, operands, _outliner())
+    outline, readings = match(function, operator.index(layout.n), lead, operands, _outliner())
     text, single, kinds, sums_tokens = outline
     bindings.check_invariance(sums_tokens, batch_invariant)
     operands = [fold(operand, how, lead) for operand, how in zip(operands, readings, strict=True)]
@@ -111,6 +115,36 @@ def fused_types(
     graph, readings = match(function, layout.n, lead, operands, find_graph)
     binding = Binding(graph, layout.n, lead, operands, readings, out_dtype)
     return binding.types(layout, x.dtype, x.dtype if bias is None else bias.dtype)
+
+
+def resized_operands(
+    w: Weight, epilogue: Function | None, operands: Sequence[Operand], m: int
+) -> tuple[Operand, ...]:
+    """Operands like these, which suit some token count or other, for an `[m, K]` x."""
+    function, operands = _check(epilogue, operands, device=None)
+    shapes = [tuple(each.shape) for each in operands if isinstance(each, Tensor)]
+    leads = [shape[:-1] for shape in shapes if len(shape) > 2]
+    leads += [(size,) for shape in shapes for size in shape]
+    failures = []
+    for lead in dict.fromkeys([*leads, (m,)]):
+        try:
+            _, readings = match(function, len(w), lead, operands, find_graph)
+        except ValueError as failure:
+            failures.append(failure)
+        else:
+            pairs = zip(operands, readings, strict=True)
+            return tuple(_resized(fold(operand, how, lead), how, m) for operand, how in pairs)
+    raise failures[0]
+
+
+def _resized(operand: Operand, reading: Reading, m: int) -> Operand:
+    if not reading.stop or not isinstance(operand, Tensor):
+        return operand
+    shape = list(operand.shape)
+    shape[reading.start] = resolve(reading.size, m)
+    order = operand.dim_order()
+    resized = torch.empty_permuted(shape, order, dtype=operand.dtype, device=operand.device)
+    return resized.copy_(operand.detach().narrow(reading.start, 0, 1))
 
 
 def _bind(

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from packmul.formats import FLOAT_DTYPES
@@ -109,7 +109,7 @@ def linear(
         check_flag("batch_invariant", batch_invariant)
     if config is not None:
         _check_config(config, layout)
-    direct = direct and not is_dynamo_compiling() and not _len_torch_dispatch_stack()
+    direct = direct and not (is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
     if epilogue is not None or type(operands) not in _SEQUENCES or operands:
         options = out_dtype, batch_invariant, config
         return fused.linear(x, w, bias, epilogue, operands, out, *options, direct, needs_grad)

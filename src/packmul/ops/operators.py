@@ -78,6 +78,7 @@ def fused_linear(
 ) -> list[Tensor]:
     """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
     parsed, m = layout_from_text(layout), len(x)
+    assert isinstance(parsed, RecordLayout)
     key = graph, parsed.n, m, out_dtype, *bindings.operand_keys(operands)
     if (binding := bindings.find(key)) is None:
         readings = [Reading()] * len(operands)

@@ -46,6 +46,6 @@ DEVICE void st_global_if(u32 wanted, void* address, const u32* a) {
   }
 }
 
-DEVICE void prefetch_global_l2(const void* address) {
+DEVICE void prefetch_global_l2(u64 address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
