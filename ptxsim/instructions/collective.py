@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxsim.decoding import BITS, Effect, Instruction, effect
 from ptxsim.instructions.control import no_effect
-from ptxsim.instructions.integer import dtype_of
+from ptxsim.instructions.integer import REDUCTIONS, dtype_of
 from ptxsim.lanes import LANE, as_predicate, broadcast, select, where_true
 from ptxsim.machine import Warp
 
@@ -93,15 +93,7 @@ def match_any(i: Instruction) -> Effect:
 
 @effect("redux.sync")
 def reduce_lanes(i: Instruction) -> Effect:
-    functions: dict[str, np.ufunc] = {
-        "add": np.add,
-        "min": np.minimum,
-        "max": np.maximum,
-        "and": np.bitwise_and,
-        "or": np.bitwise_or,
-        "xor": np.bitwise_xor,
-    }
-    function, dtype = functions[i.need(*functions)], dtype_of(i.need("u32", "s32", "b32"))
+    function, dtype = REDUCTIONS[i.need(*REDUCTIONS)], dtype_of(i.need("u32", "s32", "b32"))
     d, a, mask = i.destination(32), i.source(32), _member_mask(i)
 
     def run(warp: Warp, lanes: int) -> None:

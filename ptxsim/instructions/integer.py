@@ -11,7 +11,8 @@ from ptxsim.lanes import WARP_SIZE, Array, Registers, broadcast, unsigned
 
 Function = Callable[..., Array]
 
-_LOGIC: dict[str, Function] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum, **_LOGIC}
 
 
 def dtype_of(name: str) -> np.dtype[Any]:
@@ -79,7 +80,7 @@ def select(i: Instruction) -> Pure:
 @pure("add", "sub", "neg", "and", "or", "xor", "not", types=(*INTEGERS, "pred"))
 def sign_blind(i: Instruction) -> Pure:
     unary: dict[str, Function] = {"neg": np.negative, "not": np.invert}
-    function = (unary | _LOGIC | {"add": np.add, "sub": np.subtract})[i.name]
+    function = (unary | REDUCTIONS | {"sub": np.subtract})[i.name]
     return _uniform(i, function, BITS[i.need(*INTEGERS, "pred")], 1 if i.name in unary else 2)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ptxsim import global_order, spaces
 from ptxsim.decoding import BITS, INTEGERS, Effect, Instruction, Pure, apply, effect, pure
 from ptxsim.faults import DependentLaunchViolation, Unsupported
-from ptxsim.instructions.integer import Function, dtype_of
+from ptxsim.instructions.integer import REDUCTIONS, Function, dtype_of
 from ptxsim.lanes import (
     ALL_LANES,
     Array,
@@ -133,12 +133,7 @@ def store(i: Instruction) -> Effect:
 
 
 _ATOMICS: dict[str, Function] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: new if old == expected else old,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),

@@ -28,7 +28,7 @@ class Plant(NamedTuple):
     pattern: str  # a regular expression, replaced throughout the kernel's source and headers
     replacement: str
     fault: type[ptxsim.Fault] | tuple[type[ptxsim.Fault], ...]
-    report: str
+    report: str  # either side of a race may come first, so it must fit both
 
 
 PLANTS = {
@@ -36,7 +36,7 @@ PLANTS = {
         MMA_SM80, r"activations\.wait_full\(\);", "", ptxsim.Race, "cp.async"
     ),
     "missing wait for a bulk copy": Plant(
-        MMA_SM90, r"weights\.wait_full\(\);", "", ptxsim.Race, "completes on the mbarrier"
+        MMA_SM90, r"weights\.wait_full\(\);", "", ptxsim.Race, "cp.async.bulk"
     ),
     "missing wait for wgmma": Plant(
         WGMMA, r"wgmma_wait_group<0>\(\);", "", ptxsim.RegisterHazard, "accumulator"
@@ -76,7 +76,7 @@ PLANTS = {
         r"(?s)(wgmma_wait_group<1>\(\);)(.*?mbarrier_arrive\(draining\);)",
         r"\2\1",
         ptxsim.Race,
-        "being read by a wgmma",
+        "wgmma.mma_async",
     ),
     "descriptor with twice the stride": Plant(
         WGMMA, r"kStrideOffset << 32", "kStrideOffset << 33", ptxsim.Race, "wgmma.mma_async"
