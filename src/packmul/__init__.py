@@ -1,8 +1,9 @@
 """Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
 
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
-from packmul.models import load, quantize_model
+from packmul.models import load, quantize_model, tune, warmup
 from packmul.nn import Linear
+from packmul.ops.explain import explain
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
 from packmul.weight import Weight, pack, quantize
@@ -11,6 +12,7 @@ __all__ = [
     "Linear",
     "Weight",
     "clamped_swiglu",
+    "explain",
     "geglu",
     "interleave",
     "linear",
@@ -19,4 +21,6 @@ __all__ = [
     "quantize",
     "quantize_model",
     "swiglu",
+    "tune",
+    "warmup",
 ]

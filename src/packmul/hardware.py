@@ -62,6 +62,12 @@ class Hardware:
         return self.cluster_capacity[size - 1] if size <= len(self.cluster_capacity) else 0
 
 
+def named(arch: object) -> Hardware:
+    if not isinstance(arch, str) or arch not in NAMED:
+        raise ValueError(f"arch is {arch!r}; it must be one of {', '.join(NAMED)}")
+    return NAMED[arch]
+
+
 def _capacity(*gpc_sms: int) -> tuple[int, ...]:
     return tuple(sum(sms // size for sms in gpc_sms) for size in range(1, MAX_CLUSTER + 1))
 

@@ -10,8 +10,8 @@ from packmul.ops.fused import fused_types
 from tests.epilogues.checking import Problem, eighths, quantized_groups, residual_and_squares
 
 CONFIGS = [
-    "mma tokens=1 channels=32 parts=4",
-    "mma tokens=4 channels=48 parts=2 occupancy=2",
+    "mma tokens=8 channels=32 parts=4",
+    "mma tokens=8 channels=48 parts=2 occupancy=2",
     "mma tokens=16 channels=64 strips=2 parts=2 split=2",
     "mma tokens=32 channels=64 persistent",
     "wgmma tokens=16 channels=192 split=3 occupancy=2",
@@ -84,7 +84,7 @@ def test_a_tile_must_hold_whole_groups(kernel_target):
 def test_a_row_sum_has_the_same_bits_for_any_width_of_tile(kernel_target):
     problem = Problem(kernel_target.device, 3, 400)
     sums = [
-        problem.run(lambda acc: acc.exp().sum(-1), config=f"mma tokens=4 channels={channels}")
+        problem.run(lambda acc: acc.exp().sum(-1), config=f"mma tokens=8 channels={channels}")
         for channels in (48, 64, 128)
     ]
     assert torch.equal(sums[0], sums[1])

@@ -15,8 +15,8 @@ from tests.reference import (
 )
 
 CONFIGS = [
-    "mma tokens=1 channels=32 parts=4",
-    "mma tokens=4 channels=48 parts=2 occupancy=2",
+    "mma tokens=8 channels=32 parts=4",
+    "mma tokens=8 channels=48 parts=2 occupancy=2",
     "mma tokens=8 channels=64 parts=2 scale_sums",
     "mma tokens=8 channels=64 split=3",
     "mma tokens=16 channels=64 strips=2 parts=2 split=2",

@@ -5,7 +5,12 @@ import sys
 
 import typer
 
+from packmul.cli.bench import bench
+from packmul.cli.doctor import doctor
+from packmul.cli.explain import explain
+from packmul.cli.layout import layout
 from packmul.cli.run import run
+from packmul.cli.tune import tune
 
 app = typer.Typer(
     add_completion=False,
@@ -13,7 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run)
+for command in (run, bench, tune, explain, layout, doctor):
+    app.command()(command)
 
 
 @app.callback()

@@ -131,7 +131,7 @@ def _scale(record: Record) -> list[str]:
 
 
 class _Fp16:
-    """A code is written into the mantissa of a power of two, chosen so that its lowest bit weighs 1.
+    """A code is written into the mantissa of the power of two in which its lowest bit weighs 1.
 
     The zero point gets the same treatment, and the difference of the two is exact. Only then is the
     scale applied: one fma would round `(power + zero) * scale`, an error many times the weight's.

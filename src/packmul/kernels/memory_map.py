@@ -72,7 +72,7 @@ def plan_memory(
     if config.persistent:
         fitting = _STAGING_BYTES // (config.parts * row_bytes)
         chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
-        chunk_tokens = max(chunks, default=min(8, config.tokens))
+        chunk_tokens = max(chunks, default=8)
     staging_bytes = config.parts * chunk_tokens * row_bytes
     epilogue_bytes += -epilogue_bytes % 16
 

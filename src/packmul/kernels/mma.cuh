@@ -1,4 +1,4 @@
-// The mma pipeline: every GPU from sm80 on, and Hopper's choice for a few tokens.
+// The mma pipeline: every GPU from sm80 on.
 //
 //   warp             role
 //   0 .. kMathWarps  decode records in registers and multiply with mma.sync; then finish.cuh
@@ -25,13 +25,17 @@ static_assert(kActivationSlotBytes == kTileTokens * kRowBytes);
 DEVICE void copy_rows(const ActivationRing& ring, const u16* x, i64 stride, int rows, int columns,
                       int inside, int lane) {
   // A lane moves eight values at a time, so one block is a row for half of the warp.
-  constexpr int kRowLanes = kParts == 1 ? 16 : 32;
+  constexpr int kRowLanes = kParts == 1 ? 16 : 32, kRowsAtOnce = 32 / kRowLanes;
+  const int first_row = lane / kRowLanes;
+#pragma unroll 1
   for (int column = 8 * (lane % kRowLanes); column < columns; column += 8 * kRowLanes) {
-    const u16* source = x + (column < inside ? column : 0);
-#pragma unroll 4
-    for (int row = lane / kRowLanes; row < rows; row += 32 / kRowLanes)
-      cp_async(ring.data() + row * kRowBytes + 2 * column, source + row * stride,
-               column < inside ? 16 : 0);
+    const u16* source = x + first_row * stride + (column < inside ? column : 0);
+    const u32 destination = ring.data() + first_row * kRowBytes + 2 * column;
+    // Unrolled, since this one warp has to keep up with all the others.
+#pragma unroll
+    for (int row = 0; row < kTileTokens; row += kRowsAtOnce, source += kRowsAtOnce * stride)
+      if (row < rows - first_row)
+        cp_async(destination + row * kRowBytes, source, column < inside ? 16 : 0);
   }
   cp_async_mbarrier_arrive(ring.full());
 }
@@ -96,9 +100,7 @@ DEVICE void multiply_block(Accumulators& acc, const Decoder (&records)[kWarpStri
 }
 
 DEVICE void multiply(const Problem& problem, const Thread& me) {
-  // A tile of under eight tokens repeats its rows.
-  const u32 lane_offset =
-      me.lane % min(8, kTileTokens) * kRowBytes + me.lane / 8 * 16 + me.part * 2 * kBlockK;
+  const u32 lane_offset = me.lane % 8 * kRowBytes + me.lane / 8 * 16 + me.part * 2 * kBlockK;
   wait_until_rings_open();
   WeightRing weights;
   ActivationRing activations;

@@ -24,16 +24,15 @@ class MmaKernel(Kernel):
 
     def _loop_registers(self) -> int:
         config = self.config
-        sums = 4 * -(-config.tokens // 8) * (2 if config.scale_sums else 1)
+        sums = config.tokens // 2 * (2 if config.scale_sums else 1)
         fragments = 8 if config.tokens > 8 else 4
-        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 32
+        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 36
 
     def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         return lambda problem, x, x_stride: launch(problem)
 
     def _check_pipeline(self) -> None:
-        tokens = self.config.tokens
-        require(tokens % 8 == 0 or 8 % tokens == 0, "tokens must be 1, 2, 4 or a multiple of 8")
+        require(self.config.tokens % 8 == 0, "tokens must be a multiple of 8")
 
     def _activation_ring(self) -> Ring:
         slot_k = self.config.parts * BLOCK_K

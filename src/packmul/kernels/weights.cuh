@@ -60,7 +60,9 @@ DEVICE void load_weights(const Problem& problem, int lane) {
         if constexpr (kBulkWeights) {
           cp_async_bulk(destination, source, bytes, ring.full(), policy);
         } else {
-          for (u32 at = 16 * lane; at < bytes; at += 16 * 32) cp_async(destination + at, source + at);
+#pragma unroll
+          for (u32 at = 0; at < kPartBytes; at += 16 * 32)
+            if (at + 16 * lane < bytes) cp_async(destination + 16 * lane + at, source + 16 * lane + at);
         }
       }
       if constexpr (!kBulkWeights) cp_async_mbarrier_arrive(ring.full());

@@ -1,8 +1,20 @@
 """Chooses the kernel for a call, without timing anything."""
 
 from packmul.planner.buckets import bucket, buckets
-from packmul.planner.choose import Plan, plan, ranking
-from packmul.planner.estimate import estimate
+from packmul.planner.candidates import Candidate
+from packmul.planner.choose import Plan, favourite, plan, ranking
+from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
 
-__all__ = ["Plan", "Request", "bucket", "buckets", "estimate", "plan", "ranking"]
+__all__ = [
+    "Candidate",
+    "Plan",
+    "Request",
+    "bucket",
+    "buckets",
+    "estimate",
+    "favourite",
+    "limit",
+    "plan",
+    "ranking",
+]

@@ -9,8 +9,6 @@ def bucket(m: int) -> int:
     Steps follow the tiles: an MMA takes tokens in eights, and beyond a few hundred tokens a step
     of a sixteenth or less hardly moves the best choice.
     """
-    if m <= 8:
-        return 1 << (m - 1).bit_length()
     step = 8 if m <= 32 else max(16, 1 << (m - 1).bit_length() - 4)
     return m + -m % step
 

@@ -38,19 +38,24 @@ class Arithmetic(NamedTuple):
 
 
 def plan(request: Request, config: str | None = None) -> Plan:
-    """The kernel that it returns is compiled, unless it was named or measured."""
+    """May compile, to see that the estimated best is sound."""
     request = request._replace(m=bucket(request.m))
     if config is not None:
         try:
             return Plan(_checked(Config.parse(config), request), "config")
         except Infeasible as reason:
             raise ValueError(f"config is {config!r}, which cannot run here: {reason}") from None
-    if (tuned := table.lookup(request)) is not None:
-        with contextlib.suppress(Infeasible):
-            return Plan(_checked(tuned, request), "tuning")
+    if tuned := _tuned(request):
+        return Plan(tuned, "tuning")
     # Registers are only estimated, and another compiler or a large epilogue may need more.
     best = ranking(request)[:_COMPILE_ATTEMPTS]
     return Plan(next((kernel for kernel in best if kernel.binary().is_clean), best[0]), "estimate")
+
+
+def favourite(request: Request) -> Candidate:
+    """What `plan` tries first. Compiles nothing."""
+    request = request._replace(m=bucket(request.m))
+    return _tuned(request) or ranking(request)[0]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -85,6 +90,13 @@ def _best_compromise(request: Request) -> Arithmetic:
         for arithmetic, own in seconds.items():
             losses[arithmetic].append(own / min(seconds.values()))
     return min(losses, key=lambda arithmetic: (-len(losses[arithmetic]), max(losses[arithmetic])))
+
+
+def _tuned(request: Request) -> Candidate | None:
+    if (config := table.lookup(request)) is not None:
+        with contextlib.suppress(Infeasible):
+            return _checked(config, request)
+    return None
 
 
 def _checked(config: Config, request: Request) -> Candidate:

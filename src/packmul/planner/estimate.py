@@ -2,125 +2,143 @@
 
 Blocks run in waves. In each *round* of a wave every math warp takes its records for one block of
 K, and the round lasts as long as its busiest resource needs: the warp schedulers, one warp's own
-chain of instructions, shared memory, the L2, memory, or the latency of the ring.
+chain of instructions, shared memory, a loader, the L2, memory, or the latency of the rings.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from packmul.kernels import Kernel, UnpackKernel
 from packmul.kernels.decoder import decoder_instructions
+from packmul.kernels.wgmma import WgmmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.planner.request import Request
 
 _SCHEDULERS = 4  # of an SM; each has its own tensor core
-_SHARED_BYTES_PER_CLOCK = 128
+_MEMORY_SHARE = 0.94  # of the nominal bandwidth that a plain read reaches on an H100
+_TENSOR_SHARE = 0.77  # and of the nominal rate that cuBLAS reaches there, as the clock drops
 
 
 @dataclass(frozen=True)
 class Costs:
-    wgmma_slowdown: float = 1.05
-    wgmma_issue: float = 130
-    wgmma_latency: float = 200
+    """In clocks unless said otherwise. Fitted on an H100: see docs/tuning.md."""
+
+    wgmma_slowdown: float = 1.07  # of the tensor cores' nominal rate
+    wgmma_issue: float = 146  # a warp's instructions in a round, apart from decoding
+    wgmma_latency: float = 260
     mma_slowdown: float = 1.0
-    mma_issue: float = 60
-    mma_warp_issue: float = 40
-    mma_latency: float = 300
-    shared_slowdown: float = 1.0
-    copy_bytes: float = 20
-    short_batch: float = 30
-    sm_bytes: float = 80
-    l2_bytes: float = 35
-    memory_share: float = 0.96
-    ring_latency: float = 1200
-    finish: float = 200
-    finish_element: float = 0.2
-    persistent_element: float = 0.15
-    part_element: float = 0.1
-    cluster: float = 200
-    cluster_element: float = 0.14
-    start: float = 1000
-    launch: float = 4400
-    overlap: float = 1000
-    crowding: float = 0.2
-    sharpness: float = 4
-    issue_sharpness: float = 3
+    mma_issue: float = 90
+    mma_latency: float = 340
+    ldmatrix: float = 2.0  # for each warp and token
+    copy_bytes: float = 20  # that one warp moves in a clock with cp.async
+    l2_bytes: float = 55  # that the L2 supplies in a clock, for each SM
+    memory_share: float = 1.03
+    ring_latency: float = 1470
+    start: float = 3470  # of a block, until its first round
+    finish: float = 1110  # of a tile
+    staged: float = 0.063  # for each sum that is staged
+    stored: float = 0.061  # for each that is stored
+    shared_across: float = 0.26  # for each that crosses to another block
+    overlap: float = 430  # saved if the next kernel finds room at once
+    sharpness: float = 3.6  # how nearly a round costs just its busiest resource
+    issue_sharpness: float = 2.2  # the same for decoding against multiplying
 
 
-def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = Costs()) -> float:
+COSTS = Costs()
+
+
+class Limit(NamedTuple):
+    """Seconds that no kernel is likely to beat."""
+
+    memory: float
+    tensor_cores: float
+
+
+def limit(request: Request) -> Limit:
+    hardware, types, m, n, k, _ = request
+    moved = n * k * Record(types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K) + 2 * m * (n + k)
+    return Limit(
+        moved / (_MEMORY_SHARE * hardware.memory_bytes_per_s),
+        m * n * k / (_TENSOR_SHARE * hardware.tensor_rate * hardware.sms * hardware.clock_hz),
+    )
+
+
+def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COSTS) -> float:
+    """Seconds a call: the geometric mean of its chained and its spaced time."""
     if isinstance(kernel, UnpackKernel):
         return _scratch_seconds(kernel, request)
-    config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
-    m, n = request.m, request.n
-    p = costs.sharpness
+    config, hardware = kernel.config, kernel.hardware
+    blocks = kernel.tiles(request.m, request.n) * config.split
+    room = hardware.clusters(config.split) * config.split * config.occupancy
+    full_waves, rest = divmod(blocks, room)
 
-    def smax(p: float, *terms: float) -> float:
-        return float(sum([term**p for term in terms]) ** (1 / p))
-
-    blocks = kernel.tiles(m, n) * config.split
-    sms = hardware.clusters(config.split) * config.split
-    rounds = -(-request.k_blocks // (config.split * config.parts))
-    products = max(8, config.tokens) * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
-    decode = decoder_instructions(kernel.types.scheme, kernel.types.x, not config.scale_sums)
-    weight_bytes = memory.weights.slot_bytes
-    x_bytes = 2 * min(m, config.tokens) * BLOCK_K * config.parts
-    if config.pipeline == "wgmma":
-        tensor = products / hardware.tensor_rate * costs.wgmma_slowdown
-        warp = config.strips * smax(costs.issue_sharpness, tensor, decode + costs.wgmma_issue)
-        warp += costs.short_batch * (kernel.batch_steps == 1)
-        chain = costs.wgmma_latency + config.strips * (tensor + decode)
-        shared = copy = 0.0
-    else:
-        tensor = products / hardware.mma_rate * costs.mma_slowdown
-        warp = costs.mma_warp_issue + config.strips * smax(
-            costs.issue_sharpness, tensor, decode + costs.mma_issue
-        )
-        chain = costs.mma_latency + config.strips * (tensor + decode)
-        shared = costs.shared_slowdown * kernel.math_warps * 2 * max(8, config.tokens)
-        copy = max(x_bytes, 0 if hardware.has_bulk_copies else weight_bytes) / costs.copy_bytes
-    token_tiles = -(-m // config.tokens)
-    memory_bytes = costs.memory_share * hardware.memory_bytes_per_s / hardware.clock_hz
-    elements = config.tokens * config.channels
-    finish = costs.finish + elements * (
-        (costs.persistent_element if config.persistent else costs.finish_element / config.split)
-        + costs.part_element * (config.parts - 1)
-    )
-    if config.split > 1:
-        finish += costs.cluster * config.split + costs.cluster_element * elements
-    if not config.persistent:
-        finish += costs.start
-    depth = min(memory.weights.depth, memory.activations.depth) / (BLOCK_K * config.parts)
-    channel_bytes = kernel.record.nbytes * config.parts * n / STRIP_CHANNELS / kernel.tiles(m, n)
-    round_bytes = weight_bytes + x_bytes
-
-    def wave(count: int) -> float:
-        resident = -(-count // sms)
-        crowd = resident + costs.crowding * (config.split > 2 and resident < config.occupancy)
-        warps = -(-resident * kernel.math_warps // _SCHEDULERS) * crowd / resident
-        one = smax(
-            p,
-            max(warps * warp, chain),
-            resident * shared,
-            copy,
-            resident * round_bytes / costs.sm_bytes,
-            count * round_bytes / (costs.l2_bytes * hardware.sms),
-            count * channel_bytes / memory_bytes,
-            costs.ring_latency / depth,
-        )
-        return rounds * one + finish
-
-    full, rest = divmod(blocks, sms * config.occupancy)
-    clocks = full * wave(sms * config.occupancy) + (wave(rest) if rest else 0)
-    clocks += costs.launch + config.persistent * costs.start
-    clocks -= costs.overlap * (2 * blocks <= hardware.sms * config.occupancy)
+    clocks = costs.start if config.persistent else 0
+    for waves, size in ((full_waves, room), (1, rest)):
+        if waves and size:
+            clocks += waves * _wave_clocks(kernel, request, size, costs)
+    if 2 * blocks <= hardware.sms * config.occupancy:
+        clocks -= costs.overlap
     return clocks / hardware.clock_hz
 
 
-def _scratch_seconds(kernel: UnpackKernel, request: Request) -> float:
-    config, hardware, (m, n, k) = kernel.config, kernel.hardware, request[2:5]
-    launches = -(-n // config.channels) * (1 + 2 * -(-m // config.tokens))
-    moved = (
-        n * k * (Record(kernel.types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K) + 2) + 8 * m * n
+def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) -> float:
+    config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
+    resident = -(-blocks // (hardware.clusters(config.split) * config.split))
+    weight_bytes = memory.weights.slot_bytes
+    x_bytes = 2 * config.tokens * BLOCK_K * config.parts
+    # Tiles of the same channels share their weights through the L2.
+    new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
+    new_bytes /= kernel.tiles(request.m, request.n)
+    rounds_ahead = min(memory.weights.depth, memory.activations.depth) / (BLOCK_K * config.parts)
+
+    round_clocks = _soft_max(
+        costs.sharpness,
+        *_sm_clocks(kernel, resident, costs),
+        blocks * (weight_bytes + x_bytes) / (costs.l2_bytes * hardware.sms),
+        blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
+        costs.ring_latency / rounds_ahead,
     )
-    products = 0.8 * hardware.tensor_rate * hardware.sms * hardware.clock_hz
-    memory = 0.8 * hardware.memory_bytes_per_s
-    return 3e-6 * launches + moved / memory + max(m * n * k / products, 2 * n * k / memory)
+    per_sum = costs.staged * config.parts + costs.stored / config.split
+    per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
+    return (
+        (0 if config.persistent else costs.start)
+        + -(-request.k_blocks // (config.split * config.parts)) * round_clocks
+        + costs.finish
+        + per_sum * resident * config.tokens * config.channels
+    )
+
+
+def _sm_clocks(kernel: Kernel, resident: int, costs: Costs) -> tuple[float, ...]:
+    """What a round asks of the parts of one SM, when so many blocks share it."""
+    config, hardware, types = kernel.config, kernel.hardware, kernel.types
+    warps = -(-resident * kernel.math_warps // _SCHEDULERS)
+    decode = config.strips * decoder_instructions(types.scheme, types.x, not config.scale_sums)
+    products = config.strips * config.tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
+    if isinstance(kernel, WgmmaKernel):
+        multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
+        issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
+        return warps * issue, costs.wgmma_latency + decode
+
+    multiply = costs.mma_slowdown * products / hardware.mma_rate
+    copied = kernel.memory.activations.slot_bytes
+    if not hardware.has_bulk_copies:
+        copied = max(copied, kernel.memory.weights.slot_bytes)
+    return (
+        warps * _soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
+        costs.mma_latency + decode + multiply,
+        costs.ldmatrix * resident * kernel.math_warps * config.tokens,
+        copied / costs.copy_bytes,
+    )
+
+
+def _scratch_seconds(kernel: UnpackKernel, request: Request) -> float:
+    config, (hardware, _, m, n, k, _) = kernel.config, request
+    floor, bytes_per_s = limit(request), _MEMORY_SHARE * hardware.memory_bytes_per_s
+    launches = -(-n // config.channels) * (1 + 2 * -(-m // config.tokens))
+    dense, sums = 2 * n * k / bytes_per_s, 4 * m * n / bytes_per_s
+    # Decoding writes the dense weights and cuBLAS reads them; the sums too go out and come back.
+    return 3e-6 * launches + floor.memory + dense + max(dense, floor.tensor_cores) + 2 * sums
+
+
+def _soft_max(sharpness: float, *terms: float) -> float:
+    return float(sum([term**sharpness for term in terms]) ** (1 / sharpness))

@@ -162,6 +162,11 @@ class CudaGpu(Gpu):
             cu.cuCtxPopCurrent()
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    return divmod(int(_check(cu.cuDriverGetVersion())) // 10, 100)
+
+
 class _LaunchConfig:
     """A CUlaunchConfig that lacks only its stream."""
 

@@ -1,0 +1,1 @@
+"""packmul beside the other matmuls that are installed."""

@@ -1,0 +1,55 @@
+"""`packmul explain`."""
+
+from typing import Annotated
+
+import torch
+import typer
+
+from packmul import hardware, planner, runtime
+from packmul.cli import options
+from packmul.kernels import Epilogue, Types
+from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.models.loading import get_device
+from packmul.ops.explain import DEFAULT_ARCH
+from packmul.ops.strides import padded
+from packmul.planner.report import report, whole_source
+
+
+def explain(
+    shape: Annotated[str, typer.Option(help="The weight's, as NxK.")],
+    tokens: Annotated[str, typer.Option(help="M.")] = "1",
+    format: options.Format = "int4",
+    group_size: options.Groups = "auto",
+    zeros: options.Zeros = False,
+    activations: options.Activations = "bf16",
+    arch: Annotated[
+        str | None,
+        typer.Option(help=f"{', '.join(hardware.NAMED)}. Default: this GPU, or {DEFAULT_ARCH}."),
+    ] = None,
+    batch_invariant: options.BatchInvariant = False,
+    config: Annotated[str | None, typer.Option(help="Explain this configuration.")] = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the CUDA source.")] = False,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX.")] = False,
+) -> None:
+    """Show the kernel that a matmul would get, and why. Needs no GPU."""
+    if source and ptx:
+        raise ValueError("--source and --ptx are both given; choose one")
+    shapes, counts = (
+        options.parse_shapes("--shape", shape),
+        options.parse_counts("--tokens", tokens),
+    )
+    if len(shapes) * len(counts) > 1:
+        raise ValueError("explain takes one --shape and one count of --tokens")
+    [(n, k)], [m] = shapes, counts
+    dtype = options.parse_activations(activations)
+    scheme = options.parse_scheme(format, group_size, zeros, dtype)
+    gpu = runtime.gpu_for(get_device(None)) if arch is None and torch.cuda.is_available() else None
+    card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
+
+    types = Types(scheme, dtype, dtype, Epilogue(dtype, aligned=n % RUN_CHANNELS == 0))
+    request = planner.Request(card, types, m, n, padded(k), batch_invariant)
+    plan = planner.plan(request, config)
+    if source:
+        typer.echo(whole_source(plan.kernel.program()))
+    else:
+        typer.echo(plan.kernel.binary().ptx if ptx else report(request, plan))

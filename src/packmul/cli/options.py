@@ -1,0 +1,85 @@
+"""Options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from packmul.formats import FORMATS, GROUP_SIZES, GroupSize, Scheme
+from packmul.weight.checks import MAX_DIMENSION
+from packmul.weight.create import make_scheme
+
+_GROUP_SIZES: dict[str, GroupSize] = {"auto": "auto", "row": None}
+_GROUP_SIZES |= {str(size): size for size in GROUP_SIZES}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_ALIASES = {"bfloat16": "bf16", "float16": "fp16"}
+
+Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
+Groups = Annotated[str, typer.Option(help=f"{', '.join(_GROUP_SIZES)}.")]
+Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
+Activations = Annotated[str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}.")]
+BatchInvariant = Annotated[
+    bool, typer.Option("--batch-invariant", help="Give a token the same bits in any batch.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite files that exist.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
+]
+
+
+def parse_group_size(text: str) -> GroupSize:
+    if text not in _GROUP_SIZES:
+        raise ValueError(f"--group-size is {text!r}; it must be one of {', '.join(_GROUP_SIZES)}")
+    return _GROUP_SIZES[text]
+
+
+def parse_activations(text: str) -> torch.dtype:
+    if (name := _ALIASES.get(text, text)) not in _DTYPES:
+        raise ValueError(f"--activations is {text!r}; it must be one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def parse_scheme(format: str, group_size: str, zeros: bool, dtype: torch.dtype) -> Scheme:
+    return make_scheme(format, parse_group_size(group_size), dtype, symmetric=not zeros)
+
+
+def parse_counts(option: str, text: str) -> list[int]:
+    counts = [_count(word) for word in text.split(",")]
+    if not all(counts):
+        raise ValueError(
+            f"{option} is {text!r}; it must hold numbers from 1 to {MAX_DIMENSION}, as in 1,16"
+        )
+    return list(dict.fromkeys(counts))
+
+
+def parse_shapes(option: str, text: str) -> list[tuple[int, int]]:
+    pairs = [word.lower().partition("x") for word in text.split(",")]
+    shapes = [(_count(n), _count(k)) for n, _, k in pairs]
+    if not all(n and k for n, k in shapes):
+        raise ValueError(
+            f"{option} is {text!r}; a shape must be NxK, as in 4096x14336, "
+            f"with sides from 1 to {MAX_DIMENSION}"
+        )
+    return list(dict.fromkeys(shapes))
+
+
+def check_output(option: str, path: Path, force: bool) -> None:
+    """Comes before the work, so that none is wasted."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"{option} is '{path}'; it must name a file in a folder that exists")
+    if path.exists() and not force:
+        raise ValueError(f"{option} is '{path}', which exists; --force overwrites it")
+
+
+def print_table(rows: list[list[str]], align: str = ">") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{align}{width}}" for cell, width in zip(row, widths, strict=True))
+        typer.echo("  ".join(cells).rstrip())
+
+
+def _count(word: str) -> int:
+    """0 for anything that is no size."""
+    return int(word) if re.fullmatch(r" *[0-9]{1,10} *", word) and int(word) <= MAX_DIMENSION else 0

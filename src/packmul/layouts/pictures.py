@@ -1,0 +1,127 @@
+"""Draws a record, as SVG or LaTeX: its bytes, and the lane and the bits that hold each code.
+
+The positions are read back from the real packer, so a picture cannot go out of date.
+"""
+
+import colorsys
+from collections.abc import Iterator
+from typing import NamedTuple
+from xml.sax.saxutils import escape
+
+import torch
+
+from packmul.formats import Quantized, Scheme
+from packmul.layouts.records import BLOCK_K, STEP_K, STRIP_CHANNELS, Record, RecordLayout
+
+_SHOWN_K = 2 * STEP_K  # later steps repeat the pattern in later words
+_CELL_PIXELS = 32
+_WIDTH = _SHOWN_K + 2
+
+
+class Place(NamedTuple):
+    """Where a code lies."""
+
+    lane: int
+    word: int  # of that lane's
+    bit: int
+
+
+class Box(NamedTuple):
+    """In cells, from the top left. One without a fill is a label."""
+
+    x: float
+    y: float
+    width: float
+    lines: tuple[str, ...]
+    fill: str | None = None
+
+
+def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
+    """By channel and k."""
+    layout, bits = RecordLayout(scheme, STRIP_CHANNELS, BLOCK_K), scheme.format.bits
+    index = torch.arange(STRIP_CHANNELS * BLOCK_K).view(STRIP_CHANNELS, BLOCK_K)
+    scales = torch.ones(STRIP_CHANNELS, scheme.groups(BLOCK_K), dtype=scheme.scale_dtype)
+    zeros = scales.to(torch.uint8) if scheme.has_zeros else None
+    shifts = torch.arange(0, 32, bits)
+    # Each code is given its own index, a few bits at a time.
+    owners = torch.zeros(layout.record.scales_offset // 4, len(shifts), dtype=torch.int64)
+    for low in range(0, int(index.max()).bit_length(), bits):
+        data = torch.empty(layout.nbytes, dtype=torch.uint8)
+        codes = (index >> low & scheme.format.max_code).to(torch.uint8)
+        layout.write(data, 0, Quantized(codes, scales, zeros))
+        words = data[: layout.record.scales_offset].view(torch.int32)
+        owners |= (words[:, None] >> shifts & scheme.format.max_code) << low
+    return {
+        divmod(owner, BLOCK_K): Place(word // 4 % 32, word // 128 * 4 + word % 4, field * bits)
+        for word, fields in enumerate(owners.tolist())
+        for field, owner in enumerate(fields)
+    }
+
+
+def svg(scheme: Scheme) -> str:
+    boxes, unit = list(_boxes(scheme)), _CELL_PIXELS
+    size = f'width="{unit * _WIDTH}" height="{unit * (boxes[-1].y + 1.5):g}"'
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" '
+        'text-anchor="middle" dominant-baseline="central">',
+        '<rect width="100%" height="100%" fill="white"/>',
+    ]
+    for x, y, width, texts, fill in boxes:
+        if fill:
+            lines.append(
+                f'<rect x="{unit * x:g}" y="{unit * y:g}" width="{unit * width:g}" '
+                f'height="{unit}" fill="#{fill}" stroke="white"/>'
+            )
+        for i, text in enumerate(texts, 1):
+            centre = f'x="{unit * (x + width / 2):g}" y="{unit * (y + i / (len(texts) + 1)):.0f}"'
+            lines.append(f'<text {centre} font-size="{10 if fill else 13}">{escape(text)}</text>')
+    return "\n".join([*lines, "</svg>\n"])
+
+
+def latex(scheme: Scheme) -> str:
+    lines = [
+        r"\documentclass[tikz,border=4pt]{standalone}",
+        r"\begin{document}",
+        r"\begin{tikzpicture}[x=8mm,y=-8mm,align=center]",
+    ]
+    for x, y, width, texts, fill in _boxes(scheme):
+        if fill:
+            lines.append(
+                rf"\definecolor{{cell}}{{HTML}}{{{fill}}}"
+                rf"\filldraw[fill=cell,draw=white] ({x:g},{y:g}) rectangle ++({width:g},1);"
+            )
+        font, text = r"\tiny" if fill else r"\small", r"\\".join(texts).replace("_", r"\_")
+        lines.append(rf"\node[font={font}] at ({x + width / 2:g},{y + 0.5:g}) {{{text}}};")
+    return "\n".join([*lines, r"\end{tikzpicture}", r"\end{document}", ""])
+
+
+def _boxes(scheme: Scheme) -> Iterator[Box]:
+    record = Record(scheme)
+    title = f"A record of {STRIP_CHANNELS} channels by {BLOCK_K} of K: {scheme}"
+    yield Box(0, 0.25, _WIDTH, (title,))
+    sections = [(f"codes, chunk {i}", 512) for i in range(record.scales_offset // 512)]
+    sections.append(("scales", record.zeros_offset - record.scales_offset))
+    sections.append(("zeros", record.nbytes - record.zeros_offset))
+    sections = [section for section in sections if section[1]]
+    width, start = _SHOWN_K / len(sections), 0
+    for i, (name, size) in enumerate(sections):
+        span = f"bytes {start} to {start + size - 1}"
+        yield Box(1.5 + i * width, 1.25, width, (name, span), "DDDDDD")
+        start += size
+
+    legend = "Channels run down and k across. A cell shows its lane, and below it word:bit."
+    yield Box(0, 2.75, _WIDTH, (f"{legend} A lane has four words in each chunk.",))
+    for k in range(_SHOWN_K):
+        yield Box(1.5 + k, 3.6, 1, (str(k),))
+    where = places(scheme)
+    for channel in range(STRIP_CHANNELS):
+        yield Box(0.4, 4.5 + channel, 1, (str(channel),))
+        for k in range(_SHOWN_K):
+            lane, word, bit = where[channel, k]
+            yield Box(1.5 + k, 4.5 + channel, 1, (f"T{lane}", f"{word}:{bit}"), _colour(lane))
+
+
+def _colour(lane: int) -> str:
+    """A hue for each pair of channels, and a shade for each of its four lanes."""
+    shades = colorsys.hls_to_rgb(lane // 4 * 3 % 8 / 8, 0.9 - 0.06 * (lane % 4), 0.7)
+    return "".join(f"{round(255 * shade):02X}" for shade in shades)

@@ -1,0 +1,113 @@
+"""`explain`: what a call would run, and why."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from packmul import hardware, planner, runtime
+from packmul.epilogues.matching import Function, Operand
+from packmul.kernels import Epilogue, Types
+from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.layouts.factors import has_wide_scales
+from packmul.layouts.records import RecordLayout
+from packmul.ops import cpu
+from packmul.ops.fused import fused_types
+from packmul.ops.strides import padded
+from packmul.planner.report import report, whole_source
+from packmul.weight import Weight, checks
+
+DEFAULT_ARCH = "sm_90"
+
+
+class Explanation(str):
+    """The summary and then the generated source. At a prompt it shows as it prints."""
+
+    summary: str
+    config: str  # for `linear(config=...)`
+    source: str  # with its headers
+    ptx: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Function | None = None,
+    operands: Sequence[Operand] = (),
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    config: str | None = None,
+    arch: str | None = None,
+) -> Explanation:
+    """Tells what `linear` runs for the same arguments. It compiles, but needs no GPU.
+
+    Args:
+        arch: Plans for a typical card of this architecture, such as `"sm_80"`. The default is the
+            weight's GPU, or `"sm_90"` if it is on none.
+    """
+    checks.check_weight("w", w)
+    layout = w._layout
+    if not checks.check_dense("x", x).dim() or x.shape[-1] != layout.k:
+        raise ValueError(
+            f"x has shape {list(x.shape)}; for this weight it must be [..., {layout.k}]"
+        )
+    checks.check_float("x.dtype", x.dtype)
+    checks.check_flag("batch_invariant", batch_invariant)
+    if bias is not None:
+        checks.check_operand("bias", checks.check_dense("bias", bias), [layout.n], bias.device)
+    if config is not None and not isinstance(config, str):
+        raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
+    gpu = runtime.gpu_for(w.device)
+    if gpu is None or arch is not None:
+        card = hardware.named(DEFAULT_ARCH if arch is None else arch)
+    else:
+        card = gpu.hardware
+
+    m, preface = x.numel() // layout.k, ""
+    if gpu is None and w.device.type == "cpu":
+        sums = torch.float32 if epilogue else out_dtype or x.dtype
+        aten = cpu.uses_aten(layout, x.dtype, sums, m, batch_invariant)
+        how = "ATen's packed kernel" if aten else "weights decoded a block at a time"
+        preface = f"On the CPU this runs with {how}. On a GPU it would be:\n\n"
+    if x.dtype == torch.float32:
+        if gpu is not None:
+            raise TypeError(f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or bfloat16")
+        x = torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
+
+    types = types_for(x, w, bias, epilogue, operands, out_dtype)
+    request = planner.Request(card, types, max(m, 1), layout.n, padded(layout.k), batch_invariant)
+    plan = planner.plan(request, config)
+    summary, program = preface + report(request, plan), plan.kernel.program()
+    text = Explanation(f"{summary}\n\n{program.source}")
+    text.summary, text.config = summary, str(plan.kernel.config)
+    text.source, text.ptx = whole_source(program), plan.kernel.binary().ptx
+    return text
+
+
+def types_for(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    epilogue: Function | None,
+    operands: Sequence[Operand],
+    out_dtype: torch.dtype | None = None,
+) -> Types:
+    """What a GPU's kernel for this call is compiled for, wherever the tensors are now."""
+    layout = w._layout
+    if epilogue is not None or len(operands):
+        types = fused_types(x, w, bias, epilogue, operands, out_dtype)
+    else:
+        out_dtype = x.dtype if out_dtype is None else out_dtype
+        checks.check_float("out_dtype", out_dtype)
+        plain = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
+        bias_dtype = x.dtype if bias is None else bias.dtype
+        types = Types(layout.scheme, x.dtype, bias_dtype, plain, layout.wide_scales)
+    if isinstance(layout, RecordLayout) or w.is_meta:
+        return types
+    wide = any(has_wide_scales(layout.scheme, block.scales) for block in w._blocks())
+    return types._replace(wide_scales=wide)

@@ -1,0 +1,98 @@
+"""A plan in words."""
+
+import re
+
+from packmul.kernels import Kernel
+from packmul.planner.buckets import bucket
+from packmul.planner.choose import Plan, ranking
+from packmul.planner.estimate import estimate, limit
+from packmul.planner.request import Request
+from packmul.runtime import Program
+
+_RUNNERS_UP = 4
+_BASES = {
+    "config": "named by config",
+    "tuning": "the fastest that tuning measured",
+    "estimate": "the fastest by estimate",
+}
+
+
+def report(request: Request, plan: Plan) -> str:
+    hardware, types, m, n, k, batch_invariant = request
+    kernel, planned = plan.kernel, request._replace(m=bucket(m))
+    seconds, floor = estimate(kernel, planned), limit(request)
+    bound = "memory" if floor.memory >= floor.tensor_cores else "the tensor cores"
+    others = [other for other in ranking(planned) if other is not kernel][:_RUNNERS_UP]
+    binary = kernel.binary()
+    sections = {
+        "Call": [
+            f"M = {m} (planned as {planned.m}), N = {n}, K = {k}, x in {types.x}"
+            + (", batch-invariant" if batch_invariant else ""),
+            f"{types.scheme}" + ("; their range needs scale_sums" if types.wide_scales else ""),
+        ],
+        "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs"],
+        "Epilogue": types.epilogue.describe().splitlines(),
+        "Choice": [str(kernel.config), _BASES[plan.basis]],
+        "Estimate": [
+            f"{1e6 * seconds:.1f} us, {seconds / max(floor):.2f} times the limit of "
+            f"{1e6 * max(floor):.1f} us set by {bound}"
+        ],
+        "Runners-up": [f"{1e6 * estimate(each, planned):.1f} us  {each.config}" for each in others],
+        "Registers": [
+            f"{binary.registers} a thread at launch"
+            + ("" if binary.is_clean else "; the kernel spills or is serialised, which is slow")
+        ],
+    }
+    if isinstance(kernel, Kernel):
+        sections["Launch"] = _launch(kernel, request)
+        sections["Shared memory"] = _shared_memory(kernel)
+    else:
+        sections["Launch"] = ["for each tile: decode into scratch, cuBLAS, then scale and round"]
+    return "\n".join(
+        f"{'' if i else title:15}{line}"
+        for title, lines in sections.items()
+        for i, line in enumerate(lines)
+    )
+
+
+def whole_source(program: Program) -> str:
+    """The generated source, and then each header that it draws on."""
+    unused, texts = dict(program.headers), [program.source]
+    for text in texts:  # which grows
+        for name in re.findall(r'"([\w/]+\.cuh)"', text):
+            if name in unused:
+                texts.append(f"// ---- {name} ----\n{unused.pop(name)}")
+    return "\n".join(texts)
+
+
+def _launch(kernel: Kernel, request: Request) -> list[str]:
+    shape = kernel.launch_shape(request.m, request.n)
+    clusters = f", in clusters of {shape.cluster}" if shape.cluster > 1 else ""
+    return [
+        f"{shape.blocks} blocks of {shape.threads} threads{clusters}, "
+        f"for {kernel.tiles(request.m, request.n)} tiles",
+        f"{kernel.math_warps} math warps a block, with {kernel.registers_available} registers "
+        "a thread to use",
+    ]
+
+
+def _shared_memory(kernel: Kernel) -> list[str]:
+    memory = kernel.memory
+    x, weights = memory.activations, memory.weights
+    over = ", over the drained rings" if memory.staging_overlays_rings else ""
+    areas = [
+        (0, x.nbytes, f"activations: {x.slots} slots, each {x.slot_k} of K"),
+        (
+            memory.weights_offset,
+            weights.nbytes,
+            f"weights: {weights.slots} slots, each {weights.slot_k} of K",
+        ),
+        (
+            memory.staging_offset,
+            memory.staging_bytes,
+            f"sums of {memory.chunk_tokens} tokens{over}",
+        ),
+        (memory.epilogue_offset, memory.epilogue_bytes, "epilogue"),
+        (memory.barriers_offset, memory.nbytes - memory.barriers_offset, "barriers"),
+    ]
+    return [f"{start:6} to {start + size:6}  {name}" for start, size, name in areas if size]

@@ -1,0 +1,143 @@
+"""bench, tune, explain, layout and doctor."""
+
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from packmul import cli
+from packmul.bench.results import Cell, Results
+from packmul.layouts import pictures
+from packmul.weight.create import make_scheme
+
+TABLE = Path(__file__).parents[1] / "planner" / "table_v1.json"
+
+
+@pytest.fixture
+def packmul(monkeypatch, capsys, tmp_path):
+    """Runs a command line in an empty folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more, status=0):
+        monkeypatch.setattr(sys, "argv", ["packmul", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        printed = capsys.readouterr()
+        assert ending.value.code == status, printed
+        return printed.out + printed.err
+
+    return run
+
+
+def texts(svg):
+    return [element.text for element in ElementTree.fromstring(svg).iterfind(".//{*}text")]
+
+
+def test_explain(packmul):
+    line = "explain --shape 4096x14336 --tokens 20 --format int8 --activations fp16 --arch sm_89"
+    summary = packmul(line)
+    for part in ("M = 20", "N = 4096", "int8", "float16", "sm_89", "Runners-up", "barriers"):
+        assert part in summary
+    assert "packmul_mma(" in packmul(line, "--source")
+    assert ".target sm_89" in packmul(line, "--ptx")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_picture_follows_the_mma_fragments(bits):
+    where = pictures.places(make_scheme(f"int{bits}", 128, torch.bfloat16, True))
+    assert len(set(where.values())) == 16 * 128
+    for (channel, k), place in where.items():
+        assert place.lane == channel // 2 * 4 + k % 8 // 2
+        assert place.bit // 16 == k % 2
+
+
+def test_layout(packmul):
+    assert {"T31", "zeros", "bytes 0 to 511"} <= set(texts(packmul("layout --zeros")))
+    packmul("layout --format int8 -o tile.tex")
+    assert Path("tile.tex").read_text().count(r"\filldraw") == 16 * 32 + 5
+    assert "--force overwrites" in packmul("layout -o tile.tex", status=1)
+    packmul("layout -o tile.tex --force")
+    assert Path("tile.tex").read_text() == packmul("layout --latex")
+
+
+def test_doctor(packmul):
+    report = packmul("doctor")
+    assert "compiles" in report
+    assert report.count("are exact") == 1 + torch.cuda.device_count()
+
+
+def test_doctor_fails_on_wrong_numbers(packmul, monkeypatch):
+    monkeypatch.setattr(sys.modules["packmul.cli.doctor"], "linear", lambda x, w, **_: x)
+    assert "FAILED: int4 in torch.bfloat16 is wrong" in packmul("doctor", status=1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bench(packmul, device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "humming", None)  # it compiles for many seconds
+    printed = packmul(
+        "bench --shapes 256x256,128x512 --tokens 1,5 --save run.json --device", device
+    )
+    assert "Geometric means over 256x256" in printed
+    cells = Results.load(Path("run.json")).cells
+    assert sum(cell.name == "packmul" for cell in cells) == 4
+    assert sum(cell.name == "dense bf16" for cell in cells) == 4
+
+
+def test_bench_compares_with_the_best_peer_of_each_shape(packmul):
+    pytest.importorskip("matplotlib")
+    odd = "<b>$x^2$ & co"
+    times = {"packmul": (1, 4), "dense bf16": (8, 8), "a": (2, 100), odd: (100, 8)}
+    cells = [
+        Cell(name, n, 128, 1, own[i], 2 * own[i])
+        for name, own in times.items()
+        for i, n in enumerate((16, 32))
+    ]
+    Results("A card", "int4", cells).save(Path("run.json"))
+    rows = [line.split() for line in packmul("bench --load run.json --plot run.svg").splitlines()]
+    assert ["1", "2.0", "8.0", "14.1", "28.3", "4.00", "2.00"] in rows
+    assert odd in texts(Path("run.svg").read_text())
+
+
+def test_a_table_travels(packmul, simulate, monkeypatch, tmp_path):
+    monkeypatch.setenv("PACKMUL_CACHE_DIR", str(tmp_path / "cache"))
+    assert "Imported 1 entries for H100" in packmul("tune --import", TABLE)
+    assert "tuning measured" in packmul("explain --shape 4096x4096 --tokens 16 --arch sm_90")
+    simulate("sm_90")
+    packmul("tune --device cpu --export copy.json")
+    assert json.loads(Path("copy.json").read_text()) == json.loads(TABLE.read_text())
+
+
+@pytest.mark.gpu
+def test_tune(packmul, monkeypatch, tmp_path):
+    monkeypatch.setenv("PACKMUL_CACHE_DIR", str(tmp_path / "cache"))
+    printed = packmul("tune --shapes 512x512 --tokens 3 --export table.json")
+    (config,) = json.loads(Path("table.json").read_text())["entries"].values()
+    assert config in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain --shape 4096", "--shape is '4096'; a shape must be NxK"),
+        ("explain --shape 0x8", "--shape is '0x8'"),
+        ("explain --shape 8x8 --tokens -1", "--tokens is '-1'"),
+        ("explain --shape 8x8 --tokens 1,2", "one count"),
+        ("explain --shape 8x8 --format int9", "format is 'int9'"),
+        ("explain --shape 8x8 --activations fp4", "--activations is 'fp4'"),
+        ("explain --shape 8x8 --arch sm_70", "arch is 'sm_70'"),
+        ("explain --shape 8x8 --source --ptx", "choose one"),
+        ("layout --group-size 7", "--group-size is '7'"),
+        ("layout -o tile.png", "must end in .svg or .tex"),
+        ("bench --plot speed.txt", "must end in one of"),
+        ("bench --save nowhere/run.json", "a folder that exists"),
+        (f"bench --load {TABLE}", "is not what `packmul bench --save` writes"),
+        ("tune", "nothing to do"),
+        ("tune --shapes 8x8 --device cpu", "need a GPU"),
+        ("tune --import absent.json", "absent.json"),
+    ],
+)
+def test_bad_options(packmul, line, message):
+    assert message in packmul(line, status=1)

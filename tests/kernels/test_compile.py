@@ -1,0 +1,59 @@
+"""What the planner picks compiles for each architecture without spills or serialised wgmma."""
+
+import pytest
+import torch
+
+from packmul import planner
+from packmul.hardware import NAMED
+from packmul.kernels import Config, Epilogue, Types, describe
+from packmul.runtime import build
+from packmul.weight.create import make_scheme
+
+BF16, FP16 = torch.bfloat16, torch.float16
+USUAL = Types(make_scheme("int4", 128, BF16, True), BF16, BF16, Epilogue(BF16))
+HUNGRIEST = Types(
+    make_scheme("int8", 32, torch.float32, False),
+    FP16,
+    torch.float32,
+    Epilogue(torch.float32, aligned=False),
+)
+
+
+@pytest.mark.parametrize("arch", NAMED)
+@pytest.mark.parametrize("types", [USUAL, HUNGRIEST], ids=["usual", "hungriest"])
+@pytest.mark.parametrize("m", [1, 64, 4096])
+def test_favourites(arch, types, m):
+    binary = planner.favourite(planner.Request(NAMED[arch], types, m, 8192, 8192)).binary()
+    assert binary.is_clean, binary.log
+
+
+@pytest.mark.parametrize("m", [16, 32, 96, 128, 176, 256, 512])
+@pytest.mark.parametrize("shape", [(6144, 4096), (28672, 4096), (4096, 14336)])
+def test_favourites_for_a_model_on_sm90(shape, m):
+    binary = planner.favourite(planner.Request(NAMED["sm_90"], USUAL, m, *shape)).binary()
+    assert binary.is_clean, binary.log
+
+
+@pytest.mark.parametrize("arch", NAMED)
+@pytest.mark.parametrize(
+    "text", ["mma tokens=64 channels=256 strips=2", "cublas tokens=8 channels=16"]
+)
+def test_pipelines_that_every_card_has(arch, text):
+    binary = describe(Config.parse(text), USUAL, NAMED[arch]).binary()
+    assert binary.is_clean, binary.log
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "complaint"),
+    [
+        ("mma tokens=128 channels=128", "kOccupancy = 1", "kOccupancy = 4", "bytes spill"),
+        ("wgmma tokens=128 channels=128", "kOccupancy = 1", "kOccupancy = 2", "C75"),
+    ],
+)
+def test_too_few_registers_are_noticed(text, old, new, complaint):
+    program = describe(Config.parse(text), USUAL, NAMED["sm_90"]).program()
+    assert old in program.source
+    starved = type(program)(program.name, program.source.replace(old, new), program.headers)
+    binary = build(starved, (9, 0))
+    assert not binary.is_clean
+    assert complaint in binary.log

@@ -1,0 +1,118 @@
+"""`warmup` and `tune`."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import packmul as pm
+from packmul.hardware import NAMED
+from packmul.models import tuning
+from packmul.ops.timing import Timing
+from packmul.runtime import compiler
+from tests.reference import assert_close, normal, random_codes
+
+DTYPE = torch.bfloat16
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACKMUL_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def gated_sum(acc, residual):
+    y = pm.swiglu(acc) + residual
+    return y, y.sum(-1)
+
+
+def test_nothing_compiles_after_warmup(simulate, empty_cache):
+    simulate(replace(NAMED["sm_90"], name="a card that no other test has planned for"))
+    w = random_codes(64, 256, DTYPE).pack("cpu")
+    model = torch.nn.Sequential(pm.Linear(w, torch.ones(64)), pm.Linear(w[:24, :64]))
+    pm.warmup(model, max_tokens=12)
+    pm.warmup(w, 1, epilogue=gated_sum, operands=(torch.ones(5, 32),))
+    with mock.patch.object(compiler, "_compile", side_effect=AssertionError), torch.no_grad():
+        for m in (1, 8, 12):
+            assert model(normal(m, 256, dtype=DTYPE)).shape == (m, 24)
+        x, residual = normal(2, 256, dtype=DTYPE), torch.ones(2, 32)
+        assert pm.linear(x, w, epilogue=gated_sum, operands=(residual,))[1].shape == (2,)
+    assert not (empty_cache / "tuning").exists()
+
+
+def test_the_cpu_has_nothing_to_warm_up_or_tune(empty_cache):
+    w = random_codes(16, 128, DTYPE).pack("cpu")
+    pm.warmup(w)
+    with pytest.raises(ValueError, match="not on a GPU"):
+        pm.tune(w, [1])
+    assert not list(empty_cache.iterdir())
+
+
+@pytest.fixture
+def scripted_timer(monkeypatch):
+    """Three contenders, of which each later one is timed faster."""
+    timer = mock.Mock()
+    timer.time.side_effect = [Timing(seconds, seconds) for seconds in (3.0, 2.0, 1.0)]
+    monkeypatch.setattr(tuning, "Timer", lambda device: timer)
+    monkeypatch.setattr(tuning, "cold_copies", lambda nbytes, device: 1)
+    monkeypatch.setattr(tuning, "_CONTENDERS", 3)
+
+
+def test_the_winner_replaces_a_call_already_made(simulate, empty_cache, scripted_timer):
+    gpu = simulate("sm_90").gpu
+    x, w = normal(3, 256, dtype=DTYPE), random_codes(64, 256, DTYPE).pack("cpu")
+    pm.linear(x, w)
+    estimated = pm.explain(x, w).config
+    (result,) = pm.tune(w, tokens=[2, 3])
+    assert result == ((64, 256), 3, result.config, 1.0, estimated, 3.0)
+    pm.linear(x, w)
+    assert pm.explain(x, w).config == result.config != estimated
+    assert gpu.launches[-1].binary.ptx == pm.explain(x, w).ptx
+
+
+def test_a_wrong_kernel_cannot_win(simulate, empty_cache, scripted_timer, monkeypatch):
+    simulate("sm_90")
+    configs = []
+
+    def linear(*args, config, **kwargs):
+        configs.append(config)
+        y = pm.linear(*args, config=config, **kwargs)
+        y[0, 5] += 1000 * (len(configs) == 3)
+        return y
+
+    monkeypatch.setattr(tuning, "linear", linear)
+    with pytest.warns(UserWarning, match="is wrong"):
+        (result,) = pm.tune(random_codes(64, 256, DTYPE).pack("cpu"), [1])
+    assert result.config == configs[1]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_tuning_on_a_gpu(cuda, empty_cache, monkeypatch, fused):
+    monkeypatch.setattr(tuning, "_CONTENDERS", 3)
+    codes = random_codes(1024, 2048, DTYPE)
+    w, x = codes.pack(cuda), normal(40, 2048, dtype=DTYPE).to(cuda)
+    options = {"epilogue": gated_sum, "operands": (x[:, :512].clone(),)} if fused else {}
+    results = pm.tune(w, [1, 40], **options)
+    assert [result.tokens for result in results] == [1, 40]
+    explanation = pm.explain(x, w, **options)
+    assert explanation.config == results[1].config
+    assert "tuning measured" in explanation
+    assert_close(pm.linear(x, w), x, codes.dense())
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda w: pm.warmup(w, max_tokens=0), ValueError, "max_tokens is 0"),
+        (lambda w: pm.warmup(w, dtype=torch.int8), TypeError, "dtype is torch.int8"),
+        (lambda w: pm.warmup(torch.ones(3)), TypeError, "target is a Tensor"),
+        (lambda w: pm.warmup(torch.nn.ReLU()), ValueError, "no quantized layer"),
+        (lambda w: pm.warmup(pm.Linear(w), epilogue=pm.swiglu), TypeError, "bare weight"),
+        (lambda w: pm.tune(w, tokens=16), TypeError, "tokens is 16"),
+        (lambda w: pm.tune(w, tokens=[1.5]), ValueError, "tokens is 1.5"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(random_codes(16, 128, DTYPE).pack("cpu"))

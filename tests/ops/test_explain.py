@@ -1,0 +1,61 @@
+"""`explain` tells what runs."""
+
+import pytest
+import torch
+
+import packmul as pm
+from tests.reference import normal, random_codes
+
+DTYPE = torch.bfloat16
+
+
+def problem(m=3, dtype=DTYPE):
+    return normal(m, 512, dtype=dtype), random_codes(96, 512, DTYPE).pack("cpu")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("options", [{}, {"epilogue": pm.swiglu}, {"batch_invariant": True}])
+def test_it_shows_the_kernel_that_is_launched(simulate, arch, options):
+    gpu = simulate(arch).gpu
+    x, w = problem()
+    explanation = pm.explain(x, w, **options)
+    assert not gpu.launches
+    pm.linear(x, w, **options)
+    pm.linear(x, w, config=explanation.config, **options)
+    assert [launch.binary.ptx for launch in gpu.launches] == [explanation.ptx] * 2
+    assert f"{gpu.launches[0].shape.blocks} blocks" in explanation
+
+
+def test_it_needs_no_gpu():
+    explanation = pm.explain(*problem(dtype=torch.float32))
+    assert explanation.startswith("On the CPU this runs with weights decoded")
+    for part in ("sm_90", "Runners-up", "Registers", "Shared memory", "limit", "struct Decoder"):
+        assert part in explanation
+    assert "packmul_wgmma(" in explanation.source
+    assert "mma.sync" in pm.explain(*problem(), arch="sm_86").ptx
+
+
+def test_it_shows_an_epilogues_graph():
+    x, w = problem()
+    text = pm.explain(x, w, epilogue=lambda acc, r: r + acc.tanh(), operands=(torch.ones(3, 96),))
+    assert "tanh" in text.summary
+
+
+def test_it_tells_when_scales_force_a_slower_kernel():
+    codes = random_codes(16, 256, DTYPE)
+    codes.scales[0] = torch.tensor([1e-20, 1e20])
+    assert "scale_sums" in pm.explain(normal(1, 256, dtype=DTYPE), codes.pack("cpu")).config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"arch": "sm_75"}, ValueError, "arch is 'sm_75'; it must be one of sm_80"),
+        ({"x": torch.zeros(2, 5)}, ValueError, r"x has shape \[2, 5\]"),
+        ({"w": torch.zeros(96, 512)}, TypeError, "w is"),
+        ({"config": "wgmma tokens=8"}, ValueError, "must name a pipeline and a tile"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        pm.explain(**dict(zip("xw", problem(), strict=True)) | arguments)

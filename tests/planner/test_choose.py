@@ -1,0 +1,90 @@
+"""The planner's choices, made from the facts of named cards."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from packmul import planner
+from packmul.hardware import NAMED
+from packmul.kernels import Config, Epilogue, Kernel
+from packmul.planner.choose import Arithmetic
+from tests.kernels.test_compile import HUNGRIEST, USUAL
+
+H100 = NAMED["sm_90"]
+sizes = st.integers(1, 300) | st.integers(1, 2**31 - 1)
+
+
+@given(sizes)
+@settings(derandomize=True)
+def test_a_bucket_is_near_above_and_its_own_bucket(m):
+    top = planner.bucket(m)
+    assert m <= top <= max(m + 15, m * 9 // 8)
+    assert planner.bucket(top) == top
+
+
+def test_buckets_cover_every_count():
+    assert list(planner.buckets(5000)) == sorted({planner.bucket(m) for m in range(1, 5001)})
+
+
+@given(st.sampled_from(list(NAMED)), st.sampled_from([USUAL, HUNGRIEST]), sizes, sizes, sizes)
+@settings(derandomize=True, deadline=None, max_examples=60)
+def test_any_problem_has_a_kernel_that_fits(arch, types, m, n, k):
+    request = planner.Request(NAMED[arch], types, m, n, k)
+    kernel = planner.favourite(request)
+    assert kernel.config.split <= request.k_blocks
+    assert Config.parse(str(kernel.config)) == kernel.config
+    if isinstance(kernel, Kernel):
+        assert kernel.memory.nbytes * kernel.config.occupancy <= request.hardware.shared_bytes
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (4096, 14336), (28672, 4096), (1024, 8192)])
+@pytest.mark.parametrize("m", [1, 64, 1000])
+def test_a_large_weight_occupies_most_of_the_gpu(shape, m):
+    kernel = planner.favourite(planner.Request(H100, USUAL, m, *shape))
+    assert kernel.launch_shape(m, shape[0]).blocks >= 0.6 * H100.sms
+
+
+def test_scratch_is_for_many_tokens_where_mma_is_slow():
+    def pipeline(arch, m):
+        return planner.favourite(planner.Request(NAMED[arch], USUAL, m, 8192, 8192)).config.pipeline
+
+    assert [pipeline("sm_100", m) for m in (1, 8192)] == ["mma", "cublas"]
+    assert pipeline("sm_90", 8192) == "wgmma"
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_batch_invariance_fixes_the_arithmetic_and_still_splits_k(arch):
+    other = USUAL._replace(bias=torch.float32, epilogue=Epilogue(torch.float32, aligned=False))
+    (only,) = {
+        Arithmetic.of(
+            planner.favourite(planner.Request(NAMED[arch], types, m, 512, 8192, True)).config
+        )
+        for types in (USUAL, other)
+        for m in (1, 9, 100, 777, 100_000)
+    }
+    assert only.parts * only.split > 1
+
+
+def test_a_config_may_not_break_batch_invariance():
+    request = planner.Request(H100, USUAL, 1, 512, 8192, True)
+    with pytest.raises(ValueError, match="batch_invariant needs"):
+        planner.plan(request, "mma tokens=8 channels=64")
+    allowed = planner.favourite(request._replace(m=300))
+    assert planner.plan(request, str(allowed.config)) == (allowed, "config")
+
+
+def test_wide_scales_get_scaled_sums():
+    request = planner.Request(H100, USUAL._replace(wide_scales=True), 300, 4096, 4096)
+    assert all(kernel.config.scale_sums for kernel in planner.ranking(request))
+
+
+def test_a_kernel_that_spills_gives_way():
+    request = planner.Request(replace(H100, sms=130), USUAL, 8, 4096, 4096)
+    first, second, *_ = planner.ranking(request)
+    spilling = first.binary()._replace(log="8 bytes spill stores")
+    with mock.patch.object(first, "binary", return_value=spilling):
+        assert planner.plan(request).kernel is second
