@@ -37,6 +37,11 @@ class Target:
     def simulated(self) -> bool:
         return isinstance(self.gpu, SimulatedGpu)
 
+    def allow_unfenced_weights(self) -> None:
+        """For a test that copies packed storage behind packmul's back, as `opcheck` does."""
+        if isinstance(self.gpu, SimulatedGpu):
+            self.gpu.overlaps_launches = False
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sim-seed", type=int, default=0, help="picks ptxsim's order of warps")
@@ -58,7 +63,9 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 def pytest_collection_finish() -> None:
-    gc.freeze()  # ptxsim sets off many collections, and each would walk all that torch imported
+    # ptxsim makes many small objects. By default, collecting them takes 45% of decoding a kernel.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["cpu", *_KERNEL_TARGETS])

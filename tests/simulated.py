@@ -49,6 +49,7 @@ class SimulatedGpu(Gpu):
         self.hardware, self.seed = hardware, seed
         self.launches: list[Launched] = []
         self.fences = 0
+        self.overlaps_launches = True  # if not, a dependent launch is an ordinary one
 
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
         self._check_shape(shape)
@@ -70,7 +71,7 @@ class SimulatedGpu(Gpu):
                     block=shape.threads,
                     cluster=shape.cluster,
                     shared_bytes=shape.shared_bytes,
-                    dependent=shape.dependent,
+                    dependent=shape.dependent and self.overlaps_launches,
                     seed=self.seed << 32 | len(self.launches),
                 )
 

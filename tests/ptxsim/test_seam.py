@@ -74,3 +74,23 @@ def test_a_write_to_the_weights_needs_a_fence(simulate):
         pm.linear(x, w)
     gpu.fence()
     assert_product(pm.linear(x, w), x, w)
+
+
+def test_a_test_may_waive_the_fence(simulate):
+    target = simulate("sm_90")
+    x, w = problem(2, 32, 128)
+    w._packed.copy_(w._packed.clone())
+    target.allow_unfenced_weights()
+    assert_product(pm.linear(x, w), x, w)
+
+
+def test_operands_may_be_views_of_one_tensor(simulate):
+    simulate("sm_90")
+    x, w = problem(3, 32, 128)
+    left, right = torch.arange(3 * 64.0).view(3, 64).chunk(2, dim=1)
+
+    def epilogue(acc, a, b, c):
+        return 0 * acc + a * b + c
+
+    y = pm.linear(x, w, epilogue=epilogue, operands=(left, right, left[0]), out_dtype=torch.float32)
+    assert torch.equal(y, left * right + left[0])
