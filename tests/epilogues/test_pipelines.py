@@ -7,7 +7,13 @@ import packmul as pm
 from packmul.hardware import NAMED
 from packmul.kernels import Config, describe
 from packmul.ops.fused import fused_types
-from tests.epilogues.checking import Problem, eighths, quantized_groups, residual_and_squares
+from tests.epilogues.checking import (
+    Problem,
+    assert_same,
+    eighths,
+    quantized_groups,
+    residual_and_squares,
+)
 
 CONFIGS = [
     "mma tokens=8 channels=32 parts=4",
@@ -91,18 +97,18 @@ def test_a_row_sum_has_the_same_bits_for_any_width_of_tile(kernel_target):
     assert torch.equal(sums[0], sums[2])
 
 
-def test_batch_invariance(kernel_target):
-    def function(acc):
-        return pm.swiglu(acc), acc.tanh().sum(-1)
+def test_batch_invariance(target):
+    def function(acc, scales):
+        return torch.nn.functional.silu(acc) * scales, acc.tanh().sum(-1)
 
-    problem = Problem(kernel_target.device, 20, 144)
-    x = problem.x * 1.37
-    whole, alone = (
-        pm.linear(tokens, problem.w, epilogue=function, batch_invariant=True)
-        for tokens in (x, x[17:18])
+    problem = Problem(target.device, 20, 44)
+    x, scales = problem.x * 1.37, eighths(20, 1, device=target.device)
+    options = {"epilogue": function, "batch_invariant": True, "out_dtype": torch.float32}
+    whole, some = (
+        pm.linear(x[rows], problem.w, operands=[scales[rows]], **options)
+        for rows in (slice(None), slice(13, 16))
     )
-    for y, row in zip(whole, alone, strict=True):
-        assert torch.equal(y[17:18], row)
+    assert_same([y[13:16] for y in whole], some)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_one_graph_serves_every_token_count(target):
 
 @pytest.mark.parametrize("route", ["pm", "functional", "module", "out"])
 def test_every_route_compiles(target, route):
-    w, bias, dense = problem(target.device, torch.float16)
+    w, _, dense = problem(target.device, torch.float16)
     x = small_integers(2, 3, K, dtype=torch.float16).to(target.device)
     forward = {
         "pm": lambda x: pm.linear(x, w),

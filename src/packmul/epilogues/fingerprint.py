@@ -47,7 +47,7 @@ def fingerprint(value: Any, depth: int = 0) -> object:
     if depth > _MAX_DEPTH:
         raise Opaque("a value that refers to itself")
     if kind is FunctionType:
-        if value.__closure__ is None and _is_stateless(value.__module__):
+        if value.__closure__ is None and _is_stateless(value.__globals__.get("__name__")):
             return value
         return _function(value, None, depth + 1)
     if kind is float:

@@ -17,6 +17,7 @@ from packmul.epilogues.views import TOKENS, Shape, shape_text, size_text
 
 REDUCTIONS = ("sum", "amax", "amin")
 MIN_RUN_CHANNELS = 4
+MAX_TENSORS = 32  # in and out each, which keeps a kernel's parameter well under its 4 KB
 
 
 class Term(NamedTuple):
@@ -126,8 +127,15 @@ class Graph:
         return tuple(i for i, node in enumerate(self.nodes) if node.op in REDUCTIONS)
 
     @property
-    def sums_tokens(self) -> bool:
-        return any(node.op == "sum" and Extent(*node.numbers).over_tokens for node in self.nodes)
+    def keeps_tokens_apart(self) -> bool:
+        """Whether each output has a row for each token, which depends on that token alone."""
+        extents = [Extent(*self.nodes[i].numbers) for i in self.reductions]
+        return (
+            all(output.leads_with_tokens for output in self.outputs)
+            and not any(extent.over_tokens for extent in extents)
+            and not any(node.op == "tokens" for node in self.nodes)
+            and not any(size > TOKENS for shape in self.operands for size in shape)
+        )
 
     @functools.cached_property
     def loads(self) -> dict[int, Access]:

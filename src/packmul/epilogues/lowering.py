@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul.epilogues.dtypes import TYPES
 from packmul.epilogues.elementwise import RULES, Argument
-from packmul.epilogues.graph import Graph, Output
+from packmul.epilogues.graph import MAX_TENSORS, Graph, Output
 from packmul.epilogues.tracing import cannot_fuse, trace
 from packmul.epilogues.values import ELEMENTS, Value, Values
 from packmul.epilogues.views import TOKENS, Shape, Unfusable
@@ -32,7 +32,11 @@ def lower(
     """The graph of `function`, for `n` channels and operands of these shapes and dtypes."""
     module, single = trace(function, [(TOKENS, n), *shapes], [torch.float32, *dtypes])
     lowering = _Lowering(module, n, shapes)
-    return lowering.values.builder.finish(shapes, lowering.outputs(), single)
+    graph = lowering.values.builder.finish(shapes, lowering.outputs(), single)
+    for name, count in (("outputs", len(graph.outputs)), ("views of operands", len(graph.loads))):
+        if count > MAX_TENSORS:
+            raise Unfusable(f"the epilogue has {count} {name}; the limit is {MAX_TENSORS}")
+    return graph
 
 
 class _Lowering:

@@ -21,8 +21,6 @@ from packmul.epilogues.views import TOKENS, Shape
 
 Function = Callable[..., Any]
 Operand = Tensor | float
-Outline = tuple[str, bool, tuple[tuple[str | None, bool], ...], bool]
-"""A graph's `text` and `single`; each output's `dtype` and `leads_with_tokens`; `sums_tokens`."""
 
 _MAX_READINGS = 64
 _MAX_GRAPHS = 1 << 12
@@ -40,6 +38,17 @@ class Reading(NamedTuple):
 
 
 _AS_IT_IS = Reading()
+
+
+class Outline(NamedTuple):
+    """What the routes through torch need of a graph, in values that Dynamo takes for constants."""
+
+    text: str
+    single: bool
+    dtypes: tuple[str | None, ...]  # of each output
+    leads_with_tokens: tuple[bool, ...]
+    keeps_tokens_apart: bool
+    has_sums: bool
 
 
 def match(
@@ -92,12 +101,17 @@ def find_graph(
 def find_outline(
     function: Function, n: int, shapes: tuple[Shape, ...], dtypes: tuple[torch.dtype, ...]
 ) -> Outline | str:
-    """`find_graph`, in a form that Dynamo can take for a constant."""
     graph = find_graph(function, n, shapes, dtypes)
     if isinstance(graph, str):
         return graph
-    outputs = tuple((output.dtype, output.leads_with_tokens) for output in graph.outputs)
-    return graph.text, graph.single, outputs, graph.sums_tokens
+    return Outline(
+        graph.text,
+        graph.single,
+        tuple(output.dtype for output in graph.outputs),
+        tuple(output.leads_with_tokens for output in graph.outputs),
+        graph.keeps_tokens_apart,
+        any(node.op == "sum" for node in graph.nodes),
+    )
 
 
 def fold(operand: Operand, reading: Reading, lead: Sequence[int]) -> Operand:

@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from packmul.epilogues.views import TOKENS, Shape, Unfusable, resolve
@@ -26,7 +27,10 @@ _LIBRARIES = tuple(
     folder + os.sep
     for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 )
-_READS_DATA = {"bool", "int", "float", "index", "item", "tolist", "numpy", "array", "is_nonzero"}
+_READS_DATA = {
+    *("__bool__", "__int__", "__float__", "__index__", "__array__"),
+    *("item", "tolist", "numpy", "is_nonzero"),
+}
 _lock = threading.Lock()  # make_fx keeps some of its state in globals
 
 
@@ -41,8 +45,9 @@ def trace(
 
     Each node has a `site` in its `meta`, for errors. Shapes that do not fit raise `Misfit`.
     """
-    # A new thread has none of the caller's modes: no autocast, inference mode or outer tracer.
-    with _lock, ThreadPoolExecutor(1) as pool:
+    # A new thread has none of the caller's state: no autocast, inference mode or outer tracer.
+    # Only torch.export's modes are global.
+    with _lock, _disable_current_modes(), ThreadPoolExecutor(1) as pool:
         context = contextvars.copy_context()
         return pool.submit(context.run, _trace, function, shapes, dtypes).result()
 
@@ -100,8 +105,7 @@ class _Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", str(func))
         if name == "__get__":  # a property, such as T
             name = getattr(func.__self__, "__name__", name)
-        name = name.strip("_") if name.startswith("__") else name
-        site = f"`{name}`{_user_line()}"
+        site = f"`{name.strip('_') if name.startswith('__') else name}`{_user_line()}"
         self.check_guards()
         _refuse_captured(site, tree_leaves((args, kwargs)))
         if name in _READS_DATA:

@@ -1,5 +1,6 @@
 """An epilogue's graph, bound to the shapes and strides of a call. It lacks only their addresses."""
 
+import functools
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
@@ -24,6 +25,8 @@ from packmul.weight.checks import MAX_DIMENSION, check_dense
 
 _MAX_BINDINGS = 1 << 14
 _WIDEST_ACCESS = 16  # bytes
+
+_build = functools.lru_cache(maxsize=256)(runtime.build)  # each token count has its own binding
 
 
 class Buffer(NamedTuple):
@@ -84,20 +87,22 @@ class Binding:
     ) -> list[Tensor]:
         """Takes operands with the keys of those that the binding was made for."""
         m, n, k, device = self._m, self._n, layout.k, data.device
-        if self._readings is not None:
-            pairs = zip(operands, self._readings, strict=True)
-            operands = [fold(operand, how, self._lead) for operand, how in pairs]
         if out is None:
             results = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 for shape, strides, dtype in self._buffers
             ]
         elif self._can_write(out, [x, bias], operands):
-            torch.autograd.graph.increment_version(results := [out])
+            results = [out]
+            torch.autograd.graph.increment_version(out)
         else:
-            results = self.run(x, data, layout, bias, operands, None, batch_invariant, config)
-            return [copy_out(results, out)]
+            check_fit(out, self._buffers)
+            (y,) = self.run(x, data, layout, bias, operands, None, batch_invariant, config)
+            return [out.copy_(y)]
 
+        if self._readings is not None:
+            pairs = zip(operands, self._readings, strict=True)
+            operands = [fold(operand, how, self._lead) for operand, how in pairs]
         x_address, x_stride = x.data_ptr(), k
         if not x.is_contiguous() or x_address % COPY_BYTES or k % COPY_VALUES:
             x = aligned_rows(x, m, k)
@@ -111,7 +116,7 @@ class Binding:
         assert gpu is not None
         key = gpu, layout.key, self, x.dtype, bias_dtype, batch_invariant, config
         if (call := calls.find(key)) is None:
-            check_invariance(self.graph.sums_tokens, batch_invariant)
+            check_invariance(self.graph.keeps_tokens_apart, batch_invariant)
             types = self.types(layout, x.dtype, bias_dtype)
             call = calls.prepare(key, gpu, layout, m, types, batch_invariant, config)
         assert isinstance(call, calls.Call)  # scratch takes no epilogue
@@ -183,7 +188,7 @@ class Binding:
         for program in epilogue.programs():
             totals = zip(self._buffers, graph.outputs, strict=True)
             longest = max(math.prod(buffer.shape) for buffer, y in totals if graph.is_total(y))
-            binary = runtime.build(program, hardware.capability)
+            binary = _build(program, hardware.capability)
             finish = gpu.launcher(binary, epilogue.totals_shape(hardware, longest))
 
         partials = epilogue.partials(kernel.config, self._m, self._n)
@@ -222,20 +227,11 @@ _bindings: dict[Hashable, Binding] = {}
 find = _bindings.get
 
 
-def bind(
-    key: Hashable | None,
-    graph: Graph,
-    n: int,
-    lead: Sequence[int],
-    operands: Sequence[Operand],
-    readings: Sequence[Reading],
-    out_dtype: torch.dtype,
-) -> Binding:
-    """Makes a binding, which `find` returns from then on."""
+def keep(key: Hashable, binding: Binding) -> Binding:
+    """`find` returns the binding from then on."""
     if len(_bindings) >= _MAX_BINDINGS:
         _bindings.clear()
-    binding = _bindings[key] = Binding(graph, n, lead, operands, readings, out_dtype)
-    return binding
+    return _bindings.setdefault(key, binding)
 
 
 def operand_keys(operands: Sequence[Operand]) -> list[object]:
@@ -259,11 +255,11 @@ def output_buffer(output: Output, m: int, out_dtype: torch.dtype) -> Buffer:
     )
 
 
-def check_invariance(sums_tokens: bool, batch_invariant: bool) -> None:
-    if sums_tokens and batch_invariant:
+def check_invariance(keeps_tokens_apart: bool, batch_invariant: bool) -> None:
+    if batch_invariant and not keeps_tokens_apart:
         raise ValueError(
-            "batch_invariant is True, but the epilogue sums over tokens, in an order that depends "
-            "on how many there are"
+            "batch_invariant is True, so each output of the epilogue must have a row for each "
+            "token, which depends on that token alone"
         )
 
 
@@ -274,7 +270,7 @@ def check_out(out: Tensor, device: torch.device, needs_grad: bool) -> None:
         raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
 
 
-def copy_out(results: Sequence[Tensor], out: Tensor) -> Tensor:
+def check_fit(out: Tensor, results: Sequence[Tensor | Buffer]) -> None:
     if len(results) != 1:
         raise ValueError(f"out is given, but the epilogue has {len(results)} outputs; omit out")
     (y,) = results
@@ -282,7 +278,6 @@ def copy_out(results: Sequence[Tensor], out: Tensor) -> Tensor:
         raise ValueError(f"out has shape {list(out.shape)}; it must be {list(y.shape)}")
     if out.dtype != y.dtype:
         raise TypeError(f"out.dtype is {out.dtype}; the epilogue gives {y.dtype} (see out_dtype)")
-    return out.copy_(y)
 
 
 def _address(operand: Operand) -> float:

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from packmul.epilogues.dtypes import TYPES
 from packmul.epilogues.fingerprint import Opaque, fingerprint
+from packmul.epilogues.graph import MAX_TENSORS
 from packmul.epilogues.matching import (
     Function,
     Operand,
@@ -23,14 +24,11 @@ from packmul.epilogues.matching import (
 )
 from packmul.epilogues.views import resolve
 from packmul.kernels import Types
-from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import bindings, operators
 from packmul.ops.bindings import Binding
 from packmul.weight.checks import check_dense, check_float
 from packmul.weight.tensor import Weight
-
-MAX_OPERANDS = 32
 
 Result = Tensor | tuple[Tensor, ...]
 
@@ -68,35 +66,60 @@ def linear(
 
     if fuses and direct:
         assert type(layout) is RecordLayout
-        binding = _bind(x, layout, function, operands, out_dtype)
+        binding = _find_binding(x, layout.n, function, operands, out_dtype)
         results = binding.run(x, data, layout, bias, operands, out, batch_invariant, config)
         return results[0] if binding.graph.single else tuple(results)
 
     lead = x.shape[:-1]
     outline, readings = match(function, operator.index(layout.n), lead, operands, _outliner())
-    text, single, kinds, sums_tokens = outline
-    bindings.check_invariance(sums_tokens, batch_invariant)
-    operands = [fold(operand, how, lead) for operand, how in zip(operands, readings, strict=True)]
-    tensors = [_as_tensor(operand, x) for operand in operands]
+    bindings.check_invariance(outline.keeps_tokens_apart, batch_invariant)
+    pairs = zip(operands, readings, strict=True)
+    tensors = [_as_tensor(fold(operand, how, lead), x) for operand, how in pairs]
     tokens, options = x.reshape(-1, layout.k), (batch_invariant, config)
     if fuses:
         results = operators.fused_linear(
-            tokens, data, w._cell.text, bias, text, tensors, out_dtype, *options
+            tokens, data, w._cell.text, bias, outline.text, tensors, out_dtype, *options
         )
     else:
         if direct and not needs_grad:
             acc = operators.run(tokens, data, layout, bias, None, torch.float32, *options)
         else:
             acc = operators.linear(tokens, data, w._cell.text, bias, torch.float32, *options)
-        values = function(acc, *[each.to(promoted_dtype(each)) for each in tensors])
-        results = [values] if single else values
+        # On a CPU, torch's bits depend on an element's place in a vector. On a GPU, only sums do.
+        apart = batch_invariant and (acc.is_cpu or outline.has_sums) and len(acc) > 1
+        results = _unfused(function, acc, tensors, readings, apart)
+
     results = [
         _shaped(y if dtype else y.to(out_dtype), lead, by_token)
-        for y, (dtype, by_token) in zip(results, kinds, strict=True)
+        for y, dtype, by_token in zip(
+            results, outline.dtypes, outline.leads_with_tokens, strict=True
+        )
     ]
     if out is not None:
-        results = [bindings.copy_out(results, out)]
-    return results[0] if single else tuple(results)
+        bindings.check_fit(out, results)
+        results = [out.copy_(results[0])]
+    return results[0] if outline.single else tuple(results)
+
+
+def _unfused(
+    function: Function,
+    acc: Tensor,
+    operands: Sequence[Tensor],
+    readings: Sequence[Reading],
+    token_by_token: bool,
+) -> list[Tensor]:
+    def apply(acc: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        results = function(acc, *[each.to(promoted_dtype(each)) for each in operands])
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    if not token_by_token:
+        return apply(acc, operands)
+    pairs = list(zip(operands, readings, strict=True))
+    rows = [
+        apply(row.clone(), [t.narrow(how.start, i, 1) if how.stop else t for t, how in pairs])
+        for i, row in enumerate(acc.split(1))
+    ]
+    return [torch.cat(parts) for parts in zip(*rows, strict=True)]
 
 
 def fused_types(
@@ -111,10 +134,8 @@ def fused_types(
     function, operands = _check(epilogue, operands, device=None)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     check_float("out_dtype", out_dtype)
-    layout, lead = w._layout, x.shape[:-1]
-    graph, readings = match(function, layout.n, lead, operands, find_graph)
-    binding = Binding(graph, layout.n, lead, operands, readings, out_dtype)
-    return binding.types(layout, x.dtype, x.dtype if bias is None else bias.dtype)
+    binding = _bind(x, len(w), function, operands, out_dtype)
+    return binding.types(w._layout, x.dtype, x.dtype if bias is None else bias.dtype)
 
 
 def resized_operands(
@@ -147,22 +168,21 @@ def _resized(operand: Operand, reading: Reading, m: int) -> Operand:
     return resized.copy_(operand.detach().narrow(reading.start, 0, 1))
 
 
-def _bind(
-    x: Tensor,
-    layout: Layout,
-    function: Function,
-    operands: Sequence[Operand],
-    out_dtype: torch.dtype,
+def _find_binding(
+    x: Tensor, n: int, function: Function, operands: Sequence[Operand], out_dtype: torch.dtype
 ) -> Binding:
-    shape = x.shape
     try:
-        key = fingerprint(function), layout.n, shape, out_dtype, *bindings.operand_keys(operands)
+        key = fingerprint(function), n, x.shape, out_dtype, *bindings.operand_keys(operands)
     except Opaque:
-        key = None
-    if key is None or (binding := bindings.find(key)) is None:
-        graph, readings = match(function, layout.n, shape[:-1], operands, find_graph)
-        binding = bindings.bind(key, graph, layout.n, shape[:-1], operands, readings, out_dtype)
-    return binding
+        return _bind(x, n, function, operands, out_dtype)
+    return bindings.find(key) or bindings.keep(key, _bind(x, n, function, operands, out_dtype))
+
+
+def _bind(
+    x: Tensor, n: int, function: Function, operands: Sequence[Operand], out_dtype: torch.dtype
+) -> Binding:
+    graph, readings = match(function, n, x.shape[:-1], operands, find_graph)
+    return Binding(graph, n, x.shape[:-1], operands, readings, out_dtype)
 
 
 def _outliner() -> Any:
@@ -184,8 +204,8 @@ def _check(
         raise TypeError(
             f"operands is a {type(operands).__name__}; it must be a tuple, such as (residual,)"
         )
-    if len(operands) > MAX_OPERANDS:
-        raise ValueError(f"operands holds {len(operands)} values; the limit is {MAX_OPERANDS}")
+    if len(operands) > MAX_TENSORS:
+        raise ValueError(f"operands holds {len(operands)} values; the limit is {MAX_TENSORS}")
     for i, operand in enumerate(operands):
         if isinstance(operand, Tensor):
             if type(operand) is not Tensor or operand.layout != torch.strided or operand.is_nested:

@@ -82,7 +82,8 @@ def fused_linear(
     key = graph, parsed.n, m, out_dtype, *bindings.operand_keys(operands)
     if (binding := bindings.find(key)) is None:
         readings = [Reading()] * len(operands)
-        binding = bindings.bind(key, parse(graph), parsed.n, (m,), operands, readings, out_dtype)
+        binding = bindings.Binding(parse(graph), parsed.n, (m,), operands, readings, out_dtype)
+        bindings.keep(key, binding)
     return binding.run(x, data, parsed, bias, operands, None, batch_invariant, config)
 
 

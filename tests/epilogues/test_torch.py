@@ -1,0 +1,228 @@
+"""Epilogues under torch.compile, torch.export, autograd and CUDA graphs."""
+
+import functools
+import types
+
+import pytest
+import torch
+from torch.nn.functional import leaky_relu
+
+import packmul as pm
+from packmul.epilogues.matching import find_graph
+from packmul.epilogues.views import TOKENS
+from packmul.ops import operators
+from tests.epilogues.checking import Problem, assert_same, eighths, residual_and_squares
+
+N = 32
+SLOPE = 0.5
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Counting:
+    """A torch.compile backend that goes through AOT autograd, as Inductor does."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def test_one_graph_serves_every_token_count(target):
+    whole, backend = Problem(target.device, 20, N), Counting()
+    residual = eighths(20, N, device=target.device)
+    expected = whole.expected(residual_and_squares, [residual])
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=backend)
+    def forward(x, residual):
+        options = {"operands": (residual,), "out_dtype": torch.float32}
+        return pm.linear(x, whole.w, whole.bias, epilogue=residual_and_squares, **options)
+
+    for m in (1, 7, 20):
+        results = forward(whole.x[:m].clone(), residual[:m].clone())
+        assert_same(results, [y[:m] for y in expected])
+    assert len(backend.graphs) == 2  # torch always sets a size of 1 apart
+    assert ("fused_linear" in backend.graphs[-1].code) == (target.gpu is not None)
+
+
+def test_a_batch_with_a_gate_and_a_local_function(target):
+    problem = Problem(target.device, 6, N)
+    residual = eighths(6, N, device=target.device)
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def forward(x, residual):
+        gain = 0.5
+        gated = pm.linear(x, problem.w, problem.bias, epilogue=pm.swiglu)
+        return gated, pm.linear(
+            x, problem.w, problem.bias, epilogue=lambda acc, r: acc * gain + r, operands=[residual]
+        )
+
+    gated, added = forward(problem.x.view(2, 3, -1), residual.view(2, 3, N))
+    assert_same(gated, pm.swiglu(problem.acc).view(2, 3, N // 2), 1e-5)
+    assert_same(added, (problem.acc * 0.5 + residual.cpu()).view(2, 3, N))
+
+
+def test_a_number_is_a_run_time_value(target):
+    problem, backend = Problem(target.device, 2, N), Counting()
+
+    @torch.compile(fullgraph=True, dynamic=True, backend=backend)
+    def forward(gain):
+        return problem.run(torch.mul, (gain,))
+
+    counts = []
+    for gain in (0.5, 0.25, 3.0):
+        assert_same(forward(gain), problem.acc * gain)
+        counts.append(len(backend.graphs))
+    assert len(set(counts)) == 1
+
+
+def by_global(acc):
+    return leaky_relu(acc, SLOPE) * SLOPE
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("kind", ["global", "closure", "attribute", "partial"])
+def test_a_changed_constant_is_seen(simulate, monkeypatch, kind, dynamic):
+    problem = Problem(simulate("sm_80").device, 2, N)
+    slope, settings = 0.5, types.SimpleNamespace(slope=0.5)
+    partial = functools.partial(lambda acc, slope: acc.relu() * slope, slope=0.5)
+    function = {
+        "global": by_global,
+        "closure": lambda acc: acc.relu() * slope,
+        "attribute": lambda acc: acc.relu() * (settings.slope + 1),
+        "partial": partial,
+    }[kind]
+    config = "mma tokens=8 channels=32"
+    forward = torch.compile(
+        lambda: problem.run(function, config=config),
+        fullgraph=True,
+        dynamic=dynamic,
+        backend="aot_eager",
+    )
+    for slope in (0.5, 0.25, 2.0):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        settings.slope = partial.keywords["slope"] = slope
+        assert_same(forward(), problem.expected(function))
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, problem, kind):
+        super().__init__()
+        self.problem, self.kind, self.scale = problem, kind, 0.5
+        self.activation = torch.nn.LeakyReLU(0.5)
+
+    def method(self, acc):
+        return acc * self.scale
+
+    def epilogue(self):
+        functions = {"lambda": lambda acc, shift=1: acc * self.scale + shift, "method": self.method}
+        return functions.get(self.kind, self.activation)
+
+    def forward(self):
+        return self.problem.run(self.epilogue(), config="mma tokens=8 channels=32")
+
+
+@pytest.mark.parametrize("kind", ["lambda", "method", "module"])
+def test_an_epilogue_that_holds_a_module(simulate, kind):
+    layer = Scaled(Problem(simulate("sm_80").device, 2, N), kind)
+    forward = torch.compile(layer, fullgraph=True, backend="eager")
+    for value in (0.5, 0.25, 2.0):
+        layer.scale = layer.activation.negative_slope = value
+        assert_same(forward(), layer.problem.expected(layer.epilogue()))
+
+
+def test_a_value_that_compiled_code_assigns_is_refused():
+    layer = Scaled(Problem(torch.device("cpu"), 2, N), "method")
+
+    @torch.compile(backend="eager")
+    def forward():
+        layer.scale = 3.0
+        return layer.problem.run(layer.method)
+
+    with pytest.raises(Exception, match="reads `scale`, which the compiled code assigns"):
+        forward()
+
+
+def test_a_refusal_reaches_the_caller():
+    problem = Problem(torch.device("cpu"), 2, N)
+    forward = torch.compile(lambda: problem.run(lambda acc: acc.cumsum(-1)), backend="eager")
+    with pytest.raises(Exception, match="cannot fuse `cumsum`"):
+        forward()
+
+
+def test_the_operator_needs_only_the_text_of_a_graph(kernel_target):
+    def function(acc, residual):
+        return (acc + residual).T, acc.amax(-1), (acc > 0).T.contiguous()
+
+    problem = Problem(kernel_target.device, 3, N)
+    residual, w = eighths(3, N, device=kernel_target.device), problem.w
+    text = find_graph(function, N, ((TOKENS, N),), (torch.float32,)).text
+    arguments = problem.x, w._packed, w._cell.text, problem.bias, text, [residual], torch.float32
+    results = operators.fused_linear(*arguments, False, None)
+    assert_same(results, problem.expected(function, [residual]))
+    report = torch.library.opcheck(operators.fused_linear, (*arguments, False, None))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+def test_export(target):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = pm.Linear(problem.w, problem.bias)
+
+        def forward(self, x, residual):
+            w, bias = self.layer.weight, self.layer.bias
+            return pm.linear(x, w, bias, epilogue=torch.add, operands=(residual,))
+
+    problem = Problem(target.device, 5, N)
+    residual, tokens = eighths(5, N, device=target.device), {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Block(), (problem.x, residual), dynamic_shapes=[tokens, tokens])
+    y = program.module()(problem.x[:3], residual[:3])
+    assert_same(y, (problem.acc + residual.cpu())[:3])
+
+
+def test_gradients(target):
+    def function(acc, residual, gain):
+        return pm.swiglu(acc * gain) + residual
+
+    def gradients(forward, *leaves):
+        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        return torch.autograd.grad(forward(*leaves).sum(), leaves)
+
+    problem = Problem(target.device, 3, N)
+    dense = problem.w.dequantize(torch.float32)
+    operands = [eighths(*shape, device=target.device) for shape in [(3, N // 2), (N,)]]
+    leaves = problem.x, problem.bias, *operands
+    ours = gradients(
+        lambda x, bias, *rest: pm.linear(x, problem.w, bias, epilogue=function, operands=rest),
+        *leaves,
+    )
+    theirs = gradients(
+        lambda x, bias, *rest: function(x @ dense.T + bias, *rest),
+        *(leaf.float() for leaf in leaves),
+    )
+    assert_same(ours, theirs, 1e-4)
+
+
+def test_replaying_a_cuda_graph(cuda):
+    problem = Problem(cuda, 37, 4096, k=1024)
+    residual = torch.zeros(37, 4096, dtype=torch.bfloat16, device=cuda)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # never run before
+        results = problem.run(residual_and_squares, [residual])
+    for seed in range(3):
+        residual.copy_(eighths(37, 4096, device=cuda, seed=seed))
+        graph.replay()
+        assert_same(results, problem.expected(residual_and_squares, [residual]), 1e-5)
+
+
+def test_inductor(cuda):
+    problem = Problem(cuda, 7, N)
+    operands = [eighths(7, N, device=cuda)]
+    forward = torch.compile(lambda: problem.run(residual_and_squares, operands), fullgraph=True)
+    assert_same(forward(), problem.expected(residual_and_squares, operands))
