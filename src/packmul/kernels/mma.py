@@ -26,7 +26,9 @@ class MmaKernel(Kernel):
         config = self.config
         sums = config.tokens // 2 * (2 if config.scale_sums else 1)
         fragments = 8 if config.tokens > 8 else 4
-        return config.strips * (sums + decoder_registers(self.types.scheme) + fragments) + 36
+        strip = sums + decoder_registers(self.types.scheme) + fragments
+        # ptxas loads a pair of steps for all tokens at once, and spills rather than not.
+        return config.strips * strip + config.tokens // 2 + 36
 
     def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
         return lambda problem, x, x_stride: launch(problem)

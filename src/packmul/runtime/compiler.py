@@ -79,6 +79,7 @@ def build(program: Program, capability: tuple[int, int]) -> Binary:
         f"--gpu-architecture=sm_{major}{minor}{'a' if capability == (9, 0) else ''}",
         "--std=c++20",
         "--generate-line-info",
+        "--diag-suppress=177",  # not every kernel uses every constant
         "--ptxas-options=--verbose",
         "--no-cache",  # NVRTC's own cache would start the driver, and it drops ptxas's report
     ]
