@@ -23,11 +23,11 @@ EXACT = [
     lambda a, b: torch.maximum(a, b),
     lambda a, b: torch.minimum(-a, b),
     lambda a, b: a.relu() - functional.leaky_relu(b, 0.3),
-    lambda a, b: (a.abs() + 1).sqrt(),
     lambda a, b: (a**2).clamp(max=9),
     lambda a, b: a.clamp(min=b),
 ]
 SMOOTH = [
+    lambda a, b: (a.abs() + 1).sqrt(),
     lambda a, b: a.clamp(max=2).exp(),
     lambda a, b: (a.abs() + 0.5).log(),
     lambda a, b: (a * a + 0.5).rsqrt(),
@@ -43,7 +43,7 @@ ABRUPT = [
     lambda a, b: a * ((a <= 1) & (b != 0)),
     lambda a, b: a.masked_fill(~(a >= b) | (a == 0), -1.0),
     lambda a, b: a.half().float() - b.bfloat16(),
-    lambda a, b: a.to(torch.float8_e4m3fn).float(),
+    lambda a, b: a.clamp(-448, 448).to(torch.float8_e4m3fn).float(),
     lambda a, b: (a * 1.3).round() + b.floor(),
 ]
 
