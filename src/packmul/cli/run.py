@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from packmul.formats import FORMATS, GROUP_SIZES, GroupSize
+from packmul.cli.options import Device, Groups, parse_group_size
+from packmul.formats import FORMATS
 from packmul.models.loading import get_device, load, require_transformers
-
-_GROUP_SIZES: dict[str, GroupSize] = {"auto": "auto", "row": None}
-_GROUP_SIZES |= {str(size): size for size in GROUP_SIZES}
 
 
 def run(
@@ -18,18 +16,13 @@ def run(
     ] = "int4",
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
-    group_size: Annotated[str, typer.Option(help=f"{', '.join(_GROUP_SIZES)}.")] = "auto",
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")
-    ] = None,
+    group_size: Groups = "auto",
+    device: Device = None,
 ) -> None:
     """Quantize a language model while loading it, and stream its answer to a prompt."""
     if format != "dense" and format not in FORMATS:
         raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
-    if group_size not in _GROUP_SIZES:
-        raise ValueError(
-            f"--group-size is {group_size!r}; it must be one of {', '.join(_GROUP_SIZES)}"
-        )
+    groups = parse_group_size(group_size)
     if not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     target = get_device(device)
@@ -40,7 +33,7 @@ def run(
     if format == "dense":
         loaded = load(model, target)
     else:
-        loaded = load(model, target, format=format, group_size=_GROUP_SIZES[group_size])
+        loaded = load(model, target, format=format, group_size=groups)
 
     # The answer alone goes to stdout, so that it can be piped.
     answer = generation.generate(
