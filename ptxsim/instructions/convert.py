@@ -12,7 +12,7 @@ from ptxsim.lanes import Array, unsigned
 _FP8_PAIRS = ("e4m3x2", "e5m2x2")
 _BITS = BITS | dict.fromkeys(_FP8_PAIRS, 16)
 # These pass on a NaN's sign and payload. The rest give the one NaN of `floats.py`.
-_KEEP_NANS = (("f32", "bf16"), ("f32", "f64"), ("f16", "f64"))
+_KEEP_NANS = (("f32", "bf16"), ("f32", "f64"), ("f16", "f64"), ("bf16", "f64"))
 _TO_INTEGRAL: dict[str, Function] = {
     "rni": np.rint,
     "rzi": np.trunc,
@@ -118,7 +118,7 @@ def _float_writer(i: Instruction, to: str, source: str) -> Function:
             steps.append(form.flush)
         steps.append(lambda values: form.round(values, mode).view(stored))
         if (to, source) in _KEEP_NANS:
-            steps.append(_keeping_nans(steps.pop(), f"f{stored.itemsize}"))
+            steps.append(_keeping_nans(steps.pop(), to))
 
     def write(values: Array) -> Array:
         for step in steps:
@@ -128,9 +128,10 @@ def _float_writer(i: Instruction, to: str, source: str) -> Function:
     return write
 
 
-def _keeping_nans(encode: Function, dtype: str) -> Function:
+def _keeping_nans(encode: Function, to: str) -> Function:
     def write(values: Array) -> Array:
         codes = encode(values)
-        return np.where(np.isnan(values), values.astype(dtype).view(codes.dtype), codes)
+        nans = values.astype(np.float16 if to == "f16" else np.float32).view(codes.dtype)
+        return np.where(np.isnan(values), nans[1::2] if to == "bf16" else nans, codes)
 
     return write

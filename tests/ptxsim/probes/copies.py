@@ -50,6 +50,11 @@ def _lane_copies() -> Iterator[Probe]:
 def _bulk_copies() -> Iterator[Probe]:
     copy = f"@%first cp.async.bulk.{_TO_SHARED} [%tile+48], [%in+16], 400, [%barrier];"
     yield _loading("cp.async.bulk.load", _expect(400) + copy + _WAIT)
+    copy = f"""
+        createpolicy.fractional.L2::evict_first.b64 %d0;
+        @%first cp.async.bulk.{_TO_SHARED}.L2::cache_hint [%tile], [%in], 64, [%barrier], %d0;
+    """
+    yield _loading("cp.async.bulk.load.cache_hint", _expect(64) + copy + _WAIT)
     copy = "@%first cp.async.bulk.global.shared::cta.bulk_group [%out+32], [%tile+16], 208;"
     yield Probe("cp.async.bulk.store", fill_tile(_BYTES) + copy + _STORE_WAIT, _DATA, 512)
 

@@ -46,15 +46,40 @@ def _tolerance(element: str) -> Tolerance:
     return Tolerance("f32", 0, 2.0**-14 if element in ("f16", "bf16") else 2.0**-4)
 
 
+def _mma_body(opcode: str, b_words: int) -> str:
+    """The input holds A, B and C, 512 bytes apart."""
+    loads = load_words(0, 2 * b_words) + load_words(4, b_words, 512) + load_words(8, 4, 1024)
+    operands = vector(12, 4), vector(0, 2 * b_words), vector(4, b_words), vector(8, 4)
+    return f"{loads}{opcode} {', '.join(operands)};{store_words(12, 4)}"
+
+
 def _mma(depth: int, a: str, b: str, rounded: bool = False) -> Probe:
     kind, words = _accumulator(a), depth * (2 if a in ("f16", "bf16") else 1) // 16
     opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{kind}.{a}.{b}.{kind}"
     data = b"".join(_elements(e, f"{i}{opcode}", 512, rounded) for i, e in enumerate((a, b, kind)))
-    body = load_words(0, 2 * words) + load_words(4, words, 512) + load_words(8, 4, 1024)
-    operands = vector(12, 4), vector(0, 2 * words), vector(4, words), vector(8, 4)
-    body += f"{opcode} {', '.join(operands)};" + store_words(12, 4)
+    body = _mma_body(opcode, words)
     name = f"mma.k{depth}.{a}.{b}" + ".rounded" * rounded
     return Probe(name, body, data, 512, tolerance=_tolerance(a) if rounded else None)
+
+
+def _mma_at_a_limit(name: str, form: str, a: np.ndarray, b: bytes, c: np.ndarray) -> Probe:
+    body = _mma_body(f"mma.sync.aligned.{form}", 2)
+    return Probe(f"mma.{name}", body, a.tobytes() + b + c.tobytes(), 512)
+
+
+def _limits() -> Iterator[Probe]:
+    for element in ("f16", "bf16"):
+        # Tiny weights decode to subnormal numbers. B is raised so that the sums are normal.
+        tiny = noise(element, 256, "u2") & 0x807F
+        b = np.frombuffer(_elements(element, "b", 512), "u2")
+        raised = np.where(b & 0x7FFF, b + 0x2000, b).tobytes()
+        form = f"m16n8k16.row.col.f32.{element}.{element}.f32"
+        yield _mma_at_a_limit(f"{element}.subnormal", form, tiny, raised, np.zeros(128, "f4"))
+    # Every product is positive, so it does not matter when the sum is clamped.
+    a, b, nearly_full = noise("a", 512), noise("b", 512).tobytes(), np.full(128, 0x7FF8_0000, "i4")
+    for name in ("s32", "satfinite.s32"):
+        form = f"m16n8k32.row.col.{name}.u8.u8.s32"
+        yield _mma_at_a_limit(f"{name}.overflow", form, a, b, nearly_full)
 
 
 def _descriptor(register: str, start: int, swizzle: int, transposed: bool) -> str:
@@ -128,6 +153,7 @@ def _fragment_moves() -> Iterator[Probe]:
 
 def probes() -> Iterator[Probe]:
     yield from _fragment_moves()
+    yield from _limits()
     for element in ("f16", "bf16"):
         yield from (_mma(8, element, element), _mma(16, element, element))
         yield _mma(16, element, element, rounded=True)

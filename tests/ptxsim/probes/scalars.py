@@ -148,6 +148,8 @@ def _conversions() -> Iterator[Probe]:
     """
     for form in pairs.split():
         yield scalar(f"cvt.{form}.f32", form.rpartition(".")[2], "f32", "f32")
+    for form in ("rzi.u32.f64", "rzi.s16.f64", "rn.bf16.f64", "f64.f16", "rn.f64.s32"):
+        yield scalar(f"cvt.{form}", *form.split(".")[-2:])
     for kind in ("s8", "u8"):
         yield scalar(f"cvt.pack.sat.{kind}.s32.b32", "b32", "s32", "s32", "b32")
 
