@@ -41,7 +41,6 @@ class Finisher {
         ld_global(factors[s], problem.factors + channel + s * kStripChannels);
 
     griddepcontrol_wait();
-    epilogue.open();
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
@@ -52,7 +51,7 @@ class Finisher {
   }
 
   DEVICE void finish(const Accumulators& acc) {
-    epilogue.prepare();
+    epilogue.open();
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
       if (token > 0 && token >= tile.tokens) break;

@@ -55,6 +55,7 @@ DEVICE void load_activations(const Problem& problem, int lane) {
       ring.wait_empty();
       copy_rows(ring, x + block * kBlockK, problem.x_stride, tile.tokens, columns, inside, lane);
       ring.advance();
+      Epilogue::prefetch<kParts * kBlockK>(problem, tile, (tile.end_block - block) * kBlockK);
       if (block >= release_block) griddepcontrol_launch_dependents();
     }
   }

@@ -33,7 +33,8 @@ static_assert(kParts == 1 || !kPersistent, "a part with no block in the last slo
 
 DEVICE void load_activations(const Parameters& parameters) {
   ActivationRing::open();
-  if (!elect_sync()) return;
+  const bool copies = elect_sync();
+  if (!copies && !Epilogue::kPrefetches) return;
   prefetch_tensormap(parameters.x_map);
   ActivationRing ring;
   for (Schedule schedule(parameters.problem); schedule.has_tile(); schedule.advance()) {
@@ -44,14 +45,17 @@ DEVICE void load_activations(const Parameters& parameters) {
 #pragma unroll 1
     for (int box = tile.first_block * kBlockBoxes; box < end_box; box += kSlotBoxes) {
       const int boxes = kParts == 1 ? kSlotBoxes : min(kSlotBoxes, end_box - box);
-      ring.wait_empty();
-      mbarrier_arrive_expect_tx(ring.full(), boxes * kBoxBytes);
+      if (copies) {
+        ring.wait_empty();
+        mbarrier_arrive_expect_tx(ring.full(), boxes * kBoxBytes);
 #pragma unroll
-      for (int i = 0; i < kSlotBoxes; ++i)
-        if (i < boxes)
-          cp_async_bulk_tensor(ring.data() + i * kBoxBytes, parameters.x_map, (box + i) * kBoxK,
-                               tile.token, ring.full());
+        for (int i = 0; i < kSlotBoxes; ++i)
+          if (i < boxes)
+            cp_async_bulk_tensor(ring.data() + i * kBoxBytes, parameters.x_map, (box + i) * kBoxK,
+                                 tile.token, ring.full());
+      }
       ring.advance();
+      Epilogue::prefetch<kSlotBoxes * kBoxK>(parameters.problem, tile, (end_box - box) * kBoxK);
       if (box >= release_box) griddepcontrol_launch_dependents();
     }
   }

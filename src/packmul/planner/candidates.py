@@ -73,7 +73,10 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
 
 def _wgmma_configs(tokens: int) -> Iterator[Config]:
     for channels, occupancy in product(range(64, 449, 64), (1, 2)):
-        # Clusters of 3 at two blocks an SM pile up on some SMs when calls overlap.
+        # When calls overlap, two blocks of one kernel may land on one SM. On an H100 that costs
+        # wide tiles up to 20%, and it is the rule for clusters of 3.
+        if occupancy == 2 and channels > 192:
+            continue
         splits = (1, 2, 3, 4, 6) if occupancy == 1 else (1, 2, 4, 6)
         for parts, split in product((1, 2) if channels <= 128 else (1,), splits):
             yield Config("wgmma", tokens, channels, parts=parts, split=split, occupancy=occupancy)

@@ -23,25 +23,30 @@ _TENSOR_SHARE = 0.77  # and of the nominal rate that cuBLAS reaches there, as th
 class Costs:
     """In clocks unless said otherwise. Fitted on an H100: see docs/tuning.md."""
 
-    wgmma_slowdown: float = 1.07  # of the tensor cores' nominal rate
-    wgmma_issue: float = 146  # a warp's instructions in a round, apart from decoding
-    wgmma_latency: float = 260
-    mma_slowdown: float = 1.0
-    mma_issue: float = 90
-    mma_latency: float = 340
-    ldmatrix: float = 2.0  # for each warp and token
-    copy_bytes: float = 20  # that one warp moves in a clock with cp.async
-    l2_bytes: float = 55  # that the L2 supplies in a clock, for each SM
-    memory_share: float = 1.03
-    ring_latency: float = 1470
-    start: float = 3470  # of a block, until its first round
-    finish: float = 1110  # of a tile
-    staged: float = 0.063  # for each sum that is staged
-    stored: float = 0.061  # for each that is stored
-    shared_across: float = 0.26  # for each that crosses to another block
-    overlap: float = 430  # saved if the next kernel finds room at once
-    sharpness: float = 3.6  # how nearly a round costs just its busiest resource
-    issue_sharpness: float = 2.2  # the same for decoding against multiplying
+    wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
+    wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
+    wgmma_latency: float = 260  # of those instructions, for a warp alone
+    mma_slowdown: float = 1.2
+    mma_issue: float = 150
+    mma_latency: float = 200
+    ldmatrix: float = 2.4  # for each warp and token
+    copy_bytes: float = 14  # that one warp moves in a clock with cp.async
+    l2_bytes: float = 21  # of weights that the L2 supplies in a clock, for each SM
+    x_share: float = 0.27  # what a byte of x counts beside that: many SMs ask for it together
+    memory_share: float = 1.05  # of the nominal bandwidth; the soft maximum takes some back
+    weight_latency: float = 1500
+    x_latency: float = 530
+    start: float = 3500  # of a block, until its first round
+    finish: float = 860  # of a tile
+    warp: float = 16  # for each math warp of an SM, once a tile
+    cluster: float = 160  # for meeting the other blocks
+    staged: float = 0.1  # for each sum that is staged
+    stored: float = 0.056  # for each that is stored
+    shared_across: float = 0.25  # for each that crosses to another block
+    overlap: float = 680  # saved if all of the next kernel finds room at once
+    partial_overlap: float = 230  # or some of it
+    sharpness: float = 4.2  # how nearly a round costs just its busiest resource
+    issue_sharpness: float = 2.3  # the same for decoding against multiplying
 
 
 COSTS = Costs()
@@ -78,6 +83,8 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
             clocks += waves * _wave_clocks(kernel, request, size, costs)
     if 2 * blocks <= hardware.sms * config.occupancy:
         clocks -= costs.overlap
+    elif blocks <= 0.9 * room:
+        clocks -= costs.partial_overlap * config.occupancy
     return clocks / hardware.clock_hz
 
 
@@ -89,14 +96,14 @@ def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) ->
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
     new_bytes /= kernel.tiles(request.m, request.n)
-    rounds_ahead = min(memory.weights.depth, memory.activations.depth) / (BLOCK_K * config.parts)
 
     round_clocks = _soft_max(
         costs.sharpness,
         *_sm_clocks(kernel, resident, costs),
-        blocks * (weight_bytes + x_bytes) / (costs.l2_bytes * hardware.sms),
+        blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
-        costs.ring_latency / rounds_ahead,
+        costs.weight_latency / memory.weights.slots,
+        costs.x_latency * BLOCK_K * config.parts / memory.activations.depth,
     )
     per_sum = costs.staged * config.parts + costs.stored / config.split
     per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
@@ -104,6 +111,8 @@ def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) ->
         (0 if config.persistent else costs.start)
         + -(-request.k_blocks // (config.split * config.parts)) * round_clocks
         + costs.finish
+        + costs.warp * kernel.math_warps * resident
+        + costs.cluster * (config.split > 1)
         + per_sum * resident * config.tokens * config.channels
     )
 
