@@ -159,6 +159,7 @@ def test_the_operator_needs_only_the_text_of_a_graph(kernel_target):
     def function(acc, residual):
         return (acc + residual).T, acc.amax(-1), (acc > 0).T.contiguous()
 
+    kernel_target.allow_unfenced_weights()
     problem = Problem(kernel_target.device, 3, N)
     residual, w = eighths(3, N, device=kernel_target.device), problem.w
     text = find_graph(function, N, ((TOKENS, N),), (torch.float32,)).text

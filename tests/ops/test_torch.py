@@ -60,6 +60,7 @@ def test_export(target):
 
 
 def test_opcheck(target):
+    target.allow_unfenced_weights()
     w, bias, _ = problem(target.device)
     x = small_integers(2, 3, K, dtype=torch.bfloat16).to(target.device)
     weight, out = (w._packed, w._cell.text), x.new_empty(2, 3, N)

@@ -14,18 +14,16 @@ from packmul.epilogues.graph import REDUCTIONS, Access, Extent, Graph, Output, c
 
 _FORMULA = """\
 struct Formula {{
-  static constexpr int kTileRegisters = {tile_registers}, kRunRegisters = {run_registers};
+  static constexpr int kRunRegisters = {run_registers};
   static constexpr bool kPrefetches = {prefetches};
 
   struct Loads {{{loads}}};
 {members}
   static DEVICE void prefetch(const Arguments& a, const Place& place) {{{prefetch}}}
 
-  DEVICE void open_loads(const Arguments& a, const Place& place) {{{open_loads}}}
+  DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
   DEVICE void load(const Arguments& a, const Place& place, Loads& loads) {{{load}}}
-
-  DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
   DEVICE void apply(const Arguments& a, int m, const Place& place, const Run<kRunChannels>& acc,
                     const Loads& loads) {{{apply}}}
@@ -80,24 +78,22 @@ class Formula:
         members = [f"decltype(Arguments::v{i})::Raw raw{i};" for i in fixed]
         members += [f"Cursor v{i}_at;" for i in moving] + [f"Cursor y{i}_at;" for i in stores]
         members += [f"{self._reducer(i)} v{i};" for i in graph.reductions]
-        open_loads = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
-        open_loads += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
-        open_rest = [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
-        open_rest += [f"v{i}.open(a.v{i}, place);" for i in graph.reductions]
+        opening = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
+        opening += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
+        opening += [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
+        opening += [f"v{i}.open(a.v{i}, place);" for i in graph.reductions]
         apply = [self._tile_statement(i) for i in graph.tile_nodes]
         apply += [self._store(i, f"a.y{i}.next(y{i}_at, place)") for i in stores]
         return _FORMULA.format(
-            tile_registers=self.load_registers(by_token=False),
             run_registers=self.load_registers(by_token=True),
             prefetches=str(bool(wide)).lower(),
             loads=_block(f"decltype(Arguments::v{i})::Raw raw{i};" for i in moving),
             members="".join(f"  {member}\n" for member in members),
             prefetch=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in wide),
-            open_loads=_block(open_loads),
             load=_block(
                 f"loads.raw{i} = a.v{i}.load(place, a.v{i}.next(v{i}_at, place));" for i in moving
             ),
-            open=_block(open_rest),
+            open=_block(opening),
             apply=_block(apply),
             close=_block(f"v{i}.close(a.v{i}, place);" for i in graph.reductions),
         )

@@ -13,11 +13,13 @@ class Epilogue {
  public:
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
-  // Comes before the main loop, once the previous kernel has ended.
-  DEVICE void open() {}
+  // The warp that loads activations calls it after each slot, with the K that was left before it.
+  static constexpr bool kPrefetches = false;
+  template <int kSlotK>
+  static DEVICE void prefetch(const Problem&, const Tile&, u32 k_left) {}
 
   // Comes after the main loop, before the first chunk is staged.
-  DEVICE void prepare() {}
+  DEVICE void open() {}
 
   // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(token, channel)` gives a
   // run of channels, counting from the chunk's corner. The blocks of a cluster take tokens in turn,

@@ -1,11 +1,10 @@
 // The epilogue of a traced function: walks a tile and feeds the generated `Formula`, run by run.
 //
-// Nothing may wait for an operand, so each is requested well before its use:
+// An operand that is as large as the tile is requested in three steps, so that nothing waits for it:
 //
-//   when                      a small tile                a large one
-//   before the main loop      loads all into registers    prefetches all into the L2
-//   after it                                              loads the first kAheadRounds
-//   as the sums drain                                     loads the rest, into their registers
+//   as the main loop ends    the loader warp draws it into the L2, a little at a time
+//   before the first chunk   each thread loads its first kAheadRounds runs
+//   as the sums drain        it loads the rest, into the registers that they leave
 #pragma once
 #include "partials.cuh"
 
@@ -15,13 +14,9 @@ class Epilogue {
   static constexpr int kTileRounds = kTileTokens / kChunkTokens * kChunkRounds;
 
   static constexpr int kRoundRegisters = Formula::kRunRegisters;
-  static constexpr bool kSmall =
-      !kPersistent && Formula::kTileRegisters + kTileRounds * kRoundRegisters <= kEarlyRegisters;
   // Sixteen warps have few registers to spare, and need fewer to keep as many bytes in flight.
   static constexpr int kAheadRounds =
-      kSmall || !kRoundRegisters
-          ? kTileRounds
-          : ceil_div(kMathWarps > 8 ? kAheadRegisters / 2 : kAheadRegisters, kRoundRegisters);
+      ceil_div(kMathWarps > 8 ? 8 : 16, kRoundRegisters ? kRoundRegisters : 1);
   // Rounds requested for each that is done. The registers of its sums make room for a second.
   static constexpr int kPace = kRoundRegisters <= kRunChannels ? 2 : 1;
 
@@ -33,14 +28,31 @@ class Epilogue {
  public:
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
-  DEVICE void open() {
-    if constexpr (kSmall) load_first();
-    else if constexpr (Formula::kPrefetches) prefetch();
+  // All blocks reach the end of a tile together. Prefetching whole tiles at once then holds up the
+  // loads of the main loop, and gains nothing (H100, M = N = K = 4096, with a bf16 residual).
+  static constexpr bool kPrefetches = Formula::kPrefetches;
+  template <int kSlotK>
+  static DEVICE void prefetch(const Problem& problem, const Tile& tile, u32 k_left) {
+    constexpr int kPieceChannels = 32;  // of 16 bits: the 64 bytes that the L2 fetches at once
+    constexpr int kRowPieces = ceil_div(kTileChannels, kPieceChannels);
+    constexpr int kPieces = ceil_div(kTileTokens, kSplit) * kRowPieces;
+    constexpr int kPaceK = 64;  // for each of which the warp takes 32 pieces
+    if constexpr (kPrefetches) {
+      __syncwarp();
+      const u32 steps = k_left / kPaceK;
+      const int end = 32 * min(steps, ceil_div(kPieces, 32));
+#pragma unroll 1
+      for (int i = 32 * max(0, int(steps) - kSlotK / kPaceK) + threadIdx.x % 32; i < end; i += 32) {
+        const int token = i / kRowPieces * kSplit + split_rank();
+        const Place piece = in_tile(problem, tile, token, i % kRowPieces * kPieceChannels);
+        if (piece.wanted) Formula::prefetch(problem.arguments, piece);
+      }
+    }
   }
 
-  DEVICE void prepare() {
-    if constexpr (!kSmall) load_first();
+  DEVICE void open() {
     formula.open(problem.arguments, place(0));
+    load_rounds(0, kAheadRounds);
   }
 
   template <class Sums>
@@ -66,7 +78,7 @@ class Epilogue {
   }
 
   DEVICE void close() {
-    Place slot = corner(0, own_channel());
+    Place slot = in_tile(problem, tile, 0, own_channel());
     slot.token = tile.token / kTileTokens * kSplit + split_rank();
     slot.wanted &= threadIdx.x < kRowRuns;
     formula.close(problem.arguments, slot);
@@ -88,13 +100,13 @@ class Epilogue {
   }
 
   // Counts from the tile's corner.
-  DEVICE Place corner(int token, int channel) const {
+  static DEVICE Place in_tile(const Problem& problem, const Tile& tile, int token, int channel) {
     const u32 first = u32(tile.strip * kStripChannels) + channel, n = problem.n;
     return {tile.token + token, first, n, first < n && token < tile.tokens};
   }
 
   DEVICE Place place(int round) const {
-    Place run = corner(own_token() + tokens_before(round), own_channel());
+    Place run = in_tile(problem, tile, own_token() + tokens_before(round), own_channel());
     // The same test, arranged to leave one comparison for each round.
     const int tokens = run.channel < run.n ? tile.tokens - own_token() : 0;
     run.wanted = tokens_before(round) < tokens && in_chunk(round);
@@ -102,25 +114,9 @@ class Epilogue {
     return run;
   }
 
-  DEVICE void load_first() {
-    formula.open_loads(problem.arguments, place(0));
-    load_rounds(0, kAheadRounds);
-  }
-
   DEVICE void load_rounds(int first, int count) {
 #pragma unroll
     for (int round = first; round < first + count; ++round)
       if (round < kTileRounds) formula.load(problem.arguments, place(round), loads[round]);
-  }
-
-  DEVICE void prefetch() const {
-    constexpr int kPieceChannels = 32;  // of 16 bits: the 64 bytes that the L2 fetches at once
-    constexpr int kRowPieces = ceil_div(kTileChannels, kPieceChannels);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < ceil_div(kTileTokens, kSplit) * kRowPieces; i += kMathThreads) {
-      const Place piece =
-          corner(i / kRowPieces * kSplit + split_rank(), i % kRowPieces * kPieceChannels);
-      if (piece.wanted) Formula::prefetch(problem.arguments, piece);
-    }
   }
 };

@@ -20,8 +20,7 @@ PRODUCT = struct.Struct("4Q q 3i 4x")
 TOTALS = struct.Struct("2i")
 """`Totals` in totals.cuh, up to its arguments: m and n."""
 
-_EARLY_REGISTERS = 8  # that operands may hold through the main loop
-_AHEAD_REGISTERS = 16  # that they take after it, when the decoder's have come free
+_DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
 _TOTALS_WARPS = 8
 _MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
 
@@ -51,11 +50,9 @@ class FusedEpilogue(Epilogue):
         return None
 
     def registers(self, config: Config) -> int:
-        tile, run = map(self.formula.load_registers, (False, True))
-        early = tile + run * math.ceil(config.tokens / (self._rows(config) * config.split))
-        if early <= _EARLY_REGISTERS and not config.persistent:
-            return early
-        return max(0, tile + run - _AHEAD_REGISTERS // 2)
+        """For the operands of the first run, which are requested before any sum is staged."""
+        operands = sum(map(self.formula.load_registers, (False, True)))
+        return max(0, operands - _DECODER_REGISTERS)
 
     def shared_bytes(self, config: Config) -> int:
         """Reductions over tokens pass one run of each thread through shared memory."""
@@ -67,8 +64,6 @@ class FusedEpilogue(Epilogue):
         formula = self.formula
         lines = [
             f"constexpr int kRunChannels = {formula.graph.run_channels};",
-            f"constexpr int kEarlyRegisters = {_EARLY_REGISTERS}, "
-            f"kAheadRegisters = {_AHEAD_REGISTERS};",
             '#include "matrix.cuh"',
             formula.arguments(),
             '#include "partials.cuh"',

@@ -21,7 +21,7 @@ from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import calls
 from packmul.ops.strides import COPY_BYTES, COPY_VALUES, aligned_rows, may_overlap
-from packmul.weight.checks import MAX_DIMENSION, check_dense
+from packmul.weight.checks import MAX_DIMENSION
 
 _MAX_BINDINGS = 1 << 14
 _WIDEST_ACCESS = 16  # bytes
@@ -227,21 +227,20 @@ _bindings: dict[Hashable, Binding] = {}
 find = _bindings.get
 
 
-def keep(key: Hashable, binding: Binding) -> Binding:
+def keep(key: Hashable, binding: Binding) -> None:
     """`find` returns the binding from then on."""
     if len(_bindings) >= _MAX_BINDINGS:
         _bindings.clear()
-    return _bindings.setdefault(key, binding)
+    _bindings[key] = binding
 
 
-def operand_keys(operands: Sequence[Operand]) -> list[object]:
-    """All that a binding knows of each operand."""
-    return [
-        (each.shape, each.stride(), each.dtype, each.data_ptr() % _WIDEST_ACCESS)
-        if isinstance(each, Tensor)
-        else type(each)
-        for each in operands
-    ]
+def operand_key(operand: Operand) -> object:
+    """All that a binding, or a check, knows of an operand."""
+    kind = type(operand)
+    if not isinstance(operand, Tensor) or operand.layout != torch.strided or operand.is_nested:
+        return kind
+    place = operand.device, operand.data_ptr() % _WIDEST_ACCESS
+    return kind, operand.shape, operand.stride(), operand.dtype, operand.requires_grad, place
 
 
 def output_buffer(output: Output, m: int, out_dtype: torch.dtype) -> Buffer:
@@ -261,13 +260,6 @@ def check_invariance(keeps_tokens_apart: bool, batch_invariant: bool) -> None:
             "batch_invariant is True, so each output of the epilogue must have a row for each "
             "token, which depends on that token alone"
         )
-
-
-def check_out(out: Tensor, device: torch.device, needs_grad: bool) -> None:
-    if check_dense("out", out).device != device:
-        raise ValueError(f"out is on {out.device}; it must be with the weight, on {device}")
-    if needs_grad or (out.requires_grad and torch.is_grad_enabled()):
-        raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
 
 
 def check_fit(out: Tensor, results: Sequence[Tensor | Buffer]) -> None:

@@ -64,22 +64,24 @@ def _constant_outline(*signature: Any) -> Any:
 
 def _real(variable: Any, side_effects: Any) -> Any:
     """The object that one of Dynamo's variables stands for."""
+    if variable is None:
+        return None
     real = functools.partial(_real, side_effects=side_effects)
     variable = variable.realize()
     match variable:
         case variables.NestedUserFunctionVariable():
-            cells = variable.closure.items if variable.closure else ()
+            cells = getattr(variable.closure, "items", ())
             function = FunctionType(
                 variable.get_code(),
                 variable.f_globals,
-                argdefs=variable.defaults and real(variable.defaults),
+                argdefs=real(variable.defaults),
                 closure=tuple(CellType(real(side_effects.load_cell(cell))) for cell in cells),
             )
-            function.__kwdefaults__ = variable.kwdefaults and real(variable.kwdefaults)
+            function.__kwdefaults__ = real(variable.kwdefaults)
             return function
         case variables.UserMethodVariable():
             return MethodType(variable.fn, real(variable.obj))
-        case variables.FunctoolsPartialVariable():
+        case variables.functions.FunctoolsPartialVariable():
             keywords = {name: real(value) for name, value in variable.keywords.items()}
             return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
         case variables.TupleVariable():

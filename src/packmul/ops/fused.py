@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -54,34 +54,59 @@ def linear(
     `direct` says that no tracer or subclass needs to see the call.
     """
     data, layout = w._packed, w._cell.layout
-    function, operands = _check(function, operands, data.device)
-    for operand in operands:
-        if isinstance(operand, Tensor):
-            direct = direct and type(operand) in _PLAIN
-            needs_grad = needs_grad or (operand.requires_grad and torch.is_grad_enabled())
-    if out is not None:
-        bindings.check_out(out, data.device, needs_grad)
-        direct = direct and type(out) in _PLAIN
-    fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
+    options = batch_invariant, config
+    key = binding = None
+    if direct and not needs_grad and type(layout) is RecordLayout:
+        key = _key(x, layout.n, function, operands, out_dtype)
+        binding = bindings.find(key)
 
-    if fuses and direct:
-        assert type(layout) is RecordLayout
-        binding = _find_binding(x, layout.n, function, operands, out_dtype)
-        results = binding.run(x, data, layout, bias, operands, out, batch_invariant, config)
-        return results[0] if binding.graph.single else tuple(results)
+    # Only a checked call leaves a binding, and its key holds all that the checks look at.
+    if binding is None or out is not None:
+        function = _check(function, operands, data.device)
+        tensors = [each for each in (*operands, out) if isinstance(each, Tensor)]
+        direct = direct and all(type(each) in _PLAIN for each in tensors)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            needs_grad = True
+        if out is not None:
+            _check_out(out, data.device, needs_grad)
+        fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
+        if not (fuses and direct):
+            route = "fused" if fuses else "direct" if direct and not needs_grad else "recorded"
+            return _through_torch(x, w, bias, function, operands, out, out_dtype, *options, route)
+        binding = binding or _bind(x, layout.n, function, operands, out_dtype)
+        if key is not None:
+            bindings.keep(key, binding)
 
-    lead = x.shape[:-1]
+    assert type(layout) is RecordLayout
+    results = binding.run(x, data, layout, bias, operands, out, *options)
+    return results[0] if binding.graph.single else tuple(results)
+
+
+def _through_torch(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    function: Function,
+    operands: Sequence[Operand],
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    batch_invariant: bool,
+    config: str | None,
+    route: str,
+) -> Result:
+    """The route is the `fused` operator, or a matmul, `direct` or `recorded`, and the function."""
+    data, layout, lead = w._packed, w._cell.layout, x.shape[:-1]
     outline, readings = match(function, operator.index(layout.n), lead, operands, _outliner())
     bindings.check_invariance(outline.keeps_tokens_apart, batch_invariant)
     pairs = zip(operands, readings, strict=True)
     tensors = [_as_tensor(fold(operand, how, lead), x) for operand, how in pairs]
     tokens, options = x.reshape(-1, layout.k), (batch_invariant, config)
-    if fuses:
+    if route == "fused":
         results = operators.fused_linear(
             tokens, data, w._cell.text, bias, outline.text, tensors, out_dtype, *options
         )
     else:
-        if direct and not needs_grad:
+        if route == "direct":
             acc = operators.run(tokens, data, layout, bias, None, torch.float32, *options)
         else:
             acc = operators.linear(tokens, data, w._cell.text, bias, torch.float32, *options)
@@ -89,12 +114,8 @@ def linear(
         apart = batch_invariant and (acc.is_cpu or outline.has_sums) and len(acc) > 1
         results = _unfused(function, acc, tensors, readings, apart)
 
-    results = [
-        _shaped(y if dtype else y.to(out_dtype), lead, by_token)
-        for y, dtype, by_token in zip(
-            results, outline.dtypes, outline.leads_with_tokens, strict=True
-        )
-    ]
+    kinds = zip(results, outline.dtypes, outline.leads_with_tokens, strict=True)
+    results = [_shaped(y if dtype else y.to(out_dtype), lead, rows) for y, dtype, rows in kinds]
     if out is not None:
         bindings.check_fit(out, results)
         results = [out.copy_(results[0])]
@@ -131,7 +152,7 @@ def fused_types(
     out_dtype: torch.dtype | None = None,
 ) -> Types:
     """What the kernel of this call is compiled for. The tensors may be on any device."""
-    function, operands = _check(epilogue, operands, device=None)
+    function = _check(epilogue, operands, device=None)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     check_float("out_dtype", out_dtype)
     binding = _bind(x, len(w), function, operands, out_dtype)
@@ -142,7 +163,7 @@ def resized_operands(
     w: Weight, epilogue: Function | None, operands: Sequence[Operand], m: int
 ) -> tuple[Operand, ...]:
     """Operands like these, which suit some token count or other, for an `[m, K]` x."""
-    function, operands = _check(epilogue, operands, device=None)
+    function = _check(epilogue, operands, device=None)
     shapes = [tuple(each.shape) for each in operands if isinstance(each, Tensor)]
     leads = [shape[:-1] for shape in shapes if len(shape) > 2]
     leads += [(size,) for shape in shapes for size in shape]
@@ -168,14 +189,17 @@ def _resized(operand: Operand, reading: Reading, m: int) -> Operand:
     return resized.copy_(operand.detach().narrow(reading.start, 0, 1))
 
 
-def _find_binding(
-    x: Tensor, n: int, function: Function, operands: Sequence[Operand], out_dtype: torch.dtype
-) -> Binding:
+def _key(
+    x: Tensor, n: int, function: object, operands: Sequence[Operand], out_dtype: torch.dtype
+) -> Hashable | None:
+    """None for a function that cannot be watched, and for operands that need a closer look."""
+    if type(operands) is not tuple and type(operands) is not list:
+        return None
     try:
-        key = fingerprint(function), n, x.shape, out_dtype, *bindings.operand_keys(operands)
+        context = x.shape, x.device, n, out_dtype, torch.is_grad_enabled()
+        return fingerprint(function), context, *map(bindings.operand_key, operands)
     except Opaque:
-        return _bind(x, n, function, operands, out_dtype)
-    return bindings.find(key) or bindings.keep(key, _bind(x, n, function, operands, out_dtype))
+        return None
 
 
 def _bind(
@@ -195,7 +219,7 @@ def _outliner() -> Any:
 
 def _check(
     function: Function | None, operands: Sequence[Operand], device: torch.device | None
-) -> tuple[Function, Sequence[Operand]]:
+) -> Function:
     if function is None:
         raise TypeError("operands are given, but epilogue is None; they are its arguments")
     if not callable(function):
@@ -208,8 +232,7 @@ def _check(
         raise ValueError(f"operands holds {len(operands)} values; the limit is {MAX_TENSORS}")
     for i, operand in enumerate(operands):
         if isinstance(operand, Tensor):
-            if type(operand) is not Tensor or operand.layout != torch.strided or operand.is_nested:
-                check_dense(f"operands[{i}]", operand)
+            check_dense(f"operands[{i}]", operand)
             if operand.dtype not in _DTYPES:
                 raise TypeError(
                     f"operands[{i}].dtype is {operand.dtype}; it must be one of {', '.join(TYPES)}"
@@ -222,7 +245,14 @@ def _check(
             raise TypeError(
                 f"operands[{i}] is a {type(operand).__name__}; it must be a tensor or a number"
             )
-    return function, operands
+    return function
+
+
+def _check_out(out: Tensor, device: torch.device, needs_grad: bool) -> None:
+    if check_dense("out", out).device != device:
+        raise ValueError(f"out is on {out.device}; it must be with the weight, on {device}")
+    if needs_grad:
+        raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
 
 
 def _as_tensor(operand: Operand, x: Tensor) -> Tensor:

@@ -79,7 +79,12 @@ def fused_linear(
     """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
     parsed, m = layout_from_text(layout), len(x)
     assert isinstance(parsed, RecordLayout)
-    key = graph, parsed.n, m, out_dtype, *bindings.operand_keys(operands)
+    if m == 0:
+        results: list[Tensor] = _fused_results(x, data, layout, bias, graph, operands, out_dtype)
+        if any(y.numel() for y in results):
+            raise ValueError("x has no tokens, and the compiled epilogue reduces over them")
+        return results
+    key = graph, parsed.n, m, out_dtype, *map(bindings.operand_key, operands)
     if (binding := bindings.find(key)) is None:
         readings = [Reading()] * len(operands)
         binding = bindings.Binding(parse(graph), parsed.n, (m,), operands, readings, out_dtype)
@@ -112,7 +117,7 @@ def _(*_: object) -> None:
 
 
 @fused_linear.register_fake
-def _(
+def _fused_results(
     x: Tensor,
     data: Tensor,
     layout: str,
