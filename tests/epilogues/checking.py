@@ -1,5 +1,6 @@
 """Compares a fused call with its own function, on sums that float32 holds exactly."""
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -7,6 +8,17 @@ import packmul as pm
 from tests.reference import product, random_codes, small_integers
 
 DTYPE = torch.bfloat16
+
+one_architecture = pytest.mark.parametrize(
+    "target",
+    [
+        "cpu",
+        pytest.param("sim-sm90", marks=pytest.mark.sim),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+"""For what is the same in every pipeline."""
 
 
 class Problem:

@@ -3,13 +3,14 @@ import torch
 from torch.nn.functional import silu
 
 import packmul as pm
-from tests.epilogues.checking import assert_same
+from tests.epilogues.checking import assert_same, one_architecture
 from tests.reference import product, random_codes, small_integers
 
 DTYPE = torch.float16
 
 
 @pytest.mark.parametrize(("bits", "group_size", "zeros"), [(4, 32, True), (8, None, False)])
+@one_architecture
 def test_weights_keep_every_value(target, bits, group_size, zeros):
     options = {"bits": bits, "group_size": group_size, "zeros": zeros}
     gate, up = (random_codes(75, 200, DTYPE, seed=seed, **options) for seed in (1, 2))
@@ -19,6 +20,7 @@ def test_weights_keep_every_value(target, bits, group_size, zeros):
     assert torch.equal(dense[1::2], up.dense())
 
 
+@one_architecture
 def test_a_gated_layer(target):
     device, x = target.device, small_integers(3, 128, dtype=DTYPE) / 8
     codes = [random_codes(18, 128, DTYPE, exact=True, seed=seed) for seed in (1, 2)]

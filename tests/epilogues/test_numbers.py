@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import packmul as pm
-from tests.epilogues.checking import Problem, assert_same
+from tests.epilogues.checking import Problem, assert_same, one_architecture
 
 SPECIAL = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-40, -1e-40, 5e37, -3e38, 1.0, -1.0, 0.5]
 
@@ -23,6 +23,7 @@ def evaluate(target, function, *operands):
     return [y[0].cpu() for y in results]
 
 
+@one_architecture
 def test_functions(target):
     def functions(x):
         common = x.exp(), x.log(), x.sqrt(), x.rsqrt(), x.tanh(), x.sigmoid(), x.erf(), x.exp2()
@@ -34,6 +35,7 @@ def test_functions(target):
         torch.testing.assert_close(y, wanted.float(), rtol=1e-5, atol=1e-37, equal_nan=True)
 
 
+@one_architecture
 def test_gelu(target):
     def both(x):
         return functional.gelu(x), functional.gelu(x, approximate="tanh")
@@ -43,6 +45,7 @@ def test_gelu(target):
         torch.testing.assert_close(y, wanted.float(), rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
+@one_architecture
 def test_nan_and_infinity(target):
     def functions(a, b):
         extremes = a.maximum(b), a.minimum(b), a.relu(), a.clamp(-1, 1), a.where(a < b, b)
@@ -73,6 +76,7 @@ def test_fp8_beyond_its_range(kernel_target):
     assert_same(overflowed, torch.tensor([torch.inf, -torch.inf, torch.nan, 0]))
 
 
+@one_architecture
 def test_every_code_of_a_one_byte_operand(target):
     def function(x, *operands):
         integers = x.clamp(-128, 127).to(torch.int8), x.abs().round().to(torch.uint8)
@@ -85,6 +89,7 @@ def test_every_code_of_a_one_byte_operand(target):
     assert_same(evaluate(target, function, x, *operands), expected)
 
 
+@one_architecture
 def test_arithmetic_after_a_cast_rounds_as_torch_does(target):
     def function(x):
         return [(x.bfloat16() * 3 + x.bfloat16()).float(), x.half() / 4 - x.half().abs()]
@@ -93,6 +98,7 @@ def test_arithmetic_after_a_cast_rounds_as_torch_does(target):
     assert_same(evaluate(target, function, x), function(x))
 
 
+@one_architecture
 def test_nan_stays_in_its_token(target):
     def function(acc):
         groups = acc.view(-1, 2, 16)
@@ -104,6 +110,7 @@ def test_nan_stays_in_its_token(target):
 
 
 @pytest.mark.parametrize("gate", [pm.swiglu, pm.geglu, pm.clamped_swiglu])
+@one_architecture
 def test_gates(target, gate):
     problem = Problem(target.device, 3, 36, dtype=torch.float16)
     g, u = problem.acc.double()[:, 0::2], problem.acc.double()[:, 1::2]

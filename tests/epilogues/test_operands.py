@@ -2,10 +2,17 @@
 
 import pytest
 import torch
+from torch.nn.functional import hardtanh, relu6
 
 import packmul as pm
 from packmul.ops.fused import fused_types, resized_operands
-from tests.epilogues.checking import Problem, assert_same, eighths, residual_and_squares
+from tests.epilogues.checking import (
+    Problem,
+    assert_same,
+    eighths,
+    one_architecture,
+    residual_and_squares,
+)
 
 N = 32
 
@@ -26,6 +33,7 @@ def test_changing_a_value_compiles_nothing(gpu):
     assert len({launch.binary.cubin for launch in gpu.gpu.launches}) == 1
 
 
+@one_architecture
 def test_strided_operands(target):
     def function(acc, sliced, shifted, transposed, expanded):
         return acc + sliced, acc * shifted, acc - transposed, acc * expanded
@@ -35,6 +43,7 @@ def test_strided_operands(target):
     Problem(target.device, 5, N).check(function, operands, 0)
 
 
+@one_architecture
 def test_heads(target):
     def function(acc, gain, scales, flat):
         heads = acc.view(acc.shape[0], 4, 6) * gain + scales[..., None]
@@ -44,6 +53,23 @@ def test_heads(target):
     operands = [eighths(*shape, device=target.device) for shape in [(6,), (5, 4), (5 * 24,)]]
     _, contiguous, _ = Problem(target.device, 5, 24).check(function, operands, 0)
     assert contiguous.is_contiguous()
+
+
+@one_architecture
+def test_other_spellings(target):
+    def function(acc, both, scales):
+        shift, gain = both.chunk(2, -1)
+        even, odd = torch.addcmul(shift, acc, gain, value=2).unflatten(-1, (-1, 2)).unbind(-1)
+        spread = acc.view(-1, 4, 8).amax(-1) * scales
+        return (
+            relu6(even) * ((odd > 0) ^ (even > 1)),
+            hardtanh(acc[:, 3::4]) / acc.shape[0],
+            acc * spread.repeat_interleave(8, -1) - scales.repeat_interleave(8),
+            torch.maximum(acc, torch.zeros_like(acc)) * torch.tensor(2.0),
+        )
+
+    operands = [eighths(*shape, device=target.device) for shape in [(5, 2 * N), (4,)]]
+    Problem(target.device, 5, N).check(function, operands, 0)
 
 
 @pytest.mark.parametrize("m", [1, N // 2, N])
@@ -57,6 +83,7 @@ def test_a_token_count_that_equals_another_size(gpu, m):
 
 
 @pytest.mark.parametrize("lead", [(), (2, 3), (1, 1), (2, 0)])
+@one_architecture
 def test_leading_dimensions(target, lead):
     problem, m = Problem(target.device, 6, N), torch.Size(lead).numel()
     residual = eighths(6, N, device=target.device)
@@ -72,6 +99,7 @@ def test_leading_dimensions(target, lead):
     assert_same((hidden, squares), (expected[0][:m].view(*lead, N), expected[1][:m].view(lead)))
 
 
+@one_architecture
 def test_operands_broadcast_over_a_batch(target):
     def function(acc, by_batch, by_position, by_token):
         return (acc * by_batch + by_position) * by_token[..., None]
@@ -83,6 +111,7 @@ def test_operands_broadcast_over_a_batch(target):
     assert_same(y, function(problem.acc.view(2, 3, N), *(each.cpu() for each in operands)))
 
 
+@one_architecture
 def test_the_dtypes_of_outputs(target):
     def function(acc):
         return acc, acc.half(), acc > 0, acc.amax(-1), acc.view(-1, 2, N // 2).amax(-1)
@@ -103,6 +132,7 @@ def test_very_few_channels(gpu, n):
     assert {y.dtype for y in totals} == {torch.float32}
 
 
+@one_architecture
 def test_what_follows_a_reduction(target):
     def function(acc, running, gain):
         squares = acc.square().mean(-1, keepdim=True)
@@ -112,11 +142,13 @@ def test_what_follows_a_reduction(target):
     Problem(target.device, 3, N).check(function, operands)
 
 
+@one_architecture
 def test_a_short_row_is_a_group(target):
     Problem(target.device, 3, N).check(lambda acc: acc / acc.abs().amax(-1, True), tolerance=0)
 
 
 @pytest.mark.parametrize("where", ["fresh", "residual", "shifted", "strided"])
+@one_architecture
 def test_out(target, where):
     problem = Problem(target.device, 20, N)
     frame = eighths(22, N, device=target.device)
@@ -135,6 +167,7 @@ def test_out(target, where):
     assert torch.equal(frame[0], before[0])
 
 
+@one_architecture
 def test_in_place_operations_leave_the_operands_alone(target):
     def function(acc, residual):
         acc += residual

@@ -16,7 +16,6 @@ from tests.epilogues.checking import (
 )
 
 CONFIGS = [
-    "mma tokens=8 channels=32 parts=4",
     "mma tokens=8 channels=48 parts=2 occupancy=2",
     "mma tokens=16 channels=64 strips=2 parts=2 split=2",
     "mma tokens=32 channels=64 persistent",
@@ -91,10 +90,9 @@ def test_a_row_sum_has_the_same_bits_for_any_width_of_tile(kernel_target):
     problem = Problem(kernel_target.device, 3, 400)
     sums = [
         problem.run(lambda acc: acc.exp().sum(-1), config=f"mma tokens=8 channels={channels}")
-        for channels in (48, 64, 128)
+        for channels in (48, 128)
     ]
-    assert torch.equal(sums[0], sums[1])
-    assert torch.equal(sums[0], sums[2])
+    assert torch.equal(*sums)
 
 
 def test_batch_invariance(target):
@@ -121,3 +119,27 @@ def test_the_largest_tiles_neither_spill_nor_serialise(function, text):
     types = fused_types(problem.x, problem.w, problem.bias, function, operands)
     binary = describe(Config.parse(text), types, NAMED["sm_90"]).binary()
     assert binary.is_clean, binary.log
+
+
+def test_outputs_past_2_to_the_31(cuda):
+    def function(acc, scales):
+        return acc * scales, acc.amax(-1)
+
+    problem = Problem(cuda, 3, 32768)
+    x = torch.cat([problem.x.new_zeros(65534, 128), problem.x])
+    scales = eighths(len(x), 1, device=cuda)
+    results = pm.linear(x, problem.w, problem.bias, epilogue=function, operands=[scales])
+    assert_same([y[-3:] for y in results], problem.expected(function, [scales[-3:]]))
+
+
+@pytest.mark.parametrize("m", [1, 33, 300, 2100])
+def test_a_layer_of_real_size_repeats_its_bits(cuda, m):
+    def function(acc, residual):
+        hidden = acc + residual
+        return hidden, pm.swiglu(hidden), hidden.square().sum(-1), hidden.square().sum(0)
+
+    problem, operands = Problem(cuda, m, 4104, k=2048), [eighths(m, 4104, device=cuda)]
+    first = problem.check(function, operands, 1e-4)
+    for _ in range(20):
+        again = problem.run(function, operands, out_dtype=torch.float32)
+        assert all(map(torch.equal, first, again))

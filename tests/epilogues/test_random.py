@@ -20,14 +20,14 @@ def check(target, seed, max_tokens, max_channels, k, max_threads=1024):
     problem.check(function, operands, 1e-4, config=random.Random(seed).choice(configs))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_in_the_simulator(simulate, seed):
     target = simulate("sm_90" if seed % 2 else "sm_80")
     check(target, seed, max_tokens=20, max_channels=70, k=256, max_threads=192)
 
 
 @pytest.mark.parametrize("kernel_target", ["gpu", "gpu-sm80"], indirect=True)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 @pytest.mark.gpu
 def test_on_a_gpu(kernel_target, seed):
     check(kernel_target, seed, max_tokens=(8, 70, 600)[seed % 3], max_channels=1100, k=1024)

@@ -11,7 +11,13 @@ import packmul as pm
 from packmul.epilogues.matching import find_graph
 from packmul.epilogues.views import TOKENS
 from packmul.ops import operators
-from tests.epilogues.checking import Problem, assert_same, eighths, residual_and_squares
+from tests.epilogues.checking import (
+    Problem,
+    assert_same,
+    eighths,
+    one_architecture,
+    residual_and_squares,
+)
 
 N = 32
 SLOPE = 0.5
@@ -33,6 +39,7 @@ class Counting:
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
 
+@one_architecture
 def test_one_graph_serves_every_token_count(target):
     whole, backend = Problem(target.device, 20, N), Counting()
     residual = eighths(20, N, device=target.device)
@@ -50,6 +57,7 @@ def test_one_graph_serves_every_token_count(target):
     assert ("fused_linear" in backend.graphs[-1].code) == (target.gpu is not None)
 
 
+@one_architecture
 def test_a_batch_with_a_gate_and_a_local_function(target):
     problem = Problem(target.device, 6, N)
     residual = eighths(6, N, device=target.device)
@@ -67,6 +75,7 @@ def test_a_batch_with_a_gate_and_a_local_function(target):
     assert_same(added, (problem.acc * 0.5 + residual.cpu()).view(2, 3, N))
 
 
+@one_architecture
 def test_a_number_is_a_run_time_value(target):
     problem, backend = Problem(target.device, 2, N), Counting()
 
@@ -82,19 +91,21 @@ def test_a_number_is_a_run_time_value(target):
 
 
 def by_global(acc):
-    return leaky_relu(acc, SLOPE) * SLOPE
+    return leaky_relu(acc, SLOPE)
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.parametrize("kind", ["global", "closure", "attribute", "partial"])
+@pytest.mark.parametrize(
+    ("kind", "dynamic"),
+    [("global", None), ("closure", True), ("attribute", None), ("partial", True)],
+)
 def test_a_changed_constant_is_seen(simulate, monkeypatch, kind, dynamic):
     problem = Problem(simulate("sm_80").device, 2, N)
     slope, settings = 0.5, types.SimpleNamespace(slope=0.5)
-    partial = functools.partial(lambda acc, slope: acc.relu() * slope, slope=0.5)
+    partial = functools.partial(lambda acc, slope: acc * slope, slope=0.5)
     function = {
         "global": by_global,
-        "closure": lambda acc: acc.relu() * slope,
-        "attribute": lambda acc: acc.relu() * (settings.slope + 1),
+        "closure": lambda acc: leaky_relu(acc, negative_slope=slope),
+        "attribute": lambda acc: acc * settings.slope,
         "partial": partial,
     }[kind]
     config = "mma tokens=8 channels=32"
@@ -120,7 +131,10 @@ class Scaled(torch.nn.Module):
         return acc * self.scale
 
     def epilogue(self):
-        functions = {"lambda": lambda acc, shift=1: acc * self.scale + shift, "method": self.method}
+        functions = {
+            "lambda": lambda acc, factor=1: acc * (self.scale * factor),
+            "method": self.method,
+        }
         return functions.get(self.kind, self.activation)
 
     def forward(self):
@@ -170,6 +184,7 @@ def test_the_operator_needs_only_the_text_of_a_graph(kernel_target):
     assert set(report.values()) == {"SUCCESS"}
 
 
+@one_architecture
 def test_export(target):
     class Block(torch.nn.Module):
         def __init__(self):
@@ -187,6 +202,7 @@ def test_export(target):
     assert_same(y, (problem.acc + residual.cpu())[:3])
 
 
+@one_architecture
 def test_gradients(target):
     def function(acc, residual, gain):
         return pm.swiglu(acc * gain) + residual

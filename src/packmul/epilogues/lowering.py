@@ -136,6 +136,8 @@ class _Lowering:
         result = node.meta["val"]
         if isinstance(result, Tensor) and result.dtype in (torch.int8, torch.uint8):
             raise Unfusable("it computes in integers; convert to float first")
+        if "out" in node.kwargs:
+            raise Unfusable("it has out; use the value that it returns")
         args = [self._read(argument) for argument in node.args]
         kwargs = {key: self._read(argument) for key, argument in node.kwargs.items()}
         return self._value(RULES[name](apply, *args, **kwargs))
@@ -155,6 +157,8 @@ class _Lowering:
     def _view(self, node: fx.Node, name: str, shape: Shape) -> Value:
         args: Any = node.args
         if name in _RESHAPES:
+            if _tensor(node).dtype != _tensor(args[0]).dtype:
+                raise Unfusable("it reinterprets bits; view the output after the call")
             return self.values.view(self._read(args[0]), lambda view: view.reshape(shape))
         if name == "expand":
             return self.values.view(self._read(args[0]), lambda view: view.expand(shape))

@@ -1,4 +1,4 @@
-"""Generates the CUDA of a graph: one line a node, in the terms of kernels/runs.cuh.
+"""Generates the CUDA of a graph: one line a node, in the terms of runs.cuh and matrix.cuh.
 
 Every name in it is made from a node's or an output's number. None comes from the user.
 """

@@ -31,6 +31,8 @@ _READS_DATA = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__"),
     *("item", "tolist", "numpy", "is_nonzero"),
 }
+_OTHER_TOKENS = 2**31 - 19  # the prime before TOKENS
+_ONE_KERNEL = "one kernel serves every M, so only shapes and arithmetic can use acc.shape[0]"
 _lock = threading.Lock()  # make_fx keeps some of its state in globals
 
 
@@ -71,7 +73,7 @@ def _trace(
 
     def watched(*inputs: Tensor) -> Sequence[Tensor]:
         nonlocal single
-        with _Watcher(shape_env, str(symbol)) as watcher:
+        with _Watcher(shape_env, symbol) as watcher:
             result = function(*inputs)
             watcher.check_guards()
         single = isinstance(result, Tensor)
@@ -91,7 +93,7 @@ def _trace(
 class _Watcher(TorchFunctionMode):
     """Sees each call as the user wrote it, before torch takes it apart."""
 
-    def __init__(self, shape_env: ShapeEnv, symbol: str) -> None:
+    def __init__(self, shape_env: ShapeEnv, symbol: object) -> None:
         mode = get_proxy_mode()
         assert mode is not None
         self._graph = mode.tracer.graph
@@ -116,10 +118,14 @@ class _Watcher(TorchFunctionMode):
             result = func(*args, **(kwargs or {}))
         except Exception as error:
             message = str(error).partition("\n")[0]
-            message = message.replace(self._symbol, "M").replace(str(TOKENS), "M")
+            message = message.replace(str(self._symbol), "M").replace(str(TOKENS), "M")
             raise Misfit(f"the epilogue fails in {site}: {message}") from None
 
-        self._guards = len(self._shape_env.guards)  # torch's own are about strides, not values
+        # Torch's own guards are about strides, and hold for any large M, unless it took M's value.
+        for guard in self._shape_env.guards[self._guards :]:
+            if guard.expr.subs(self._symbol, _OTHER_TOKENS) == False:  # noqa: E712  (sympy's)
+                raise cannot_fuse(site, _ONE_KERNEL)
+        self._guards = len(self._shape_env.guards)
         for node in reversed(self._graph.nodes):
             if "site" in node.meta:
                 break
@@ -135,10 +141,7 @@ class _Watcher(TorchFunctionMode):
             where = guard.sloc.framework_loc
             if isinstance(where, traceback.FrameSummary):
                 where = f"{where.filename}:{where.lineno}"
-            raise cannot_fuse(
-                f"Python's use of the token count at {where}",
-                "one kernel serves every M; in a shape, write acc.shape[0] or -1",
-            )
+            raise cannot_fuse(f"Python's use of the token count at {where}", _ONE_KERNEL)
 
 
 def _refuse_captured(site: str, values: Sequence[object]) -> None:

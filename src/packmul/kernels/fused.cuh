@@ -1,6 +1,6 @@
 // The epilogue of a traced function: walks a tile and feeds the generated `Formula`, run by run.
 //
-// An operand that is as large as the tile is requested in three steps, so that nothing waits for it:
+// An operand as large as the tile is requested in three steps, so that nothing waits for it:
 //
 //   as the main loop ends    the loader warp draws it into the L2, a little at a time
 //   before the first chunk   each thread loads its first kAheadRounds runs
