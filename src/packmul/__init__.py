@@ -1,6 +1,7 @@
 """Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
 
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
+from packmul.formats import Codebook
 from packmul.models import load, quantize_model, tune, warmup
 from packmul.nn import Linear
 from packmul.ops.explain import explain
@@ -9,6 +10,7 @@ from packmul.ops.linear import linear
 from packmul.weight import Weight, pack, quantize
 
 __all__ = [
+    "Codebook",
     "Linear",
     "Weight",
     "clamped_swiglu",

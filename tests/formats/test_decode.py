@@ -6,7 +6,7 @@ from packmul.formats.bits import pack_bits, stream_bytes, unpack_bits
 from tests.weight.samples import sample
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", [FORMATS[f"int{bits}"] for bits in range(1, 9)])
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_every_code_with_every_zero_point(format, dtype):
     every = torch.arange(2**format.bits)
@@ -29,7 +29,7 @@ def test_float32_is_exact_for_half_scales_and_short_groups(k, dtype):
     assert found.double().equal(s.values)
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("count", [1, 7, 8, 301])
 def test_a_bit_stream_is_one_little_endian_number(bits, count):
     codes = (torch.arange(2 * count).view(2, count) * 7 % 2**bits).byte()

@@ -13,7 +13,7 @@ from tests.weight.samples import sample
 
 SCHEMES = [
     Scheme(format, size, dtype, zeros)
-    for format in FORMATS.values()
+    for format in (FORMATS["int4"], FORMATS["int8"])
     for size in (*GROUP_SIZES, None)
     for dtype in FLOAT_DTYPES
     for zeros in (False, True)

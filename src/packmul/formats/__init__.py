@@ -1,12 +1,22 @@
 """What codes mean: number types, scales, quantizers and the reference decoder."""
 
-from packmul.formats.decode import decode
-from packmul.formats.numbers import FORMATS, Format, get_format
+from packmul.formats.codebook import Codebook, get_format, table_format
+from packmul.formats.decode import decode, group_scales, group_zeros
+from packmul.formats.numbers import (
+    FORMATS,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    TableFormat,
+)
 from packmul.formats.quantizer import quantize_rows
 from packmul.formats.scheme import (
     FLOAT_DTYPES,
+    GROUP_MULTIPLE,
     GROUP_SIZES,
+    SCALE_DTYPES,
     GroupSize,
+    Outer,
     Quantized,
     Scheme,
     dtype_name,
@@ -16,14 +26,24 @@ from packmul.formats.scheme import (
 __all__ = [
     "FLOAT_DTYPES",
     "FORMATS",
+    "GROUP_MULTIPLE",
     "GROUP_SIZES",
+    "SCALE_DTYPES",
+    "Codebook",
+    "FloatFormat",
     "Format",
     "GroupSize",
+    "IntegerFormat",
+    "Outer",
     "Quantized",
     "Scheme",
+    "TableFormat",
     "decode",
     "dtype_name",
     "get_format",
     "get_group_size",
+    "group_scales",
+    "group_zeros",
     "quantize_rows",
+    "table_format",
 ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul.formats.numbers import IntegerFormat
 from packmul.formats.scheme import Quantized, Scheme
 
 # How many steps a group's extremes reach past the last code. Zero is the textbook scale; more
@@ -26,7 +27,7 @@ def quantize_rows(scheme: Scheme, dense: Tensor) -> Quantized:
     else:
         _sweep_symmetric(search)
     for nudge in _NUDGES:
-        search.offer(search.scales * (1 + nudge / scheme.format.default_zero), search.zeros)
+        search.offer(search.scales * (1 + nudge / search.format.default_zero), search.zeros)
     for _ in range(2):
         search.offer(search.least_squares_scales(), search.zeros)
 
@@ -41,12 +42,13 @@ class _Search:
     """The best grid found so far for each row of `groups`. Grids are `[group, 1]` tensors."""
 
     def __init__(self, scheme: Scheme, groups: Tensor) -> None:
-        self.scheme, self.groups = scheme, groups
+        assert isinstance(scheme.format, IntegerFormat)
+        self.scheme, self.format, self.groups = scheme, scheme.format, groups
         self.low = groups.amin(1, keepdim=True).clamp(max=0)
         self.high = groups.amax(1, keepdim=True).clamp(min=0)
         self.peak = torch.maximum(self.high, -self.low)
         self.scales = torch.ones_like(self.peak)
-        self.zeros = torch.full_like(self.peak, scheme.format.default_zero)
+        self.zeros = torch.full_like(self.peak, self.format.default_zero)
         self._errors = torch.full_like(self.peak, torch.inf)
         self._steps, self._levels = torch.empty_like(groups), torch.empty_like(groups)
 
@@ -75,7 +77,7 @@ class _Search:
         return self.scales * (fit / levels.square_().sum(1, keepdim=True).clamp(min=1))
 
     def _round(self, scales: Tensor, zeros: Tensor) -> None:
-        format = self.scheme.format
+        format = self.format
         torch.div(self.groups, scales, out=self._steps)
         torch.round(self._steps, out=self._levels)
         if self.scheme.has_zeros:
@@ -85,7 +87,7 @@ class _Search:
 
     def _stored(self, scales: Tensor, zeros: Tensor) -> Tensor:
         """Rounds to the scales' dtype: never to zero, nor so high that a level overflows it."""
-        format, info = self.scheme.format, torch.finfo(self.scheme.scale_dtype)
+        format, info = self.format, torch.finfo(self.scheme.scale_dtype)
         size = scales.abs().clamp_(min=info.smallest_normal * info.eps)
         if self.scheme.has_zeros:
             reach = torch.maximum(zeros, format.max_code - zeros)
@@ -97,7 +99,7 @@ class _Search:
 
 def _sweep_symmetric(search: _Search) -> None:
     # Levels run from -8 to 7, so the scale's sign is chosen to send the peak to the longer side.
-    side = search.scheme.format.default_zero
+    side = search.format.default_zero
     extreme = torch.where(search.high > -search.low, -search.peak, search.peak)
     for overshoot in _OVERSHOOTS:
         search.offer(extreme / (side + overshoot), search.zeros)

@@ -8,31 +8,133 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from packmul.formats.numbers import Format
+from packmul.formats.numbers import Format, IntegerFormat
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8)
 GROUP_SIZES = (32, 64, 128)
+GROUP_MULTIPLE = 16
+OUTER_MULTIPLE = 128
+MAX_GROUP_SIZE = 2**30
+_ZERO_NAMES = {"integer": "zero points", "float": "float zero points", "offset": "offsets"}
 
 GroupSize = int | Literal["auto"] | None
 
 
+class Outer(NamedTuple):
+    """A second level of scales, which multiply those of the groups."""
+
+    group_size: int | None  # in codes: a multiple of 128 and of the inner size, or a whole row
+    dtype: torch.dtype  # float16, bfloat16 or float32
+    divides: bool = False  # only for a whole row
+
+    def groups(self, k: int) -> int:
+        return 1 if self.group_size is None else -(-k // self.group_size)
+
+
 @dataclass(frozen=True)
 class Scheme:
-    """Everything needed to read codes, apart from the matrix's shape."""
+    """Everything needed to read codes, apart from the matrix's shape.
+
+    With `s` a group's scale times its outer scale, and `z` its entry in `zeros`, a weight is
+
+        format.values[code] * s    without zeros
+        (code - z) * s             with integer or float zero points
+        code * s + z               with offsets; outer offsets multiply z
+    """
 
     format: Format
-    group_size: int | None  # 32, 64 or 128; None is one group a row
-    scale_dtype: torch.dtype  # float16, bfloat16 or float32
+    group_size: int | None  # a multiple of 16; None is one group a row
+    scale_dtype: torch.dtype  # one of SCALE_DTYPES
     has_zeros: bool
+    zero_kind: Literal["integer", "float", "offset"] = "integer"
+    outer: Outer | None = None
+
+    def __post_init__(self) -> None:
+        if not self.has_zeros:
+            object.__setattr__(self, "zero_kind", "integer")  # so that equal schemes compare equal
+        if self.group_size is not None and not _is_multiple(self.group_size, GROUP_MULTIPLE):
+            raise ValueError(
+                f"group_size is {self.group_size!r}; it must be a multiple of {GROUP_MULTIPLE}, "
+                f"up to {MAX_GROUP_SIZE}"
+            )
+        if self.scale_dtype not in SCALE_DTYPES:
+            names = ", ".join(map(dtype_name, SCALE_DTYPES))
+            raise ValueError(f"the scales are {self.scale_dtype!r}; they must be one of {names}")
+        if self.has_zeros:
+            self._check_zeros()
+        self._check_outer()
+
+    def _check_zeros(self) -> None:
+        kind = _ZERO_NAMES[self.zero_kind]
+        if not isinstance(self.format, IntegerFormat):
+            raise ValueError(f"{self.format.name} takes no {kind}; only integer formats do")
+        allowed = (*FLOAT_DTYPES, torch.int8) if self.zero_kind == "offset" else FLOAT_DTYPES
+        if self.zero_kind != "integer" and self.scale_dtype not in allowed:
+            raise ValueError(
+                f"the scales are {dtype_name(self.scale_dtype)}; with {kind} they must be one of "
+                f"{', '.join(map(dtype_name, allowed))}"
+            )
+        if self.has_outer_offsets and self.scale_dtype != torch.int8:
+            raise ValueError("offsets go with outer scales only if the scales are int8")
+
+    def _check_outer(self) -> None:
+        outer = self.outer
+        size = None if outer is None else outer.group_size
+        if (size is not None) != (self.scale_dtype == torch.int8):
+            raise ValueError("int8 scales need outer scales in groups, and no others take them")
+        if outer is None:
+            return
+        if outer.dtype not in FLOAT_DTYPES:
+            raise ValueError(
+                f"the outer scales are {outer.dtype!r}; they must be float16, bfloat16 or float32"
+            )
+        if size is None:
+            return
+        if not isinstance(self.format, IntegerFormat):
+            raise ValueError(f"{self.format.name} takes no int8 scales; only integer formats do")
+        if outer.divides or not _is_multiple(size, OUTER_MULTIPLE):
+            raise ValueError(
+                f"the outer scales are {outer}; in groups they must multiply, and their size must "
+                f"be a multiple of {OUTER_MULTIPLE}"
+            )
+        if self.group_size is None or size % self.group_size:
+            raise ValueError(
+                f"group_size is {self.group_size}; with int8 scales it must divide {size}"
+            )
+
+    @property
+    def zero_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.zero_kind == "integer" else self.scale_dtype
+
+    @property
+    def has_outer_offsets(self) -> bool:
+        """Outer scales of a whole row never come with offsets; those of groups bring their own."""
+        return self.has_zeros and self.zero_kind == "offset" and self.outer is not None
 
     def groups(self, k: int) -> int:
         """Groups in a row of `k` codes. The last one may be short."""
         return 1 if self.group_size is None else -(-k // self.group_size)
 
+    def group_parts(self, k: int) -> dict[str, tuple[int, torch.dtype]]:
+        """The columns and dtype of each part of `Quantized` that it has, apart from the codes."""
+        parts = {"scales": (self.groups(k), self.scale_dtype)}
+        if self.has_zeros:
+            parts["zeros"] = self.groups(k), self.zero_dtype
+        if self.outer is not None:
+            parts["outer_scales"] = self.outer.groups(k), self.outer.dtype
+            if self.has_outer_offsets:
+                parts["outer_offsets"] = parts["outer_scales"]
+        return parts
+
     def __str__(self) -> str:
         groups = "one group a row" if self.group_size is None else f"groups of {self.group_size}"
-        zeros = "zero points" if self.has_zeros else "symmetric"
-        return f"{self.format.name}, {groups}, {dtype_name(self.scale_dtype)} scales, {zeros}"
+        zeros = _ZERO_NAMES[self.zero_kind] if self.has_zeros else "symmetric"
+        text = f"{self.format.name}, {groups}, {dtype_name(self.scale_dtype)} scales, {zeros}"
+        if self.outer is not None:
+            size, kind = self.outer.group_size, "divisor" if self.outer.divides else "scale"
+            text += f", an outer {dtype_name(self.outer.dtype)} {kind} for each {size or 'row'}"
+        return text
 
 
 class Quantized(NamedTuple):
@@ -40,11 +142,12 @@ class Quantized(NamedTuple):
 
     codes: Tensor  # uint8 [rows, K]
     scales: Tensor  # [rows, groups]
-    zeros: Tensor | None  # uint8 [rows, groups]
+    zeros: Tensor | None = None  # [rows, groups]
+    outer_scales: Tensor | None = None  # [rows, outer groups]
+    outer_offsets: Tensor | None = None  # [rows, outer groups]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
-        zeros = None if self.zeros is None else function(self.zeros)
-        return Quantized(function(self.codes), function(self.scales), zeros)
+        return Quantized._make(None if part is None else function(part) for part in self)
 
     def take(self, rows: slice) -> "Quantized":
         return self.map(lambda part: part[rows])
@@ -54,11 +157,9 @@ class Quantized(NamedTuple):
 
     @staticmethod
     def cat(pieces: Sequence["Quantized"], dim: int = 0) -> "Quantized":
-        zeros = [piece.zeros for piece in pieces if piece.zeros is not None]
-        return Quantized(
-            torch.cat([piece.codes for piece in pieces], dim),
-            torch.cat([piece.scales for piece in pieces], dim),
-            torch.cat(zeros, dim) if zeros else None,
+        return Quantized._make(
+            None if parts[0] is None else torch.cat(parts, dim)
+            for parts in zip(*pieces, strict=True)
         )
 
 
@@ -73,6 +174,10 @@ def get_group_size(format: Format, group_size: object) -> int | None:
             "None (one group a row) or 'auto'"
         )
     return int(group_size)
+
+
+def _is_multiple(size: object, unit: int) -> bool:
+    return type(size) is int and 0 < size <= MAX_GROUP_SIZE and size % unit == 0
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats import GROUP_SIZES, Quantized, Scheme
+from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
+
+_SMALLEST_GROUP = 32
+_ZERO_CODE = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class PanelLayout(Layout):
 
     @property
     def padded_k(self) -> int:
-        return self.k + -self.k % min(GROUP_SIZES)
+        return self.k + -self.k % _SMALLEST_GROUP
 
     @property
     def scales_offset(self) -> int:
@@ -43,7 +46,7 @@ class PanelLayout(Layout):
         count = len(rows.codes)
         panels, scales = self._views(data, start, start + count)
         padding = (0, self.padded_k - self.k, 0, -count % self.width)
-        codes = pad(rows.codes, padding, value=self.scheme.format.default_zero)
+        codes = pad(rows.codes, padding, value=_ZERO_CODE)
         panels.copy_(_deal_codes(codes, self.width))
         scales[:, :count] = rows.scales.T
         scales[:, count:] = 0
@@ -71,6 +74,8 @@ def suits_panels(scheme: Scheme) -> bool:
         scheme.format.name == "int4"
         and scheme.scale_dtype == torch.bfloat16
         and not scheme.has_zeros
+        and scheme.outer is None
+        and (scheme.group_size or 0) % _SMALLEST_GROUP == 0
     )
 
 

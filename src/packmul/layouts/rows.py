@@ -1,12 +1,13 @@
 """The plain layout, which the CPU decodes a block of rows at a time.
 
-scales  [channel][group]
-zeros   [channel][group]     uint8; absent if the scheme has none
-codes   [channel][byte]      a dense bit stream for each channel
+Each part of `Quantized` that the scheme has is one `[channel][column]` section, and a channel's
+codes are a dense bit stream. Sections with wider elements come first, which keeps all aligned.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from packmul.formats import Quantized
@@ -16,37 +17,30 @@ from packmul.layouts.base import Layout
 
 @dataclass(frozen=True)
 class RowLayout(Layout):
-    @property
-    def zeros_offset(self) -> int:
-        return self.n * self.scheme.groups(self.k) * self.scheme.scale_dtype.itemsize
-
-    @property
-    def codes_offset(self) -> int:
-        return self.zeros_offset + self.n * self.scheme.groups(self.k) * self.scheme.has_zeros
+    @cached_property
+    def _sections(self) -> list[tuple[str, int, torch.dtype]]:
+        """Each one's name, bytes and dtype."""
+        codes = stream_bytes(self.k, self.scheme.format.bits), torch.uint8
+        parts = self.scheme.group_parts(self.k) | {"codes": codes}
+        sections = [(name, self.n * size * t.itemsize, t) for name, (size, t) in parts.items()]
+        return sorted(sections, key=lambda section: -section[2].itemsize)
 
     @property
     def nbytes(self) -> int:
-        return self.codes_offset + self.n * stream_bytes(self.k, self.scheme.format.bits)
+        return sum(size for _, size, _ in self._sections)
 
     def write(self, data: Tensor, start: int, rows: Quantized) -> None:
-        stream, scales, zeros = self._views(data, start, start + len(rows.codes))
-        stream.copy_(pack_bits(rows.codes, self.scheme.format.bits))
-        scales.copy_(rows.scales)
-        if zeros is not None and rows.zeros is not None:
-            zeros.copy_(rows.zeros)
+        rows = rows._replace(codes=pack_bits(rows.codes, self.scheme.format.bits))
+        for name, view in self._views(data, start, start + len(rows.codes)).items():
+            view.copy_(getattr(rows, name))
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
-        stream, scales, zeros = self._views(data, start, stop)
-        return Quantized(unpack_bits(stream, self.scheme.format.bits, self.k), scales, zeros)
+        views = self._views(data, start, stop)
+        return Quantized(unpack_bits(views.pop("codes"), self.scheme.format.bits, self.k), **views)
 
-    def _views(self, data: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        zeros_offset, codes_offset = self.zeros_offset, self.codes_offset
-
-        def rows(section: Tensor) -> Tensor:
-            return section.view(self.n, -1)[start:stop]
-
-        return (
-            rows(data[codes_offset:]),
-            rows(data[:zeros_offset].view(self.scheme.scale_dtype)),
-            rows(data[zeros_offset:codes_offset]) if self.scheme.has_zeros else None,
-        )
+    def _views(self, data: Tensor, start: int, stop: int) -> dict[str, Tensor]:
+        views, offset = {}, 0
+        for name, size, dtype in self._sections:
+            views[name] = data[offset : offset + size].view(dtype).view(self.n, -1)[start:stop]
+            offset += size
+        return views

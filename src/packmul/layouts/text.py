@@ -9,28 +9,38 @@ from functools import cache
 
 import torch
 
-from packmul.formats import Scheme, dtype_name, get_format
+from packmul.formats import FORMATS, Outer, Scheme, TableFormat, dtype_name
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
 
 _KINDS: dict[str, type[Layout]] = {k.__name__: k for k in (PanelLayout, RecordLayout, RowLayout)}
+_PLAIN_FIELDS = ("group_size", "has_zeros", "zero_kind")
 
 
 def layout_to_text(layout: Layout) -> str:
-    """For example `RowLayout int4 float16 group_size=128 has_zeros=False n=64 k=256 ...`."""
-    scheme = layout.scheme
-    values = {"group_size": scheme.group_size, "has_zeros": scheme.has_zeros}
+    """For example `RowLayout int4 float16 group_size=128 has_zeros=False ... n=64 k=256 ...`."""
+    scheme, format, outer = layout.scheme, layout.scheme.format, layout.scheme.outer
+    values = {name: getattr(scheme, name) for name in _PLAIN_FIELDS}
+    if outer is not None:
+        values["outer"] = outer.group_size, dtype_name(outer.dtype), outer.divides
+    if FORMATS.get(format.name) != format:
+        values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}
-    head = f"{type(layout).__name__} {scheme.format.name} {dtype_name(scheme.scale_dtype)}"
-    return " ".join([head, *(f"{name}={value!r}" for name, value in values.items())])
+    head = f"{type(layout).__name__} {format.name} {dtype_name(scheme.scale_dtype)}"
+    return " ".join([head, *(f"{name}={v!r}".replace(" ", "") for name, v in values.items())])
 
 
 @cache
 def layout_from_text(text: str) -> Layout:
-    kind, format, scale_dtype, *pairs = text.split()
-    values = {name: literal_eval(value) for name, value in (pair.split("=") for pair in pairs)}
-    group_size, has_zeros = values.pop("group_size"), values.pop("has_zeros")
-    scheme = Scheme(get_format(format), group_size, getattr(torch, scale_dtype), has_zeros)
+    kind, name, scale_dtype, *pairs = text.split()
+    values = {key: literal_eval(value) for key, value in (pair.split("=") for pair in pairs)}
+    format = TableFormat(name, *values.pop("table")) if "table" in values else FORMATS[name]
+    plain = {key: values.pop(key) for key in _PLAIN_FIELDS}
+    outer = None
+    if "outer" in values:
+        size, dtype, divides = values.pop("outer")
+        outer = Outer(size, getattr(torch, dtype), divides)
+    scheme = Scheme(format, scale_dtype=getattr(torch, scale_dtype), outer=outer, **plain)
     return _KINDS[kind](scheme, **values)

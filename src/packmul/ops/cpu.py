@@ -65,11 +65,11 @@ def uses_aten(
 def _aten_int4(x: Tensor, data: Tensor, layout: PanelLayout) -> Tensor:
     n, k, offset = layout.padded_n, layout.padded_k, layout.scales_offset
     # ATen wants whole groups, so a short last group means repeating scales for smaller ones.
-    size = math.gcd(layout.scheme.group_size or _INT4_MAX_GROUP, k)
+    size = math.gcd(layout.scheme.group_size or k, k, _INT4_MAX_GROUP)
     scales = data[offset:].view(torch.uint16).view(-1, 1, n)
     # It also wants an offset beside each scale. Ours are zero, so widening makes the pairs, and
     # they need not be resident.
-    pairs = scales.expand(-1, (layout.scheme.group_size or k) // size, -1).to(torch.int32)
+    pairs = scales.expand(-1, min(layout.scheme.group_size or k, k) // size, -1).to(torch.int32)
     pairs = pairs.view(torch.bfloat16).view(-1, n, 2)[: k // size]
     x = x.contiguous() if k == layout.k else pad(x, (0, k - layout.k)).contiguous()
     codes, multiply = data[:offset].view(n, -1), torch._weight_int4pack_mm_for_cpu

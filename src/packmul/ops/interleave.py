@@ -46,8 +46,10 @@ def _interleave_weights(gate: Weight, up: Weight) -> Weight:
     def blocks() -> Iterator[Quantized]:
         for rows in row_ranges(n, k, gate.device):
             a, b = (w._layout.read(w._packed, rows.start, rows.stop) for w in (gate, up))
-            zeros = None if a.zeros is None or b.zeros is None else _alternate(a.zeros, b.zeros)
-            yield Quantized(_alternate(a.codes, b.codes), _alternate(a.scales, b.scales), zeros)
+            pairs = zip(a, b, strict=True)
+            yield Quantized._make(
+                None if p is None or q is None else _alternate(p, q) for p, q in pairs
+            )
 
     return from_blocks(gate._layout.scheme, 2 * n, k, blocks(), gate.dtype, gate.device)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from packmul.formats import FLOAT_DTYPES, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FloatFormat, Format, Quantized, Scheme
 from packmul.weight.tensor import Weight
 
 MAX_DIMENSION = 2**31 - 1
@@ -54,6 +54,8 @@ def check_matrix(name: str, shape: tuple[int, ...]) -> None:
 
 
 def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
+    if values.dtype.itemsize == 1:
+        values = values.float()  # torch has no reductions of 8-bit floats
     # The extremes carry any NaN or Inf, and cost no mask.
     if not torch.stack([values.amin(), values.amax()]).isfinite().all():
         row, column = (~values.isfinite()).nonzero()[0].tolist()
@@ -63,25 +65,42 @@ def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
         )
 
 
-def check_groups(scheme: Scheme, n: int, k: int, rows: Quantized, prefix: str = "") -> None:
-    """Checks the scales and zeros of a whole `[n, k]` weight."""
-    expected = [n, scheme.groups(k)]
-    for name, values in (("scales", rows.scales), ("zeros", rows.zeros)):
-        if values is not None and list(values.shape) != expected:
-            raise ValueError(
-                f"{prefix}{name} has shape {list(values.shape)}; for a [{n}, {k}] weight with "
-                f"group_size={scheme.group_size} it must be {expected}"
-            )
-    if not rows.scales.is_meta:
-        check_finite(f"{prefix}scales", rows.scales)
-        if rows.zeros is not None:
-            check_codes(f"{prefix}zeros", rows.zeros, scheme)
+def check_values(scheme: Scheme, rows: Quantized, first_row: int = 0, prefix: str = "") -> None:
+    """Raises unless every weight of these rows is a number."""
+    check_codes(f"{prefix}codes", rows.codes, scheme.format, first_row)
+    for name, part in rows._asdict().items():
+        if part is not None and part.is_floating_point():
+            check_finite(prefix + name, part, first_row)
+    if rows.zeros is not None and scheme.zero_kind == "integer":
+        check_codes(f"{prefix}zeros", rows.zeros, scheme.format)
+    divisors = rows.outer_scales if scheme.outer is not None and scheme.outer.divides else None
+    if divisors is not None and not divisors.all():
+        raise ValueError(f"{prefix}outer_scales holds 0; it divides the scales, so it must not")
 
 
-def check_codes(name: str, codes: Tensor, scheme: Scheme) -> None:
-    format = scheme.format
+def check_codes(name: str, codes: Tensor, format: Format, first_row: int = 0) -> None:
     for extreme in (codes.amin().item(), codes.amax().item()):
         if not 0 <= extreme <= format.max_code:
             raise ValueError(
                 f"{name} holds {extreme}; for {format.name} it must be from 0 to {format.max_code}"
+            )
+    if isinstance(format, FloatFormat) and format.reserved:
+        top = format.max_code >> 1
+        magnitudes = codes & top
+        if magnitudes.amax() > top - format.reserved:
+            row, column = (magnitudes > top - format.reserved).nonzero()[0].tolist()
+            raise ValueError(
+                f"{name}[{first_row + row}, {column}] is {codes[row, column].item():#x}, which in "
+                f"{format.name} stands for NaN or Inf; it must be finite"
+            )
+
+
+def check_groups(scheme: Scheme, n: int, k: int, rows: Quantized, prefix: str = "") -> None:
+    """Checks the shapes of everything but the codes, for `n` rows of `k`."""
+    for name, (columns, _) in scheme.group_parts(k).items():
+        shape = list(getattr(rows, name).shape)
+        if shape != [n, columns]:
+            raise ValueError(
+                f"{prefix}{name} has shape {shape}; for a [{n}, {k}] weight with "
+                f"group_size={scheme.group_size} it must be {[n, columns]}"
             )

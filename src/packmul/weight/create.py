@@ -51,7 +51,8 @@ def pack(
     n, k = codes.shape
     checks.check_groups(scheme, n, k, Quantized(codes, scales, zeros))
     if not codes.is_meta:
-        checks.check_codes("codes", codes, scheme)
+        if zeros is not None:
+            checks.check_codes("zeros", zeros, scheme.format)
         if zeros is not None and zeros.is_floating_point() and zeros.frac().any():
             raise ValueError("zeros holds a fraction; zero points must be whole numbers")
 
@@ -103,6 +104,20 @@ def from_blocks(
     blocks: Iterable[Quantized],
     dtype: torch.dtype,
     device: torch.device,
+    g_idx: Tensor | None = None,
 ) -> Weight:
-    data, layout = store(scheme, n, k, device, blocks)
+    """Makes a weight from its rows, and raises unless every one of its values is a number."""
+    if g_idx is not None and not g_idx.cpu().long().equal(
+        torch.arange(k) // (scheme.group_size or k)
+    ):
+        raise NotImplementedError("g_idx must put consecutive columns in each group")
+
+    def checked() -> Iterator[Quantized]:
+        first_row = 0
+        for block in blocks:
+            checks.check_values(scheme, block, first_row)
+            first_row += len(block.codes)
+            yield block
+
+    data, layout = store(scheme, n, k, device, checked())
     return Weight(data, LayoutCell(layout), dtype)

@@ -90,12 +90,15 @@ class Stored:
         packed = Quantized(
             part("codes"), part("scales"), part("zeros") if scheme.has_zeros else None
         )
-        checks.check_groups(scheme, n, k, packed, prefix)
-        return Stored(scheme, n, k, packed)
+        stored, first_row = Stored(scheme, n, k, packed), 0
+        for block in () if packed.codes.is_meta else stored.blocks(packed.codes.device):
+            checks.check_values(scheme, block, first_row, prefix)
+            first_row += len(block.codes)
+        return stored
 
     def blocks(self, device: torch.device) -> Iterator[Quantized]:
         for rows in row_ranges(self.n, self.k, device):
-            stream, scales, zeros = self.packed.take(rows).to(device)
+            stream, scales, zeros, *_ = self.packed.take(rows).to(device)
             yield Quantized(unpack_bits(stream, self.scheme.format.bits, self.k), scales, zeros)
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from packmul import runtime
-from packmul.formats import Quantized, Scheme
+from packmul.formats import Quantized, Scheme, group_scales, group_zeros
 from packmul.layouts.base import Layout
 from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
@@ -44,7 +44,7 @@ def fill(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> Layout:
     start, wide = 0, False
     for rows in _aligned(block.to(data.device) for block in blocks):
         layout.write(data, start, rows)
-        wide = wide or _is_wide(layout, rows.scales)
+        wide = wide or _is_wide(layout, rows)
         start += len(rows.codes)
     assert start == layout.n
     publish(data, layout)
@@ -57,11 +57,16 @@ def publish(data: Tensor, layout: Layout) -> None:
         gpu.fence()
 
 
-def _is_wide(layout: Layout, scales: Tensor) -> bool:
+def _is_wide(layout: Layout, rows: Quantized) -> bool:
+    scheme = layout.scheme
     if isinstance(layout, RecordLayout):
-        return has_wide_scales(layout.scheme, scales)
+        return has_wide_scales(scheme, rows)
     # The CPU decodes to float32 unless a weight could overflow it.
-    largest = float(scales.abs().max()) * layout.scheme.format.max_code
+    scale = float(group_scales(scheme, rows, torch.float64).abs().max())
+    largest = scale * max(scheme.format.largest, 1)
+    if (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
+        zero = float(zeros.abs().max()) * (1 if scheme.zero_kind == "offset" else scale)
+        largest = scale * scheme.format.max_code + zero
     return largest > torch.finfo(torch.float32).max
 
 
