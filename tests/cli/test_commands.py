@@ -10,8 +10,9 @@ import torch
 
 from packmul import cli
 from packmul.bench.results import Cell, Results
+from packmul.formats import FORMATS, Quantized, Scheme
 from packmul.layouts import pictures
-from packmul.weight.create import make_scheme
+from packmul.layouts.records import RecordLayout
 
 TABLE = Path(__file__).parents[1] / "planner" / "table_v1.json"
 
@@ -45,13 +46,18 @@ def test_explain(packmul):
     assert ".target sm_89" in packmul(line, "--ptx")
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_picture_follows_the_mma_fragments(bits):
-    where = pictures.places(make_scheme(f"int{bits}", 128, torch.bfloat16, True))
+@pytest.mark.parametrize("format", ["int3", "int4", "fp4", "int8"])
+def test_the_picture_shows_where_the_packer_puts_a_code(format):
+    scheme = Scheme(FORMATS[format], 128, torch.bfloat16, False)
+    layout, where = RecordLayout(scheme, 16, 128), pictures.places(scheme)
     assert len(set(where.values())) == 16 * 128
-    for (channel, k), place in where.items():
-        assert place.lane == channel // 2 * 4 + k % 8 // 2
-        assert place.bit // 16 == k % 2
+    for position in list(where)[::97]:
+        codes, data = torch.zeros(16, 128).byte(), torch.zeros(layout.nbytes).byte()
+        codes[position] = 1
+        layout.write(data, 0, Quantized(codes, torch.ones(16, 1).bfloat16()))
+        lane, word, bit = where[position]
+        chunks = data[: layout.record.code_bytes].view(torch.int32).split(128)
+        assert chunks[word // 4].view(32, -1)[lane, word % 4] >> bit & 1
 
 
 def test_layout(packmul):

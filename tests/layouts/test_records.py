@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
-from packmul.layouts.factors import has_wide_scales, split_scales
+from packmul.layouts.factors import has_wide_scales, headroom, split_scales
+from packmul.layouts.placement import placement
 from packmul.layouts.records import RecordLayout
 from tests.weight.samples import BITS, sample
 
@@ -52,19 +53,35 @@ def test_the_scale_of_a_whole_row_is_its_factor():
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_every_bit_of_a_lanes_words_has_one_owner(format):
+    places = [place for register in placement(format) for place in register]
+    assert sorted(places) == list(product(range(2 * format.bits), range(16)))
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 def test_factors_bring_scales_of_any_size_into_float16_exactly(format, dtype):
-    powers = torch.arange(-149, 128).double().exp2()[:, None]
+    powers = torch.arange(-149, 127).double().exp2()[:, None]
     scales = (powers * torch.tensor([1.9921875, -1.0, 0.0, 0.013])).to(dtype)
     scales = scales[scales.isfinite().all(1)]
-    split = split_scales(Scheme(format, 32, dtype, True), scales)
+    rows = Quantized(torch.zeros(len(scales), 128, dtype=torch.uint8), scales)
+    split = split_scales(Scheme(format, 32, dtype, False), rows)
 
-    assert (split.scales.double() * split.factors[:, None]).equal(scales.double())
-    assert (torch.frexp(split.factors).mantissa == 0.5).all()
-    assert not split.wide[scales[:, 0] > 2.0**-120].any()
-    usable = split.scales[~split.wide].double()
-    assert (usable.abs() * format.max_code < 65504).all()
-    assert ((usable.half() - usable).abs() <= usable.abs() * 2.0**-11 + 2.0**-28).all()
+    assert (split.rows.scales.double() * split.powers[:, None]).equal(scales.double())
+    assert (torch.frexp(split.powers).mantissa == 0.5).all()
+    ordinary = (scales[:, 0].double() > 2.0**-120) & (scales[:, 0].double() < 2.0**120)
+    assert not split.wide[ordinary & (scales[:, 3].double() > 2.0**-14)].any()
+    usable = split.rows.scales[~split.wide].double()
+    assert (usable.abs() * 2.0 ** headroom(format) < 65504).all()
+    assert ((usable.half() - usable).abs() <= usable.abs() * 2.0**-11 + 2.0**-25).all()
+
+
+@pytest.mark.parametrize(("code", "wide"), [(0, False), (8, False), (1, True)])
+def test_the_least_e8m0_scale_counts_only_if_its_group_holds_something(code, wide):
+    scheme = Scheme(FORMATS["mxfp4"], 32, torch.float8_e8m0fnu, False)
+    scales = torch.tensor([[120, 0]], dtype=torch.uint8).view(scheme.scale_dtype)
+    codes = torch.tensor([[3] * 32 + [0] * 31 + [code]], dtype=torch.uint8)
+    assert has_wide_scales(scheme, Quantized(codes, scales)) == wide
 
 
 @pytest.mark.parametrize(
@@ -79,8 +96,9 @@ def test_factors_bring_scales_of_any_size_into_float16_exactly(format, dtype):
 )
 def test_a_row_that_no_factor_serves_is_wide_and_still_reads_back(row, dtype, wide):
     scheme, scales = Scheme(FORMATS["int4"], 32, dtype, False), torch.tensor([row], dtype=dtype)
-    assert has_wide_scales(scheme, scales) == wide
+    rows = Quantized(torch.zeros(1, 64, dtype=torch.uint8), scales)
+    assert has_wide_scales(scheme, rows) == wide
     layout = RecordLayout(scheme, 1, 64)
     data = torch.empty(layout.nbytes, dtype=torch.uint8)
-    layout.write(data, 0, Quantized(torch.zeros(1, 64, dtype=torch.uint8), scales, None))
+    layout.write(data, 0, rows)
     assert layout.read(data, 0, 1).scales.equal(scales)

@@ -19,7 +19,7 @@ static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only 
 constexpr u32 kStagingPartBytes = kChunkTokens * kStagingRowBytes;
 
 // It cannot go into the factors, which may lie at the very top of fp32's range.
-constexpr float kLift = kScaleSums ? Decoder::kUnscaledLift : Decoder::kScaledLift;
+constexpr float kLift = Decoder::kLift;
 
 class Finisher {
   const Problem& problem;

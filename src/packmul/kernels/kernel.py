@@ -11,7 +11,7 @@ import torch
 from packmul.formats import Scheme
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
 from packmul.kernels.config import Config
-from packmul.kernels.decoder import FLOAT_TYPES, decoder_source
+from packmul.kernels.decoder import FLOAT_TYPES, decoder
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.memory_map import MemoryMap, Ring, plan_memory
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
@@ -64,6 +64,7 @@ class Kernel(Compiled):
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
         self.record = Record(types.scheme)
+        self.decoder = decoder(types.scheme, types.x, config.scale_sums)
         part_warps, rest = divmod(config.channels, STRIP_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
         self.math_warps = part_warps * config.parts
@@ -105,8 +106,7 @@ class Kernel(Compiled):
         types, split = self.types, self.config.split
         lines = [
             f"// {self.config}",
-            '#include "ptx/bits.cuh"',
-            '#include "ptx/memory.cuh"',
+            '#include "ptx/types.cuh"',
             "",
             f"using Input = {FLOAT_TYPES[types.x].cuda};",
             f"using Bias = {FLOAT_TYPES[types.bias].cuda};",
@@ -116,7 +116,7 @@ class Kernel(Compiled):
             ),
             f"#define CLUSTER_DIMS {f'__cluster_dims__({split})' if split > 1 else ''}",
             "",
-            decoder_source(types.scheme, types.x),
+            self.decoder.source,
             self._instruction_source(),
             types.epilogue.source(),
             f'#include "{self.NAME}.cuh"\n',

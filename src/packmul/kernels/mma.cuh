@@ -62,40 +62,50 @@ DEVICE void load_activations(const Problem& problem, int lane) {
   cp_async_wait_all();
 }
 
+// Moves a group's sums into `acc`, with their scales.
+DEVICE void close_group(Accumulators& acc, Accumulators& sums,
+                        const Decoder (&records)[kWarpStrips], int step) {
+#pragma unroll
+  for (int s = 0; s < kWarpStrips; ++s) {
+    const float scales[] = {records[s].scale(step, 0), records[s].scale(step, 1)};
+#pragma unroll
+    for (int i = 0; i < 4 * kTokenOctets; ++i) {
+      acc[s][i] = fmaf(sums[s][i], scales[i % 4 / 2], acc[s][i]);
+      sums[s][i] = 0;
+    }
+  }
+}
+
 // Adds one block of K to `acc`. `rows` is this lane's ldmatrix address for the first two steps.
 //
 // Scaling a step's weights costs four multiplies. Scaling a group's sums costs four for each octet
 // of tokens, so with few tokens it is cheaper (kScaleSums). It also holds for any scale at all.
-DEVICE void multiply_block(Accumulators& acc, const Decoder (&records)[kWarpStrips], u32 rows) {
-  Accumulators unscaled = {};
-  Accumulators& sums = kScaleSums ? unscaled : acc;
+DEVICE void multiply_block(Accumulators& acc, Decoder (&records)[kWarpStrips], u32 rows) {
+  constexpr int kOpenGroups = Decoder::kGroupSteps == 1 ? 2 : 1;
+  Accumulators unscaled[kOpenGroups] = {};
 #pragma unroll
   for (int step = 0; step < kBlockSteps; step += 2) {  // one ldmatrix feeds two steps
     u32 a[2][kWarpStrips][4];
 #pragma unroll
     for (int i = 0; i < 2; ++i)
 #pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s)
-        kScaleSums ? records[s].unscaled(step + i, a[i][s]) : records[s].scaled(step + i, a[i][s]);
+      for (int s = 0; s < kWarpStrips; ++s) records[s].decode(step + i, a[i][s]);
 
 #pragma unroll
     for (int octet = 0; octet < kTokenOctets; ++octet) {
       u32 b[4];
       ldmatrix_x4(b, rows + 8 * octet * kRowBytes + 2 * step * kStepK);
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
+      for (int i = 0; i < 2; ++i) {
+        Accumulators& sums = kScaleSums ? unscaled[i % kOpenGroups] : acc;
 #pragma unroll
         for (int s = 0; s < kWarpStrips; ++s) mma(sums[s] + 4 * octet, a[i][s], b + 2 * i);
+      }
     }
 
     if (kScaleSums && (step + 2) % Decoder::kGroupSteps == 0) {
 #pragma unroll
-      for (int s = 0; s < kWarpStrips; ++s)
-#pragma unroll
-        for (int i = 0; i < 4 * kTokenOctets; ++i) {
-          acc[s][i] = fmaf(unscaled[s][i], records[s].scale(step, i % 4 / 2), acc[s][i]);
-          unscaled[s][i] = 0;
-        }
+      for (int i = 0; i < kOpenGroups; ++i) close_group(acc, unscaled[i], records, step + i);
     }
   }
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from packmul.kernels.decoder import FLOAT_TYPES, decoder_registers
+from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.kernels.kernel import Kernel, Launch, require
 from packmul.kernels.memory_map import Ring
 from packmul.layouts.records import BLOCK_K
@@ -24,9 +24,10 @@ class MmaKernel(Kernel):
 
     def _loop_registers(self) -> int:
         config = self.config
-        sums = config.tokens // 2 * (2 if config.scale_sums else 1)
+        open_groups = (2 if self.record.groups == 8 else 1) if config.scale_sums else 0
+        sums = config.tokens // 2 * (1 + open_groups)
         fragments = 8 if config.tokens > 8 else 4
-        strip = sums + decoder_registers(self.types.scheme) + fragments
+        strip = sums + self.decoder.registers + fragments
         # ptxas loads a pair of steps for all tokens at once, and spills rather than not.
         return config.strips * strip + config.tokens // 2 + 36
 

@@ -33,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
 
   Decoder decoder;
   decoder.load(record, lane);
-  const u32 lift = Input::pack(Decoder::kScaledLift, Decoder::kScaledLift);
+  const u32 lift = Input::pack(Decoder::kLift, Decoder::kLift);
 #pragma unroll
   for (int step = 0; step < kBlockSteps; ++step) {
     u32 a[4];
-    decoder.scaled(step, a);
+    decoder.decode(step, a);
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       const int channel = lane / 4 * 2 + r % 2, k = 16 * step + r / 2 * 8 + lane % 4 * 2;

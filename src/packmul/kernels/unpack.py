@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from packmul.hardware import Hardware
 from packmul.kernels.config import Config
-from packmul.kernels.decoder import FLOAT_TYPES, decoder_source
+from packmul.kernels.decoder import FLOAT_TYPES, decoder
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.kernel import Compiled, Types, headers, require
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record, RecordLayout
@@ -30,12 +30,12 @@ class UnpackKernel(Compiled):
 
     def program(self) -> Program:
         lines = [
-            *(f'#include "ptx/{name}.cuh"' for name in ("bits", "copy", "memory")),
+            '#include "ptx/copy.cuh"',
             "",
             f"using Input = {FLOAT_TYPES[self.types.x].cuda};",
             f"constexpr int kWarps = {_WARPS}, kWarpBytes = {self._warp_bytes};",
             "",
-            decoder_source(self.types.scheme, self.types.x),
+            decoder(self.types.scheme, self.types.x).source,
             '#include "unpack.cuh"\n',
         ]
         return Program("packmul_unpack", "\n".join(lines), headers())

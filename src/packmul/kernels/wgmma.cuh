@@ -92,7 +92,7 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
       for (int i = 0; i < kBatchSteps; ++i)
 #pragma unroll
         for (int s = 0; s < kWarpStrips; ++s) {
-          records[s].scaled(batch + i, buffer[i][s]);
+          records[s].decode(batch + i, buffer[i][s]);
 #pragma unroll
           for (u32& fragment : buffer[i][s]) pin(fragment);
         }

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from packmul.kernels.decoder import FLOAT_TYPES, decoder_registers
+from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.kernels.kernel import LOADER_WARPS, Kernel, Launch, require
 from packmul.kernels.memory_map import Ring
 from packmul.layouts.records import BLOCK_K
@@ -25,7 +25,7 @@ class WgmmaKernel(Kernel):
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
         fragments = {1: 8, 2: 24, 4: 40}[batch_steps]
-        strip = self.config.tokens // 2 + decoder_registers(self.types.scheme) + fragments
+        strip = self.config.tokens // 2 + self.decoder.registers + fragments
         return self.config.strips * strip + 25
 
     @property

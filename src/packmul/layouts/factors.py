@@ -1,58 +1,151 @@
 """Keeps decoded weights inside fp16's range.
 
-Kernels multiply `code - zero` by its scale in x's dtype, and a packed weight serves both fp16 and
+Kernels multiply a code's value by its scale in x's dtype, and a packed weight serves both fp16 and
 bf16. So a row whose products would overflow fp16, or whose scales would lose bits to its
-subnormals, hands a power of two to an fp32 factor that is applied to the finished sums.
+subnormals, hands a power of two to an fp32 factor that is applied to the finished sums. That factor
+also takes whatever else is the same for a whole row.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from packmul.formats import Scheme
+from packmul.formats import FloatFormat, Format, IntegerFormat, Quantized, Scheme, TableFormat
 
+TOP_EXPONENT = 15  # values under 2**15 round to a finite fp16
 _FP16_MIN_EXPONENT = -14  # of the smallest normal number
-_FP16_MAX_EXPONENT = 15  # values under 2**15 round to a finite number
-# bf16 kernels decode weights 2**17 too small and lift the sums afterwards, so a scale needs room
-# above bf16's smallest normal number, 2**-126.
+# bf16 kernels decode weights up to 2**20 too small and lift the sums afterwards, so a scale needs
+# room above bf16's smallest normal number, 2**-126.
 _SMALLEST_SCALE = 2.0**-100
+_TABLE_EXPONENT = 8  # leaves a table's values and its scales each a range of 2**21
 
 
 class SplitScales(NamedTuple):
-    """`scales * factors[:, None]` equals the original scales exactly.
+    """`scaled(scheme, rows, powers)` gives back the original rows exactly.
 
-    Unless its row is wide, a scale is 0 or has a size from `2**-100` to `2**(15 - bits)`.
+    Unless its row is wide, a scale is 0 or has a size from `2**-100` to `2**(15 - headroom)`.
     """
 
-    scales: Tensor
-    factors: Tensor
+    rows: Quantized
+    powers: Tensor  # float32, for each row
     wide: Tensor  # for each row: no power of two brings all of it into range
 
 
-def split_scales(scheme: Scheme, scales: Tensor) -> SplitScales:
-    exact = scales.double()
-    size = exact.abs()
-    # frexp gives the e with 2**(e - 1) <= size < 2**e.
-    top = torch.frexp(size.amax(1)).exponent + scheme.format.bits
-    bottom = torch.frexp(size.masked_fill(size == 0, 1).amin(1)).exponent - 1
-    # The smallest shift that does the job; where both ends cannot fit, the top wins.
-    shift = (bottom - _FP16_MIN_EXPONENT).clamp(min=-126, max=0).maximum(top - _FP16_MAX_EXPONENT)
-    factors = ((shift + 127) << 23).view(torch.float32)
+def headroom(format: Format) -> int:
+    """Whatever a kernel multiplies by a scale is smaller than 2 to this power."""
+    if isinstance(format, IntegerFormat):
+        return format.bits
+    return _TABLE_EXPONENT if isinstance(format, TableFormat) else _largest_exponent(format)
 
-    moved = (exact / factors[:, None]).to(scales.dtype)
-    # One ulp of a weight's two is spent here: relative, or a subnormal step at the largest code.
-    allowed = (size * 2.0**-11).clamp(min=2.0 ** (-24 - scheme.format.bits))
-    accurate = (moved.half().double() * factors[:, None] - exact).abs() <= allowed
-    accurate &= (moved == 0) | (moved.abs().float() >= _SMALLEST_SCALE)
-    lossless = (moved.double() * factors[:, None] == exact).all(1)
-    return SplitScales(
-        scales=moved.where(lossless[:, None], scales),
-        factors=factors.where(lossless, 1.0),
-        wide=~(lossless & accurate.all(1)),
+
+def table_unit(format: Format) -> float:
+    """Kernels know a table's values in this unit, a power of two that is part of the factor."""
+    return 2.0 ** (_largest_exponent(format) - headroom(format)) if is_table(format) else 1.0
+
+
+def is_table(format: Format) -> bool:
+    return isinstance(format, TableFormat)
+
+
+def is_affine(scheme: Scheme) -> bool:
+    """Whether a weight of 0 may fall between two codes."""
+    return scheme.has_zeros and scheme.zero_kind != "integer"
+
+
+def has_group_scales(scheme: Scheme) -> bool:
+    """If not, a row's one scale is part of its factor. An offset needs it sooner than that."""
+    return scheme.group_size is not None or is_affine(scheme)
+
+
+def has_row_outer(scheme: Scheme) -> bool:
+    return scheme.outer is not None and scheme.outer.group_size is None
+
+
+def row_multipliers(scheme: Scheme, rows: Quantized) -> Tensor:
+    """What a factor holds beside its power of two, in float64."""
+    unit = table_unit(scheme.format)
+    if rows.outer_scales is None or scheme.outer is None or not has_row_outer(scheme):
+        return torch.full([len(rows.codes)], unit, dtype=torch.float64, device=rows.codes.device)
+    outer = rows.outer_scales[:, 0].double()
+    return unit / outer if scheme.outer.divides else unit * outer
+
+
+def scaled(scheme: Scheme, rows: Quantized, powers: Tensor) -> Quantized:
+    """Multiplies each row's weights by a power of two, through the floats that set their size."""
+    return rows._replace(
+        **{
+            name: (part.double() * powers.double()[:, None]).to(part.dtype)
+            for name, part in _carriers(scheme, rows).items()
+        }
     )
 
 
-def has_wide_scales(scheme: Scheme, scales: Tensor) -> bool:
+def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
+    room, (size, reach) = headroom(scheme.format), _sizes(scheme, rows)
+    # frexp gives the e with 2**(e - 1) <= size < 2**e.
+    needed = torch.frexp(reach.amax(1)).exponent - TOP_EXPONENT
+    if scheme.scale_dtype == torch.float8_e4m3fn:  # too narrow to move, and never too small
+        shift = torch.zeros_like(needed)
+    elif isinstance(scheme.format, IntegerFormat) and not has_row_outer(scheme):
+        # The smallest shift that does the job; where both ends cannot fit, the top wins.
+        bottom = torch.frexp(size.masked_fill(size == 0, 1).amin(1)).exponent - 1
+        shift = (bottom - _FP16_MIN_EXPONENT).clamp(max=0).maximum(needed)
+    else:  # a product can be far smaller than its scale, so it gets all the room that there is
+        shift = needed
+    powers = ((shift.clamp(-126, 127) + 127) << 23).view(torch.float32)
+
+    moved, power = scaled(scheme, rows, powers.double().reciprocal()), powers.double()[:, None]
+    lossless = torch.ones_like(powers, dtype=torch.bool)
+    for name, part in _carriers(scheme, rows).items():
+        lossless &= (getattr(moved, name).double() * power == part.double()).all(1)
+    # One ulp of a weight's two is spent here: relative, or a subnormal step at the largest code.
+    step = 2.0 ** (-24 - room) / row_multipliers(scheme, rows).abs()[:, None]
+    accurate = ((size / power).half() * power - size).abs() <= (size * 2.0**-11).maximum(step)
+    accurate &= (size == 0) | (size / power >= _SMALLEST_SCALE)
+    wide = ~(lossless & accurate.all(1)) | (needed > shift.clamp(max=127))
+    powers = powers.where(lossless, 1.0)
+    return SplitScales(scaled(scheme, rows, powers.double().reciprocal()), powers, wide)
+
+
+def has_wide_scales(scheme: Scheme, rows: Quantized) -> bool:
     """Whether `RecordLayout.wide_scales` must be set for these rows. Waits for the device."""
-    return scheme.group_size is not None and bool(split_scales(scheme, scales).wide.any())
+    return has_group_scales(scheme) and bool(split_scales(scheme, rows).wide.any())
+
+
+def _largest_exponent(format: Format) -> int:
+    return math.frexp(max(abs(value) for value in format.values if math.isfinite(value)))[1]
+
+
+def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
+    has_offsets = scheme.has_zeros and scheme.zero_kind == "offset"
+    grouped_outer = scheme.outer is not None and not has_row_outer(scheme)
+    names = ("outer_scales", "outer_offsets") if grouped_outer else ("scales", "zeros")
+    return {name: getattr(rows, name) for name in names[: 1 + has_offsets]}
+
+
+def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
+    """For each group, in float64: the size of its scale, and a bound on that of its weights."""
+
+    def whole(inner: Tensor, outer: Tensor | None) -> Tensor:
+        if outer is None or scheme.outer is None or scheme.outer.group_size is None:
+            return inner.double().abs()
+        repeats = scheme.outer.group_size // (scheme.group_size or scheme.outer.group_size)
+        return (inner * outer.double().repeat_interleave(repeats, 1)[:, : inner.shape[1]]).abs()
+
+    size = whole(rows.scales, rows.outer_scales)
+    if scheme.scale_dtype == torch.float8_e8m0fnu and isinstance(scheme.format, FloatFormat):
+        # This type has no 0, so a group of zeros often gets 2**-127, which must not count.
+        magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
+        assert group_size is not None
+        groups = pad(magnitudes, (0, -magnitudes.shape[1] % group_size)).unflatten(
+            1, (-1, group_size)
+        )
+        size = size.masked_fill((groups.amax(2) == 0) & (size < _SMALLEST_SCALE), 0)
+    reach = size * 2.0 ** headroom(scheme.format)
+    if rows.zeros is not None and is_affine(scheme):
+        extra = whole(rows.zeros, rows.outer_offsets)
+        reach += extra if scheme.zero_kind == "offset" else extra * size
+    return size, reach

@@ -1,17 +1,14 @@
-"""Draws a record, as SVG or LaTeX: its bytes, and the lane and the bits that hold each code.
-
-The positions are read back from the real packer, so a picture cannot go out of date.
-"""
+"""Draws a record, as SVG or LaTeX: its bytes, and the lane and the bits that hold each code."""
 
 import colorsys
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-import torch
-
-from packmul.formats import Quantized, Scheme
-from packmul.layouts.records import BLOCK_K, STEP_K, STRIP_CHANNELS, Record, RecordLayout
+from packmul.formats import Scheme
+from packmul.layouts.placement import placement
+from packmul.layouts.records import BLOCK_K, STEP_K, STRIP_CHANNELS, Record
 
 _SHOWN_K = 2 * STEP_K  # later steps repeat the pattern in later words
 _CELL_PIXELS = 32
@@ -19,7 +16,7 @@ _WIDTH = _SHOWN_K + 2
 
 
 class Place(NamedTuple):
-    """Where a code lies."""
+    """Where a code's lowest bit lies."""
 
     lane: int
     word: int  # of that lane's
@@ -38,24 +35,15 @@ class Box(NamedTuple):
 
 def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
     """By channel and k."""
-    layout, bits = RecordLayout(scheme, STRIP_CHANNELS, BLOCK_K), scheme.format.bits
-    index = torch.arange(STRIP_CHANNELS * BLOCK_K).view(STRIP_CHANNELS, BLOCK_K)
-    scales = torch.ones(STRIP_CHANNELS, scheme.groups(BLOCK_K), dtype=scheme.scale_dtype)
-    zeros = scales.to(torch.uint8) if scheme.has_zeros else None
-    shifts = torch.arange(0, 32, bits)
-    # Each code is given its own index, a few bits at a time.
-    owners = torch.zeros(layout.record.scales_offset // 4, len(shifts), dtype=torch.int64)
-    for low in range(0, int(index.max()).bit_length(), bits):
-        data = torch.empty(layout.nbytes, dtype=torch.uint8)
-        codes = (index >> low & scheme.format.max_code).to(torch.uint8)
-        layout.write(data, 0, Quantized(codes, scales, zeros))
-        words = data[: layout.record.scales_offset].view(torch.int32)
-        owners |= (words[:, None] >> shifts & scheme.format.max_code) << low
-    return {
-        divmod(owner, BLOCK_K): Place(word // 4 % 32, word // 128 * 4 + word % 4, field * bits)
-        for word, fields in enumerate(owners.tolist())
-        for field, owner in enumerate(fields)
-    }
+    found = {}
+    for lane, (register, bits), half in product(
+        range(32), enumerate(placement(scheme.format)), (0, 1)
+    ):
+        step, r = divmod(register, 4)
+        k = STEP_K * step + r // 2 * 8 + lane % 4 * 2 + half
+        word, bit = bits[0]
+        found[lane // 4 * 2 + r % 2, k] = Place(lane, word, 16 * half + bit)
+    return found
 
 
 def svg(scheme: Scheme) -> str:
@@ -99,10 +87,9 @@ def _boxes(scheme: Scheme) -> Iterator[Box]:
     record = Record(scheme)
     title = f"A record of {STRIP_CHANNELS} channels by {BLOCK_K} of K: {scheme}"
     yield Box(0, 0.25, _WIDTH, (title,))
-    sections = [(f"codes, chunk {i}", 512) for i in range(record.scales_offset // 512)]
-    sections.append(("scales", record.zeros_offset - record.scales_offset))
-    sections.append(("zeros", record.nbytes - record.zeros_offset))
-    sections = [section for section in sections if section[1]]
+    starts = range(0, record.code_bytes, 512)
+    sections = [(f"codes, chunk {at // 512}", min(512, record.code_bytes - at)) for at in starts]
+    sections += [(name, section.nbytes) for name, section in record.sections.items()]
     width, start = _SHOWN_K / len(sections), 0
     for i, (name, size) in enumerate(sections):
         span = f"bytes {start} to {start + size - 1}"
@@ -110,7 +97,7 @@ def _boxes(scheme: Scheme) -> Iterator[Box]:
         start += size
 
     legend = "Channels run down and k across. A cell shows its lane, and below it word:bit."
-    yield Box(0, 2.75, _WIDTH, (f"{legend} A lane has four words in each chunk.",))
+    yield Box(0, 2.75, _WIDTH, (f"{legend} A lane has up to four words in each chunk.",))
     for k in range(_SHOWN_K):
         yield Box(1.5 + k, 3.6, 1, (str(k),))
     where = places(scheme)

@@ -6,31 +6,50 @@ whatever the width of a kernel's tile. One fp32 factor for each channel follows 
 
 A record holds operand A of eight m16k16 MMAs (*steps*), already dealt out to the lanes of a warp:
 
-    codes   [chunk][lane 32][word 4]      a lane fetches a chunk with one 16-byte load
-    scales  [pair 8][group][channel 2]    absent if a row is one group: the factor is the scale
-    zeros   [pair 8][group][channel 2]    uint8; absent if the scheme has none
+    codes          [chunk][lane 32][word 4]     a lane fetches a chunk with one load; the last
+                                                chunk has two words if the width is odd
+    scales         [pair 8][group][channel 2]   absent if the factor can be the scale
+    zeros          [pair 8][group][channel 2]   zero points or offsets, if the scheme has them
+    outer_scales   [pair 8][channel 2]          if they change along a row
+    outer_offsets  [pair 8][channel 2]
+
+A group that is longer than a block, or does not divide one, is stored as several shorter ones.
 
 Lane `4 * pair + c` owns channels `2 * pair` and `2 * pair + 1`, which the MMA takes for its rows
 `pair` and `pair + 8`. Adjacent channels thus meet in one thread's accumulators. The lane's
 fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2) + 2 c` and at
-`k + 1`. Registers fill words in order, lowest bits first, with `k` in the low half of the word
-and `k + 1` in the high half, so that one mask extracts both.
+`k + 1`. placement.py says where in the lane's words a register's codes lie.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats import Quantized, Scheme
+from packmul.formats import Format, Quantized, Scheme
+from packmul.layouts import factors, placement
 from packmul.layouts.base import Layout
-from packmul.layouts.factors import split_scales
 
 STRIP_CHANNELS = 16
 BLOCK_K = 128
 STEP_K = 16
+
+
+class Section(NamedTuple):
+    """The part of a record that holds one field of `Quantized`, other than the codes."""
+
+    offset: int
+    dtype: torch.dtype
+    groups: int  # in a record
+    group_size: int | None  # in the scheme
+
+    @property
+    def nbytes(self) -> int:
+        return STRIP_CHANNELS * self.groups * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -41,24 +60,32 @@ class Record:
 
     @property
     def groups(self) -> int:
-        return BLOCK_K // (self.scheme.group_size or BLOCK_K)
+        return BLOCK_K // math.gcd(self.scheme.group_size or BLOCK_K, BLOCK_K)
 
     @property
-    def has_scales(self) -> bool:
-        return self.scheme.group_size is not None
-
-    @property
-    def scales_offset(self) -> int:
+    def code_bytes(self) -> int:
         return STRIP_CHANNELS * BLOCK_K * self.scheme.format.bits // 8
 
-    @property
-    def zeros_offset(self) -> int:
-        scale_bytes = self.scheme.scale_dtype.itemsize if self.has_scales else 0
-        return self.scales_offset + STRIP_CHANNELS * self.groups * scale_bytes
+    @cached_property
+    def sections(self) -> dict[str, Section]:
+        scheme, outer, contents = self.scheme, self.scheme.outer, {}
+        if factors.has_group_scales(scheme):
+            contents["scales"] = scheme.scale_dtype, self.groups, scheme.group_size
+        if scheme.has_zeros:
+            contents["zeros"] = scheme.zero_dtype, self.groups, scheme.group_size
+        if outer is not None and outer.group_size is not None:
+            contents["outer_scales"] = outer.dtype, 1, outer.group_size
+            if scheme.has_outer_offsets:
+                contents["outer_offsets"] = contents["outer_scales"]
+        sections, offset = {}, self.code_bytes
+        for name, content in contents.items():
+            sections[name] = Section(offset, *content)
+            offset += sections[name].nbytes
+        return sections
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        return self.zeros_offset + STRIP_CHANNELS * self.groups * self.scheme.has_zeros
+        return self.code_bytes + sum(section.nbytes for section in self.sections.values())
 
 
 @dataclass(frozen=True)
@@ -89,82 +116,92 @@ class RecordLayout(Layout):
 
     @property
     def nbytes(self) -> int:
-        return self.factors_offset + 4 * self.strips * STRIP_CHANNELS
+        return self.factors_offset + 4 * self.strips * STRIP_CHANNELS * self._row_values
+
+    @property
+    def _row_values(self) -> int:
+        """A factor that is a rounded product is followed by its terms, for `read`."""
+        if factors.has_row_outer(self.scheme):
+            return 3
+        return 2 if factors.is_table(self.scheme.format) else 1
 
     def write(self, data: Tensor, start: int, rows: Quantized) -> None:
-        record, count = self.record, len(rows.codes)
-        records, factors = self._views(data, start, start + count)
-        groups = self.blocks * record.groups
+        scheme, record, count = self.scheme, self.record, len(rows.codes)
+        records, row_values = self._views(data, start, start + count)
+        spare_rows = row_values.shape[1] - count
 
-        def padded(values: Tensor, columns: int) -> Tensor:
-            return pad(values, (0, columns - values.shape[1], 0, len(factors) - count))
-
-        codes = padded(rows.codes, self.blocks * BLOCK_K)
-        records[..., : record.scales_offset] = _deal_codes(codes, self.scheme.format.bits)
-        factors[count:] = 0
-        if record.has_scales:
-            scales, factors[:count], _ = split_scales(self.scheme, rows.scales)
-            dealt = _deal_groups(padded(scales, groups), self.blocks)
-            records[..., record.scales_offset : record.zeros_offset] = dealt.view(torch.uint8)
+        if factors.has_group_scales(scheme):
+            rows, own, _ = factors.split_scales(scheme, rows)
         else:
-            factors[:count] = rows.scales[:, 0]
-        if rows.zeros is not None:
-            zeros = rows.zeros if record.has_scales else rows.zeros.expand(-1, groups)
-            records[..., record.zeros_offset :] = _deal_groups(padded(zeros, groups), self.blocks)
+            own = rows.scales[:, 0].float()
+        values = [own.double() * factors.row_multipliers(scheme, rows), own]
+        if rows.outer_scales is not None:
+            values.append(rows.outer_scales[:, 0])
+        row_values[:, count:] = 0
+        for stored, value in zip(row_values, values, strict=False):
+            stored[:count] = value
+
+        codes = pad(rows.codes, (0, -self.k % BLOCK_K, 0, spare_rows))
+        records[..., : record.code_bytes] = _deal_codes(codes, scheme.format)
+        for name, section in record.sections.items():
+            groups, size = self.blocks * section.groups, section.dtype.itemsize
+            entries = getattr(rows, name).unsqueeze(2).contiguous().view(torch.uint8)
+            entries = entries.repeat_interleave(self._repeats(section), 1)[:, :groups]
+            entries = pad(entries, (0, 0, 0, groups - entries.shape[1], 0, spare_rows))
+            # [strip, pair, channel, block, group, byte] -> [block, strip, pair, group, channel, byte]
+            dealt = entries.reshape(-1, 8, 2, self.blocks, section.groups, size)
+            span = slice(section.offset, section.offset + section.nbytes)
+            records[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
         scheme, record, count = self.scheme, self.record, stop - start
-        records, factors = self._views(data, start, stop)
-        groups = scheme.groups(self.k)
+        records, row_values = self._views(data, start, stop)
+        own = row_values[min(1, self._row_values - 1), :count]
 
-        codes = _gather_codes(records[..., : record.scales_offset], scheme.format.bits)
-        scales = factors[:count, None]
-        if record.has_scales:
-            dealt = records[..., record.scales_offset : record.zeros_offset]
-            scales = scales * _gather_groups(dealt.view(scheme.scale_dtype))[:count, :groups]
-        zeros = None
-        if scheme.has_zeros:
-            zeros = _gather_groups(records[..., record.zeros_offset :])[:count, :groups].clone()
-        return Quantized(codes[:count, : self.k], scales.to(scheme.scale_dtype, copy=True), zeros)
+        codes = _gather_codes(records[..., : record.code_bytes], scheme.format)
+        parts = {"codes": codes[:count, : self.k]}
+        for name, section in record.sections.items():
+            dealt = records[..., section.offset : section.offset + section.nbytes]
+            entries = dealt.unflatten(2, (8, section.groups, 2, -1)).permute(1, 2, 4, 0, 3, 5)
+            entries = entries.flatten(0, 2).flatten(1, 2)[:count, :: self._repeats(section)]
+            entries = entries[:, : -(-self.k // (section.group_size or self.k))]
+            copied = entries.clone(memory_format=torch.contiguous_format)
+            parts[name] = copied.view(section.dtype).squeeze(2)
+        if scheme.outer is not None and factors.has_row_outer(scheme):
+            parts["outer_scales"] = row_values[2, :count, None].to(scheme.outer.dtype, copy=True)
+        if factors.has_group_scales(scheme):
+            return factors.scaled(scheme, Quantized(**parts), own)
+        return Quantized(scales=own[:, None].to(scheme.scale_dtype, copy=True), **parts)
+
+    def _repeats(self, section: Section) -> int:
+        """How many times a row stores each of a section's entries."""
+        padded_k = self.blocks * BLOCK_K
+        return min(section.group_size or padded_k, padded_k) * section.groups // BLOCK_K
 
     def _views(self, data: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """The records `[block][strip][byte]` and the factors of the strips that hold these rows."""
+        """Of the strips that hold these rows: `[block][strip][byte]` and `[value][channel]`."""
         first, last = start // STRIP_CHANNELS, -(-stop // STRIP_CHANNELS)
         records = data[: self.factors_offset].view(self.blocks, self.strips, self.record.nbytes)
-        factors = data[self.factors_offset :].view(torch.float32)
-        return records[:, first:last], factors[first * STRIP_CHANNELS : last * STRIP_CHANNELS]
+        tail = (
+            data[self.factors_offset : self.nbytes].view(torch.float32).view(self._row_values, -1)
+        )
+        return records[:, first:last], tail[:, first * STRIP_CHANNELS : last * STRIP_CHANNELS]
 
 
-def _deal_codes(codes: Tensor, bits: int) -> Tensor:
+def _deal_codes(codes: Tensor, format: Format) -> Tensor:
     """`[channel, k]` -> `[block, strip, byte]`."""
     strips, blocks = len(codes) // STRIP_CHANNELS, codes.shape[1] // BLOCK_K
-    # [strip, pair, channel, block, step, k / 8, c, k % 2] -> [block, strip, lane, register, half]
-    registers = codes.reshape(strips, 8, 2, blocks, 8, 2, 4, 2).permute(3, 0, 1, 6, 4, 5, 2, 7)
-    # [..., lane, chunk, word, byte of the half, field of the byte, half]
-    fields = registers.reshape(blocks, strips, 32, bits // 2, 4, 2, 8 // bits, 2)
-    packed = fields[..., 0, :]
-    for field in range(1, 8 // bits):
-        packed = packed | fields[..., field, :] << field * bits
-    return packed.permute(0, 1, 3, 2, 4, 6, 5).flatten(2)
+    # [strip, pair, channel, block, step, k / 8, c, k % 2] -> [block, strip, lane, half, register]
+    registers = codes.reshape(strips, 8, 2, blocks, 8, 2, 4, 2).permute(3, 0, 1, 6, 7, 4, 5, 2)
+    halves = placement.to_bytes(format, registers.reshape(blocks, strips, 32, 2, -1))
+    words = halves.unflatten(4, (-1, 2)).transpose(3, 4)  # [..., lane, word, half, byte]
+    return torch.cat([chunk.flatten(2) for chunk in words.split(4, 3)], 2)
 
 
-def _gather_codes(dealt: Tensor, bits: int) -> Tensor:
+def _gather_codes(dealt: Tensor, format: Format) -> Tensor:
     """The inverse of `_deal_codes`."""
     blocks, strips, _ = dealt.shape
-    packed = dealt.view(blocks, strips, bits // 2, 32, 4, 2, 2).permute(0, 1, 3, 2, 4, 6, 5)
-    fields = torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -2)
-    registers = fields.view(blocks, strips, 8, 4, 8, 2, 2, 2).permute(1, 2, 6, 0, 4, 5, 3, 7)
-    return registers.reshape(strips * STRIP_CHANNELS, blocks * BLOCK_K)
-
-
-def _deal_groups(values: Tensor, blocks: int) -> Tensor:
-    """`[channel, group]` -> `[block, strip, (pair, group, channel)]`."""
-    by_pair = values.reshape(len(values) // STRIP_CHANNELS, 8, 2, blocks, -1)
-    return by_pair.permute(3, 0, 1, 4, 2).contiguous().flatten(2)
-
-
-def _gather_groups(dealt: Tensor) -> Tensor:
-    """The inverse of `_deal_groups`."""
-    blocks, strips, _ = dealt.shape
-    by_pair = dealt.view(blocks, strips, 8, -1, 2).permute(1, 2, 4, 0, 3)
-    return by_pair.reshape(strips * STRIP_CHANNELS, -1)
+    words = torch.cat([chunk.unflatten(2, (32, -1, 2, 2)) for chunk in dealt.split(512, 2)], 3)
+    registers = placement.to_codes(format, words.transpose(3, 4).flatten(4))
+    by_k = registers.reshape(blocks, strips, 8, 4, 2, 8, 2, 2).permute(1, 2, 7, 0, 5, 6, 3, 4)
+    return by_k.reshape(strips * STRIP_CHANNELS, blocks * BLOCK_K)

@@ -109,5 +109,5 @@ def types_for(
         types = Types(layout.scheme, x.dtype, bias_dtype, plain, layout.wide_scales)
     if isinstance(layout, RecordLayout) or w.is_meta:
         return types
-    wide = any(has_wide_scales(layout.scheme, block.scales) for block in w._blocks())
+    wide = any(has_wide_scales(layout.scheme, block) for block in w._blocks())
     return types._replace(wide_scales=wide)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from packmul.kernels import Kernel, UnpackKernel
-from packmul.kernels.decoder import decoder_instructions
 from packmul.kernels.wgmma import WgmmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.planner.request import Request
@@ -119,9 +118,9 @@ def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) ->
 
 def _sm_clocks(kernel: Kernel, resident: int, costs: Costs) -> tuple[float, ...]:
     """What a round asks of the parts of one SM, when so many blocks share it."""
-    config, hardware, types = kernel.config, kernel.hardware, kernel.types
+    config, hardware = kernel.config, kernel.hardware
     warps = -(-resident * kernel.math_warps // _SCHEDULERS)
-    decode = config.strips * decoder_instructions(types.scheme, types.x, not config.scale_sums)
+    decode = config.strips * kernel.decoder.instructions
     products = config.strips * config.tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate

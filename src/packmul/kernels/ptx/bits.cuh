@@ -35,3 +35,19 @@ DEVICE u32 splat_half(u32 pair, int half) {
 
 // One byte of `word`, in the low byte of both halves.
 DEVICE u32 splat_byte(u32 word, int byte) { return prmt(word, 0, 0x4040 + 0x0101 * byte); }
+
+// The two bytes of one half of `word`, each in a half of its own: above them zeros, or their signs.
+DEVICE u32 spread_bytes(u32 word, int half) { return prmt(word, 0, 0x4140 + 0x0202 * half); }
+DEVICE u32 spread_signed_bytes(u32 word, int half) {
+  return prmt(word, 0, 0x9180 + 0x2222 * half);  // a selector's top bit asks for the sign
+}
+
+// Number `index % 16` of sixteen 16-bit values, in the low half.
+DEVICE u32 pick_half(int index, u64 a, u64 b, u64 c, u64 d) {
+  return (index & 8 ? (index & 4 ? d : c) : (index & 4 ? b : a)) >> 16 * (index & 3);
+}
+
+// The low halves of `entry` in two other lanes.
+DEVICE u32 look_up(u32 entry, u32 low_lane, u32 high_lane) {
+  return prmt(__shfl_sync(~0u, entry, low_lane), __shfl_sync(~0u, entry, high_lane), 0x5410);
+}

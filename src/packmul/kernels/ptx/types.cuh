@@ -32,6 +32,11 @@ struct F16 {
     return pair;
   }
   static DEVICE u16 narrow(float value) { return pack(value, value); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
   static DEVICE u32 sub(u32 a, u32 b) {
     u32 d;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
@@ -73,4 +78,20 @@ struct BF16 {
   static DEVICE u32 sub(u32 a, u32 b) { return fma(b, 0xbf80bf80 /* -1 */, a); }
   static DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, 0x80008000 /* -0 */); }
 #endif
+};
+
+// The types that only scales have.
+
+struct I8 {
+  static DEVICE float widen(u8 bits) { return static_cast<signed char>(bits); }
+};
+
+struct E4M3 {
+  static DEVICE float widen(u8 bits) {  // as an fp32 whose exponent has the wrong bias
+    return __uint_as_float(u32(bits & 0x80) << 24 | u32(bits & 0x7f) << 20) * 0x1p120f;
+  }
+};
+
+struct E8M0 {
+  static DEVICE float widen(u8 bits) { return bits ? __uint_as_float(u32(bits) << 23) : 0x1p-127f; }
 };

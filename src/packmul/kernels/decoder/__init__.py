@@ -1,0 +1,91 @@
+"""Generates the CUDA that turns a record into MMA fragments."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from packmul.formats import Scheme
+from packmul.kernels.decoder import groups
+from packmul.kernels.decoder.floats import FLOAT_TYPES
+from packmul.kernels.decoder.values import AffineIntegers, choose_method
+from packmul.layouts.placement import REGISTERS
+from packmul.layouts.records import BLOCK_K, STEP_K, Record
+
+__all__ = ["FLOAT_TYPES", "Decoder", "decoder"]
+
+_TEMPLATE = """\
+{includes}
+// One lane's share of a record. `step` and `channel` (0 or 1) are constants once unrolled.
+struct Decoder {{
+  static constexpr u32 kRecordBytes = {record_bytes};
+  static constexpr int kGroupSteps = {group_steps};
+  static constexpr float kLift = 0x1p{lift}f;  // by which fragments come out too small
+{members}
+
+  DEVICE void load(u32 record, int lane) {{
+{loads}
+  }}
+
+  DEVICE float scale(int step, int channel) const {{
+    const int group = step / kGroupSteps;
+    return {scale};
+  }}
+
+  // The whole warp takes the steps in order.
+  DEVICE void decode(int step, u32 (&a)[4]) {{
+    const int group = step / kGroupSteps;
+{decode}
+  }}
+}};
+"""
+
+
+class Decoder(NamedTuple):
+    source: str
+    registers: int  # that hold a lane's share of one record
+    instructions: int  # about how many a warp issues for one record
+
+
+@functools.cache
+def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
+    """With `scale_sums`, fragments lack the factor that `Decoder::scale` gives."""
+    record = Record(scheme)
+    method = choose_method(record, x_dtype, scale_sums)
+    arrays = [_codes(record), *method.arrays()]
+    decode = method.before_step()
+    for step in range(BLOCK_K // STEP_K):
+        fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
+        decode += [f"if (step == {step}) {{", *fragments, "}"]
+    headers = ["ptx/bits.cuh", "ptx/memory.cuh"] + ["affine.cuh"] * isinstance(
+        method, AffineIntegers
+    )
+    source = _TEMPLATE.format(
+        includes="".join(f'#include "{header}"\n' for header in headers),
+        record_bytes=record.nbytes,
+        group_steps=BLOCK_K // STEP_K // record.groups,
+        lift=method.lift,
+        members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
+        loads=_indent([line for array in arrays for line in array.loads]),
+        scale=method.scale(),
+        decode=_indent(decode),
+    )
+
+    pieces = [piece for register in range(REGISTERS) for piece in method.pieces(register)]
+    shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
+    arithmetic = REGISTERS * method.operations + record.groups * method.group_operations
+    return Decoder(
+        source, sum(array.words for array in arrays), len(pieces) + len(shifts) + arithmetic
+    )
+
+
+def _codes(record: Record) -> groups.Array:
+    chunks, rest = divmod(record.code_bytes, 512)
+    loads = groups.load("codes", 16 * chunks, "lane * 16", pitch=512).loads if chunks else []
+    if rest:
+        loads.append(f"ld_shared_b64(codes + {4 * chunks}, record + {512 * chunks} + lane * 8);")
+    return groups.Array("codes", record.code_bytes // 128, loads)
+
+
+def _indent(lines: list[str], spaces: int = 4) -> str:
+    return "\n".join(line if line.startswith("#") else " " * spaces + line for line in lines)

@@ -1,0 +1,64 @@
+"""Generates the CUDA that reads a record's scales, zero points and offsets."""
+
+from typing import NamedTuple
+
+import torch
+
+from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
+from packmul.layouts.records import Record, Section
+
+
+class Array(NamedTuple):
+    """A member of the decoder, and the lines that fill it from `record`."""
+
+    name: str
+    words: int
+    loads: list[str]
+
+
+def load(name: str, nbytes: int, address: str, pitch: int = 16) -> Array:
+    """Takes 16 bytes at a time, from places `pitch` apart."""
+    size = min(nbytes, 16)
+    loads = [
+        f"ld_shared_b{8 * size}({name} + {4 * i}, record + {i * pitch} + {address});"
+        for i in range(nbytes // size)
+    ]
+    return Array(name, -(-nbytes // 4), loads)
+
+
+def load_section(name: str, section: Section, groups: int | None = None, first: str = "0") -> Array:
+    """Both of a lane's channels, for all groups, or for so many from the `first`."""
+    entry_bytes = 2 * section.dtype.itemsize
+    address = f"{section.offset} + (lane / 4 * {section.groups} + {first}) * {entry_bytes}"
+    return load(name, (groups or section.groups) * entry_bytes, address)
+
+
+def widened(name: str, section: Section, group: str) -> str:
+    """The entry for `channel` in a group of the array `name`, as a float."""
+    size, index = section.dtype.itemsize, f"(2 * {group} + channel)"
+    bits = f"{name}[{index} / {4 // size}] >> {8 * size} * ({index} % {4 // size})"
+    struct = {torch.float8_e4m3fn: "E4M3", torch.float8_e8m0fnu: "E8M0", torch.int8: "I8"}
+    return f"{struct.get(section.dtype) or FLOAT_TYPES[section.dtype].cuda}::widen({bits})"
+
+
+def two_level(record: Record, name: str, outer: str, group: str) -> str:
+    """The same, times its outer entry if the record has one."""
+    value = widened(name, record.sections[name], group)
+    if outer in record.sections:
+        return f"{value} * {widened(outer, record.sections[outer], '0')}"
+    return value
+
+
+def scale_pair(record: Record, x_dtype: torch.dtype) -> str:
+    """The scales of `group` for a lane's two channels, in x's type."""
+    stored, x = record.scheme.scale_dtype, FLOAT_TYPES[x_dtype]
+    if stored == x_dtype:
+        return "scales[group]"
+    if stored == torch.float8_e8m0fnu and x_dtype == torch.bfloat16:
+        return "spread_bytes(scales[group / 2], group % 2) << 7"
+    if stored == torch.float8_e4m3fn:  # like any small float: see `Floats` in values.py
+        lowest = x.mantissa_bits - 3
+        bits = f"spread_signed_bytes(scales[group / 2], group % 2) << {lowest}"
+        rebias = pair(x.power_of_two(x.exponent_bias - 7))
+        return f"Input::mul({bits} & {pair(0x8000 | 0x7F << lowest)}, {rebias})"
+    return "Input::pack(scale(step, 0), scale(step, 1))"

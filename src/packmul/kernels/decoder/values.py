@@ -1,0 +1,302 @@
+"""Generates the CUDA that turns codes into weights: one method for each kind of format.
+
+No method uses a conversion instruction, which would cost more than the rest together. Each makes
+two weights at a time, in x's type.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from packmul.formats import FloatFormat, IntegerFormat
+from packmul.kernels.decoder import groups
+from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
+from packmul.layouts import factors
+from packmul.layouts.placement import Piece, pieces, targets
+from packmul.layouts.records import Record
+
+_BF16_UNIT = -133  # bf16's patterns 0 to 255 are the multiples of 2 to this power
+_BF16_MAX_EXPONENT = 127
+
+
+class Method(ABC):
+    """Its code sees `step`, `group` and `channel`, which are constants once unrolled."""
+
+    operations = 1  # for each register, beyond the shifts and masks that fetch its codes
+    group_operations = 3
+
+    lift = 0
+    """Weights come out too small by 2 to this power, which the finished sums get back."""
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        self.record, self.x_dtype, self.scale_sums = record, x_dtype, scale_sums
+        self.format, self.x = record.scheme.format, FLOAT_TYPES[x_dtype]
+        self.is_bf16 = x_dtype == torch.bfloat16
+        self.scales_weights = "scales" in record.sections and not scale_sums
+        # No scale exceeds 2 to this power: see layouts/factors.py.
+        top = factors.TOP_EXPONENT - factors.headroom(self.format)
+        self.top_scale = top if self.scales_weights else 0
+        self.targets = [targets(self.format, channel, self.x.mantissa_bits) for channel in (0, 1)]
+
+    def arrays(self) -> list[groups.Array]:
+        return [groups.load_section(*item) for item in self.record.sections.items()]
+
+    def scale(self) -> str:
+        """What is left for the sums, or what `scale_pair` rounds."""
+        if "scales" not in self.record.sections:
+            return "1"
+        return groups.two_level(self.record, "scales", "outer_scales", "group")
+
+    def before_step(self) -> list[str]:
+        if not self.scales_weights:
+            return []
+        return [f"const u32 scale_pair = {groups.scale_pair(self.record, self.x_dtype)};"]
+
+    @abstractmethod
+    def weights(self, register: int) -> str:
+        """For one of a record's 32 registers."""
+
+    def pieces(self, register: int) -> list[Piece]:
+        return pieces(self.format, register, self.targets[register % 2])
+
+    def codes(self, register: int, ones: int = 0) -> str:
+        """A register's codes at their targets, with `ones` around them."""
+        text = pair(ones) if ones else ""
+        for piece in self.pieces(register):
+            word, mask = _shifted(piece.word, piece.shift), pair(piece.mask)
+            text = f"and_or({word}, {mask}, {text})" if text else f"{word} & {mask}"
+        return text
+
+    def powers(self, low: int, high: int | None = None, sign: int = 0) -> str:
+        """A power of two for each channel, times its scale if that applies."""
+        constant = pair(
+            *(sign | self.x.power_of_two(e) for e in (low, low if high is None else high))
+        )
+        return f"Input::mul(scale_pair, {constant})" if self.scales_weights else constant
+
+    def times_scale(self, value: str, register: int) -> str:
+        return _times(value, "scale_pair", register) if self.scales_weights else value
+
+
+class Integers(Method):
+    """What the methods for integers share."""
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        assert isinstance(self.format, IntegerFormat)
+        self.default_zero, self.has_zeros = self.format.default_zero, record.scheme.has_zeros
+        self.offsets = [wanted[0] for wanted in self.targets]
+        if self.is_bf16:
+            # Just enough to keep `scale * 2**133` finite.
+            self.lift = self.top_scale - _BF16_UNIT - _BF16_MAX_EXPONENT
+            self.ones = [0, 0]
+            self.slope_exponents = [-_BF16_UNIT - self.lift - offset for offset in self.offsets]
+        else:
+            # The power of two in whose mantissa a code's lowest bit weighs 1.
+            self.ones = [self.x.power_of_two(self.x.mantissa_bits - at) for at in self.offsets]
+            self.slope_exponents = [0, 0]
+
+    def difference(self, register: int) -> str:
+        """`code - zero`, exactly: both are turned into floats in the same way."""
+        channel = register % 2
+        offset, ones = self.offsets[channel], self.ones[channel]
+        zero = pair(ones | self.default_zero << offset)
+        if self.has_zeros:
+            zero = f"splat_byte(zeros[group / 2], group % 2 * 2 + {channel}) << {offset}"
+            zero += f" | {pair(ones)}" if ones else ""
+        return f"Input::sub({self.codes(register, ones)}, {zero})"
+
+
+class Fp16Integers(Integers):
+    """A code is written into the mantissa of a power of two, and the zero point is subtracted.
+
+    Only then is the scale applied: one fma would round `(power + zero) * scale`, an error many
+    times the weight's.
+    """
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        self.operations = 1 + self.scales_weights
+
+    def weights(self, register: int) -> str:
+        return self.times_scale(self.difference(register), register)
+
+
+class Bf16Integers(Integers):
+    """A code is a number as it stands, a multiple of 2**-133.
+
+    So a mask and one fma make a weight, `code * (scale * 2**133) - zero * scale`, and the last term
+    is exact because the default zero is a power of two. A stored zero point is subtracted first.
+    """
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        self.operations = 1 + self.has_zeros
+
+    def before_step(self) -> list[str]:
+        lines = [
+            *super().before_step(),
+            f"const u32 slopes = {self.powers(*self.slope_exponents)};",
+        ]
+        if not self.has_zeros:
+            zero = self.default_zero.bit_length() - 1 - self.lift
+            lines.append(f"const u32 intercepts = {self.powers(zero, sign=0x8000)};")
+        return lines
+
+    def weights(self, register: int) -> str:
+        if self.has_zeros:
+            return _times(self.difference(register), "slopes", register)
+        return _line(self.codes(register), "slopes", "intercepts", register)
+
+
+class AffineIntegers(Integers):
+    """For offsets and fractional zero points. affine.cuh has the arithmetic of a group."""
+
+    operations = 2
+    group_operations = 12
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        self.own_groups = -(-record.groups // 4)  # four lanes have the same channels, and share
+
+    def arrays(self) -> list[groups.Array]:
+        own, first = self.own_groups, f"lane % {min(4, self.record.groups)} * {self.own_groups}"
+        raw = [
+            groups.load_section(name, section, *(() if "outer" in name else (own, first)))
+            for name, section in self.record.sections.items()
+        ]
+        scale = groups.two_level(self.record, "scales", "outer_scales", "i")
+        zero = groups.two_level(self.record, "zeros", "outer_offsets", "i")
+        maker = "with_offset" if self.record.scheme.zero_kind == "offset" else "with_zero_point"
+        slopes = ", ".join(f"0x1p{exponent}f" for exponent in self.slope_exponents)
+        lines = [
+            *(f"u32 {array.name}[{array.words}];" for array in raw),
+            *(line for array in raw for line in array.loads),
+            "#pragma unroll",
+            f"for (int i = 0; i < {own}; ++i) {{",
+            "  Line lines[2];",
+            "#pragma unroll",
+            "  for (int channel = 0; channel < 2; ++channel) {",
+            f"    const float scale = {scale};",
+            f"    const float zero = {zero};",
+            f"    lines[channel] = Line::{maker}(scale, zero, {self.format.max_code});",
+        ]
+        if self.scale_sums:
+            lines.append(
+                "    sizes[2 * i + channel] = __float_as_uint(lines[channel].normalise());"
+            )
+        lines += [
+            "  }",
+            f"  pivots[i] = pack_pivots(lines, {self.offsets[1]}) | {pair(*self.ones)};",
+            f"  slopes[i] = pack_slopes<Input>(lines, {slopes});",
+            f"  intercepts[i] = pack_intercepts<Input>(lines, 0x1p{-self.lift}f);",
+            "}",
+        ]
+        kept = {"slopes": own, "intercepts": own, "current": 3}
+        kept |= {"sizes": 2 * own} if self.scale_sums else {}
+        return [
+            groups.Array("pivots", own, lines),
+            *(groups.Array(*item, []) for item in kept.items()),
+        ]
+
+    def scale(self) -> str:
+        if not self.scale_sums:
+            return "1"
+        return f"F32::widen({self._shared(f'sizes[group % {self.own_groups} * 2 + channel]')})"
+
+    def before_step(self) -> list[str]:
+        fetches = [
+            f"  current[{i}] = {self._shared(f'{name}[group % {self.own_groups}]')};"
+            for i, name in enumerate(("pivots", "slopes", "intercepts"))
+        ]
+        return ["if (step % kGroupSteps == 0) {", *fetches, "}"]
+
+    def weights(self, register: int) -> str:
+        codes = self.codes(register, self.ones[register % 2])
+        steps = f"Input::sub({codes}, splat_half(current[0], {register % 2}))"
+        return _line(steps, "current[1]", "current[2]", register)
+
+    def _shared(self, value: str) -> str:
+        if self.record.groups == 1:
+            return value
+        return f"__shfl_sync(~0u, {value}, group / {self.own_groups}, 4)"
+
+
+class Floats(Method):
+    """With its bits in the right places, a small float is one of x's type, subnormals included.
+
+    It is only too small by the gap between the two exponent biases, which joins the scale.
+    """
+
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        assert isinstance(self.format, FloatFormat)
+        self.gap = self.x.exponent_bias - self.format.exponent_bias
+        excess = self.gap + self.top_scale - self.x.exponent_bias
+        if self.is_bf16:
+            self.lift = max(excess, 0)
+        elif excess > 0:  # fp16 has no range to spare for a lift
+            self.operations = 2
+
+    def before_step(self) -> list[str]:
+        if self.operations == 2:
+            return super().before_step()
+        return [*super().before_step(), f"const u32 slopes = {self.powers(self.gap - self.lift)};"]
+
+    def weights(self, register: int) -> str:
+        if self.operations == 1:
+            return _times(self.codes(register), "slopes", register)
+        value = f"Input::mul({self.codes(register)}, {pair(self.x.power_of_two(self.gap))})"
+        return self.times_scale(value, register)
+
+
+class Table(Method):
+    """The lanes of the warp hold the table, and a shuffle looks a code up.
+
+    A shuffle takes five bits for its lane and the table repeats, so a code needs no mask.
+    """
+
+    operations = 6
+
+    def arrays(self) -> list[groups.Array]:
+        values = torch.tensor(self.format.values, dtype=torch.float64, device="cpu")
+        entries = torch.zeros(1 << self.format.bits, dtype=self.x_dtype, device="cpu")
+        entries[: len(values)] = values / factors.table_unit(self.format)
+        words = entries.repeat(16 // len(entries)).view(torch.int64).tolist()
+        constants = ", ".join(f"{word % 2**64:#x}ull" for word in words)
+        table = groups.Array("table", 1, [f"table[0] = pick_half(lane, {constants});"])
+        return [*super().arrays(), table]
+
+    def weights(self, register: int) -> str:
+        lowest, (first, *others) = self.targets[register % 2][0], self.pieces(register)
+        halves = [
+            f"({self.codes(register)}) >> {at}"
+            if others
+            else _shifted(first.word, first.shift + at)
+            for at in (lowest, lowest + 16)
+        ]
+        return self.times_scale(f"look_up(table[0], {', '.join(halves)})", register)
+
+
+def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Method:
+    method: type[Method]
+    if factors.is_affine(record.scheme):
+        method = AffineIntegers
+    elif isinstance(record.scheme.format, IntegerFormat):
+        method = Bf16Integers if x_dtype == torch.bfloat16 else Fp16Integers
+    else:
+        method = Floats if isinstance(record.scheme.format, FloatFormat) else Table
+    return method(record, x_dtype, scale_sums)
+
+
+def _shifted(word: int, shift: int) -> str:
+    return f"codes[{word}]" + (f" >> {shift}" if shift > 0 else f" << {-shift}" if shift else "")
+
+
+def _times(value: str, factors: str, register: int) -> str:
+    return f"Input::mul({value}, splat_half({factors}, {register % 2}))"
+
+
+def _line(value: str, slopes: str, intercepts: str, register: int) -> str:
+    terms = (f"splat_half({each}, {register % 2})" for each in (slopes, intercepts))
+    return f"Input::fma({value}, {', '.join(terms)})"
