@@ -64,7 +64,7 @@ def _trace(
     shape_env = ShapeEnv()
     symbol = shape_env.create_symbol(TOKENS, ConstantSource("M"), DimDynamic.DYNAMIC)
     m: Any = shape_env.create_symintnode(symbol, hint=TOKENS)
-    with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True):
+    with _CpuFakes(shape_env=shape_env, allow_non_fake_inputs=True):
         inputs = [
             torch.empty([resolve(size, m) for size in shape], dtype=dtype)
             for shape, dtype in zip(shapes, dtypes, strict=True)
@@ -88,6 +88,11 @@ def _trace(
         return list(results)
 
     return make_fx(watched, tracing_mode="symbolic")(*inputs), single
+
+
+class _CpuFakes(FakeTensorMode):
+    # Without a GPU, torch 2.11 would put in a stand-in for CUDA that is freed with our thread.
+    avoid_device_init = False
 
 
 class _Watcher(TorchFunctionMode):
