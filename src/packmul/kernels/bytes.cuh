@@ -17,12 +17,11 @@ DEVICE u32 nearest_code(float size) {
 
 DEVICE u32 sign_in_byte(float value) { return __float_as_uint(value) >> 24 & 0x80; }
 
-// It has no infinity, so it saturates at 448.
-struct E4M3 {
+// It has no infinity, so it saturates at 448. Unlike a scale, it may be NaN.
+struct F8E4M3 {
   using Bits = u8;
   static DEVICE float widen(u8 bits) {
-    const float tiny = __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20);
-    return (bits & 0x7f) == 0x7f ? __uint_as_float(0x7fffffff) : __fmul_rn(tiny, 0x1p120f);
+    return (bits & 0x7f) == 0x7f ? __uint_as_float(0x7fffffff) : E4M3::widen(bits);
   }
 #if __CUDA_ARCH__ >= 890
   static DEVICE u32 pack(float low, float high) { return cvt_satfinite_e4m3x2(low, high); }
@@ -36,7 +35,7 @@ struct E4M3 {
 };
 
 // The upper half of an fp16. The hardware's conversion would saturate, where torch overflows.
-struct E5M2 {
+struct F8E5M2 {
   using Bits = u8;
   static DEVICE float widen(u8 bits) { return F16::widen(bits << 8); }
   static DEVICE u8 narrow(float value) {
