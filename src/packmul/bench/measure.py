@@ -8,32 +8,36 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from packmul.bench.peers import DENSE, GROUP_SIZE, OURS, Layer, Problem, installed
+from packmul.bench.peers import DENSE, OURS, Layer, Problem, installed
 from packmul.bench.results import Cell
+from packmul.formats import Quantized
 from packmul.ops.timing import Timer, Timing, cold_copies
+from packmul.weight import Weight, quantize
 
 _CHECKED_TOKENS = 64
 _TOLERANCE = 0.03  # of an element plus the typical one: about four steps of bf16
 
 
-def measure(
-    n: int, k: int, bits: int, tokens: Sequence[int], device: torch.device
-) -> Iterator[Cell]:
+def random_weight(n: int, k: int, format: str, device: torch.device) -> Weight:
+    """Bell-shaped like a real one: a GPU's power, and so its clock, depends on the data."""
     generator = torch.Generator(device).manual_seed(0)
+    dense = torch.randn(n, k, generator=generator, device=device, dtype=torch.bfloat16)
+    return quantize(dense.mul_(0.02), format)
+
+
+def measure(w: Weight, tokens: Sequence[int]) -> Iterator[Cell]:
+    (n, k), device = w.shape, w.device
+    generator = torch.Generator(device).manual_seed(1)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
-    # Bell-shaped like real codes: a GPU's power, and so its clock, depends on the data.
-    zero = 2 ** (bits - 1)
-    codes = normal(n, k).mul_(zero / 3).round_().add_(zero).clamp_(0, 2 * zero - 1).to(torch.uint8)
-    scales = (1 + normal(n, -(-k // GROUP_SIZE)) / 8) * (0.06 / zero)
-    problem = Problem(codes, scales, bits, tokens)
-    dense, contenders = problem.dense(), installed(device, bits)
+    problem = Problem(w, Quantized.cat(list(w._blocks())), tokens)
+    dense, contenders = w.dequantize(torch.float32), installed(device, problem.scheme)
 
     layers: dict[str, list[Layer]] = {}
     for name, contender in contenders.items():
-        nbytes = n * k * (16 if name == DENSE else bits) // 8 + 1
+        nbytes = 2 * n * k if name == DENSE else w.nbytes
         try:
             another = contender.make(problem)
             count = cold_copies(nbytes, device) if device.type == "cuda" else 1
@@ -49,7 +53,7 @@ def measure(
     for m in tokens:
         x = normal(m, k)
         rows = slice(None, None, -(-m // _CHECKED_TOKENS))
-        expected = x[rows].float() @ dense.float().T
+        expected = x[rows].float() @ dense.T
         allowed = _TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
         for name, copies in layers.items():
             if m > contenders[name].max_tokens:

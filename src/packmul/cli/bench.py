@@ -6,12 +6,11 @@ from typing import Annotated
 import torch
 import typer
 
-from packmul.bench.measure import measure
+from packmul.bench.measure import measure, random_weight
 from packmul.bench.plot import check_plot
 from packmul.bench.plot import plot as draw
 from packmul.bench.results import Results
 from packmul.cli import options
-from packmul.formats import get_format
 from packmul.models.loading import get_device
 from packmul.models.progress import track
 
@@ -54,12 +53,14 @@ def bench(
 
 
 def _run(shapes: str | None, tokens: str | None, format: str, device: torch.device) -> Results:
-    bits, (usual_shapes, usual_tokens) = get_format(format).bits, _DEFAULTS[device.type]
+    usual_shapes, usual_tokens = _DEFAULTS[device.type]
     sizes = options.parse_shapes("--shapes", usual_shapes if shapes is None else shapes)
     counts = options.parse_counts("--tokens", usual_tokens if tokens is None else tokens)
     with torch.no_grad():
         cells = [
-            cell for n, k in track(sizes, "Timing") for cell in measure(n, k, bits, counts, device)
+            cell
+            for n, k in track(sizes, "Timing")
+            for cell in measure(random_weight(n, k, format, device), counts)
         ]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return Results(name, format, cells)

@@ -61,7 +61,12 @@ class WgmmaKernel(Kernel):
 
     @functools.cached_property
     def _donates_registers(self) -> bool:
-        return self.registers_needed > self._register_limit(32 * (self.math_warps + LOADER_WARPS))
+        wanted = self.registers_needed
+        if (
+            self.config.tokens > 192
+        ):  # the largest tiles should not be left with batches of one step
+            wanted += self._loop_registers(2) - self._loop_registers()
+        return wanted > self._register_limit(32 * (self.math_warps + LOADER_WARPS))
 
     def _check_pipeline(self) -> None:
         config = self.config

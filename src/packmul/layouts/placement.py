@@ -68,7 +68,8 @@ def placement(format: Format) -> list[list[tuple[int, int]]]:
     moves = list(product(range(words), range(1 - _HALF_BITS, _HALF_BITS)))
     placed = []
     for register in range(REGISTERS):
-        wanted, found = targets(format, register % 2), {}
+        wanted = targets(format, register % 2)
+        found: dict[int, tuple[int, int]] = {}
         while missing := [target for target in wanted if target not in found]:
             # The first of the moves that place the most bits.
             word, shift = max(

@@ -148,7 +148,7 @@ class RecordLayout(Layout):
             entries = getattr(rows, name).unsqueeze(2).contiguous().view(torch.uint8)
             entries = entries.repeat_interleave(self._repeats(section), 1)[:, :groups]
             entries = pad(entries, (0, 0, 0, groups - entries.shape[1], 0, spare_rows))
-            # [strip, pair, channel, block, group, byte] -> [block, strip, pair, group, channel, byte]
+            # [strip, pair, channel, block, group, :] -> [block, strip, pair, group, channel, :]
             dealt = entries.reshape(-1, 8, 2, self.blocks, section.groups, size)
             span = slice(section.offset, section.offset + section.nbytes)
             records[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
