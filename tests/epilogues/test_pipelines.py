@@ -1,9 +1,12 @@
 """Loads, gates, groups and reductions in every pipeline and schedule, with ragged edges."""
 
+import functools
+
 import pytest
 import torch
 
 import packmul as pm
+from packmul import planner
 from packmul.hardware import NAMED
 from packmul.kernels import Config, describe
 from packmul.ops.fused import fused_types
@@ -84,6 +87,19 @@ def test_a_tile_must_hold_whole_groups(kernel_target):
     problem = Problem(kernel_target.device, 2, 256)
     with pytest.raises(ValueError, match="whole groups, which span 128 channels"):
         problem.run(lambda acc: quantized_groups(acc, 128), config="mma tokens=8 channels=64")
+
+
+def test_a_long_epilogue_gets_a_small_tile():
+    def function(acc):
+        return functools.reduce(torch.add, range(200), acc)
+
+    problem = Problem(torch.device("cpu"), 2, 32)
+    types = fused_types(problem.x, problem.w, None, function)
+    kernels = planner.ranking(planner.Request(NAMED["sm_90"], types, 4096, 4096, 4096))
+    unsplit = [
+        kernel.config for kernel in kernels if kernel.config.split * kernel.config.parts == 1
+    ]
+    assert max(config.tokens for config in unsplit) == 64
 
 
 def test_a_row_sum_has_the_same_bits_for_any_width_of_tile(kernel_target):

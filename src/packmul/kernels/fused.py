@@ -21,6 +21,9 @@ TOTALS = struct.Struct("2i")
 """`Totals` in totals.cuh, up to its arguments: m and n."""
 
 _DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
+# Operations in a thread's code: 64 nodes on 128 sums. Three times as many take minutes to compile.
+_MAX_UNROLLED = 64 * 128
+_MODEST_TOKENS = 64  # such a tile stays allowed, so that some kernel always fits
 _TOTALS_WARPS = 8
 _MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
 
@@ -47,6 +50,9 @@ class FusedEpilogue(Epilogue):
             return f"a tile must hold whole groups, which span {graph.group_span} channels"
         if self._rows(config) % 1:
             return "the epilogue needs the math threads to cover whole tokens"
+        sums = config.tokens / (self._rows(config) * config.split) * graph.run_channels
+        if config.tokens > _MODEST_TOKENS and sums * len(graph.tile_nodes) > _MAX_UNROLLED:
+            return "the epilogue is too long to unroll over so many tokens"
         return None
 
     def registers(self, config: Config) -> int:
