@@ -1,8 +1,9 @@
 """Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
 
+from packmul.checkpoints import load_weights
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.formats import Codebook
-from packmul.models import load, quantize_model, tune, warmup
+from packmul.models import load, quantize_model, save, tune, warmup
 from packmul.nn import Linear
 from packmul.ops.explain import explain
 from packmul.ops.interleave import interleave
@@ -19,9 +20,11 @@ __all__ = [
     "interleave",
     "linear",
     "load",
+    "load_weights",
     "pack",
     "quantize",
     "quantize_model",
+    "save",
     "swiglu",
     "tune",
     "warmup",

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import packmul as pm
-from packmul.models.files import Checkpoint
+from packmul.checkpoints.tensors import Entry
 from tests.models import tiny
 from tests.weight.memory import Ledger
 
@@ -94,21 +94,11 @@ def test_loading_never_holds_the_dense_model(tmp_path):
     model, ledger = tiny.build(num_hidden_layers=8), Ledger()
     model.save_pretrained(tmp_path)
 
-    class Watched:
-        def __init__(self, stored):
-            self.stored = stored
+    def read(entry, original=Entry.read):
+        ledger.add(tensor := original(entry))
+        return tensor
 
-        def __getattr__(self, name):
-            return getattr(self.stored, name)
-
-        def __getitem__(self, index):
-            ledger.add(tensor := self.stored[index])
-            return tensor
-
-    def open_tensors(checkpoint, stack, original=Checkpoint.open_tensors):
-        return {name: Watched(stored) for name, stored in original(checkpoint, stack).items()}
-
-    with mock.patch.object(Checkpoint, "open_tensors", open_tensors):
+    with mock.patch.object(Entry, "read", read):
         loaded = pm.load(tmp_path, "cpu", format="int4")
     stay_dense = sum(p.nbytes for p in loaded.parameters() if not isinstance(p, pm.Weight))
     largest = max(p.nbytes for p in model.parameters())
@@ -128,9 +118,9 @@ def test_a_config_from_windows_loads_as_the_clean_one(llama, folder):
             {"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}},
             "never runs a model's own code",
         ),
-        ({"quantization_config": {"quant_method": "gptq"}}, "is already quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, 'quant_method is "hqq"; packmul impl'),
         ({"hidden_size": "wide"}, "config.json of .* is invalid"),
-        ({"intermediate_size": 128}, r"_proj.weight has shape .*96.*, but config.json .*128"),
+        ({"intermediate_size": 128}, r"_proj.weight in .* has shape .*96.*, but config.json .*128"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2.* and 8 more tensors"),
     ],
 )
@@ -143,10 +133,10 @@ def test_a_config_that_does_not_fit_is_refused(folder, changes, message):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (None, f"the checkpoint lacks {UP}"),
+        (None, f"llama lacks {UP}"),
         (torch.full((96, 64), torch.inf), rf"cannot quantize {UP}: dense\[0, 0\] is inf"),
-        (torch.zeros(96, 64, dtype=torch.int8), f"{UP} is stored as I8"),
-        (torch.zeros(96, 64, dtype=torch.float8_e4m3fn), f"{UP} is stored as F8_E4M3"),
+        (torch.zeros(96, 64, dtype=torch.int8), f"{UP} in .*, stored as int8, is part"),
+        (torch.zeros(96, 64, dtype=torch.float8_e4m3fn), "config has no quantization_config"),
     ],
 )
 def test_a_bad_tensor_is_named(folder, value, message):
@@ -183,15 +173,11 @@ def test_a_bad_index_is_refused(folder, shard, error, message):
         pm.load(folder, "cpu")
 
 
-def test_a_saved_quantized_model_is_refused_with_the_way_that_works(llama, tmp_path):
+def test_what_save_pretrained_writes_loads(llama, tmp_path):
     model = pm.load(llama, "cpu", format="int4")
     model.model.layers[0].mlp.up_proj.weight.copy_(model.model.layers[1].mlp.up_proj.weight)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="pass this state to its load_state_dict"):
-        pm.load(tmp_path, "cpu")
-    twin = pm.load(llama, "cpu", format="int4")
-    twin.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    assert_same_model(twin, model)
+    assert_same_model(pm.load(tmp_path, "cpu"), model)
 
 
 @pytest.mark.parametrize("field", ["attn_implementation", "_attn_implementation_internal"])
@@ -240,6 +226,7 @@ def test_a_hub_id_is_resolved_file_by_file(llama):
         ({"device": "cuda:99"}, ValueError, r"torch finds \d+ GPUs"),
         ({"format": "int9"}, ValueError, "format is 'int9'"),
         ({"group_size": 32}, ValueError, "format is None, but group_size"),
+        ({"batch_invariant": True}, ValueError, "is dense, so batch_invariant needs a format"),
         ({"dtype": "auto"}, TypeError, "dtype is 'auto'"),
         ({"format": "int4", "skip": "nothing"}, ValueError, "skip holds 'nothing'"),
     ],

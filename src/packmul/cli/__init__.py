@@ -9,6 +9,7 @@ from packmul.cli.bench import bench
 from packmul.cli.doctor import doctor
 from packmul.cli.explain import explain
 from packmul.cli.layout import layout
+from packmul.cli.quantize import quantize
 from packmul.cli.run import run
 from packmul.cli.tune import tune
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, bench, tune, explain, layout, doctor):
+for command in (run, quantize, bench, tune, explain, layout, doctor):
     app.command()(command)
 
 

@@ -4,23 +4,28 @@ from typing import Annotated
 
 import typer
 
+from packmul.checkpoints import Checkpoint, Source
 from packmul.cli.options import Device, Groups, parse_group_size
 from packmul.formats import FORMATS
 from packmul.models.loading import get_device, load, require_transformers
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub id, a folder or a GGUF file.")],
     format: Annotated[
-        str, typer.Option(help=f"{', '.join(FORMATS)}, or dense to compare.")
-    ] = "int4",
+        str | None,
+        typer.Option(
+            help=f"For a dense model: {', '.join(FORMATS)}, or dense to compare. "
+            "The default is int4."
+        ),
+    ] = None,
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     group_size: Groups = "auto",
     device: Device = None,
 ) -> None:
-    """Quantize a language model while loading it, and stream its answer to a prompt."""
-    if format != "dense" and format not in FORMATS:
+    """Load a language model, quantizing it if it is dense, and stream its answer to a prompt."""
+    if format not in (None, "dense", *FORMATS):
         raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
     groups = parse_group_size(group_size)
     if not prompt.strip():
@@ -29,10 +34,16 @@ def run(
     require_transformers()
     from packmul.models import generation
 
-    tokenizer, ids = generation.prepare(model, prompt, max_new_tokens)
-    if format == "dense":
+    checkpoint = Checkpoint(Source.at(model))
+    tokenizer, ids = generation.prepare(checkpoint, prompt, max_new_tokens)
+    if checkpoint.open().is_quantized:
+        if format is not None or groups != "auto":
+            raise ValueError(f"{model} is already quantized; leave out --format and --group-size")
+        format, loaded = "as stored", load(model, target)
+    elif format == "dense":
         loaded = load(model, target)
     else:
+        format = format or "int4"
         loaded = load(model, target, format=format, group_size=groups)
 
     # The answer alone goes to stdout, so that it can be piped.

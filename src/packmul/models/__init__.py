@@ -1,8 +1,9 @@
-"""Whole models: quantizing, loading, tuning and generating. Only calls import transformers."""
+"""Whole models: quantizing, loading, saving, tuning and generating. Only calls import transformers."""
 
 from packmul.models.convert import quantize_model
 from packmul.models.loading import load
+from packmul.models.saving import save
 from packmul.models.tuning import tune
 from packmul.models.warming import warmup
 
-__all__ = ["load", "quantize_model", "tune", "warmup"]
+__all__ = ["load", "quantize_model", "save", "tune", "warmup"]

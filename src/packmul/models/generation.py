@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, TextStreamer
 
-from packmul.models.files import Checkpoint
+from packmul.checkpoints import Checkpoint
 from packmul.models.loading import model_class, read_config
 
 
@@ -21,19 +21,12 @@ class Answer:
     tokens_per_second: float | None  # after the first token, which also pays for the prompt
 
 
-def prepare(source: str, prompt: str, max_new_tokens: int) -> tuple[Any, Tensor]:
+def prepare(checkpoint: Checkpoint, prompt: str, max_new_tokens: int) -> tuple[Any, Tensor]:
     """The tokenizer and the prompt's ids. Raises what it can before any weight is downloaded."""
-    checkpoint = Checkpoint.at(source)
-    config = read_config(checkpoint)
+    source, config = checkpoint.source, read_config(checkpoint)
     if not (kind := model_class(config)).can_generate():
         raise ValueError(f"{source} is a {kind.__name__}, which does not generate text")
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            checkpoint.source, config=config, trust_remote_code=False
-        )
-    except Exception as error:  # each tokenizer fails in its own way
-        raise ValueError(f"cannot load the tokenizer of {source}: {error}") from error
-
+    tokenizer = load_tokenizer(checkpoint, config)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         encoded = tokenizer.apply_chat_template(
@@ -51,6 +44,17 @@ def prepare(source: str, prompt: str, max_new_tokens: int) -> tuple[Any, Tensor]
             f"exceed the model's context of {context}"
         )
     return tokenizer, ids
+
+
+def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
+    source, gguf = checkpoint.source, checkpoint.gguf
+    inside: dict[str, Any] = {} if gguf is None else {"gguf_file": gguf.file}
+    try:
+        return AutoTokenizer.from_pretrained(
+            source.place, config=config, trust_remote_code=False, **inside
+        )
+    except Exception as error:  # each tokenizer fails in its own way
+        raise ValueError(f"cannot load the tokenizer of {source}: {error}") from error
 
 
 def generate(

@@ -1,0 +1,6 @@
+"""Checkpoints: one reader per producer, all giving the same weights; and the writer."""
+
+from packmul.checkpoints.reading import Checkpoint, load_weights
+from packmul.checkpoints.source import Source
+
+__all__ = ["Checkpoint", "Source", "load_weights"]

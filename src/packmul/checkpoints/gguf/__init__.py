@@ -1,0 +1,5 @@
+"""llama.cpp's GGUF files: the container, the block formats, and the model that they hold."""
+
+from packmul.checkpoints.gguf.model import GgufModel
+
+__all__ = ["GgufModel"]

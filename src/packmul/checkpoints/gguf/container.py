@@ -1,0 +1,118 @@
+"""The header of a GGUF file.
+
+The `gguf` package's reader makes several array objects for every word of the vocabulary, which
+outweighs a small model in memory and in time. This one skips arrays, and checks every length.
+"""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+MAX_ENTRIES = 1 << 16  # metadata keys, and tensors
+
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_MAX_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]  # outermost first, as in torch
+    type: int
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
+    """The metadata, without its arrays, and where the tensors lie."""
+    with path.open("rb") as file:
+        try:
+            return _Parser(file, path).parse()
+        except ValueError as error:
+            raise ValueError(f"{path} is truncated or damaged: {error}") from None
+
+
+class _Parser:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self.file, self.path, self.left = file, path, path.stat().st_size
+
+    def parse(self) -> tuple[dict[str, Any], list[TensorInfo]]:
+        if self.bytes(4) != b"GGUF":
+            raise ValueError("it does not start as a GGUF file does")
+        if (version := self.number("I")) not in (2, 3):
+            raise ValueError(f"its version is {version}; packmul reads little-endian 2 and 3")
+        tensor_count, key_count = self.number("Q"), self.number("Q")
+        if max(tensor_count, key_count) > MAX_ENTRIES:
+            raise ValueError(f"it has more than {MAX_ENTRIES:,} tensors or keys")
+        metadata = {self.string(): self.value(self.number("I")) for _ in range(key_count)}
+        listed = [
+            (self.string(), self.shape(), self.number("I"), self.number("Q"))
+            for _ in range(tensor_count)
+        ]
+        alignment = metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment <= 0:
+            raise ValueError(f"general.alignment is {alignment!r}")
+        start = self.file.tell() + -self.file.tell() % alignment
+        return metadata, [
+            TensorInfo(name, self.path, start + offset, shape, kind)
+            for name, shape, kind, offset in listed
+        ]
+
+    def expect(self, count: int) -> None:
+        if count > self.left:
+            raise ValueError("it ends inside its header")
+
+    def bytes(self, count: int) -> bytes:
+        self.expect(count)
+        self.left -= count
+        return self.file.read(count)
+
+    def skip(self, count: int) -> None:
+        self.expect(count)
+        self.left -= count
+        self.file.seek(count, 1)
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.bytes(struct.calcsize(f"<{code}")))[0]
+
+    def string(self) -> str:
+        return self.bytes(self.number("Q")).decode(errors="replace")
+
+    def shape(self) -> tuple[int, ...]:
+        if not 1 <= (count := self.number("I")) <= _MAX_DIMENSIONS:
+            raise ValueError(f"a tensor has {count} dimensions")
+        return tuple(reversed([self.number("Q") for _ in range(count)]))
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.number(_scalar(kind))
+        kind, count = self.number("I"), self.number("Q")
+        if kind == _STRING:
+            self.expect(8 * count)
+            for _ in range(count):
+                self.skip(self.number("Q"))
+        else:
+            self.skip(count * struct.calcsize(f"<{_scalar(kind)}"))
+        return f"an array of {count}"
+
+
+def _scalar(kind: int) -> str:
+    if kind not in _SCALARS:
+        raise ValueError(f"a value has the unknown type {kind}")
+    return _SCALARS[kind]

@@ -1,0 +1,150 @@
+"""Pieces of layout that several producers share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from packmul.checkpoints.contents import Contents, Matrix, Packed
+from packmul.checkpoints.settings import Settings
+from packmul.checkpoints.tensors import Entry, Tensors
+from packmul.formats import FLOAT_DTYPES, FORMATS, Format, Outer, Quantized, Scheme
+from packmul.formats.bits import unpack_bits
+from packmul.formats.scheme import GROUP_MULTIPLE
+
+FP8_FORMATS = {torch.float8_e4m3fn: FORMATS["fp8"], torch.float8_e5m2: FORMATS["fp8_e5m2"]}
+E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+
+_ACTIVATION_SCALES = (
+    ".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale",
+    ".output_scale", ".output_zero_point",
+)  # fmt: skip
+_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def group_size(settings: Settings, *keys: str) -> int | None:
+    size = settings.integer(*keys)
+    if size != -1 and (size <= 0 or size % GROUP_MULTIPLE):
+        key = next(key for key in keys if settings.get(key) is not None)
+        settings.refuse(key, f"packmul implements multiples of {GROUP_MULTIPLE}, and -1")
+    return None if size == -1 else size
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """Each row's first `count` fields. Words are little-endian, so their size does not matter."""
+    stream = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    return unpack_bits(stream, bits, count)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The blocks of an `[n, k]` matrix that share a scale. None stands for a whole dimension."""
+
+    n: int
+    k: int
+    height: int | None
+    width: int | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return ceil_div(self.n, self.height or self.n), ceil_div(self.k, self.width or self.k)
+
+    def check(self, entry: Entry) -> Entry:
+        rows, columns = self.shape
+        flat = [[rows]] if columns == 1 else []
+        return entry.check_shape(self.shape, *flat, *([[]] if rows == columns == 1 else []))
+
+    def spread(self, values: Tensor) -> Tensor:
+        """From a value for each block to `[n, groups]`."""
+        values = values.reshape(self.shape)
+        if self.height == 1:
+            return values
+        return values[torch.arange(self.n, device="cpu") // (self.height or self.n)]
+
+
+def integer_matrix(
+    bits: int,
+    grid: Grid,
+    codes: Callable[[slice], Tensor],
+    scales: Tensor,
+    zeros: Tensor | None,
+    g_idx: Entry | None = None,
+) -> Matrix:
+    """`(code - zero) * scale`, with scales and zeros as `[n, groups]`."""
+    format = FORMATS[f"int{bits}"]
+    if zeros is not None and (zeros == 1 << bits - 1).all():
+        zeros = None  # symmetric kernels are faster
+    scheme = Scheme(format, grid.width, scales.dtype, zeros is not None)
+
+    def rows(span: slice) -> Quantized:
+        return Quantized(codes(span), scales[span], None if zeros is None else zeros[span])
+
+    groups = None if g_idx is None else _column_groups(g_idx, grid)
+    return Matrix(scheme, grid.n, grid.k, rows, groups)
+
+
+def _column_groups(entry: Entry, grid: Grid) -> Tensor | None:
+    """None if the groups are consecutive, whatever the config says."""
+    g_idx, groups = entry.read().long(), grid.shape[1]
+    in_order = torch.arange(grid.k, device="cpu") // (grid.width or grid.k)
+    if g_idx.equal(in_order):
+        return None
+    for extreme in (int(g_idx.min()), int(g_idx.max())):
+        if not 0 <= extreme < groups:
+            raise ValueError(f"{entry.name} holds {extreme}; it must be from 0 to {groups - 1}")
+    found, expected = g_idx.bincount(minlength=groups), in_order.bincount()
+    if not found.equal(expected):
+        group = int((found != expected).nonzero()[0])
+        raise ValueError(
+            f"{entry.name} puts {found[group]} columns in group {group}; "
+            f"it must be {expected[group]}"
+        )
+    return g_idx
+
+
+def float_weight(
+    format: Format,
+    codes: Entry,
+    grid: Grid,
+    scales: Entry,
+    outer: Entry | None = None,
+    divides: bool = False,
+) -> Packed:
+    """Floats in a stream along K, under a grid of scales and perhaps one for the whole tensor."""
+    grid.check(scales)
+    # Bytes are E8M0, which safetensors had no name for when these layouts were made.
+    dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
+
+    def open() -> Matrix:
+        level = None if outer is None else Outer(None, outer.dtype, divides)
+        scheme = Scheme(format, grid.width, dtype, False, outer=level)
+        inner = grid.spread(scales.read().view(dtype))
+        whole = None if outer is None else outer.read().view(1, 1).expand(grid.n, 1)
+
+        def rows(span: slice) -> Quantized:
+            block = unpack(codes.read(span), format.bits, grid.k)
+            return Quantized(block, inner[span], None, None if whole is None else whole[span])
+
+        return Matrix(scheme, grid.n, grid.k, rows)
+
+    return Packed(codes, open)
+
+
+def take_float(tensors: Tensors, name: str) -> Entry:
+    return tensors.take(name, *FLOAT_DTYPES)
+
+
+def drop_runtime_scales(tensors: Tensors, contents: Contents) -> None:
+    """Removes the scales of activations and of the KV cache, and makes a note of them."""
+    for name in [*tensors.entries]:
+        if name.endswith(_ACTIVATION_SCALES):
+            tensors.take(name)
+            contents.note_activations()
+        elif name.endswith(_CACHE_SCALES):
+            tensors.take(name)
+            contents.note_cache()

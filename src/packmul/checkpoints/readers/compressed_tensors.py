@@ -1,0 +1,255 @@
+"""compressed-tensors, which llm-compressor writes.
+
+A config group gives the scheme of the modules that it targets. A module has `weight_scale`, and
+its codes in `weight_packed` (a bit stream along K) or in `weight` (a byte each).
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from packmul.checkpoints.contents import Contents, Matrix, Packed
+from packmul.checkpoints.readers import common
+from packmul.checkpoints.readers.common import Grid, ceil_div, take_float, unpack
+from packmul.checkpoints.settings import Patterns, Settings
+from packmul.checkpoints.tensors import Entry, Tensors
+from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized
+
+EXTENSION_VERSION = 1
+
+_LAYOUTS = [
+    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+    "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+]  # fmt: skip
+_STRATEGIES = ["tensor", "channel", "group", "tensor_group", "block"]
+_FIRST_DENSE_PACKING = (0, 18)
+
+
+def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
+    if settings.get("transform_config"):
+        settings.refuse("transform_config", "packmul implements no transforms")
+    # A dense "sparsity" only remarks that many weights are zero.
+    if (sparsity := settings.section("sparsity_config")).fields:
+        sparsity.choice("format", among=["dense"])
+    if settings.get("kv_cache_scheme"):
+        contents.note_cache()
+    common.drop_runtime_scales(tensors, contents)
+    groups = list(settings.section("config_groups").sections().values())
+    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
+        contents.note_activations()
+    targets = _Targets([group for group in groups if group.get("weights")], settings)
+    extension = settings.section("packmul")
+    extension.choice("version", among=[EXTENSION_VERSION], default=EXTENSION_VERSION)
+    wider = extension.section("group_sizes")
+    for module in tensors.modules_with(".weight_scale"):
+        packed = _Module(settings, targets.group_of(module), tensors, module).weight()
+        if module in wider.fields:
+            packed = _widened(packed, wider.integer(module.lower()))
+        contents.items[f"{module}.weight"] = packed
+
+
+class _Targets:
+    """`ignore` wins; then an exact name, a pattern and a class, in this order."""
+
+    def __init__(self, groups: list[Settings], settings: Settings) -> None:
+        self.file = settings.file
+        self.exact: dict[str, Settings] = {}
+        for group in groups:
+            for target in group.names("targets"):
+                self.exact.setdefault(target, group)
+        # Its own matcher tries patterns in sorted order, not in the config's.
+        self.texts = sorted(target for target in self.exact if target.startswith("re:"))
+        self.patterns = Patterns([text[3:] for text in self.texts], self.file)
+        self.ignored = set(settings.names("ignore"))
+        ignored = [name[3:] for name in self.ignored if name.startswith("re:")]
+        self.ignored_patterns = Patterns(ignored, self.file)
+        self.classes = {name.lower(): self.exact[name] for name in self.exact if "." not in name}
+
+    def group_of(self, module: str) -> Settings:
+        if module in self.ignored or self.ignored_patterns.first_match(module) is not None:
+            raise ValueError(f"{self.file} ignores {module}, but it has a weight_scale")
+        if module in self.exact:
+            return self.exact[module]
+        if (index := self.patterns.first_match(module)) is not None:
+            return self.exact[self.texts[index]]
+        # A checkpoint does not record a module's class.
+        is_embedding = "embed" in module.rpartition(".")[2]
+        for kind in ["embedding", "linear"] if is_embedding else ["linear", "conv1d"]:
+            if kind in self.classes:
+                return self.classes[kind]
+        raise ValueError(f"no config group of {self.file} targets {module}, which is quantized")
+
+
+@dataclass
+class _Module:
+    settings: Settings
+    group: Settings
+    tensors: Tensors
+    name: str
+
+    def __post_init__(self) -> None:
+        self.arguments = self.group.section("weights")
+
+    def weight(self) -> Packed:
+        owner = self.group if self.group.get("format") else self.settings
+        layout = owner.choice("format", among=_LAYOUTS)
+        kind = self.arguments.choice("type", among=["int", "float"], default="int")
+        if layout.endswith("fp4-pack-quantized"):
+            return self._fp4(layout.startswith("nv"))
+        if kind == "float":
+            return self._fp8()
+        bits = self.arguments.choice("num_bits", among=range(1, 9), default=8)
+        return self._packed_integers(bits) if layout == "pack-quantized" else self._bytes(bits)
+
+    def _key(self, suffix: str) -> str:
+        return f"{self.name}.weight{suffix}"
+
+    def _grid(self, n: int, k: int) -> Grid:
+        size = self.arguments.get("group_size")
+        implied = "tensor" if size is None else "channel" if size == -1 else "group"
+        strategy = self.arguments.choice("strategy", among=_STRATEGIES, default=implied)
+        if strategy == "block":
+            return Grid(n, k, *self.arguments.block("block_structure"))
+        if strategy.endswith("group"):
+            return Grid(n, k, 1, common.group_size(self.arguments, "group_size"))
+        return Grid(n, k, None if strategy == "tensor" else 1, None)
+
+    def _optional(self, suffix: str, required: bool, *dtypes: torch.dtype) -> Entry | None:
+        present = required or self._key(suffix) in self.tensors
+        return self.tensors.take(self._key(suffix), *dtypes) if present else None
+
+    def _zero_points(self, *dtypes: torch.dtype) -> Entry | None:
+        return self._optional("_zero_point", not self.arguments.flag("symmetric", True), *dtypes)
+
+    def _g_idx(self, k: int) -> Entry | None:
+        required = str(self.arguments.get("actorder")).lower() in ("group", "dynamic", "true")
+        g_idx = self._optional("_g_idx", required, torch.int32, torch.int64)
+        return g_idx and g_idx.check_shape([k], cause="its weight")
+
+    def _check_float(self, bits: int) -> None:
+        self.arguments.choice("num_bits", among=[bits], default=8)
+        self.arguments.choice("symmetric", among=[True], default=True)
+        self._optional("_zero_point", False)  # older writers kept these zeros
+        if self._key("_g_idx") in self.tensors:
+            self.arguments.refuse("actorder", "packmul implements it for integers only")
+
+    def _fp4(self, has_global_scale: bool) -> Packed:
+        self._check_float(4)
+        codes = self.tensors.take(self._key("_packed"), torch.uint8, dims=2)
+        grid = self._grid(codes.shape[0], 2 * codes.shape[1])
+        if not has_global_scale:
+            scales = self.tensors.take(self._key("_scale"), *common.E8M0_DTYPES)
+            return common.float_weight(FORMATS["mxfp4"], codes, grid, scales)
+        scales = self.tensors.take(self._key("_scale"), torch.float8_e4m3fn)
+        divisor = self.tensors.take_number(self._key("_global_scale"), *FLOAT_DTYPES)
+        return common.float_weight(FORMATS["nvfp4"], codes, grid, scales, divisor, divides=True)
+
+    def _fp8(self) -> Packed:
+        self._check_float(8)
+        codes = self.tensors.take(self._key(""), torch.float8_e4m3fn, dims=2)
+        scales = self.tensors.take(self._key("_scale"), *FLOAT_DTYPES, *common.E8M0_DTYPES)
+        format = FORMATS["fp8" if scales.dtype in FLOAT_DTYPES else "mxfp8"]
+        return common.float_weight(format, codes, self._grid(*codes.shape), scales)
+
+    def _bytes(self, bits: int) -> Packed:
+        """Signed integers, a byte each."""
+        weight = self.tensors.take(self._key(""), torch.int8, dims=2)
+        grid = self._grid(*weight.shape)
+        scales = grid.check(take_float(self.tensors, self._key("_scale")))
+        points, g_idx = self._zero_points(torch.int8), self._g_idx(grid.k)
+        points = points and grid.check(points)
+
+        def open() -> Matrix:
+            def codes(span: slice) -> Tensor:
+                return _unsigned(weight.read(span), bits)
+
+            zeros = None if points is None else grid.spread(_unsigned(points.read(), bits))
+            steps = grid.spread(scales.read())
+            return common.integer_matrix(bits, grid, codes, steps, zeros, g_idx)
+
+        return Packed(weight, open)
+
+    def _packed_integers(self, bits: int) -> Packed:
+        words = self.tensors.take(self._key("_packed"), torch.int32, dims=2)
+        shape = self.tensors.take(self._key("_shape"), torch.int64, torch.int32).check_shape([2])
+        n, k = shape.read().tolist()
+        if min(n, k) < 1:
+            raise ValueError(f"{shape} holds {[n, k]}; both must be positive")
+        grid = self._grid(n, k)
+        words.check_shape([n, _dense_words(k, bits)], [n, _padded_words(k, bits)])
+        dense = words.shape[1] == _dense_words(k, bits)
+        if _dense_words(k, bits) == _padded_words(k, bits):
+            dense = _version(self.settings) >= _FIRST_DENSE_PACKING
+        fields, count = (unpack, _dense_words) if dense else (_unpack_padded, _padded_words)
+        scales = grid.check(take_float(self.tensors, self._key("_scale")))
+        points, g_idx = self._zero_points(torch.int32, torch.int8), self._g_idx(k)
+        if points is not None and points.dtype == torch.int32:
+            points.check_shape([count(n, bits), grid.shape[1]])
+        elif points is not None:
+            grid.check(points)
+
+        def open() -> Matrix:
+            def codes(span: slice) -> Tensor:
+                return fields(words.read(span), bits, k)
+
+            zeros = None if points is None else points.read()
+            if zeros is not None and zeros.dtype == torch.int32:
+                zeros = fields(zeros.T, bits, n).T
+            elif zeros is not None:
+                zeros = grid.spread(_unsigned(zeros, bits))
+            steps = grid.spread(scales.read())
+            return common.integer_matrix(bits, grid, codes, steps, zeros, g_idx)
+
+        return Packed(words, open)
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    return signed.view(torch.uint8) + (1 << bits - 1)
+
+
+def _dense_words(count: int, bits: int) -> int:
+    return ceil_div(count * bits, 32)
+
+
+def _padded_words(count: int, bits: int) -> int:
+    return ceil_div(count, 32 // bits)
+
+
+def _unpack_padded(words: Tensor, bits: int, count: int) -> Tensor:
+    """Before version 0.18, no field straddled two words."""
+    if 32 % bits == 0:
+        return unpack(words, bits, count)
+    return unpack(words.reshape(-1, 1), bits, 32 // bits).reshape(len(words), -1)[:, :count]
+
+
+def _version(settings: Settings) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", str(settings.get("version")))[:2]))
+
+
+def _widened(packed: Packed, size: int) -> Packed:
+    """Undoes the writer's splitting of groups, which it does where they do not divide K."""
+
+    def open() -> Matrix:
+        narrow = packed.open()
+        assert isinstance(narrow, Matrix)
+        scheme, width = replace(narrow.scheme, group_size=size), narrow.scheme.group_size
+        if width is None or size % width or narrow.g_idx is not None:
+            raise ValueError(f"its groups cannot be joined into the config's groups of {size}")
+        step = size // width
+
+        def join(part: Tensor) -> Tensor:
+            joined = part[:, ::step]
+            if not part.equal(joined[:, torch.arange(part.shape[1], device="cpu") // step]):
+                raise ValueError(f"its scales differ within the config's groups of {size}")
+            return joined
+
+        def rows(span: slice) -> Quantized:
+            block = narrow.rows(span)
+            zeros = None if block.zeros is None else join(block.zeros)
+            return block._replace(scales=join(block.scales), zeros=zeros)
+
+        return replace(narrow, scheme=scheme, rows=rows)
+
+    return Packed(packed.origin, open)

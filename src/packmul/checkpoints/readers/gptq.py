@@ -1,0 +1,105 @@
+"""GPTQ, from AutoGPTQ, GPTQModel and others.
+
+qweight  [K * bits / 32, N]       a bit stream along K
+qzeros   [groups, N * bits / 32]  a bit stream along N; version 1 stores one less
+scales   [groups, N]
+g_idx    [K]                      the group of each column
+"""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from packmul.checkpoints.contents import Contents, Matrix, Packed
+from packmul.checkpoints.readers.common import (
+    Grid,
+    ceil_div,
+    group_size,
+    integer_matrix,
+    take_float,
+    unpack,
+)
+from packmul.checkpoints.settings import Patterns, Settings
+from packmul.checkpoints.tensors import Entry, Tensors
+
+_WORDS = (torch.int32, torch.int16, torch.int8, torch.int64)
+
+
+def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
+    if settings.flag("is_marlin_format", False):
+        settings.refuse("is_marlin_format", "packmul implements the gptq and gptq_v2 layouts")
+    if settings.get("rotation"):
+        settings.refuse("rotation", "packmul does not rotate activations")
+    _layout(settings)
+    rules = list(settings.section("dynamic").sections().items())
+    texts = [key[2:] if key.startswith(("+:", "-:")) else key for key, _ in rules]
+    patterns = Patterns(texts, settings.file)
+    for module in tensors.modules_with(".qweight"):
+        own = settings
+        if (index := patterns.first_match(module)) is not None:
+            key, overrides = rules[index]
+            if key.startswith("-:"):
+                raise ValueError(
+                    f"{settings.file} leaves {module} unquantized ({key!r}), "
+                    f"but {tensors.place} has its qweight"
+                )
+            own = overrides.over(settings)
+        contents.items[f"{module}.weight"] = _weight(own, tensors, module)
+
+
+def _layout(settings: Settings) -> str:
+    return settings.choice("checkpoint_format", "format", among=["gptq", "gptq_v2"], default="gptq")
+
+
+def _weight(settings: Settings, tensors: Tensors, module: str) -> Packed:
+    bits = settings.choice("bits", "w_bit", "wbits", among=[2, 3, 4, 8])
+    width = group_size(settings, "group_size", "q_group_size")
+    qweight = tensors.take(f"{module}.qweight", *_WORDS, dims=2)
+    word_bits = 8 * qweight.dtype.itemsize
+    k, n = qweight.shape[0] * word_bits // bits, qweight.shape[1]
+    g_idx = None
+    if f"{module}.g_idx" in tensors or (settings.flag("desc_act", False) and width):
+        g_idx = tensors.take(f"{module}.g_idx", torch.int32, torch.int64, dims=1)
+        if ceil_div(g_idx.shape[0] * bits, word_bits) == qweight.shape[0]:
+            k = g_idx.shape[0]  # the last word may be part empty
+        g_idx.check_shape([k], cause=f"its qweight, with {bits} bits in the config,")
+    grid = Grid(n, k, 1, width)
+    groups = grid.shape[1]
+    scales = take_float(tensors, f"{module}.scales").check_shape([groups, n])
+    qzeros = tensors.take(f"{module}.qzeros", qweight.dtype)
+    qzeros.check_shape([groups, ceil_div(n * bits, word_bits)])
+
+    def open() -> Matrix:
+        words, zeros = qweight.read().T, _zeros(settings, qzeros, bits, n).T
+        return integer_matrix(
+            bits, grid, lambda span: unpack(words[span], bits, k), scales.read().T, zeros, g_idx
+        )
+
+    return Packed(qweight, open)
+
+
+def _zeros(settings: Settings, qzeros: Entry, bits: int, n: int) -> Tensor:
+    words, middle, top = qzeros.read(), 1 << bits - 1, (1 << bits) - 1
+    fields, layout = unpack(words, bits, n), _layout(settings)
+    mislabelled = middle if layout == "gptq" else middle - 1
+    if settings.flag("sym", True) and (fields == mislabelled).all():
+        warnings.warn(
+            f"{settings.file} says that the checkpoint is symmetric {layout}, but its qzeros are "
+            f"those of the other version; packmul takes every zero point to be {middle}",
+            stacklevel=1,
+        )
+        return torch.full_like(fields, middle)
+    if layout == "gptq_v2":
+        return fields
+    if bits == 3:
+        return (fields + 1) & top
+    if (fields == top).any() and "gptqmodel" not in str(settings.get("meta")).lower():
+        warnings.warn(
+            f"{qzeros.path} has zero points of 0, which producers of GPTQ version 1 store in "
+            "different ways; packmul reads them as GPTQModel does",
+            stacklevel=1,
+        )
+    # The writer took 1 from every field at once, so a zero point of 0 borrowed from the next.
+    ones = sum(1 << shift for shift in range(0, 8 * words.element_size(), bits))
+    return unpack(words + ones, bits, n)

@@ -1,0 +1,26 @@
+"""packmul's own format: each weight as the tensors of its state dict."""
+
+from packmul.checkpoints.contents import Contents, Packed
+from packmul.checkpoints.settings import Settings
+from packmul.checkpoints.tensors import Tensors
+from packmul.weight.state import PARTS, Stored
+
+METHOD = "packmul"
+VERSION = 1
+
+
+def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
+    settings.choice("version", among=[VERSION])
+    for name in tensors.modules_with("weight_header"):
+        contents.items[f"{name}weight"] = _weight(tensors, f"{name}weight_")
+
+
+def _weight(tensors: Tensors, prefix: str) -> Packed:
+    required = ("header", "codes", "scales")
+    names = [prefix + part for part in PARTS if part in required or prefix + part in tensors]
+    entries = {name: tensors.take(name) for name in names}
+
+    def open() -> Stored:
+        return Stored.parse({name: entry.read() for name, entry in entries.items()}, prefix)
+
+    return Packed(entries[f"{prefix}codes"], open)

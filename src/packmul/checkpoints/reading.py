@@ -1,0 +1,149 @@
+"""Tells whose checkpoint a source is, and hands it to that producer's reader."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packmul.checkpoints.contents import Contents, Experts, Plain
+from packmul.checkpoints.devices import get_device
+from packmul.checkpoints.gguf import GgufModel
+from packmul.checkpoints.readers import READERS, native
+from packmul.checkpoints.settings import Settings
+from packmul.checkpoints.source import Source
+from packmul.checkpoints.tensors import INDEX, WEIGHTS, Tensors, open_safetensors
+from packmul.formats import FLOAT_DTYPES, dtype_name
+
+CONFIG = "config.json"
+# Files in which producers keep their settings, and the method that each implies.
+SIDE_CONFIGS = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "gptq",
+    "hf_quant_config.json": "modelopt",
+}
+
+_QUANTIZED_PARTS = (
+    ".qweight", ".qzeros", ".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv",
+    ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx",
+    ".weight_codes", ".weight.absmax", "_proj_blocks", "_proj_scales",
+)  # fmt: skip
+
+
+def load_weights(
+    source: str | os.PathLike[str], device: str | int | torch.device = "cpu"
+) -> dict[str, Tensor | Experts]:
+    """Reads a checkpoint without building its model.
+
+    A quantized matrix comes as a `Weight` under the name of the dense one, and any other tensor
+    as it is stored.
+
+    Args:
+        source: A folder, a hub id, or a safetensors or GGUF file.
+        device: Where to put the tensors.
+    """
+    target = get_device(device)
+    checkpoint = Checkpoint(Source.at(source))
+    contents = checkpoint.open()
+    dtype = checkpoint.stored_dtype(contents)
+    contents.warn(checkpoint.source)
+    return {
+        name: item.read().to(target) if isinstance(item, Plain) else item.read(dtype, target)
+        for name, item in contents.items.items()
+    }
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Each part is fetched when it is first needed, so a bad config costs no download."""
+
+    source: Source
+
+    @cached_property
+    def gguf(self) -> GgufModel | None:
+        source = self.source
+        if source.file is not None:
+            return GgufModel(source, source.file) if source.file.lower().endswith(".gguf") else None
+        # Of a split file only the first part counts, and a vision projector is no model.
+        names = [name for name in source.list("*.gguf") if GgufModel.starts_a_model(name)]
+        if not names or source.find(WEIGHTS) or source.find(INDEX):
+            return None
+        if len(names) > 1:
+            raise ValueError(f"{source} holds several GGUF models; pass one: {', '.join(names)}")
+        return GgufModel(source, names[0])
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The fields of `config.json`. A lone safetensors file need not have one."""
+        if self.gguf is not None:
+            return self.gguf.config()
+        if self.source.file is not None and not self.source.find(CONFIG):
+            return {}
+        fields = self.source.read_json(CONFIG)
+        return {key.lower(): value for key, value in fields.items()} | fields
+
+    def open(self) -> Contents:
+        """Checks every name and shape, and reads no weight."""
+        if self.gguf is not None:
+            return self.gguf.contents()
+        method, settings = self._quantization()
+        tensors, contents = open_safetensors(self.source), Contents()
+        READERS[method](settings, tensors, contents)
+        _check_plain(tensors, settings)
+        contents.items |= {name: Plain(entry) for name, entry in tensors.entries.items()}
+        contents.items = dict(sorted(contents.items.items()))
+        return contents
+
+    def stored_dtype(self, contents: Contents) -> torch.dtype:
+        """The config's, or else that of the first dense matrix or vector."""
+        if self.gguf is not None:
+            return torch.float32
+        named = str(self.config.get("dtype") or self.config.get("torch_dtype")).lower()
+        plain = [item.origin for item in contents.items.values() if isinstance(item, Plain)]
+        stored = [entry.dtype for entry in sorted(plain, key=lambda entry: len(entry.shape) != 2)]
+        candidates = [dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == named] + stored
+        return next((dtype for dtype in candidates if dtype in FLOAT_DTYPES), torch.float32)
+
+    def _quantization(self) -> tuple[str, Settings]:
+        config = Settings(self.config, os.path.join(self.source.place, CONFIG))
+        owners = (config, config.section("text_config"))
+        keys = ("quantization_config", "compression_config")
+        found = [owner.section(key) for owner in owners for key in keys if owner.get(key)]
+        method = _method(found[0]) if found else None
+        # GPTQ's own file outranks config.json. Other producers' only stand in for it.
+        for name, implied in SIDE_CONFIGS.items():
+            if (method is None or method == implied == "gptq") and (path := self.source.find(name)):
+                side = Settings(self.source.read_json(name), str(path))
+                if method is None and side.get("zero_point") is not None:
+                    implied = "awq"
+                return method or _method(side, implied), side
+        if method is None:  # a dense model, or a state dict of ours
+            return native.METHOD, Settings({"version": native.VERSION}, "")
+        return method, found[0]
+
+
+def _method(settings: Settings, implied: str | None = None) -> str:
+    if settings.get("quant_algo"):
+        implied = "modelopt"
+    elif settings.get("load_in_4bit", "load_in_8bit") is not None:
+        implied = "bitsandbytes"
+    return settings.choice("quant_method", among=READERS, default=implied)
+
+
+def _check_plain(tensors: Tensors, settings: Settings) -> None:
+    """Whatever no reader took would be cast to floats, and would lose its scales."""
+    for name, entry in tensors.entries.items():
+        is_byte_float = entry.dtype.is_floating_point and entry.dtype.itemsize == 1
+        is_codes = is_byte_float or (name.endswith(".weight") and not entry.dtype.is_floating_point)
+        if is_codes or name.endswith(_QUANTIZED_PARTS):
+            cause = (
+                f"another of its tensors is missing, or {settings.file} does not describe it"
+                if settings.file
+                else "the config has no quantization_config"
+            )
+            raise ValueError(
+                f"{entry}, stored as {dtype_name(entry.dtype)}, is part of a quantized weight, "
+                f"but {cause}"
+            )

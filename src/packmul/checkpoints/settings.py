@@ -1,0 +1,121 @@
+"""A producer's settings, read without regard to letter case or to unknown keys."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+import regex
+
+MAX_PATTERNS = 4096
+MAX_PATTERN_LENGTH = 4096
+MATCH_SECONDS = 1.0
+
+Value = TypeVar("Value")
+
+
+class Settings:
+    """A JSON object from `file`. A key whose value is null counts as absent."""
+
+    def __init__(self, fields: Mapping[str, Any], file: str, prefix: str = "") -> None:
+        self.fields, self.file, self.prefix = fields, file, prefix
+        self._folded = {key.lower(): value for key, value in fields.items() if value is not None}
+
+    def get(self, *keys: str) -> Any:
+        """The value of the first of these spellings that is present."""
+        return next((self._folded[key] for key in keys if key in self._folded), None)
+
+    def refuse(self, key: str, allowed: str) -> NoReturn:
+        value = self.get(key.lower())
+        text = "missing" if value is None else f"{json.dumps(value):.200}"
+        raise ValueError(f"{self.file}: {self.prefix}{key} is {text}; {allowed}")
+
+    def integer(self, *keys: str, default: int | None = None) -> int:
+        value = default if self.get(*keys) is None else self.get(*keys)
+        if type(value) is not int:
+            self.refuse(self._spelling(keys), "it must be a whole number")
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = default if self.get(key) is None else self.get(key)
+        if not isinstance(value, bool):
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def choice(self, *keys: str, among: Iterable[Value], default: Value | None = None) -> Value:
+        """One of the values that packmul implements. Those that are words are in lower case."""
+        value, allowed = self.get(*keys), list(among)
+        value = default if value is None else value.lower() if isinstance(value, str) else value
+        for option in allowed:
+            if type(option) is type(value) and option == value:
+                return option
+        self.refuse(self._spelling(keys), f"packmul implements {', '.join(map(str, allowed))}")
+
+    def names(self, key: str) -> list[str]:
+        value = self.get(key) or []
+        if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+            self.refuse(key, "it must be a list of names")
+        return value
+
+    def block(self, key: str) -> tuple[int, int]:
+        """Rows and columns."""
+        value = self.get(key)
+        if isinstance(value, str) and regex.fullmatch(r"[0-9]{1,9}[xX][0-9]{1,9}", value):
+            value = [int(size) for size in value.lower().split("x")]
+        sizes = value if isinstance(value, list) else []
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            self.refuse(key, "it must be two positive whole numbers")
+        return sizes[0], sizes[1]
+
+    def section(self, key: str) -> "Settings":
+        return self._child(key, self.get(key))
+
+    def sections(self) -> dict[str, "Settings"]:
+        """Every value, as settings of its own, under its key as it is written."""
+        return {key: self._child(key, value) for key, value in self.fields.items()}
+
+    def over(self, base: "Settings") -> "Settings":
+        """These settings, with those of `base` for what they leave out."""
+        return Settings(base._folded | self._folded, self.file, self.prefix)
+
+    def _child(self, key: str, value: object) -> "Settings":
+        if not isinstance(value, dict | None):
+            self.refuse(key, "it must be a JSON object")
+        return Settings(value or {}, self.file, f"{self.prefix}{key}.")
+
+    def _spelling(self, keys: tuple[str, ...]) -> str:
+        return next((key for key in keys if key in self._folded), keys[0])
+
+
+class Patterns:
+    """Regular expressions from a config, each anchored at the start of a module's name."""
+
+    def __init__(self, texts: list[str], file: str) -> None:
+        if len(texts) > MAX_PATTERNS:
+            raise ValueError(f"{file} has {len(texts):,} patterns; the limit is {MAX_PATTERNS:,}")
+        self._file, self._patterns = file, []
+        for text in texts:
+            if len(text) > MAX_PATTERN_LENGTH:
+                raise ValueError(
+                    f"{file} has a pattern of {len(text):,} characters; "
+                    f"the limit is {MAX_PATTERN_LENGTH:,}"
+                )
+            # The compiler unrolls counted repeats, and no time limit covers that.
+            if regex.search(r"\{[0-9]{4}|\{[0-9]+,?[0-9]*\}\??\)+\{", text):
+                raise ValueError(f"{file} has the pattern {text!r}, which repeats too often")
+            try:
+                self._patterns.append(regex.compile(text))
+            except (regex.error, RecursionError) as error:
+                raise ValueError(f"{file} has the invalid pattern {text!r}: {error}") from None
+
+    def first_match(self, name: str) -> int | None:
+        for index, pattern in enumerate(self._patterns):
+            try:
+                # Unlike `re`, this can give up on a pattern that backtracks without end.
+                if pattern.match(name, timeout=MATCH_SECONDS):
+                    return index
+            except TimeoutError:
+                raise ValueError(
+                    f"{self._file} has the pattern {pattern.pattern!r}, which takes more than "
+                    f"{MATCH_SECONDS:g} s to match {name}"
+                ) from None
+        return None

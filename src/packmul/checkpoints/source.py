@@ -1,0 +1,95 @@
+"""Finds a checkpoint's files, in a folder or on the hub."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+MAX_CONFIG_BYTES = 16 << 20
+
+_WORD = r"\w(?:[\w.-]*\w)?"
+_HUB_ID = re.compile(rf"(?:{_WORD}/)?{_WORD}", re.ASCII)
+_HUB_GGUF = re.compile(rf"({_WORD}/{_WORD})/((?:{_WORD}/)*{_WORD}\.gguf)", re.ASCII)
+_SUFFIXES = (".safetensors", ".gguf")
+
+
+@dataclass(frozen=True)
+class Source:
+    place: str  # a folder or a hub id
+    file: str | None = None  # the one file of weights that the user named
+
+    @staticmethod
+    def at(source: str | os.PathLike[str]) -> "Source":
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source is {source!r}; it must be a folder, a file or a hub id")
+        path = os.path.expanduser(source)
+        if os.path.isdir(path):
+            return Source(path)
+        if os.path.isfile(path):
+            if not path.lower().endswith(_SUFFIXES):
+                raise NotADirectoryError(
+                    f"{path} is a file; pass the folder that holds config.json. "
+                    "packmul reads only safetensors and GGUF"
+                )
+            return Source(os.path.dirname(path) or ".", os.path.basename(path))
+        if isinstance(source, str) and ".." not in source:
+            if (match := _HUB_GGUF.fullmatch(source)) and not os.path.isdir(match[1]):
+                return Source(match[1], match[2])
+            if _HUB_ID.fullmatch(source) and not source.lower().endswith(_SUFFIXES):
+                return Source(source)
+        raise FileNotFoundError(f"{path!r} is neither a folder nor a hub id, nor a file")
+
+    def __str__(self) -> str:
+        return self.place if self.file is None else os.path.join(self.place, self.file)
+
+    def find(self, name: str) -> Path | None:
+        """A file's local path, after downloading it if need be. None if there is no such file."""
+        if os.path.isdir(self.place):
+            path = Path(self.place, name)
+            return path if path.is_file() else None
+        if find_spec("transformers") is None:
+            raise FileNotFoundError(
+                f"{self.place} is not a folder, and a hub id needs transformers: "
+                "pip install 'transformers>=5.17'"
+            )
+        from transformers.utils.hub import cached_file
+
+        try:
+            found = cached_file(self.place, name, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            reason = str(error).strip().splitlines()[0]
+            raise OSError(
+                f"{self.place} is not a folder, and the hub did not supply its {name}: {reason}"
+            ) from error
+        return None if found is None else Path(found)
+
+    def require(self, name: str) -> Path:
+        if (path := self.find(name)) is None:
+            raise FileNotFoundError(f"{self.place} has no {name}")
+        return path
+
+    def list(self, pattern: str) -> list[str]:
+        """The matching names in a folder. The hub is not searched."""
+        if not os.path.isdir(self.place):
+            return []
+        return sorted(path.name for path in Path(self.place).glob(pattern) if path.is_file())
+
+    def read_json(self, name: str, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+        path = self.require(name)
+        if (size := path.stat().st_size) > limit:
+            raise ValueError(f"{path} has {size:,} bytes; the limit is {limit:,}")
+        return parse_json(str(path), path.read_bytes())
+
+
+def parse_json(name: str, text: bytes) -> dict[str, Any]:
+    """Given bytes, `json` detects UTF-16 and a byte order mark."""
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{name} must hold a JSON object")
+    return content

@@ -1,0 +1,94 @@
+"""Writes tensors and weights as a checkpoint, holding one shard of them at a time."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from packmul.checkpoints.exporting import Exporter, can_export
+from packmul.checkpoints.readers import native
+from packmul.checkpoints.reading import CONFIG
+from packmul.checkpoints.tensors import INDEX, WEIGHTS
+from packmul.weight import Weight
+from packmul.weight.state import to_state
+
+SHARD_BYTES = 2 << 30
+
+
+def write_checkpoint(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    dense_layers: Iterable[str],
+) -> str | None:
+    """Returns the `quant_method`, or None if nothing is quantized.
+
+    It is compressed-tensors if that holds every weight. `dense_layers` names the linear layers
+    that an engine must not expect to be quantized.
+    """
+    weights = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Weight)}
+    exportable = all(name.endswith(".weight") and can_export(w) for name, w in weights.items())
+    exporter = Exporter()
+
+    def parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        if not isinstance(tensor, Weight):
+            # A copy, as safetensors refuses tensors that share memory.
+            layout = torch.contiguous_format
+            return {name: tensor.detach().to("cpu", copy=True, memory_format=layout)}
+        if exportable:
+            return exporter.export(name.removesuffix(".weight"), tensor)
+        return {f"{name}_{part}": value for part, value in to_state(tensor).items()}
+
+    _write_shards(folder, (parts(name, tensor) for name, tensor in tensors.items()))
+    settings = {"quant_method": native.METHOD, "version": native.VERSION}
+    settings = exporter.config(dense_layers) if exportable else settings
+    _write_json(
+        folder / CONFIG, {**config, **({"quantization_config": settings} if weights else {})}
+    )
+    return str(settings["quant_method"]) if weights else None
+
+
+def _write_shards(folder: Path, layers: Iterable[dict[str, Tensor]]) -> None:
+    shards: list[tuple[Path, list[str]]] = []
+    total = 0
+    for shard in _gather(layers):
+        path = folder / f"{len(shards)}.safetensors"
+        try:
+            save_file(shard, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        shards.append((path, list(shard)))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(shards) == 1:
+        shards[0][0].rename(folder / WEIGHTS)
+        return
+    files: dict[str, str] = {}
+    for number, (path, names) in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        path.rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _gather(layers: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A weight's parts stay in one shard."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for parts in layers:
+        more = sum(tensor.nbytes for tensor in parts.values())
+        if shard and size + more > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard |= parts
+        size += more
+    yield shard
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,48 @@
+"""`packmul quantize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from packmul.checkpoints import Source
+from packmul.checkpoints.staging import check_target
+from packmul.cli import options
+from packmul.formats import FORMATS
+from packmul.models.loading import load
+from packmul.models.saving import write_model
+
+_COMPANIONS = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model",
+    "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
+    "processor_config.json",
+)  # fmt: skip
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A dense model: a hub id or a folder.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    format: options.Format = "int4",
+    group_size: options.Groups = "auto",
+    zeros: options.Zeros = False,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A module to leave dense. May be repeated.")
+    ] = None,
+    device: options.Device = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in OUT.")] = False,
+) -> None:
+    """Quantize a model and save it, as compressed-tensors if that can hold the format."""
+    if format not in FORMATS:
+        raise ValueError(f"--format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    groups, source = options.parse_group_size(group_size), Source.at(model)
+    if out.expanduser().resolve() == Path(source.place).resolve():
+        raise ValueError(f"OUT is the folder of {model}, whose dense weights would be lost")
+    target = check_target(out, force, "--force")
+    loaded = load(
+        model, device, format=format, group_size=groups, symmetric=not zeros, skip=skip or ()
+    )
+    method = write_model(loaded, target, [*filter(None, map(source.find, _COMPANIONS))])
+    size = sum(path.stat().st_size for path in target.glob("model*.safetensors"))
+    kind = {None: "dense", "packmul": "in packmul's own format"}.get(method, f"as {method}")
+    typer.echo(f"Wrote {out}: {format}, {size / 1e6:,.1f} MB, {kind}")

@@ -1,0 +1,117 @@
+"""`save`: a model as a checkpoint that `load`, and if possible other engines, can open."""
+
+import copy
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from shutil import copyfile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from packmul.checkpoints.staging import check_target, staged
+from packmul.checkpoints.writing import write_checkpoint
+from packmul.weight import Weight
+from packmul.weight.checks import check_flag
+
+
+def save(model: Module, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Saves a model without loss: as compressed-tensors if that holds every weight exactly, and
+    otherwise in packmul's own format. If this raises, the folder is unchanged.
+
+    Args:
+        model: A transformers model, for `load`; or any module, for `load_weights`.
+        folder: Where to save it. It is made if need be.
+        overwrite: Replaces the checkpoint in a folder that is not empty. Other files stay.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_flag("overwrite", overwrite)
+    write_model(model, check_target(folder, overwrite, "overwrite=True"))
+
+
+def write_model(model: Module, target: Path, copies: Iterable[Path] = ()) -> str | None:
+    """Returns the `quant_method`. The files of `copies` are put beside the model's."""
+    if getattr(model, "peft_config", None):
+        raise ValueError("model has PEFT adapters; save them with PEFT, and the model without them")
+    tensors = _tensors(model)
+    layers = {
+        f"{name}.weight"
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.Linear) and not isinstance(module.weight, Weight)
+    }
+    dense_layers = {key.removesuffix(".weight") for key in layers}
+    config: dict[str, Any] = {}
+    generation = None
+    transformers = sys.modules.get("transformers")
+    if transformers is not None and isinstance(model, transformers.PreTrainedModel):
+        config = _config(model)
+        generation = model.generation_config if model.can_generate() else None
+        ids = {id(tensors[key]) for key in layers if key in tensors}
+        tensors = _as_published(model, _without_ties(model, tensors))
+        # Engines match either a layer's name in the model or its name in the file.
+        dense_layers |= {key.removesuffix(".weight") for key in tensors if id(tensors[key]) in ids}
+    with staged(target) as stage:
+        for path in copies:
+            copyfile(path, stage / path.name)
+        if generation is not None:
+            generation.to_json_file(stage / "generation_config.json")
+        return write_checkpoint(stage, config, tensors, sorted(dense_layers))
+
+
+def _tensors(model: Module) -> dict[str, Tensor]:
+    """What `state_dict` holds, without its copy of every weight."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module.named_buffers(prefix, recurse=False, remove_duplicate=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                tensors[name] = buffer
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no data to save")
+    return tensors
+
+
+def _config(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    fields: dict[str, Any] = json.loads(config.to_json_string())
+    fields.pop("quantization_config", None)
+    return fields
+
+
+def _without_ties(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in ties or ties[name] == name or tensors.get(ties[name]) is not tensor
+    }
+
+
+def _as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes the renaming and merging that transformers does while it loads.
+
+    If that would cut or join a quantized weight, the model's own names stay, which load too.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    weights = {
+        torch.empty(tensor.shape, device="meta"): name
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Weight)
+    }
+    stand_ins = {name: stand_in for stand_in, name in weights.items()}
+    dense = {name: tensor for name, tensor in tensors.items() if name not in stand_ins}
+    with torch.no_grad():
+        published = revert_weight_conversion(model, dense | stand_ins)
+    if any(tensor.is_meta and tensor not in weights for tensor in published.values()):
+        return tensors
+    return {
+        name: tensors[weights[tensor]] if tensor.is_meta else tensor
+        for name, tensor in published.items()
+    }
