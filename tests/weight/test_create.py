@@ -99,7 +99,7 @@ def full(value, dtype=torch.float16, shape=(4, 2)):
         ({"codes": full(16, torch.uint8, (4, 256))}, ValueError, "codes holds 16; .* 0 to 15"),
         ({"format": "int9"}, ValueError, "format is 'int9'; it must be one of .*int4"),
         ({"format": 4}, ValueError, "format is 4"),
-        ({"group_size": 100}, ValueError, "group_size is 100; it must be .*32, 64, 128, None"),
+        ({"group_size": 100}, ValueError, "group_size is 100; it must be .*multiple of 16"),
         ({"group_size": -1}, ValueError, "group_size is -1"),
         ({"group_size": 128.0}, ValueError, "group_size is 128.0"),
         ({"scales": None}, TypeError, "scales is a NoneType"),
@@ -110,8 +110,7 @@ def full(value, dtype=torch.float16, shape=(4, 2)):
         ({"zeros": 8}, TypeError, "zeros is a int"),
         ({"zeros": full(8, shape=(4,))}, ValueError, r"zeros has shape \[4\]"),
         ({"zeros": full(-1, torch.int8)}, ValueError, "zeros holds -1"),
-        ({"zeros": full(torch.nan)}, ValueError, "zeros holds nan"),
-        ({"zeros": full(7.5)}, ValueError, "zeros holds a fraction"),
+        ({"zeros": full(torch.nan)}, ValueError, "zeros.0, 0. is nan"),
     ],
 )
 def test_pack_names_a_bad_argument(change, error, message):

@@ -70,7 +70,7 @@ def test_a_slice_does_not_keep_the_whole_alive():
 @pytest.mark.parametrize(
     ("index", "error", "message"),
     [
-        (s_[:, 100:], ValueError, "starts at column 100, which cuts a group; .* multiple of 32"),
+        (s_[:, 100:], ValueError, "starts at column 100, which cuts a group; .* multiple of 16"),
         (s_[:, ::2], ValueError, "columns a step of 1"),
         (s_[::-1], ValueError, "rows need a positive step"),
         (s_[8:], ValueError, r"the slice has shape \[0, 256\]"),

@@ -9,7 +9,7 @@ from packmul.formats.numbers import (
     IntegerFormat,
     TableFormat,
 )
-from packmul.formats.quantizer import quantize_rows
+from packmul.formats.quantizer import Quantizer
 from packmul.formats.scheme import (
     FLOAT_DTYPES,
     GROUP_MULTIPLE,
@@ -19,8 +19,9 @@ from packmul.formats.scheme import (
     Outer,
     Quantized,
     Scheme,
+    ZeroKind,
     dtype_name,
-    get_group_size,
+    get_group_shape,
 )
 
 __all__ = [
@@ -36,14 +37,15 @@ __all__ = [
     "IntegerFormat",
     "Outer",
     "Quantized",
+    "Quantizer",
     "Scheme",
     "TableFormat",
+    "ZeroKind",
     "decode",
     "dtype_name",
     "get_format",
-    "get_group_size",
+    "get_group_shape",
     "group_scales",
     "group_zeros",
-    "quantize_rows",
     "table_format",
 ]

@@ -28,10 +28,17 @@ class Format(ABC):
     def max_code(self) -> int:
         return len(self.values) - 1
 
+    def __str__(self) -> str:
+        return self.name
+
     @cached_property
     def largest(self) -> float:
         """The greatest magnitude of a value."""
         return max(abs(value) for value in self.values if math.isfinite(value))
+
+    @cached_property
+    def uses_every_code(self) -> bool:
+        return len(self.values) == 1 << self.bits and all(map(math.isfinite, self.values))
 
     def table_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """`values` as a tensor. A copy from the host would wait, and break a graph's capture."""
@@ -96,6 +103,11 @@ class TableFormat(Format):
     @property
     def values(self) -> tuple[float, ...]:
         return self.table
+
+    def __str__(self) -> str:
+        if self.name in FORMATS:
+            return self.name
+        return f"{self.name} ({' '.join(f'{value:.3g}' for value in self.table)})"
 
 
 # The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).

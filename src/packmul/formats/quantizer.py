@@ -1,120 +1,161 @@
-"""Chooses scales, zero points and codes for the least squared error in each group."""
+"""Turns a dense matrix into codes and scales, a block of rows at a time."""
+
+import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats.numbers import IntegerFormat
-from packmul.formats.scheme import Quantized, Scheme
+from packmul.formats.decode import group_scales, group_zeros
+from packmul.formats.grids import grid_for
+from packmul.formats.scheme import Quantized, Scheme, dtype_name
+from packmul.formats.search import best_grids
 
-# How many steps a group's extremes reach past the last code. Zero is the textbook scale; more
-# clips the extremes for a finer step. Long rows of int4 want up to 8, short groups about 0.
-_OVERSHOOTS = (0.0, -1.0, -0.5, 0.5, 1.0, -1.5, 1.5, -2.0, 2.0, 3.0, 4.0, 6.0, 8.0)
-# The same unit, around the best scale so far.
-_NUDGES = (-0.25, 0.25, -0.125, 0.125)
-
-
-def quantize_rows(scheme: Scheme, dense: Tensor) -> Quantized:
-    """Quantizes finite rows. Needs three float32 copies of them, so pass a block at a time."""
-    count, k = dense.shape
-    size = scheme.group_size or k
-    # Zero is on every grid, so padding a short group adds no error.
-    # Contiguous, as strides would change the order of the sums below, and so the choices.
-    groups = pad(dense.float(), (0, -k % size)).contiguous().view(-1, size)
-    search = _Search(scheme, groups)
-    if scheme.has_zeros:
-        _sweep_with_zeros(search)
-    else:
-        _sweep_symmetric(search)
-    for nudge in _NUDGES:
-        search.offer(search.scales * (1 + nudge / search.format.default_zero), search.zeros)
-    for _ in range(2):
-        search.offer(search.least_squares_scales(), search.zeros)
-
-    codes = search.best_levels().add_(search.zeros).to(torch.uint8)
-    # An empty group's stand-in scale would only widen the range that its row's scales span.
-    scales = search.scales.masked_fill(search.peak == 0, 0).to(scheme.scale_dtype)
-    zeros = search.zeros.to(torch.uint8).view(count, -1) if scheme.has_zeros else None
-    return Quantized(codes.view(count, -1)[:, :k], scales.view(count, -1), zeros)
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+_SAMPLE_SIZE = 1 << 19
+_SAMPLE_STRIDE = 2_654_435_761  # a prime, so that the sample favours no row or column
 
 
-class _Search:
-    """The best grid found so far for each row of `groups`. Grids are `[group, 1]` tensors."""
+class Quantizer:
+    """For one finite matrix, in which `group_rows` rows share their scales; None is all of them.
 
-    def __init__(self, scheme: Scheme, groups: Tensor) -> None:
-        assert isinstance(scheme.format, IntegerFormat)
-        self.scheme, self.format, self.groups = scheme, scheme.format, groups
-        self.low = groups.amin(1, keepdim=True).clamp(max=0)
-        self.high = groups.amax(1, keepdim=True).clamp(min=0)
-        self.peak = torch.maximum(self.high, -self.low)
-        self.scales = torch.ones_like(self.peak)
-        self.zeros = torch.full_like(self.peak, self.format.default_zero)
-        self._errors = torch.full_like(self.peak, torch.inf)
-        self._steps, self._levels = torch.empty_like(groups), torch.empty_like(groups)
+    Outer scales must be a divisor of e4m3 scales, which is the same for every row, or multiply
+    int8 scales in groups.
+    """
 
-    def offer(self, scales: Tensor, zeros: Tensor) -> None:
-        """Keeps this grid for the groups that it serves better, with its scale as it is stored."""
-        scales = self._stored(scales, zeros)
-        self._round(scales, zeros)
-        # Measured in steps and then relative to the peak, so that no square leaves float32.
-        errors = torch.linalg.vector_norm(self._steps.sub_(self._levels), dim=1, keepdim=True)
-        errors *= scales.abs() / self.peak
-        better = errors < self._errors
-        self._errors = errors.where(better, self._errors)
-        self.scales = scales.where(better, self.scales)
-        if self.scheme.has_zeros:
-            self.zeros = zeros.where(better, self.zeros)
+    def __init__(self, scheme: Scheme, dense: Tensor, group_rows: int | None = 1) -> None:
+        self._scheme, self._group_rows = scheme, group_rows
+        # int8 scales are searched as floats, and rounded once their outer scale is known.
+        self._searched = scheme
+        if scheme.scale_dtype == torch.int8:
+            self._searched = replace(scheme, scale_dtype=torch.float32, outer=None)
+        self._divisor, limits = 1.0, torch.finfo(dense.dtype)
+        if scheme.scale_dtype != dense.dtype:
+            self._fit_range(max(-float(dense.amin()), float(dense.amax())))
+        # The margin is for the rounding of a scale, unless a power of two divides the limit.
+        exact = not scheme.has_zeros and _is_power_of_two(scheme.format.largest)
+        coarsest = max(limits.eps, torch.finfo(self._searched.scale_dtype).eps)
+        margin = 0 if exact and scheme.scale_dtype == dense.dtype else 2 * coarsest
+        if scheme.scale_dtype == torch.float8_e8m0fnu:
+            margin = 0
+        self._ceiling = min(limits.max * self._divisor * (1 - margin), _FLOAT32_MAX)
+        self._shared = self._whole_grid(dense) if group_rows is None else None
 
-    def best_levels(self) -> Tensor:
-        """`code - zero` on the best grids, in a buffer that the next call overwrites."""
-        self._round(self.scales, self.zeros)
-        return self._levels
-
-    def least_squares_scales(self) -> Tensor:
-        """The scales that best fit the present codes."""
-        levels = self.best_levels()
-        fit = self._steps.mul_(levels).sum(1, keepdim=True)
-        return self.scales * (fit / levels.square_().sum(1, keepdim=True).clamp(min=1))
-
-    def _round(self, scales: Tensor, zeros: Tensor) -> None:
-        format = self.format
-        torch.div(self.groups, scales, out=self._steps)
-        torch.round(self._steps, out=self._levels)
-        if self.scheme.has_zeros:
-            self._levels.clamp_min_(-zeros).clamp_max_(format.max_code - zeros)
+    def rows(self, dense: Tensor) -> Quantized:
+        """Takes whole groups of rows, or the short last one. Needs a few float32 copies."""
+        scheme, values = self._scheme, self._lifted(dense)
+        if self._shared is None:
+            scales, zeros = self._search(values)
         else:
-            self._levels.clamp_(-format.default_zero, format.max_code - format.default_zero)
+            scales, zeros = (part.expand(len(dense), 1) for part in self._shared)
+        stored = self._store(scales, zeros, dense)
+        if scheme.scale_dtype == torch.int8:
+            scales = group_scales(scheme, stored, torch.float32)
+            if scheme.zero_kind == "offset":
+                offsets = group_zeros(scheme, stored, torch.float32)
+                assert offsets is not None
+                zeros = (-offsets / scales).nan_to_num_(0, 0, 0)
+        return stored._replace(codes=self._encode(values, scales, zeros))
 
-    def _stored(self, scales: Tensor, zeros: Tensor) -> Tensor:
-        """Rounds to the scales' dtype: never to zero, nor so high that a level overflows it."""
-        format, info = self.format, torch.finfo(self.scheme.scale_dtype)
-        size = scales.abs().clamp_(min=info.smallest_normal * info.eps)
-        if self.scheme.has_zeros:
-            reach = torch.maximum(zeros, format.max_code - zeros)
-            size.clamp_max_(info.max * (1 - 2 * info.eps) / reach)
+    def _fit_range(self, peak: float) -> None:
+        scheme = self._scheme
+        reach = torch.finfo(self._searched.scale_dtype).max * scheme.format.largest
+        if scheme.scale_dtype == torch.float8_e4m3fn and scheme.outer is not None:
+            divisor = min(max(reach / peak, 2.0**-126), 2.0**116) if peak else 1.0
+            self._divisor = float(torch.tensor(divisor, dtype=scheme.outer.dtype, device="cpu"))
+        elif peak > reach:
+            raise ValueError(
+                f"dense reaches {peak:g}; with {dtype_name(scheme.scale_dtype)} scales, "
+                f"{scheme.format.name} ends at {reach:g}"
+            )
+
+    def _lifted(self, dense: Tensor) -> Tensor:
+        return dense.float() if self._divisor == 1 else dense.float() * self._divisor
+
+    def _whole_grid(self, dense: Tensor) -> tuple[Tensor, Tensor]:
+        """Searched on a sample of a large matrix. Its extremes are always in it."""
+        if dense.numel() <= _SAMPLE_SIZE:
+            sample = dense.flatten()
         else:
-            size.clamp_(max=info.max / format.default_zero)
-        return size.to(self.scheme.scale_dtype).float().copysign_(scales)
+            places = torch.arange(_SAMPLE_SIZE, device=dense.device) * _SAMPLE_STRIDE
+            sample = dense[places // dense.shape[1] % len(dense), places % dense.shape[1]]
+            sample[0], sample[1] = dense.amin(), dense.amax()
+        return best_grids(self._searched, self._lifted(sample)[None], self._ceiling)
+
+    def _search(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The scales and zero points, both `[rows, groups]`."""
+        scheme, height = self._searched, min(self._group_rows or 1, len(values))
+        size = _group_width(scheme, values.shape[1])
+        spare = -values.shape[1] % size
+        if scheme.zero_kind == "integer" and 0 in scheme.format.values:
+            parts = [pad(values, (0, spare))]  # zero is on every grid, so this adds no error
+        else:
+            parts = list(values.tensor_split([values.shape[1] // size * size], 1))
+        found = []
+        for part in parts:
+            if width := min(size, part.shape[1]):
+                tiles = part.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
+                # Contiguous, as strides would change the order of the sums, and so the choices.
+                groups = tiles.contiguous().view(-1, height * width)
+                grids = torch.stack(best_grids(scheme, groups, self._ceiling))
+                found.append(grids.view(2, len(tiles), -1))
+        scales, zeros = torch.cat(found, 2).repeat_interleave(height, 1)
+        return scales, zeros
+
+    def _store(self, scales: Tensor, zeros: Tensor, dense: Tensor) -> Quantized:
+        """Everything but the codes, in whose place `dense` stands."""
+        scheme, outer = self._scheme, self._scheme.outer
+        outer_scales = outer_offsets = None
+        if scheme.zero_kind == "offset":
+            zeros = -zeros * scales
+        if outer is not None and outer.group_size and scheme.group_size:
+            count = outer.group_size // scheme.group_size
+            scales, outer_scales = _to_int8(scales, count, outer.dtype)
+            if scheme.has_outer_offsets:
+                zeros, outer_offsets = _to_int8(zeros, count, outer.dtype)
+        elif outer is not None:
+            outer_scales = scales.new_full((len(scales), 1), self._divisor, dtype=outer.dtype)
+        if scheme.scale_dtype == torch.float8_e8m0fnu:
+            scales = _without_zeros(scales, keeps_zero=0 in scheme.format.values)
+        kept = zeros.to(scheme.zero_dtype) if scheme.has_zeros else None
+        return Quantized(dense, scales.to(scheme.scale_dtype), kept, outer_scales, outer_offsets)
+
+    def _encode(self, values: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        count, k = values.shape
+        size = _group_width(self._scheme, k)
+        groups = pad(values, (0, -k % size)).contiguous().view(-1, size)
+        scales, zeros = scales.reshape(-1, 1), zeros.reshape(-1, 1)
+        steps = groups / scales.masked_fill(scales == 0, torch.inf)
+        grid = grid_for(self._scheme, values.device)
+        levels = grid.round(steps, zeros, torch.empty_like(steps))
+        return grid.codes(levels, zeros).view(count, -1)[:, :k]
 
 
-def _sweep_symmetric(search: _Search) -> None:
-    # Levels run from -8 to 7, so the scale's sign is chosen to send the peak to the longer side.
-    side = search.format.default_zero
-    extreme = torch.where(search.high > -search.low, -search.peak, search.peak)
-    for overshoot in _OVERSHOOTS:
-        search.offer(extreme / (side + overshoot), search.zeros)
-    # Where both sides reach about as far, the other sign sometimes wins.
-    for overshoot in (-1.0, -0.5, 0.0):
-        search.offer(-extreme / (side + overshoot), search.zeros)
+def _group_width(scheme: Scheme, k: int) -> int:
+    """The group size, short of padding a row by much."""
+    return k if scheme.group_size is None else min(scheme.group_size, k + -k % 128)
 
 
-def _sweep_with_zeros(search: _Search) -> None:
-    top = search.scheme.format.max_code
-    # Halved first, as the whole span may not fit float32.
-    middle, radius = search.high / 2 + search.low / 2, search.high / 2 - search.low / 2
-    for overshoot in _OVERSHOOTS:
-        scales = radius / (top / 2 + overshoot / 2)
-        search.offer(scales, (top / 2 - middle / scales).nan_to_num_().round_().clamp_(0, top))
-    # Centring clips both ends alike; with an outlier at one end, a neighbouring zero is better.
-    for shift in (-1, 1):
-        search.offer(search.scales, (search.zeros + shift).clamp_(0, top))
+def _is_power_of_two(value: float) -> bool:
+    return math.frexp(value)[0] == 0.5
+
+
+def _to_int8(values: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Splits `values` into whole numbers up to 127, and a factor for every `count` of a row."""
+    runs = pad(values, (0, -values.shape[1] % count)).unflatten(1, (-1, count))
+    exact = runs.abs().amax(2, keepdim=True) / 127
+    factors = exact.to(dtype)
+    # A subnormal factor may round far down, which would clip the largest value.
+    short = factors.float() * 127.5 < exact * 127
+    factors = factors.nextafter(torch.full_like(factors, torch.inf)).where(short, factors)
+    whole = (runs / factors.float()).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
+    return whole.flatten(1)[:, : values.shape[1]], factors[..., 0]
+
+
+def _without_zeros(scales: Tensor, keeps_zero: bool) -> Tensor:
+    """e8m0 has no 0. Where the codes give zeros anyway, another scale of the row will do."""
+    if not keeps_zero:
+        return scales.clamp(min=2.0**-127)
+    largest = scales.amax(1, keepdim=True)
+    return scales.where(scales > 0, largest.masked_fill(largest == 0, 1))

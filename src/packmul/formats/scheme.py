@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,14 @@ from packmul.formats.numbers import Format, IntegerFormat
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8)
-GROUP_SIZES = (32, 64, 128)
+GROUP_SIZES = (16, 32, 64, 128)  # the usual ones
 GROUP_MULTIPLE = 16
 OUTER_MULTIPLE = 128
 MAX_GROUP_SIZE = 2**30
 _ZERO_NAMES = {"integer": "zero points", "float": "float zero points", "offset": "offsets"}
 
-GroupSize = int | Literal["auto"] | None
+GroupSize = int | tuple[int, int] | Literal["auto", "tensor"] | None
+ZeroKind = Literal["integer", "float", "offset"]
 
 
 class Outer(NamedTuple):
@@ -47,7 +48,7 @@ class Scheme:
     group_size: int | None  # a multiple of 16; None is one group a row
     scale_dtype: torch.dtype  # one of SCALE_DTYPES
     has_zeros: bool
-    zero_kind: Literal["integer", "float", "offset"] = "integer"
+    zero_kind: ZeroKind = "integer"
     outer: Outer | None = None
 
     def __post_init__(self) -> None:
@@ -130,7 +131,7 @@ class Scheme:
     def __str__(self) -> str:
         groups = "one group a row" if self.group_size is None else f"groups of {self.group_size}"
         zeros = _ZERO_NAMES[self.zero_kind] if self.has_zeros else "symmetric"
-        text = f"{self.format.name}, {groups}, {dtype_name(self.scale_dtype)} scales, {zeros}"
+        text = f"{self.format}, {groups}, {dtype_name(self.scale_dtype)} scales, {zeros}"
         if self.outer is not None:
             size, kind = self.outer.group_size, "divisor" if self.outer.divides else "scale"
             text += f", an outer {dtype_name(self.outer.dtype)} {kind} for each {size or 'row'}"
@@ -163,17 +164,21 @@ class Quantized(NamedTuple):
         )
 
 
-def get_group_size(format: Format, group_size: object) -> int | None:
+def get_group_shape(format: Format, group_size: object) -> tuple[int | None, int | None]:
+    """The rows and the columns that share a scale. None is all of them."""
     if group_size is None:
-        return None
-    if isinstance(group_size, str) and group_size == "auto":
-        return format.usual_group_size
-    if not isinstance(group_size, Integral) or group_size not in GROUP_SIZES:
-        raise ValueError(
-            f"group_size is {group_size!r}; it must be {', '.join(map(str, GROUP_SIZES))}, "
-            "None (one group a row) or 'auto'"
-        )
-    return int(group_size)
+        return 1, None
+    if isinstance(group_size, str) and group_size in ("auto", "tensor"):
+        return (1, format.usual_group_size) if group_size == "auto" else (None, None)
+    sides: Sequence[Any] = group_size if isinstance(group_size, tuple | list) else (1, group_size)
+    if len(sides) == 2 and all(type(s) is not bool and isinstance(s, Integral) for s in sides):
+        rows, columns = map(int, sides)
+        if _is_multiple(rows, 1) and _is_multiple(columns, GROUP_MULTIPLE):
+            return rows, columns
+    raise ValueError(
+        f"group_size is {group_size!r}; it must be a multiple of {GROUP_MULTIPLE} up to "
+        f"{MAX_GROUP_SIZE}, (rows, such a multiple), None (one group a row), 'tensor' or 'auto'"
+    )
 
 
 def _is_multiple(size: object, unit: int) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from packmul.formats import GroupSize
+from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.nn import Linear
 from packmul.weight import Weight, quantize
 from packmul.weight.checks import check_flag
@@ -22,10 +22,12 @@ Model = TypeVar("Model", bound=Module)
 
 def quantize_model(
     model: Model,
-    format: str,
+    format: str | Codebook,
     *,
     group_size: GroupSize = "auto",
     symmetric: bool = True,
+    zero_kind: ZeroKind = "integer",
+    scale_dtype: torch.dtype | None = None,
     skip: str | Iterable[str] = (),
     batch_invariant: bool = False,
 ) -> Model:
@@ -36,14 +38,16 @@ def quantize_model(
 
     Args:
         model: Any module.
-        format, group_size, symmetric: As for `quantize`.
+        format, group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
         skip: Names of modules to leave dense, with all that they contain. A name may be the last
             parts of a full one (`"mlp.down_proj"`), and may hold shell wildcards (`"layers.0.*"`).
         batch_invariant: Gives a token the same bits in any batch.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    recipe = Recipe.parse(format, group_size, symmetric, skip, batch_invariant)
+    recipe = Recipe.parse(
+        format, group_size, symmetric, skip, batch_invariant, zero_kind, scale_dtype
+    )
     layers = recipe.select(model)
     # Every weight is made before any layer changes. Layers that shared one still do.
     weights: dict[int, Parameter] = {}
@@ -59,27 +63,33 @@ def quantize_model(
 class Recipe:
     """Which layers to quantize, and how."""
 
-    format: str
+    format: str | Codebook
     group_size: GroupSize
     symmetric: bool
     skip: tuple[str, ...]
     batch_invariant: bool
+    zero_kind: ZeroKind
+    scale_dtype: torch.dtype | None
 
     @staticmethod
     def parse(
-        format: str,
+        format: str | Codebook,
         group_size: GroupSize,
         symmetric: bool,
         skip: str | Iterable[str],
         batch_invariant: bool,
+        zero_kind: ZeroKind = "integer",
+        scale_dtype: torch.dtype | None = None,
     ) -> "Recipe":
-        make_scheme(format, group_size, torch.float32, symmetric)
+        make_scheme(format, group_size, torch.float32, symmetric, zero_kind, scale_dtype)
         check_flag("batch_invariant", batch_invariant)
         single = isinstance(skip, str) or not isinstance(skip, Iterable)
         patterns = (cast(str, skip),) if single else tuple(skip)
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"skip is {skip!r}; it must be a module's name, or a list of names")
-        return Recipe(format, group_size, symmetric, patterns, batch_invariant)
+        return Recipe(
+            format, group_size, symmetric, patterns, batch_invariant, zero_kind, scale_dtype
+        )
 
     def select(self, model: Module) -> dict[str, Module]:
         """The layers to convert, each under its first name."""
@@ -112,7 +122,12 @@ class Recipe:
                 raise ValueError("it is on the meta device, so it has no data")
             matrix = dense.T if _is_conv1d(layer) else dense
             weight = quantize(
-                matrix, self.format, group_size=self.group_size, symmetric=self.symmetric
+                matrix,
+                self.format,
+                group_size=self.group_size,
+                symmetric=self.symmetric,
+                zero_kind=self.zero_kind,
+                scale_dtype=self.scale_dtype,
             )
         except (TypeError, ValueError) as error:
             place = f"{name}.weight" if name else "weight"

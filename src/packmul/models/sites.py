@@ -38,11 +38,11 @@ class Site(NamedTuple):
 
     def request(self, m: int) -> planner.Request:
         assert self.gpu is not None
-        n, k = self.weight.shape
+        (n, k), stored_k = self.weight.shape, padded(self.weight._layout.k)
         x = torch.empty(m, k, dtype=self.dtype, device="meta")
         types = types_for(x, self.weight, self.bias, self.epilogue, self.operands_for(m))
         return planner.Request(
-            self.gpu.hardware, types, planner.bucket(m), n, padded(k), self.batch_invariant
+            self.gpu.hardware, types, planner.bucket(m), n, stored_k, self.batch_invariant
         )
 
 

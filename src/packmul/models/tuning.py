@@ -20,6 +20,7 @@ from packmul.ops.linear import linear
 from packmul.ops.timing import Timer, cold_copies
 from packmul.planner import table
 from packmul.weight import Weight
+from packmul.weight.order import gather
 
 _CONTENDERS = 10
 _HOPELESS = 1.5  # times the best estimate
@@ -121,6 +122,8 @@ def _measure(
 
 def _expected(site: Site, x: Tensor, operands: Sequence[Operand]) -> Result:
     scheme, tokens = site.weight._layout.scheme, x.float()
+    if site.weight._order is not None:
+        tokens = gather(tokens, *site.weight._order)
     blocks = site.weight._blocks()
     acc = torch.cat([tokens @ decode(scheme, rows, torch.float32).T for rows in blocks], 1)
     if site.bias is not None:

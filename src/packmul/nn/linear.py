@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from packmul.formats import GroupSize
+from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.ops.linear import linear
 from packmul.weight import Weight, quantize
 from packmul.weight.checks import check_flag, check_operand, check_weight
 from packmul.weight.copies import check_same_kind, overwrite
-from packmul.weight.state import PARTS, Stored, to_state
+from packmul.weight.state import PARTS, Stored, part_names, to_state
 
 
 class Linear(torch.nn.Linear):
@@ -43,16 +43,25 @@ class Linear(torch.nn.Linear):
     def from_dense(
         cls,
         layer: torch.nn.Linear,
-        format: str,
+        format: str | Codebook,
         *,
         group_size: GroupSize = "auto",
         symmetric: bool = True,
+        zero_kind: ZeroKind = "integer",
+        scale_dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
     ) -> Self:
         """A quantized copy of `layer`. The arguments are those of `quantize`."""
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer is a {type(layer).__name__}; it must be a torch.nn.Linear")
-        weight = quantize(layer.weight, format, group_size=group_size, symmetric=symmetric)
+        weight = quantize(
+            layer.weight,
+            format,
+            group_size=group_size,
+            symmetric=symmetric,
+            zero_kind=zero_kind,
+            scale_dtype=scale_dtype,
+        )
         bias = None
         if layer.bias is not None:
             bias = Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
@@ -68,7 +77,7 @@ class Linear(torch.nn.Linear):
 
     def extra_repr(self) -> str:
         invariant = ", batch_invariant=True" if self.batch_invariant else ""
-        return f"{super().extra_repr()}, {self.weight._layout.scheme}{invariant}"
+        return f"{super().extra_repr()}, {self.weight._describe()}{invariant}"
 
     def _adopt(self, weight: Tensor, batch_invariant: bool) -> None:
         self.out_features, self.in_features = weight.shape
@@ -132,14 +141,14 @@ class Linear(torch.nn.Linear):
         if name in missing_keys:
             missing_keys.remove(name)
         if stored is None:
-            missing_keys += keys[: 3 + self.weight._layout.scheme.has_zeros]
+            missing_keys += [f"{name}_{part}" for part in part_names(self.weight)]
         elif len(error_msgs) > errors:
             return
         elif assign:
             weight = stored.to_weight(self.weight.dtype, stored.packed.codes.device)
             self._adopt(weight, self.batch_invariant)
         else:
-            overwrite(self.weight, stored.blocks(self.weight.device))
+            overwrite(self.weight, stored.blocks(self.weight.device), stored.order)
 
     def _check_state(self, state: dict[str, Any], prefix: str, assign: bool) -> Stored | None:
         """Returns None if the state has no weight for this layer."""
@@ -150,8 +159,8 @@ class Linear(torch.nn.Linear):
             return None
         stored = Stored.parse(state, f"{name}_")
         # Assignment replaces the weight, so only the layer's shape binds it.
-        scheme = weight._layout.scheme if assign else stored.scheme
-        check_same_kind(weight, scheme, stored.n, stored.k)
+        if not assign or (stored.n, stored.k) != weight.shape:
+            check_same_kind(weight, stored.header)
         if self.bias is None and f"{prefix}bias" in state:
             raise ValueError("the state has a bias, and the layer has none")
         if stored.packed.codes.is_meta and not (assign or weight.is_meta):

@@ -51,11 +51,9 @@ def explain(
             weight's GPU, or `"sm_90"` if it is on none.
     """
     checks.check_weight("w", w)
-    layout = w._layout
-    if not checks.check_dense("x", x).dim() or x.shape[-1] != layout.k:
-        raise ValueError(
-            f"x has shape {list(x.shape)}; for this weight it must be [..., {layout.k}]"
-        )
+    layout, k = w._layout, w.shape[1]
+    if not checks.check_dense("x", x).dim() or x.shape[-1] != k:
+        raise ValueError(f"x has shape {list(x.shape)}; for this weight it must be [..., {k}]")
     checks.check_float("x.dtype", x.dtype)
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
@@ -68,12 +66,14 @@ def explain(
     else:
         card = gpu.hardware
 
-    m, preface = x.numel() // layout.k, ""
+    m, preface = x.numel() // k, ""
+    if w._order is not None:
+        preface = f"Act-order: torch first gathers x into the {layout.k} stored columns.\n"
     if gpu is None and w.device.type == "cpu":
         sums = torch.float32 if epilogue else out_dtype or x.dtype
         aten = cpu.uses_aten(layout, x.dtype, sums, m, batch_invariant)
         how = "ATen's packed kernel" if aten else "weights decoded a block at a time"
-        preface = f"On the CPU this runs with {how}. On a GPU it would be:\n\n"
+        preface += f"On the CPU this runs with {how}. On a GPU it would be:\n\n"
     if x.dtype == torch.float32:
         if gpu is not None:
             raise TypeError(f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or bfloat16")

@@ -9,7 +9,8 @@ from torch import Tensor
 from packmul.formats import Quantized
 from packmul.layouts.base import row_ranges
 from packmul.weight.checks import check_dense, check_matrix
-from packmul.weight.create import from_blocks
+from packmul.weight.create import assemble
+from packmul.weight.order import same_order
 from packmul.weight.tensor import Weight
 
 Rows = TypeVar("Rows", bound=Tensor)
@@ -40,7 +41,9 @@ def _interleave_weights(gate: Weight, up: Weight) -> Weight:
     kinds = {(w._layout.scheme, w.shape, w.dtype, w.device) for w in (gate, up)}
     if len(kinds) > 1:
         raise ValueError(f"gate is {gate!r} and up is {up!r}; they must be alike")
-    n, k = gate.shape
+    if not same_order(gate._order, up._order):
+        raise ValueError("gate and up group their columns differently; they need the same g_idx")
+    n, k = len(gate), gate._layout.k
     check_matrix("the result", (2 * n, k))
 
     def blocks() -> Iterator[Quantized]:
@@ -51,7 +54,7 @@ def _interleave_weights(gate: Weight, up: Weight) -> Weight:
                 None if p is None or q is None else _alternate(p, q) for p, q in pairs
             )
 
-    return from_blocks(gate._layout.scheme, 2 * n, k, blocks(), gate.dtype, gate.device)
+    return assemble(gate._layout.scheme, 2 * n, k, blocks(), gate.dtype, gate.device, gate._order)
 
 
 def _alternate(a: Tensor, b: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import fused, operators
 from packmul.weight.checks import check_dense, check_flag, check_float, check_operand, check_weight
+from packmul.weight.order import gather
 from packmul.weight.tensor import Weight, implements
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -78,7 +79,7 @@ def linear(
     # kernel, and the helpers only work out what to say.
     if type(w) is not Weight:
         check_weight("w", w)
-    data, layout = w._packed, w._cell.layout
+    data, layout, k = w._packed, w._cell.layout, w._cell.k
     direct = type(x) in _PLAIN and type(data) is Tensor
     if not direct:
         check_dense("x", x)
@@ -86,8 +87,8 @@ def linear(
         x = _autocast(x)
 
     shape, dtype, device = x.shape, x.dtype, data.device
-    if not shape or shape[-1] != layout.k:
-        raise ValueError(f"x has shape {list(shape)}; for this weight it must be [..., {layout.k}]")
+    if not shape or shape[-1] != k:
+        raise ValueError(f"x has shape {list(shape)}; for this weight it must be [..., {k}]")
     if dtype not in _HALF_DTYPES:
         _check_wider_dtype(dtype, layout)
     if x.device != device:
@@ -110,6 +111,8 @@ def linear(
     if config is not None:
         _check_config(config, layout)
     direct = direct and not (is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+    if w._columns is not None:
+        x = gather(x, w._columns, k)
     if epilogue is not None or type(operands) not in _SEQUENCES or operands:
         options = out_dtype, batch_invariant, config
         return fused.linear(x, w, bias, epilogue, operands, out, *options, direct, needs_grad)

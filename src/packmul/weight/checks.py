@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from packmul.formats import FLOAT_DTYPES, FloatFormat, Format, Quantized, Scheme
+from packmul.formats import (
+    FLOAT_DTYPES,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    Quantized,
+    Scheme,
+    group_scales,
+    group_zeros,
+)
 from packmul.weight.tensor import Weight
 
 MAX_DIMENSION = 2**31 - 1
@@ -65,17 +74,24 @@ def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
         )
 
 
-def check_values(scheme: Scheme, rows: Quantized, first_row: int = 0, prefix: str = "") -> None:
-    """Raises unless every weight of these rows is a number."""
-    check_codes(f"{prefix}codes", rows.codes, scheme.format, first_row)
+def check_scales(scheme: Scheme, rows: Quantized, first_row: int = 0, prefix: str = "") -> None:
+    """Checks the values of everything but the codes."""
     for name, part in rows._asdict().items():
         if part is not None and part.is_floating_point():
             check_finite(prefix + name, part, first_row)
     if rows.zeros is not None and scheme.zero_kind == "integer":
         check_codes(f"{prefix}zeros", rows.zeros, scheme.format)
-    divisors = rows.outer_scales if scheme.outer is not None and scheme.outer.divides else None
-    if divisors is not None and not divisors.all():
+    if scheme.outer is None or rows.outer_scales is None:
+        return
+    if scheme.outer.divides and not rows.outer_scales.all():
         raise ValueError(f"{prefix}outer_scales holds 0; it divides the scales, so it must not")
+    name = f"({prefix}scales {'/' if scheme.outer.divides else '*'} {prefix}outer_scales)"
+    check_finite(name, group_scales(scheme, rows, torch.float32), first_row)
+    if (
+        scheme.has_outer_offsets
+        and (offsets := group_zeros(scheme, rows, torch.float32)) is not None
+    ):
+        check_finite(f"({prefix}offsets * {prefix}outer_offsets)", offsets, first_row)
 
 
 def check_codes(name: str, codes: Tensor, format: Format, first_row: int = 0) -> None:
@@ -95,12 +111,28 @@ def check_codes(name: str, codes: Tensor, format: Format, first_row: int = 0) ->
             )
 
 
-def check_groups(scheme: Scheme, n: int, k: int, rows: Quantized, prefix: str = "") -> None:
-    """Checks the shapes of everything but the codes, for `n` rows of `k`."""
-    for name, (columns, _) in scheme.group_parts(k).items():
-        shape = list(getattr(rows, name).shape)
-        if shape != [n, columns]:
-            raise ValueError(
-                f"{prefix}{name} has shape {shape}; for a [{n}, {k}] weight with "
-                f"group_size={scheme.group_size} it must be {[n, columns]}"
-            )
+def check_takes_zeros(situation: str, format: Format) -> None:
+    if not isinstance(format, IntegerFormat):
+        raise ValueError(
+            f"{situation}, but {format.name} takes no zero points or offsets; only integers do"
+        )
+
+
+def check_takes_order(situation: str, scheme: Scheme) -> None:
+    if scheme.scale_dtype == torch.int8:
+        raise ValueError(f"{situation}, but int8 scales need groups of adjacent columns")
+
+
+def check_g_idx(g_idx: Tensor, k: int, scheme: Scheme) -> Tensor:
+    """Returns it as int64 on the CPU."""
+    if list(check_dense("g_idx", g_idx).shape) != [k]:
+        raise ValueError(f"g_idx has shape {list(g_idx.shape)}; it must be [{k}]")
+    if g_idx.is_floating_point() or g_idx.is_complex() or g_idx.dtype == torch.bool:
+        raise TypeError(f"g_idx.dtype is {g_idx.dtype}; it must be an integer type")
+    if g_idx.is_meta:
+        raise ValueError("g_idx is on the meta device; the weight's size depends on its values")
+    check_takes_order("g_idx is given", scheme)
+    g_idx = g_idx.cpu().long()
+    if (lowest := int(g_idx.min())) < 0:
+        raise ValueError(f"g_idx holds {lowest}; it must not be negative")
+    return g_idx

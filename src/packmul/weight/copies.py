@@ -1,15 +1,19 @@
 """Aliases, copies and moves of a weight."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul.formats import Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, IntegerFormat, Quantized
+from packmul.layouts.base import Layout, row_ranges
 from packmul.layouts.records import RecordLayout
-from packmul.weight.create import from_blocks
+from packmul.weight.create import assemble
+from packmul.weight.header import Header
+from packmul.weight.order import Order
+from packmul.weight.state import header_of
 from packmul.weight.storage import choose_layout, fill, publish
 from packmul.weight.tensor import LayoutCell, Weight, check_dtype, implements, unsupported
 
@@ -18,10 +22,10 @@ aten = torch.ops.aten
 
 @implements(aten.detach.default, aten.alias.default)
 def _alias(w: Weight) -> Weight:
-    packed = w._packed.detach()
+    packed, columns = w._packed.detach(), None if w._columns is None else w._columns.detach()
     # torch gives a view its base's version counter, which an inference tensor cannot take.
     with torch.inference_mode(w.is_inference()):
-        return Weight(packed, w._cell, w.dtype, w.shape)
+        return Weight(packed, columns, w._cell, w.dtype, w.shape)
 
 
 @implements(aten.clone.default, aten._to_copy.default)
@@ -31,57 +35,78 @@ def _copy(
     dtype, layout = dtype or w.dtype, w._layout
     check_dtype(dtype)
     if device is None or device == w.device:
-        packed = w._packed.clone()
+        packed, columns = w._packed.clone(), None if w._columns is None else w._columns.clone()
         publish(packed, layout)
-        return Weight(packed, LayoutCell(layout), dtype, w.shape)
+        return Weight(packed, columns, LayoutCell(layout, w._cell.k), dtype, w.shape)
     if w.is_meta:
         raise NotImplementedError("a weight on the meta device has no data to move; use to_empty()")
-    return from_blocks(layout.scheme, layout.n, layout.k, w._blocks(), dtype, device)
+    return assemble(layout.scheme, layout.n, layout.k, w._blocks(), dtype, device, w._order)
 
 
 @implements(aten.empty_like.default)
 def _empty_like(
     w: Weight, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
 ) -> Weight:
-    """For `Module.to_empty`. The result is all zeros, as arbitrary bytes may not be a weight."""
-    dtype, device = dtype or w.dtype, device or w.device
+    """For `Module.to_empty`. The result is blank, as arbitrary bytes may not be a weight."""
+    dtype, device, k = dtype or w.dtype, device or w.device, w._cell.k
     check_dtype(dtype)
     layout = choose_layout(w._layout.scheme, w._layout.n, w._layout.k, device)
     packed = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
+    scheme, columns = layout.scheme, None
+    if not packed.is_meta and (scheme.outer or scheme.scale_dtype not in FLOAT_DTYPES):
+        layout = fill(packed, layout, _blank_rows(layout, device))
     publish(packed, layout)
-    return Weight(packed, LayoutCell(layout), dtype)
+    if w._columns is not None:
+        columns = torch.arange(layout.k, dtype=torch.int32, device=device).clamp_(max=k)
+    return Weight(packed, columns, LayoutCell(layout, k), dtype)
+
+
+def _blank_rows(layout: Layout, device: torch.device) -> Iterator[Quantized]:
+    """For schemes in which zero bytes are no zeros: a divisor cannot be 0, nor can e8m0."""
+    scheme, format = layout.scheme, layout.scheme.format
+    code = min(range(len(format.values)), key=lambda code: abs(format.values[code]))
+    if isinstance(format, IntegerFormat) and scheme.has_zeros:
+        code = 0
+    for rows in row_ranges(layout.n, layout.k, device):
+        count = rows.stop - rows.start
+        parts = {
+            name: torch.full((count, columns), float("scales" in name), device=device).to(dtype)
+            for name, (columns, dtype) in scheme.group_parts(layout.k).items()
+        }
+        codes = torch.full((count, layout.k), code, dtype=torch.uint8, device=device)
+        yield Quantized(codes, **parts)
 
 
 @implements(aten.copy_.default)
 def _copy_into(w: Tensor, source: Tensor, non_blocking: bool = False) -> Weight:
     if not isinstance(w, Weight) or not isinstance(source, Weight):
         raise unsupported("copy_ to or from a dense tensor")
-    check_same_kind(w, source._layout.scheme, source._layout.n, source._layout.k)
+    check_same_kind(w, header_of(source))
     if source.is_meta and not w.is_meta:
         raise NotImplementedError("the source is on the meta device, so it has no data to copy")
     if source._layout == w._layout:
         w._packed.copy_(source._packed)
+        _reorder(w, source._order)
         publish(w._packed, w._layout)
     else:
-        overwrite(w, source._blocks())
+        overwrite(w, source._blocks(), source._order)
     return w
 
 
-def check_same_kind(w: Weight, scheme: Scheme, n: int, k: int) -> None:
-    """Raises unless a weight of this scheme and shape can be written over `w`."""
-    own = w._layout
-    if (scheme, n, k) != (own.scheme, own.n, own.k):
+def check_same_kind(w: Weight, source: Header) -> None:
+    """Raises unless such a weight can be written over `w`."""
+    if source != header_of(w):
         raise ValueError(
-            f"the source is [{n}, {k}], {scheme}; it must match the weight that it overwrites: "
-            f"[{own.n}, {own.k}], {own.scheme}"
+            f"the source is {source}; it must match the weight that it overwrites: {header_of(w)}"
         )
 
 
-def overwrite(w: Weight, blocks: Iterable[Quantized]) -> None:
+def overwrite(w: Weight, blocks: Iterable[Quantized], order: Order | None) -> None:
     """Gives `w` new contents at its present address."""
     if w.is_meta:
         return
     before = w._layout
+    _reorder(w, order)
     w._cell.set(fill(w._packed, before, blocks))
     if w._layout != before and isinstance(before, RecordLayout):
         warnings.warn(
@@ -92,6 +117,11 @@ def overwrite(w: Weight, blocks: Iterable[Quantized]) -> None:
         )
 
 
+def _reorder(w: Weight, order: Order | None) -> None:
+    if w._columns is not None and order is not None:
+        w._columns.copy_(order.columns)
+
+
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(w: Tensor, source: Tensor) -> None:
     """`w.data = source`. By itself torch would move the shape and device, but not the contents."""
@@ -99,12 +129,14 @@ def _set_data(w: Tensor, source: Tensor) -> None:
         raise unsupported("assigning .data to or from a dense tensor")
     with torch._C.DisableTorchFunctionSubclass():
         w.data = source
-    w._packed, w._cell = source._packed, source._cell
+    w._packed, w._columns, w._cell = source._packed, source._columns, source._cell
 
 
 @implements(Tensor.share_memory_)
 def _share_memory(w: Weight) -> Weight:
     w._packed.share_memory_()
+    if w._columns is not None:
+        w._columns.share_memory_()
     return w
 
 

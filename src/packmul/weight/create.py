@@ -1,4 +1,4 @@
-"""`pack` and `quantize`: the two ways to make a weight."""
+"""Makes weights: from a dense matrix, or from blocks of quantized rows."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,95 +6,99 @@ import torch
 from torch import Tensor
 
 from packmul.formats import (
+    SCALE_DTYPES,
+    Codebook,
     GroupSize,
+    Outer,
     Quantized,
+    Quantizer,
     Scheme,
+    ZeroKind,
+    dtype_name,
     get_format,
-    get_group_size,
-    quantize_rows,
+    get_group_shape,
 )
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
+from packmul.weight.order import Order, sort_columns
 from packmul.weight.storage import store
 from packmul.weight.tensor import LayoutCell, Weight
 
-
-def pack(
-    codes: Tensor,
-    format: str,
-    *,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    group_size: GroupSize = "auto",
-) -> Weight:
-    """Makes a weight whose values are `(codes - zeros) * scales`, on the device of `codes`.
-
-    Args:
-        codes: uint8 `[N, K]`, one unsigned code an element.
-        format: `"int4"` or `"int8"`.
-        scales: `[N, ceil(K / group_size)]` in float16, bfloat16 or float32. They are kept exactly,
-            and give the weight its dtype.
-        zeros: Whole numbers in the range of the codes, shaped like `scales`. The default is
-            `2 ** (bits - 1)`.
-        group_size: 32, 64, 128, None for one group a row, or `"auto"` for the format's usual size.
-    """
-    checks.check_matrix("codes", checks.check_dense("codes", codes).shape)
-    if codes.dtype != torch.uint8:
-        raise TypeError(f"codes.dtype is {codes.dtype}; it must be torch.uint8")
-    checks.check_float("scales.dtype", checks.check_dense("scales", scales).dtype)
-    for name, values in (("scales", scales), ("zeros", zeros)):
-        if values is not None and checks.check_dense(name, values).device != codes.device:
-            raise ValueError(
-                f"{name} is on {values.device}; it must be on {codes.device}, as codes"
-            )
-    scheme = make_scheme(format, group_size, scales.dtype, symmetric=zeros is None)
-    n, k = codes.shape
-    checks.check_groups(scheme, n, k, Quantized(codes, scales, zeros))
-    if not codes.is_meta:
-        if zeros is not None:
-            checks.check_codes("zeros", zeros, scheme.format)
-        if zeros is not None and zeros.is_floating_point() and zeros.frac().any():
-            raise ValueError("zeros holds a fraction; zero points must be whole numbers")
-
-    whole = Quantized(codes, scales.detach(), None if zeros is None else zeros.to(torch.uint8))
-    blocks = (whole.take(rows) for rows in row_ranges(n, k, codes.device))
-    return from_blocks(scheme, n, k, blocks, scales.dtype, codes.device)
+OUTER_GROUP_SIZE = 256
+"""Columns under one outer scale, where scales are int8. It is that of GGUF's K-quants."""
 
 
 def quantize(
-    dense: Tensor, format: str, *, group_size: GroupSize = "auto", symmetric: bool = True
+    dense: Tensor,
+    format: str | Codebook,
+    *,
+    group_size: GroupSize = "auto",
+    symmetric: bool = True,
+    zero_kind: ZeroKind = "integer",
+    scale_dtype: torch.dtype | None = None,
 ) -> Weight:
     """Quantizes a matrix, searching each group's scale for the least squared error.
 
     Args:
         dense: `[N, K]` in float16, bfloat16 or float32, without NaN or Inf. The weight takes its
-            device, and the scales its dtype.
-        format: `"int4"` or `"int8"`.
-        group_size: 32, 64, 128, None for one group a row, or `"auto"` for the format's usual size.
-        symmetric: False gives each group a zero point.
+            device and dtype.
+        format: A name such as `"int4"`, `"fp8"` or `"nf4"`, or a `Codebook`. See docs/formats.md.
+        group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
+            None for a row, `"tensor"` for everything, or `"auto"` for the format's usual size.
+        symmetric: False gives each group of an integer format a zero point.
+        zero_kind: With `symmetric=False`: an `"integer"` or `"float"` zero point, or an `"offset"`.
+        scale_dtype: The default is the format's own, or else that of `dense`. float8_e4m3fn and
+            int8 bring a second level of scales.
     """
     checks.check_matrix("dense", checks.check_dense("dense", dense).shape)
     checks.check_float("dense.dtype", dense.dtype)
-    scheme = make_scheme(format, group_size, dense.dtype, symmetric)
-    n, k = dense.shape
+    scheme = make_scheme(format, group_size, dense.dtype, symmetric, zero_kind, scale_dtype)
+    group_rows, _ = get_group_shape(scheme.format, group_size)
+    (n, k), dense = dense.shape, dense.detach()
 
     def blocks() -> Iterator[Quantized]:
         # The search is hundreds of small launches a range, so a GPU gets few, large ones.
-        for rows in row_ranges(n, k, dense.device, gpu_parts=8):
-            block = dense.detach()[rows]
-            checks.check_finite("dense", block, rows.start)
-            yield quantize_rows(scheme, block)
+        ranges = row_ranges(n, k, dense.device, gpu_parts=8)
+        for rows in ranges:
+            checks.check_finite("dense", dense[rows], rows.start)
+        quantizer = Quantizer(scheme, dense, group_rows)
+        height = min(group_rows or 1, n)
+        whole, step = n - n % height, max(ranges[0].stop // height, 1) * height
+        for block in (*dense[:whole].split(step), dense[whole:]):
+            if len(block):
+                yield quantizer.rows(block)
 
-    return from_blocks(scheme, n, k, blocks(), dense.dtype, dense.device)
+    return assemble(scheme, n, k, blocks(), dense.dtype, dense.device)
 
 
 def make_scheme(
-    format: str, group_size: GroupSize, scale_dtype: torch.dtype, symmetric: bool
+    format: str | Codebook,
+    group_size: GroupSize,
+    dtype: torch.dtype,
+    symmetric: bool,
+    zero_kind: ZeroKind = "integer",
+    scale_dtype: torch.dtype | None = None,
 ) -> Scheme:
-    """The scheme that a user's arguments name."""
+    """The scheme that `quantize` gives a matrix of `dtype` for these arguments."""
     checks.check_flag("symmetric", symmetric)
     numbers = get_format(format)
-    return Scheme(numbers, get_group_size(numbers, group_size), scale_dtype, not symmetric)
+    _, size = get_group_shape(numbers, group_size)
+    if not isinstance(zero_kind, str) or zero_kind not in ("integer", "float", "offset"):
+        raise ValueError(f"zero_kind is {zero_kind!r}; it must be 'integer', 'float' or 'offset'")
+    if symmetric and zero_kind != "integer":
+        raise ValueError(f"zero_kind is {zero_kind!r}, which needs symmetric=False")
+    if not symmetric:
+        checks.check_takes_zeros("symmetric is False", numbers)
+    if scale_dtype is None:
+        scale_dtype = numbers.usual_scale_dtype or dtype
+    elif scale_dtype not in SCALE_DTYPES:
+        names = ", ".join(map(dtype_name, SCALE_DTYPES))
+        raise TypeError(f"scale_dtype is {scale_dtype!r}; it must be None, or torch's {names}")
+    outer = {
+        torch.float8_e4m3fn: Outer(None, torch.float32, divides=True),
+        torch.int8: Outer(OUTER_GROUP_SIZE, dtype),
+    }.get(scale_dtype)
+    return Scheme(numbers, size, scale_dtype, not symmetric, zero_kind, outer)
 
 
 def from_blocks(
@@ -106,18 +110,43 @@ def from_blocks(
     device: torch.device,
     g_idx: Tensor | None = None,
 ) -> Weight:
-    """Makes a weight from its rows, and raises unless every one of its values is a number."""
-    if g_idx is not None and not g_idx.cpu().long().equal(
-        torch.arange(k) // (scheme.group_size or k)
-    ):
-        raise NotImplementedError("g_idx must put consecutive columns in each group")
+    """Makes a weight from its rows, and raises unless every one of its values is a number.
+
+    `g_idx` names each column's group, of which the blocks may then have any number.
+    """
+    sorting, last_group = None, 0
+    if g_idx is not None:
+        g_idx = checks.check_g_idx(g_idx, k, scheme)
+        sorting, last_group = sort_columns(scheme, g_idx), int(g_idx.max())
 
     def checked() -> Iterator[Quantized]:
         first_row = 0
         for block in blocks:
-            checks.check_values(scheme, block, first_row)
+            checks.check_codes("codes", block.codes, scheme.format, first_row)
+            checks.check_scales(scheme, block, first_row)
+            if last_group >= (groups := block.scales.shape[1]):
+                raise ValueError(f"g_idx holds {last_group}; it must be from 0 to {groups - 1}")
             first_row += len(block.codes)
-            yield block
+            yield block if sorting is None else sorting.apply(block.to(device))
 
-    data, layout = store(scheme, n, k, device, checked())
-    return Weight(data, LayoutCell(layout), dtype)
+    if sorting is None:
+        return assemble(scheme, n, k, checked(), dtype, device)
+    checks.check_matrix("the weight with its groups padded", (n, sorting.k))
+    return assemble(sorting.scheme, n, sorting.k, checked(), dtype, device, sorting.order)
+
+
+def assemble(
+    scheme: Scheme,
+    n: int,
+    k: int,
+    blocks: Iterable[Quantized],
+    dtype: torch.dtype,
+    device: torch.device,
+    order: Order | None = None,
+) -> Weight:
+    """Makes a weight from rows that are known to be sound, with `k` columns as they are stored."""
+    data, layout = store(scheme, n, k, device, blocks)
+    if order is None:
+        return Weight(data, None, LayoutCell(layout, k), dtype)
+    columns = order.columns.to(device, memory_format=torch.contiguous_format, copy=True)
+    return Weight(data, columns, LayoutCell(layout, order.k), dtype)

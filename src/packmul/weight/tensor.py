@@ -9,6 +9,7 @@ from torch import Tensor
 from packmul.formats import FLOAT_DTYPES, Quantized, decode
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
+from packmul.weight.order import Order
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -32,7 +33,8 @@ def implements(*operations: object) -> Callable[[Handler], Handler]:
 class LayoutCell:
     """The present layout of a buffer. Aliases share it, because a write can set `wide_scales`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, k: int) -> None:
+        self.k = k  # the weight's own, which act-order may pad to the layout's
         self.set(layout)
 
     def set(self, layout: Layout) -> None:
@@ -48,19 +50,21 @@ class Weight(Tensor):
     """
 
     _packed: Tensor  # flat uint8
+    _columns: Tensor | None  # those of its `Order`
     _cell: LayoutCell
 
     @staticmethod
     def __new__(
         cls: type["Weight"],
         packed: Tensor,
+        columns: Tensor | None,
         cell: LayoutCell,
         dtype: torch.dtype,
         shape: Sequence[int] | None = None,
     ) -> "Weight":
-        shape = shape or (cell.layout.n, cell.layout.k)
+        shape = shape or (cell.layout.n, cell.k)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        self._packed, self._cell = packed, cell
+        self._packed, self._columns, self._cell = packed, columns, cell
         return self
 
     def __init__(self, *args: object) -> None:
@@ -71,42 +75,53 @@ class Weight(Tensor):
         return self._cell.layout
 
     @property
+    def _order(self) -> Order | None:
+        return None if self._columns is None else Order(self._columns, self._cell.k)
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that the weight occupies, padding included."""
-        return self._layout.nbytes
+        return self._layout.nbytes + (0 if self._columns is None else self._columns.nbytes)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense matrix, `(code - zero) * scale`, in `dtype` (default: the weight's)."""
+        """The dense matrix in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
         layout, working = self._layout, torch.promote_types(dtype, torch.float32)
-        dense = torch.empty(layout.n, layout.k, dtype=dtype, device=self._packed.device)
+        dense = torch.empty(layout.n, self._cell.k, dtype=dtype, device=self._packed.device)
+        places = None if self._order is None else self._order.places()
         for rows, block in layout.blocks_of(self._packed):
-            dense[rows] = decode(layout.scheme, block, working)
+            values = decode(layout.scheme, block, working)
+            dense[rows] = values if places is None else values.index_select(1, places)
         return dense
 
     def _blocks(self) -> Iterator[Quantized]:
+        """The rows, with their columns as they are stored."""
         return (block for _, block in self._layout.blocks_of(self._packed))
 
+    def _describe(self) -> str:
+        return f"{self._layout.scheme}{'' if self._columns is None else ', act-order'}"
+
     def __repr__(self) -> str:  # type: ignore[override]
-        layout = self._layout
         return (
-            f"Weight([{layout.n}, {layout.k}], {layout.scheme}, "
+            f"Weight([{self._layout.n}, {self._cell.k}], {self._describe()}, "
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        return ["_packed"], (self._cell.text, self.dtype)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
+        names = ["_packed"] if self._columns is None else ["_packed", "_columns"]
+        return names, (self._cell.text, self._cell.k, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor],
-        context: tuple[str, torch.dtype],
+        context: tuple[str, int, torch.dtype],
         shape: Sequence[int] | None,
         strides: Sequence[int] | None,
     ) -> "Weight":
-        text, dtype = context
-        return Weight(inner["_packed"], LayoutCell(layout_from_text(text)), dtype, shape)
+        text, k, dtype = context
+        cell = LayoutCell(layout_from_text(text), k)
+        return Weight(inner["_packed"], inner.get("_columns"), cell, dtype, shape)
 
     @classmethod
     def __torch_function__(

@@ -1,0 +1,117 @@
+"""The header of a weight's stored form: its scheme and shape, as JSON."""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packmul.formats import (
+    FLOAT_DTYPES,
+    FORMATS,
+    SCALE_DTYPES,
+    Outer,
+    Scheme,
+    dtype_name,
+    table_format,
+)
+from packmul.weight import checks
+
+VERSION = 1
+
+_MAX_BYTES = 1 << 16
+_CHOICES: dict[str, list[object]] = {
+    "version": [VERSION],  # first, as another version explains whatever else is amiss
+    "format": [*FORMATS, "codebook"],
+    "scale_dtype": [*map(dtype_name, SCALE_DTYPES)],
+    "zeros": [None, "integer", "float", "offset"],
+}
+_OUTER_CHOICES: dict[str, list[object]] = {
+    "dtype": [*map(dtype_name, FLOAT_DTYPES)],
+    "divides": [False, True],
+}
+
+
+class Header(NamedTuple):
+    scheme: Scheme
+    n: int
+    k: int
+    ordered_k: int | None  # with act-order, the number of stored columns
+
+    def __str__(self) -> str:
+        order = f", act-order in {self.ordered_k} stored columns" if self.ordered_k else ""
+        return f"[{self.n}, {self.k}], {self.scheme}{order}"
+
+    def to_tensor(self) -> Tensor:
+        scheme = self.scheme
+        fields: dict[str, object] = {
+            "version": VERSION,
+            "format": scheme.format.name,
+            "shape": [self.n, self.k],
+            "group_size": scheme.group_size,
+            "scale_dtype": dtype_name(scheme.scale_dtype),
+            "zeros": scheme.zero_kind if scheme.has_zeros else None,
+        }
+        if FORMATS.get(scheme.format.name) != scheme.format:
+            fields |= {"format": "codebook", "values": scheme.format.values}
+        if scheme.outer is not None:
+            fields["outer"] = scheme.outer._asdict() | {"dtype": dtype_name(scheme.outer.dtype)}
+        if self.ordered_k is not None:
+            fields["columns"] = self.ordered_k
+        return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
+
+    @staticmethod
+    def parse(name: str, text: Tensor) -> "Header":
+        if text.dtype != torch.uint8 or text.dim() != 1 or len(text) > _MAX_BYTES:
+            raise ValueError(
+                f"{name} is {text.dtype} {list(text.shape)}; "
+                f"it must be a torch.uint8 vector of at most {_MAX_BYTES} bytes"
+            )
+        if text.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no data")
+        try:
+            return _parse_fields(json.loads(bytes(text.tolist())))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is damaged, or from a newer packmul: {error}") from None
+
+
+def _parse_fields(value: object) -> Header:
+    fields = _object("it", value, _CHOICES, {"shape", "values", "outer", "columns"})
+    shape = fields.get("shape")
+    if not isinstance(shape, list) or any(type(size) is not int for size in shape):
+        raise ValueError(f"shape is {shape!r}; it must be a list of integers")
+    checks.check_matrix("the weight", tuple(shape))
+    if ("values" in fields) != (fields["format"] == "codebook"):
+        raise ValueError("a codebook has values, and no other format does")
+    format = table_format(fields["values"]) if "values" in fields else FORMATS[fields["format"]]
+    outer = None
+    if "outer" in fields:
+        level = _object("outer", fields["outer"], _OUTER_CHOICES, set())
+        outer = Outer(level["group_size"], getattr(torch, level["dtype"]), level["divides"])
+    scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
+    scheme = Scheme(format, fields["group_size"], scale_dtype, bool(zeros), zeros, outer)
+    (n, k), columns = shape, fields.get("columns")
+    if "columns" in fields:
+        if type(columns) is not int or not k <= columns <= checks.MAX_DIMENSION:
+            raise ValueError(f"columns is {columns!r}; it must be an integer of at least {k}")
+        checks.check_takes_order("it has columns", scheme)
+    return Header(scheme, n, k, columns)
+
+
+def _object(
+    name: str, fields: object, choices: dict[str, list[object]], others: set[str]
+) -> dict[str, Any]:
+    """A JSON object with a `group_size`, one of the choices for each field, and maybe `others`."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"{name} must hold a JSON object")
+    for field, allowed in choices.items():
+        value = fields.get(field, "missing")
+        # To Python, though not to JSON, true and 1.0 equal 1.
+        if not any(type(value) is type(choice) and value == choice for choice in allowed):
+            raise ValueError(f"{field} is {value!r}; it must be one of {json.dumps(allowed)}")
+    size = fields.get("group_size", "missing")
+    if size is not None and type(size) is not int:
+        raise ValueError(f"group_size is {size!r}; it must be an integer or null")
+    if unknown := sorted(fields.keys() - choices.keys() - others - {"group_size"}):
+        raise ValueError(f"{name} has the unknown fields {unknown}")
+    return fields

@@ -1,0 +1,186 @@
+"""`pack`: makes a weight from codes and scales that were chosen elsewhere."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from packmul.formats import (
+    FLOAT_DTYPES,
+    SCALE_DTYPES,
+    Codebook,
+    Format,
+    GroupSize,
+    Outer,
+    Quantized,
+    Scheme,
+    ZeroKind,
+    dtype_name,
+    get_format,
+    get_group_shape,
+)
+from packmul.layouts.base import row_ranges
+from packmul.weight import checks
+from packmul.weight.create import OUTER_GROUP_SIZE, from_blocks
+from packmul.weight.tensor import Weight
+
+
+def pack(
+    codes: Tensor,
+    format: str | Codebook,
+    *,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_size: GroupSize = "auto",
+    outer_scales: Tensor | None = None,
+    outer_offsets: Tensor | None = None,
+    g_idx: Tensor | None = None,
+) -> Weight:
+    """Makes a weight of exactly these codes and scales, on the device of `codes`.
+
+    A value is the code's number times its scale. For integers that is `(code - zero) * scale`, or
+    `code * scale + offset`. See docs/formats.md.
+
+    Args:
+        codes: uint8 `[N, K]`, one unsigned code an element.
+        format: A name such as `"int4"`, `"fp8"` or `"nf4"`, or a `Codebook`.
+        scales: One for each group, so usually `[N, ceil(K / group_size)]`. float16, bfloat16 and
+            float32 give the weight its dtype; with 8-bit scales it is bfloat16.
+        zeros: Shaped like `scales`, whole or not. The default is `2 ** (bits - 1)`.
+        offsets: Shaped like `scales`, in place of `zeros`.
+        group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
+            None for a row, `"tensor"` for everything, or `"auto"` for the format's usual size.
+        outer_scales: Multiply the scales: one number, or `[N, 1]`. int8 scales need one for every
+            256 columns.
+        outer_offsets: Multiply int8 offsets. Shaped like `outer_scales`.
+        g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones.
+    """
+    checks.check_matrix("codes", checks.check_dense("codes", codes).shape)
+    if codes.dtype != torch.uint8:
+        raise TypeError(f"codes.dtype is {codes.dtype}; it must be torch.uint8")
+    checks.check_dense("scales", scales)
+    others = {"zeros": zeros, "offsets": offsets}
+    others |= {"outer_scales": outer_scales, "outer_offsets": outer_offsets}
+    for name, values in {"scales": scales, **others}.items():
+        if values is not None and checks.check_dense(name, values).device != codes.device:
+            raise ValueError(
+                f"{name} is on {values.device}; it must be on {codes.device}, as codes"
+            )
+    numbers, (n, k) = get_format(format), codes.shape
+    height, size = get_group_shape(numbers, group_size)
+
+    scales = _typed_scales(scales, numbers)
+    dtype = scales.dtype if scales.dtype in FLOAT_DTYPES else torch.bfloat16
+    kind, scales, zeros = _typed_zeros(numbers, scales, zeros, offsets)
+    outer = _outer(scales, kind, outer_scales, outer_offsets)
+    scheme = Scheme(numbers, size, scales.dtype, zeros is not None, kind, outer)
+
+    groups = scheme.groups(k) if g_idx is None or scales.dim() != 2 else scales.shape[1]
+    if height is None or (size is None and height == 1 and scales.numel() == 1):
+        height = n
+    grouping = f"for a [{n}, {k}] weight with group_size={group_size!r}"
+    parts = {"scales": _Rows("scales", scales, n, height, max(groups, 1), grouping)}
+    if zeros is not None:
+        name = "zeros" if offsets is None else "offsets"
+        parts["zeros"] = _Rows(name, zeros, n, height, groups, grouping)
+    for name, values in (("outer_scales", outer_scales), ("outer_offsets", outer_offsets)):
+        if outer is not None and values is not None:
+            shared = n if outer.group_size is None and values.numel() == 1 else 1
+            parts[name] = _Rows(name, values, n, shared, outer.groups(k), f"for [{n}, {k}] codes")
+
+    def blocks() -> Iterator[Quantized]:
+        for rows in row_ranges(n, k, codes.device):
+            yield Quantized(codes[rows], **{name: part[rows] for name, part in parts.items()})
+
+    return from_blocks(scheme, n, k, blocks(), dtype, codes.device, g_idx)
+
+
+class _Rows:
+    """A checked tensor, each of whose rows serves `height` of the weight's."""
+
+    def __init__(
+        self, name: str, values: Tensor, n: int, height: int, columns: int, situation: str
+    ) -> None:
+        shape = [-(-n // height), columns]
+        if shape == [1, 1] and values.numel() == 1:
+            values = values.reshape(shape)
+        if list(values.shape) != shape:
+            raise ValueError(
+                f"{name} has shape {list(values.shape)}; {situation} it must be {shape}"
+            )
+        self._values, self._height = values.detach(), min(height, n)
+        if values.is_floating_point() and not values.is_meta:
+            checks.check_finite(name, self._values)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        places = torch.arange(rows.start, rows.stop, device=self._values.device) // self._height
+        return self._values.index_select(0, places)
+
+
+def _typed_scales(scales: Tensor, format: Format) -> Tensor:
+    # Checkpoints hold 8-bit scales as plain bytes.
+    if scales.dtype == torch.uint8 and format.usual_scale_dtype is not None:
+        return scales.view(format.usual_scale_dtype)
+    if scales.dtype not in SCALE_DTYPES:
+        names = ", ".join(map(dtype_name, SCALE_DTYPES))
+        raise TypeError(f"scales.dtype is {scales.dtype}; it must be one of {names}")
+    return scales
+
+
+def _typed_zeros(
+    format: Format, scales: Tensor, zeros: Tensor | None, offsets: Tensor | None
+) -> tuple[ZeroKind, Tensor, Tensor | None]:
+    """The kind of zeros, and the scales and zeros in the dtypes that will hold them exactly."""
+    if zeros is not None and offsets is not None:
+        raise ValueError("zeros and offsets are both given; a weight has one or the other")
+    name, values = ("zeros", zeros) if offsets is None else ("offsets", offsets)
+    if values is None:
+        return "integer", scales, None
+    checks.check_takes_zeros(f"{name} is given", format)
+    kind: ZeroKind = "float" if offsets is None else "offset"
+    if offsets is None and _are_codes(values, format):
+        return "integer", scales, values.to(torch.uint8)
+    if offsets is not None and torch.int8 in (scales.dtype, values.dtype):
+        if scales.dtype != values.dtype:
+            raise TypeError(
+                f"offsets.dtype is {values.dtype} and scales.dtype is {scales.dtype}; "
+                "both must be torch.int8, or neither"
+            )
+        return kind, scales, values
+    checks.check_float(f"{name}.dtype", values.dtype)
+    if scales.dtype in FLOAT_DTYPES and scales.dtype != values.dtype:
+        return kind, scales.float(), values.float()
+    return kind, scales, values
+
+
+def _are_codes(zeros: Tensor, format: Format) -> bool:
+    """Whether these are whole numbers in the range of the codes. Integers must be."""
+    if zeros.is_complex() or (zeros.is_floating_point() and zeros.itemsize == 1):
+        checks.check_float("zeros.dtype", zeros.dtype)
+    if zeros.is_meta or not zeros.numel():
+        return not zeros.is_floating_point()
+    if zeros.is_floating_point():
+        return zeros.equal(zeros.round().clamp(0, format.max_code))
+    checks.check_codes("zeros", zeros if zeros.itemsize == 1 else zeros.long(), format)
+    return True
+
+
+def _outer(
+    scales: Tensor, kind: ZeroKind, outer_scales: Tensor | None, outer_offsets: Tensor | None
+) -> Outer | None:
+    grouped = scales.dtype == torch.int8
+    if (outer_offsets is not None) != (grouped and kind == "offset"):
+        state = "missing" if outer_offsets is None else "given"
+        raise ValueError(f"outer_offsets is {state}; int8 offsets need it, and nothing else does")
+    if outer_scales is None:
+        if grouped:
+            raise TypeError("scales.dtype is torch.int8; such scales need outer_scales")
+        return None
+    checks.check_float("outer_scales.dtype", outer_scales.dtype)
+    if outer_offsets is not None and outer_offsets.dtype != outer_scales.dtype:
+        raise TypeError(
+            f"outer_offsets.dtype is {outer_offsets.dtype}; it must be {outer_scales.dtype}, "
+            "as outer_scales"
+        )
+    return Outer(OUTER_GROUP_SIZE if grouped else None, outer_scales.dtype)

@@ -1,0 +1,72 @@
+"""Expresses the same values in other groups, so that weights can be cut and joined anywhere."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from packmul.formats import GROUP_MULTIPLE, Quantized, Scheme, group_scales, group_zeros
+from packmul.formats.scheme import OUTER_MULTIPLE
+
+_USUAL_GROUP = 128
+
+
+def common_scheme(schemes: Sequence[Scheme], cuts: Sequence[int], situation: str) -> Scheme:
+    """A scheme that holds the values of each of `schemes`, with a group boundary at each cut."""
+    sizes = [scheme.group_size for scheme in schemes if scheme.group_size is not None]
+    size = math.gcd(*(sizes or [_USUAL_GROUP]), *cuts) if sizes or cuts else None
+    if size is not None and size % GROUP_MULTIPLE:
+        raise ValueError(
+            f"{situation}, which cuts a group; it can only be cut at a multiple of {GROUP_MULTIPLE}"
+        )
+    first = schemes[0]
+    outers = [scheme.outer for scheme in schemes]
+    outer_sizes = [outer.group_size for outer in outers if outer and outer.group_size]
+    if first.outer is None or not outer_sizes:
+        return replace(first, group_size=size)
+    outer_size = math.gcd(*outer_sizes, *cuts)
+    alike = all(outer and outer.dtype == first.outer.dtype for outer in outers)
+    if alike and outer_size % OUTER_MULTIPLE == 0:
+        return replace(first, group_size=size, outer=first.outer._replace(group_size=outer_size))
+    if flattened(first) == first:
+        raise ValueError(
+            f"{situation}, which cuts a group of float32 outer scales; "
+            f"it can only be cut at a multiple of {OUTER_MULTIPLE}"
+        )
+    return replace(flattened(first), group_size=size)
+
+
+def flattened(scheme: Scheme) -> Scheme:
+    """With one level of scales in place of int8 ones, if float32 holds the products exactly."""
+    if scheme.scale_dtype == torch.int8 and scheme.outer and scheme.outer.dtype.itemsize == 2:
+        return replace(scheme, scale_dtype=torch.float32, outer=None)
+    return scheme
+
+
+def regroup(block: Quantized, old: Scheme, new: Scheme, columns: range) -> Quantized:
+    """These columns in the groups of `new`, each of which lies inside one of `old`."""
+    k = block.codes.shape[1]
+    if old.outer is not None and new.outer is None:
+        scales, zeros = group_scales(old, block, torch.float32), block.zeros
+        if old.has_outer_offsets:
+            zeros = group_zeros(old, block, torch.float32)
+        block = Quantized(block.codes, scales, zeros)
+
+    def pick(part: Tensor | None, old_size: int | None, new_size: int | None) -> Tensor | None:
+        if part is None:
+            return None
+        step = new_size or len(columns)
+        starts = torch.arange(columns.start, columns.stop, step, device=part.device)
+        return part.index_select(1, starts // (old_size or k))
+
+    inner = old.group_size, new.group_size
+    outer = [None if scheme.outer is None else scheme.outer.group_size for scheme in (old, new)]
+    return Quantized._make(
+        [
+            block.codes[:, columns.start : columns.stop],
+            *(pick(part, *inner) for part in (block.scales, block.zeros)),
+            *(pick(part, *outer) for part in (block.outer_scales, block.outer_offsets)),
+        ]
+    )
