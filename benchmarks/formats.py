@@ -11,26 +11,17 @@ import torch
 from packmul.bench.measure import measure, random_weight
 from packmul.bench.peers import OURS
 from packmul.bench.results import Cell
-from packmul.formats import FORMATS, Outer, Quantized, Scheme
 from packmul.weight import Weight
-from packmul.weight.create import from_blocks
 
 NAMES = ("int4", "int2", "int3", "int8", "fp8", "mxfp4", "nvfp4", "nf4", "Q4_K")
 SHAPES = ((8192, 8192), (4096, 14336))
 TOKENS = (1, 64, 4096)
+Q4_K = {"group_size": 32, "symmetric": False, "zero_kind": "offset", "scale_dtype": torch.int8}
 
 
 def weight(name: str, n: int, k: int) -> Weight:
-    device = torch.device("cuda")
-    if name != "Q4_K":
-        return random_weight(n, k, name, device)
-    # Only checkpoints bring this one: 6-bit scales and offsets, under fp16 ones for every 256.
-    scheme = Scheme(FORMATS["int4"], 32, torch.int8, True, "offset", Outer(256, torch.float16))
-    codes = torch.randn(n, k, device=device).mul_(3.5).add_(8).clamp_(0, 15).byte()
-    inner = torch.randint(32, 64, (2, n, k // 32), dtype=torch.int8, device=device)
-    outer = torch.full((n, k // 256), 1e-4, dtype=torch.float16, device=device)
-    rows = Quantized(codes, *inner, outer, -7.5 * outer)
-    return from_blocks(scheme, n, k, [rows], torch.bfloat16, device)
+    format, options = ("int4", Q4_K) if name == "Q4_K" else (name, {})
+    return random_weight(n, k, format, torch.device("cuda"), **options)
 
 
 def ratios(above: list[Cell], below: list[Cell]) -> str:

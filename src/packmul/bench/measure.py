@@ -4,6 +4,7 @@ import timeit
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +19,11 @@ _CHECKED_TOKENS = 64
 _TOLERANCE = 0.03  # of an element plus the typical one: about four steps of bf16
 
 
-def random_weight(n: int, k: int, format: str, device: torch.device) -> Weight:
+def random_weight(n: int, k: int, format: str, device: torch.device, **options: Any) -> Weight:
     """Bell-shaped like a real one: a GPU's power, and so its clock, depends on the data."""
     generator = torch.Generator(device).manual_seed(0)
     dense = torch.randn(n, k, generator=generator, device=device, dtype=torch.bfloat16)
-    return quantize(dense.mul_(0.02), format)
+    return quantize(dense.mul_(0.02), format, **options)
 
 
 def measure(w: Weight, tokens: Sequence[int]) -> Iterator[Cell]:
