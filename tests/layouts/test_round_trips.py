@@ -3,18 +3,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from packmul.formats import FLOAT_DTYPES, FORMATS, GROUP_SIZES, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
 from packmul.layouts.base import Layout, row_ranges
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
 from packmul.layouts.text import layout_from_text, layout_to_text
 from tests.weight.samples import sample
+from tests.weight.variants import each_variant, variant
 
 SCHEMES = [
     Scheme(format, size, dtype, zeros)
     for format in (FORMATS["int4"], FORMATS["int8"])
-    for size in (*GROUP_SIZES, None)
+    for size in (32, 64, 128, None)
     for dtype in FLOAT_DTYPES
     for zeros in (False, True)
 ]
@@ -46,6 +47,21 @@ def test_reading_gives_back_what_was_written(scheme):
             for start, stop in [(0, n), (0, min(64, n)), ((n - 1) // 64 * 64, n)]:
                 expected = rows.take(slice(start, stop))
                 torch.testing.assert_close(layout.read(data, start, stop), expected, rtol=0, atol=0)
+
+
+@each_variant
+def test_every_kind_of_scheme_is_read_back_and_has_a_text(name):
+    for n, k in [(1, 1), (17, 33), (150, 300)]:
+        w = variant(name, n, k).pack()
+        rows = Quantized.cat(list(w._blocks()))
+        for layout in layouts(w._layout.scheme, n, w._layout.k):
+            assert layout_from_text(layout_to_text(layout)) == layout
+            data = written(layout, rows, n, poison=0)
+            assert data.equal(written(layout, rows, Layout.ROW_ALIGNMENT, poison=255))
+            start = (n - 1) // 64 * 64
+            found, expected = layout.read(data, start, n), rows.take(slice(start, n))
+            for ours, right in zip(found, expected, strict=True):
+                assert ours is right or (ours.dtype, ours.tolist()) == (right.dtype, right.tolist())
 
 
 def test_text_names_each_layout_and_reads_back():

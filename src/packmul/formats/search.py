@@ -16,6 +16,7 @@ _NUDGES = (-0.25, 0.25, -0.125, 0.125)
 # at the top, so a larger scale can serve them better: 1.5 sends fp4's peak to 4 and not to 6.
 _FLOAT_RATIOS = (1.0, 0.6, 0.75, 0.85, 0.92, 1.08, 1.17, 1.27, 1.38, 1.5)
 _TABLE_RATIOS = (1.0, -1.0, 0.85, -0.85, 0.7, -0.7, 0.55, 1.2, -1.2)
+_SMALL_TABLE_RATIOS = (-0.55, 0.4, -0.4, 0.3, -0.3)  # with few values, long rows clip much more
 # An 8-bit scale moves further than any overshoot: e4m3 by up to an eighth, and e8m0 by doubling.
 _COARSE_RATIOS = {torch.float8_e4m3fn: (1.0625, 1.125), torch.float8_e8m0fnu: (1, 2, 0.5, 0.25)}
 
@@ -29,8 +30,7 @@ def best_grids(scheme: Scheme, groups: Tensor, ceiling: float) -> tuple[Tensor, 
     search, format = _Search(scheme, groups, ceiling), scheme.format
     if scheme.scale_dtype != torch.float8_e8m0fnu:
         if not isinstance(format, IntegerFormat):
-            for ratio in _FLOAT_RATIOS if isinstance(format, FloatFormat) else _TABLE_RATIOS:
-                search.offer(search.peak / format.largest * ratio, search.zeros)
+            _sweep_uneven(search)
         elif scheme.has_zeros:
             _sweep_with_zeros(search)
         else:
@@ -145,6 +145,13 @@ def _sweep_with_zeros(search: _Search) -> None:
     unit = 1 if search.scheme.zero_kind == "integer" else 0.25
     for shift in (-unit, unit):
         search.offer(search.scales, (search.zeros + shift).clamp_(0, top))
+
+
+def _sweep_uneven(search: _Search) -> None:
+    format = search.scheme.format
+    table_ratios = _TABLE_RATIOS + (_SMALL_TABLE_RATIOS if format.bits < 4 else ())
+    for ratio in _FLOAT_RATIOS if isinstance(format, FloatFormat) else table_ratios:
+        search.offer(search.peak / format.largest * ratio, search.zeros)
 
 
 def _sweep_coarse(search: _Search) -> None:
