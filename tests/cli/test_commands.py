@@ -46,7 +46,7 @@ def test_explain(packmul):
     assert ".target sm_89" in packmul(line, "--ptx")
 
 
-@pytest.mark.parametrize("format", ["int3", "int4", "fp4", "int8"])
+@pytest.mark.parametrize("format", ["int3", "int4", "fp4", "nf4", "int8"])
 def test_the_picture_shows_where_the_packer_puts_a_code(format):
     scheme = Scheme(FORMATS[format], 128, torch.bfloat16, False)
     layout, where = RecordLayout(scheme, 16, 128), pictures.places(scheme)

@@ -119,8 +119,23 @@ def test_threads_share_a_weight(cuda):
         assert_exact(y, x[: len(y)], dense)
 
 
+def test_a_new_thread_may_start_with_a_launch(cuda):
+    x, w, dense = problem(20, 72, 384, cuda)
+    out = torch.empty(20, 72, dtype=DTYPE, device=cuda)
+    pm.linear(x, w, out=out).fill_(torch.nan)
+    with ThreadPoolExecutor(1) as pool:  # which has no CUDA context yet
+        assert_exact(pool.submit(pm.linear, x, w, out=out).result(), x, dense)
+
+
+def test_a_launch_while_another_device_seems_current(cuda, monkeypatch):
+    x, w, dense = problem(21, 88, 384, cuda)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: cuda.index + 1)
+        y = pm.linear(x, w)
+    assert_exact(y, x, dense)
+
+
 def test_another_context_may_be_current(cuda):
-    """Stands in for another device being current, where there is one GPU."""
     from cuda.bindings import driver
 
     x, w, dense = problem(20, 72, 384, cuda)

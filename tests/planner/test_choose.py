@@ -58,7 +58,9 @@ def test_scratch_is_for_many_tokens_where_mma_is_slow():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_batch_invariance_fixes_the_arithmetic_and_still_splits_k(arch):
-    other = USUAL._replace(bias=torch.float32, epilogue=Epilogue(torch.float32, aligned=False))
+    other = USUAL._replace(
+        x=torch.float16, bias=torch.float32, epilogue=Epilogue(torch.float32, aligned=False)
+    )
     (only,) = {
         Arithmetic.of(
             planner.favourite(planner.Request(NAMED[arch], types, m, 512, 8192, True)).config

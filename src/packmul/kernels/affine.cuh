@@ -8,19 +8,19 @@
 // The intercept is then at most half a slope, or has the sign of the other term. Nothing cancels by
 // more than a half, and every weight stays within 2 ulp.
 #pragma once
-#include "ptx/types.cuh"
+#include "ptx/bits.cuh"
 
 struct Line {
   u32 pivot;  // in its low byte
   float slope, intercept;
 
   static DEVICE Line with_zero_point(float scale, float zero, float max_code) {
-    const float pivot = nearest_code(zero, max_code);
+    const float pivot = nearest_code(zero * (1 / max_code), max_code);
     return {__float_as_uint(pivot), scale, (pivot - kRounder - zero) * scale};
   }
 
   static DEVICE Line with_offset(float scale, float offset, float max_code) {
-    const float pivot = nearest_code(__fdividef(-offset, scale), max_code);
+    const float pivot = nearest_code(offset * (-1 / max_code) * rcp_approx(scale), max_code);
     return {__float_as_uint(pivot), scale, fmaf(pivot - kRounder, scale, offset)};
   }
 
@@ -34,9 +34,9 @@ struct Line {
  private:
   static constexpr float kRounder = 0x1p23f;  // in a sum with it, the mantissa is a whole number
 
-  // Plus kRounder. A NaN gives code 0.
-  static DEVICE float nearest_code(float zero, float max_code) {
-    return fminf(fmaxf(zero, 0), max_code) + kRounder;
+  // To this share of the largest, plus kRounder. A NaN gives code 0.
+  static DEVICE float nearest_code(float share, float max_code) {
+    return fmaf(__saturatef(share), max_code, kRounder);
   }
 };
 

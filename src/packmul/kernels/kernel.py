@@ -182,6 +182,7 @@ class Kernel(Compiled):
             "kStagingRowBytes": memory.staging_row_bytes,
             "kChunkTokens": memory.chunk_tokens,
             "kEpilogueOffset": memory.epilogue_offset,
+            "kTableOffset": memory.table_offset,
             "kBarriersOffset": memory.barriers_offset,
         }
 
@@ -197,7 +198,14 @@ class Kernel(Compiled):
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
         epilogue_bytes = self.types.epilogue.shared_bytes(config)
-        memory = plan_memory(config, self._activation_ring(), weights, epilogue_bytes, budget)
+        memory = plan_memory(
+            config,
+            self._activation_ring(),
+            weights,
+            epilogue_bytes,
+            self.decoder.table_bytes,
+            budget,
+        )
         require(
             memory.nbytes <= budget,
             f"it needs {memory.nbytes} bytes of shared memory and has {budget}",

@@ -37,6 +37,7 @@ class MemoryMap:
     staging_bytes: int
     staging_overlays_rings: bool
     epilogue_bytes: int
+    table_bytes: int  # the decoder's
 
     @property
     def weights_offset(self) -> int:
@@ -51,8 +52,12 @@ class MemoryMap:
         return max(self._rings_end, self.staging_offset + self.staging_bytes)
 
     @property
-    def barriers_offset(self) -> int:
+    def table_offset(self) -> int:
         return self.epilogue_offset + self.epilogue_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.table_offset + self.table_bytes
 
     @property
     def nbytes(self) -> int:
@@ -64,7 +69,12 @@ class MemoryMap:
 
 
 def plan_memory(
-    config: Config, activations: Ring, weights: Ring, epilogue_bytes: int, budget: int
+    config: Config,
+    activations: Ring,
+    weights: Ring,
+    epilogue_bytes: int,
+    table_bytes: int,
+    budget: int,
 ) -> MemoryMap:
     """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that."""
     row_bytes = 4 * config.channels + 16  # padded against bank conflicts
@@ -78,7 +88,7 @@ def plan_memory(
 
     rings = [activations, weights]
     costs = [ring.slot_bytes + _BARRIER_BYTES for ring in rings]
-    reserved = epilogue_bytes + (staging_bytes if config.persistent else 0)
+    reserved = epilogue_bytes + table_bytes + (staging_bytes if config.persistent else 0)
     free = budget - reserved - MIN_SLOTS * sum(costs)
     slots = [MIN_SLOTS, MIN_SLOTS]
     while growing := [i for i in (0, 1) if costs[i] <= free and slots[i] < _MAX_SLOTS]:
@@ -93,4 +103,5 @@ def plan_memory(
         staging_bytes,
         staging_overlays_rings=not config.persistent,
         epilogue_bytes=epilogue_bytes,
+        table_bytes=table_bytes,
     )

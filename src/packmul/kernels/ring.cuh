@@ -13,8 +13,11 @@
 
 constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 2 * 32;
 
-// Called by every math warp before it touches a ring.
-DEVICE void wait_until_rings_open() { bar_sync<kOpeningBarrier, kOpeningThreads>(); }
+// Called by every math warp before it touches a ring or decodes.
+DEVICE void wait_until_rings_open() {
+  Decoder::prepare(threadIdx.x, kMathThreads);
+  bar_sync<kOpeningBarrier, kOpeningThreads>();
+}
 
 DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
 

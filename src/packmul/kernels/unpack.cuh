@@ -22,6 +22,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps)
     packmul_unpack(const __grid_constant__ Unpacking job) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int block = blockIdx.x % job.blocks, strip = blockIdx.x / job.blocks * kWarps + warp;
+  Decoder::prepare(threadIdx.x, 32 * kWarps);
+  __syncthreads();
   if (strip >= job.strips) return;
   const u32 record = shared_base() + warp * kWarpBytes, rows = record + Decoder::kRecordBytes;
 

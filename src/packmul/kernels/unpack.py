@@ -25,6 +25,7 @@ class UnpackKernel(Compiled):
         require(config.channels % STRIP_CHANNELS == 0, "channels must be a multiple of 16")
         require(type(types.epilogue) is Epilogue, "cublas cannot fuse an epilogue")
         require(not types.wide_scales, "these scales need scale_sums")
+        self._decoder = decoder(types.scheme, types.x)
         self._record_bytes = Record(types.scheme).nbytes
         self._warp_bytes = self._record_bytes + STRIP_CHANNELS * (2 * BLOCK_K + 16)
 
@@ -34,8 +35,9 @@ class UnpackKernel(Compiled):
             "",
             f"using Input = {FLOAT_TYPES[self.types.x].cuda};",
             f"constexpr int kWarps = {_WARPS}, kWarpBytes = {self._warp_bytes};",
+            "constexpr int kTableOffset = kWarps * kWarpBytes;",
             "",
-            decoder(self.types.scheme, self.types.x).source,
+            self._decoder.source,
             '#include "unpack.cuh"\n',
         ]
         return Program("packmul_unpack", "\n".join(lines), headers())
@@ -44,7 +46,9 @@ class UnpackKernel(Compiled):
         """The function takes the addresses of the weight and the scratch, and a first channel."""
         most = min(layout.strips, self.config.channels // STRIP_CHANNELS)
         blocks = -(-most // _WARPS) * layout.blocks
-        shape = LaunchShape(blocks, 32 * _WARPS, _WARPS * self._warp_bytes)
+        shape = LaunchShape(
+            blocks, 32 * _WARPS, _WARPS * self._warp_bytes + self._decoder.table_bytes
+        )
         launch, pitch = gpu.launcher(self.binary(), shape), layout.strips * self._record_bytes
 
         def unpack(records: int, dense: int, channel: int) -> None:

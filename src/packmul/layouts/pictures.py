@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 from packmul.formats import Scheme
+from packmul.layouts.factors import is_table
 from packmul.layouts.placement import placement
 from packmul.layouts.records import BLOCK_K, STEP_K, STRIP_CHANNELS, Record
 
@@ -40,9 +41,10 @@ def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
         range(32), enumerate(placement(scheme.format)), (0, 1)
     ):
         step, r = divmod(register, 4)
-        k = STEP_K * step + r // 2 * 8 + lane % 4 * 2 + half
+        channel, parity = (half, r % 2) if is_table(scheme.format) else (r % 2, half)
+        k = STEP_K * step + r // 2 * 8 + lane % 4 * 2 + parity
         word, bit = bits[0]
-        found[lane // 4 * 2 + r % 2, k] = Place(lane, word, 16 * half + bit)
+        found[lane // 4 * 2 + channel, k] = Place(lane, word, 16 * half + bit)
     return found
 
 

@@ -18,7 +18,8 @@ A group that is longer than a block, or does not divide one, is stored as severa
 Lane `4 * pair + c` owns channels `2 * pair` and `2 * pair + 1`, which the MMA takes for its rows
 `pair` and `pair + 8`. Adjacent channels thus meet in one thread's accumulators. The lane's
 fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2) + 2 c` and at
-`k + 1`. placement.py says where in the lane's words a register's codes lie.
+`k + 1`. placement.py says where in the lane's words a register's codes lie. For a table format,
+the channel and `k % 2` trade places, which brings the two codes of a register into one byte.
 """
 
 import math
@@ -191,8 +192,8 @@ class RecordLayout(Layout):
 def _deal_codes(codes: Tensor, format: Format) -> Tensor:
     """`[channel, k]` -> `[block, strip, byte]`."""
     strips, blocks = len(codes) // STRIP_CHANNELS, codes.shape[1] // BLOCK_K
-    # [strip, pair, channel, block, step, k / 8, c, k % 2] -> [block, strip, lane, half, register]
-    registers = codes.reshape(strips, 8, 2, blocks, 8, 2, 4, 2).permute(3, 0, 1, 6, 7, 4, 5, 2)
+    by_k = codes.reshape(strips, 8, 2, blocks, 8, 2, 4, 2)
+    registers = by_k.permute(_dealing(format))
     halves = placement.to_bytes(format, registers.reshape(blocks, strips, 32, 2, -1))
     words = halves.unflatten(4, (-1, 2)).transpose(3, 4)  # [..., lane, word, half, byte]
     return torch.cat([chunk.flatten(2) for chunk in words.split(4, 3)], 2)
@@ -203,5 +204,13 @@ def _gather_codes(dealt: Tensor, format: Format) -> Tensor:
     blocks, strips, _ = dealt.shape
     words = torch.cat([chunk.unflatten(2, (32, -1, 2, 2)) for chunk in dealt.split(512, 2)], 3)
     registers = placement.to_codes(format, words.transpose(3, 4).flatten(4))
-    by_k = registers.reshape(blocks, strips, 8, 4, 2, 8, 2, 2).permute(1, 2, 7, 0, 5, 6, 3, 4)
+    by_k = registers.reshape(blocks, strips, 8, 4, 2, 8, 2, 2).movedim(
+        tuple(range(8)), _dealing(format)
+    )
     return by_k.reshape(strips * STRIP_CHANNELS, blocks * BLOCK_K)
+
+
+def _dealing(format: Format) -> tuple[int, ...]:
+    """[strip, pair, channel, block, step, k / 8, c, k % 2] -> [block, strip, lane, half, register]"""
+    half, parity = (2, 7) if factors.is_table(format) else (7, 2)
+    return 3, 0, 1, 6, half, 4, 5, parity

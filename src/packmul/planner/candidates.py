@@ -60,9 +60,11 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
     if hardware.has_wgmma and not types.wide_scales:
         return
-    scale_sums = types.wide_scales or (tokens == 8 and types.x == torch.float16)
-    for warps, strips, parts, split, occupancy in product(
-        (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2)
+    # In bf16 a weight's scale comes free with its decoding.
+    may_gain = tokens == 8 and types.x == torch.float16
+    ways = (True,) if types.wide_scales else (False, True) if may_gain else (False,)
+    for warps, strips, parts, split, occupancy, scale_sums in product(
+        (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2), ways
     ):
         if 4 <= warps * parts <= 16:
             channels = 16 * warps * strips

@@ -128,6 +128,8 @@ def _sm_clocks(kernel: Kernel, resident: int, costs: Costs) -> tuple[float, ...]
         return warps * issue, costs.wgmma_latency + decode
 
     multiply = costs.mma_slowdown * products / hardware.mma_rate
+    if config.scale_sums:  # a thread has half a sum for each token
+        decode += config.strips * kernel.record.groups * config.tokens // 2
     copied = kernel.memory.activations.slot_bytes
     if not hardware.has_bulk_copies:
         copied = max(copied, kernel.memory.weights.slot_bytes)

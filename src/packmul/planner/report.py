@@ -93,6 +93,7 @@ def _shared_memory(kernel: Kernel) -> list[str]:
             f"sums of {memory.chunk_tokens} tokens{over}",
         ),
         (memory.epilogue_offset, memory.epilogue_bytes, "epilogue"),
+        (memory.table_offset, memory.table_bytes, "table of values"),
         (memory.barriers_offset, memory.nbytes - memory.barriers_offset, "barriers"),
     ]
     return [f"{start:6} to {start + size:6}  {name}" for start, size, name in areas if size]

@@ -6,6 +6,7 @@ ready-made structures, since converting their arguments would cost more than the
 
 import contextlib
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -23,6 +24,8 @@ _EMPTY = Program("packmul_fence", 'extern "C" __global__ void packmul_fence(int)
 _LAUNCH_CONFIG = struct.Struct("7I P P I 4x")  # grid, block, shared bytes, stream, attributes
 _LAUNCH_ATTRIBUTE = struct.Struct("I 4x 3I 52x")  # id, value
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_CACHED_STREAMS = 4
+_WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR_INVALID_HANDLE)
 
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_256B, _FILL_ZERO = 1, 0, 3, 3, 0
@@ -49,21 +52,25 @@ class CudaGpu(Gpu):
 
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
         function = ctypes.c_void_p(int(self._load(binary)))
-        context, popped = ctypes.c_void_p(int(self._context)), ctypes.create_string_buffer(8)
-        push, pop = self._library.cuCtxPushCurrent_v2, self._library.cuCtxPopCurrent_v2
-        launch_kernel = self._library.cuLaunchKernelEx
-        current_stream, index = torch._C._cuda_getCurrentRawStream, self._index
-        config = _LaunchConfig(shape)
+        launch_kernel, index = self._library.cuLaunchKernelEx, self._index
+        current_device, current_stream = (
+            torch._C._cuda_getDevice,
+            torch._C._cuda_getCurrentRawStream,
+        )
+        config_on = functools.lru_cache(maxsize=_CACHED_STREAMS)(_LaunchConfig(shape).on)
 
         def launch(parameter: bytes) -> None:
-            # Pushing our context makes the device right, also in a thread that has none yet.
+            config = config_on(current_stream(index))
             parameters = ctypes.byref(ctypes.c_char_p(parameter))
-            on_stream = config.on(current_stream(index))
-            push(context)
-            status = launch_kernel(on_stream, function, parameters, None)
-            pop(popped)
-            if status:
-                _check((cu.CUresult(status),))
+            if current_device() == index:
+                status = launch_kernel(config, function, parameters, None)
+                if not status:
+                    return
+                if status not in _WRONG_CONTEXT:
+                    _check((cu.CUresult(status),))
+            # Another device is current, or this thread has no context yet, or a foreign one.
+            with self._setting_up():
+                _check((cu.CUresult(launch_kernel(config, function, parameters, None)),))
 
         return launch
 

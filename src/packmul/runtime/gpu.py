@@ -51,11 +51,16 @@ class Gpu(ABC):
         """
 
 
+_opened: dict[torch.device, Gpu] = {}
+
+
 def gpu_for(device: torch.device) -> Gpu | None:
     """Returns None for a device that is no GPU."""
-    if device.type != "cuda":
-        return None
-    return _open(torch.cuda.current_device() if device.index is None else device.index)
+    if (gpu := _opened.get(device)) is not None or device.type != "cuda":
+        return gpu
+    if device.index is None:
+        return _open(torch.cuda.current_device())
+    return _opened.setdefault(device, _open(device.index))
 
 
 @functools.cache

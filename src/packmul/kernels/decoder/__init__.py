@@ -8,7 +8,7 @@ import torch
 from packmul.formats import Scheme
 from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.floats import FLOAT_TYPES
-from packmul.kernels.decoder.values import AffineIntegers, choose_method
+from packmul.kernels.decoder.values import choose_method
 from packmul.layouts.placement import REGISTERS
 from packmul.layouts.records import BLOCK_K, STEP_K, Record
 
@@ -22,6 +22,9 @@ struct Decoder {{
   static constexpr int kGroupSteps = {group_steps};
   static constexpr float kLift = 0x1p{lift}f;  // by which fragments come out too small
 {members}
+
+  // Each of so many threads calls it once, and then they meet at a barrier.
+  static DEVICE void prepare(int thread, int threads) {{{prepare}}}
 
   DEVICE void load(u32 record, int lane) {{
 {loads}
@@ -43,6 +46,7 @@ struct Decoder {{
 
 class Decoder(NamedTuple):
     source: str
+    table_bytes: int  # of shared memory, at `kTableOffset`
     registers: int  # that hold a lane's share of one record
     instructions: int  # about how many a warp issues for one record
 
@@ -57,15 +61,14 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
     for step in range(BLOCK_K // STEP_K):
         fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
         decode += [f"if (step == {step}) {{", *fragments, "}"]
-    headers = ["ptx/bits.cuh", "ptx/memory.cuh"] + ["affine.cuh"] * isinstance(
-        method, AffineIntegers
-    )
+    headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
     source = _TEMPLATE.format(
         includes="".join(f'#include "{header}"\n' for header in headers),
         record_bytes=record.nbytes,
         group_steps=BLOCK_K // STEP_K // record.groups,
         lift=method.lift,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
+        prepare="".join(f"\n    {line}\n  " for line in method.fill()),
         loads=_indent([line for array in arrays for line in array.loads]),
         scale=method.scale(),
         decode=_indent(decode),
@@ -74,9 +77,8 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
     pieces = [piece for register in range(REGISTERS) for piece in method.pieces(register)]
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
     arithmetic = REGISTERS * method.operations + record.groups * method.group_operations
-    return Decoder(
-        source, sum(array.words for array in arrays), len(pieces) + len(shifts) + arithmetic
-    )
+    registers = sum(array.words for array in arrays)
+    return Decoder(source, method.table_bytes, registers, len(pieces) + len(shifts) + arithmetic)
 
 
 def _codes(record: Record) -> groups.Array:

@@ -17,6 +17,7 @@ from packmul.layouts.records import Record
 
 _BF16_UNIT = -133  # bf16's patterns 0 to 255 are the multiples of 2 to this power
 _BF16_MAX_EXPONENT = 127
+_TABLE = "shared_base() + kTableOffset"
 
 
 class Method(ABC):
@@ -24,6 +25,8 @@ class Method(ABC):
 
     operations = 1  # for each register, beyond the shifts and masks that fetch its codes
     group_operations = 3
+    headers: tuple[str, ...] = ()
+    table_bytes = 0  # of shared memory
 
     lift = 0
     """Weights come out too small by 2 to this power, which the finished sums get back."""
@@ -40,6 +43,10 @@ class Method(ABC):
 
     def arrays(self) -> list[groups.Array]:
         return [groups.load_section(*item) for item in self.record.sections.items()]
+
+    def fill(self) -> list[str]:
+        """Of the table, if there is one."""
+        return []
 
     def scale(self) -> str:
         """What is left for the sums, or what `scale_pair` rounds."""
@@ -154,6 +161,7 @@ class AffineIntegers(Integers):
 
     operations = 2
     group_operations = 12
+    headers = ("affine.cuh",)
 
     def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
         super().__init__(record, x_dtype, scale_sums)
@@ -251,31 +259,38 @@ class Floats(Method):
 
 
 class Table(Method):
-    """The lanes of the warp hold the table, and a shuffle looks a code up.
+    """table.cuh looks up a register's two codes at once. The layout keeps them in one byte."""
 
-    A shuffle takes five bits for its lane and the table repeats, so a code needs no mask.
-    """
+    headers = ("table.cuh",)
 
-    operations = 6
+    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(record, x_dtype, scale_sums)
+        self.table_bytes = 128 << 2 * self.format.bits
+        self.fills_bytes = self.format.bits == 4  # which then need no mask
+        self.operations = 2 + self.scales_weights
+
+    def fill(self) -> list[str]:
+        values = torch.tensor(self.format.values, dtype=torch.float64, device="cpu")
+        entries = torch.zeros(16, dtype=self.x_dtype, device="cpu")
+        entries[: len(values)] = values / factors.table_unit(self.format)
+        words = ", ".join(f"{word % 2**64:#x}" for word in entries.view(torch.int64).tolist())
+        return [f"fill_table<{self.format.bits}>({_TABLE}, {{{words}}}, thread, threads);"]
 
     def arrays(self) -> list[groups.Array]:
-        values = torch.tensor(self.format.values, dtype=torch.float64, device="cpu")
-        entries = torch.zeros(1 << self.format.bits, dtype=self.x_dtype, device="cpu")
-        entries[: len(values)] = values / factors.table_unit(self.format)
-        words = entries.repeat(16 // len(entries)).view(torch.int64).tolist()
-        constants = ", ".join(f"{word % 2**64:#x}ull" for word in words)
-        table = groups.Array("table", 1, [f"table[0] = pick_half(lane, {constants});"])
-        return [*super().arrays(), table]
+        column = groups.Array("column", 1, [f"column[0] = {_TABLE} + 4 * lane;"])
+        return [*super().arrays(), column]
+
+    def pieces(self, register: int) -> list[Piece]:
+        return [] if self.fills_bytes else super().pieces(register)
 
     def weights(self, register: int) -> str:
-        lowest, (first, *others) = self.targets[register % 2][0], self.pieces(register)
-        halves = [
-            f"({self.codes(register)}) >> {at}"
-            if others
-            else _shifted(first.word, first.shift + at)
-            for at in (lowest, lowest + 16)
-        ]
-        return self.times_scale(f"look_up(table[0], {', '.join(halves)})", register)
+        channel, first = register % 2, register // 2 * 2
+        if self.fills_bytes:
+            (piece,) = super().pieces(first)
+            pairs, byte = f"codes[{piece.word}]", 2 * channel + piece.shift // 8
+        else:
+            pairs, byte = f"({self.codes(first)}) | ({self.codes(first + 1)})", 2 * channel
+        return self.times_scale(f"look_up(column[0], {pairs}, {byte})", register)
 
 
 def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Method:

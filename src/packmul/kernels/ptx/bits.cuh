@@ -1,4 +1,4 @@
-// Moving bits within registers.
+// Instructions that stay within registers.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -42,12 +42,14 @@ DEVICE u32 spread_signed_bytes(u32 word, int half) {
   return prmt(word, 0, 0x9180 + 0x2222 * half);  // a selector's top bit asks for the sign
 }
 
-// Number `index % 16` of sixteen 16-bit values, in the low half.
-DEVICE u32 pick_half(int index, u64 a, u64 b, u64 c, u64 d) {
-  return (index & 8 ? (index & 4 ? d : c) : (index & 4 ? b : a)) >> 16 * (index & 3);
+// `sum` plus the products of the four bytes of `a` and of `b`.
+DEVICE u32 dp4a(u32 a, u32 b, u32 sum) {
+  u32 d;
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(sum));
+  return d;
 }
 
-// The low halves of `entry` in two other lanes.
-DEVICE u32 look_up(u32 entry, u32 low_lane, u32 high_lane) {
-  return prmt(__shfl_sync(~0u, entry, low_lane), __shfl_sync(~0u, entry, high_lane), 0x5410);
+DEVICE float rcp_approx(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }
