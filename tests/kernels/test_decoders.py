@@ -148,3 +148,15 @@ def test_scaled_sums(kernel_target, name, dtype, ulps):
 )
 def test_scratch_holds_the_weights(kernel_target, name, dtype):
     assert_within(2, dtype, *decoded(kernel_target, SCHEMES[name], dtype, SCRATCH))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "table of 5"])
+def test_decoders_and_epilogues_go_together(kernel_target, name):
+    rows = every_code(SCHEMES[name])
+    w = from_blocks(SCHEMES[name], N, K, [rows], BF16, kernel_target.device)
+    identity = torch.eye(K, dtype=BF16, device=kernel_target.device)[:8]
+    y, sums = pm.linear(
+        identity, w, epilogue=lambda acc: (acc, acc.sigmoid().sum(-1)), out_dtype=F32
+    )
+    assert_within(2, BF16, y.T.cpu(), exact_weights(SCHEMES[name], rows)[:, :8])
+    torch.testing.assert_close(sums, y.sigmoid().sum(-1))

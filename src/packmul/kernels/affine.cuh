@@ -8,7 +8,7 @@
 // The intercept is then at most half a slope, or has the sign of the other term. Nothing cancels by
 // more than a half, and every weight stays within 2 ulp.
 #pragma once
-#include "ptx/bits.cuh"
+#include "ptx/math.cuh"
 
 struct Line {
   u32 pivot;  // in its low byte

@@ -211,6 +211,7 @@ def _gather_codes(dealt: Tensor, format: Format) -> Tensor:
 
 
 def _dealing(format: Format) -> tuple[int, ...]:
-    """[strip, pair, channel, block, step, k / 8, c, k % 2] -> [block, strip, lane, half, register]"""
+    """From `[strip, pair, channel, block, step, k / 8, c, k % 2]`
+    to `[block, strip, lane, half, register]`."""
     half, parity = (2, 7) if factors.is_table(format) else (7, 2)
     return 3, 0, 1, 6, half, 4, 5, parity

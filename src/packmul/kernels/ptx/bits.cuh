@@ -1,4 +1,4 @@
-// Instructions that stay within registers.
+// Moving bits within registers.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -47,9 +47,4 @@ DEVICE u32 dp4a(u32 a, u32 b, u32 sum) {
   u32 d;
   asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(sum));
   return d;
-}
-
-DEVICE float rcp_approx(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
 }
