@@ -6,6 +6,7 @@ import torch
 
 import packmul as pm
 from packmul.cli import main
+from tests.checkpoints.gguf_models import export
 from tests.models import tiny
 
 CHAT = "user {{ messages[0].content }}{% if add_generation_prompt %} assistant{% endif %}"
@@ -92,3 +93,26 @@ def test_a_missing_tokenizer_is_named(run, tmp_path):
     status, _, err = run()
     assert status == 1
     assert f"the tokenizer of {tmp_path}" in err
+
+
+def test_a_quantized_checkpoint_runs_as_it_is(run, tmp_path):
+    model = pm.quantize_model(save(tmp_path, initializer_range=0.3), "int3")
+    pm.save(model, tmp_path, overwrite=True)
+    status, out, err = run("--prompt", "w1 w2")
+    assert status == 0, err
+    assert out.split() == continuation(model, "w1 w2")
+    assert "(as stored, on cpu)" in err
+    assert "is already quantized; leave out --format" in run("--format", "int4")[2]
+
+
+def test_a_gguf_file_runs_with_the_tokenizer_inside_it(run, tmp_path):
+    letters = [chr(code) for code in range(ord("?"), ord("?") + len(tiny.WORDS) - 1)]
+    tokenizer = {"model": "gpt2", "tokens": [*letters, "yz"], "merges": ["y z"]}
+    tokenizer["token_type"] = [1] * len(tiny.WORDS)
+    model = tiny.build("qwen2", torch.float32, num_key_value_heads=1, initializer_range=0.3)
+    export(model, tmp_path / "a.gguf", {f"tokenizer.ggml.{k}": v for k, v in tokenizer.items()})
+    status, out, err = run("--prompt", "ab")
+    assert status == 0, err
+    ids = torch.tensor([[letters.index("a"), letters.index("b")]])
+    answer = pm.load(tmp_path, "cpu").generate(ids, max_new_tokens=6, do_sample=False)[0, 2:]
+    assert out.strip() == "".join(tokenizer["tokens"][i] for i in answer)

@@ -67,6 +67,7 @@ def test_options_reach_the_layers_and_ties_are_kept(tmp_path):
     model.generation_config.max_new_tokens = 7
     model.save_pretrained(tmp_path)
     options = {"group_size": 32, "symmetric": False, "skip": "o_proj", "batch_invariant": True}
+    options |= {"zero_kind": "offset", "scale_dtype": torch.float16}
     loaded = pm.load(str(tmp_path), "cpu", format="int8", dtype=torch.float32, **options)
     assert_same_model(loaded, pm.quantize_model(model.float(), "int8", **options))
     assert repr(loaded) == repr(model)

@@ -20,6 +20,8 @@ _SIZES = {
 }
 _ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", {"intermediate_size": 96}),
+    "qwen2": ("Qwen2ForCausalLM", {"intermediate_size": 96}),
+    "qwen3": ("Qwen3ForCausalLM", {"intermediate_size": 96}),
     "gpt2": ("GPT2LMHeadModel", {}),
     "bert": ("BertForMaskedLM", {"intermediate_size": 96}),
     "mixtral": ("MixtralForCausalLM", {"intermediate_size": 32, "num_key_value_heads": 1}),

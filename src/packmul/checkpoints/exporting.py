@@ -32,7 +32,7 @@ _FIXED_LAYOUTS = {
 def can_export(w: Weight) -> bool:
     """Whether compressed-tensors holds `w` exactly, and its present version reads it."""
     scheme, k = w._layout.scheme, w.shape[1]
-    if getattr(w, "_order", None) is not None:
+    if w._order is not None:
         return False
     if scheme in _FIXED_LAYOUTS:
         return k % (scheme.group_size or k) == 0 and (scheme != _NVFP4 or _has_one_divisor(w))

@@ -14,7 +14,7 @@ from packmul import runtime
 from packmul.checkpoints import Checkpoint, Source
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts
 from packmul.checkpoints.devices import get_device as get_device
-from packmul.formats import Codebook, GroupSize
+from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.models.convert import Recipe
 from packmul.weight.checks import check_flag, check_float
 
@@ -31,6 +31,8 @@ def load(
     format: str | Codebook | None = None,
     group_size: GroupSize = "auto",
     symmetric: bool = True,
+    zero_kind: ZeroKind = "integer",
+    scale_dtype: torch.dtype | None = None,
     skip: str | Iterable[str] = (),
     batch_invariant: bool = False,
     dtype: torch.dtype | None = None,
@@ -43,14 +45,18 @@ def load(
         source: A folder, a hub id, or a GGUF file.
         device: The default is the current GPU if there is one, else the CPU.
         format: As for `quantize`. None leaves the model as it is stored.
-        group_size, symmetric, skip, batch_invariant: As for `quantize_model`.
+        group_size, symmetric, zero_kind, scale_dtype, skip, batch_invariant: As for `quantize_model`.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
     """
     recipe = None
     if format is not None:
-        recipe = Recipe.parse(format, group_size, symmetric, skip, batch_invariant)
-    elif skip or (group_size, symmetric) != ("auto", True):
-        raise ValueError("format is None, but group_size, symmetric and skip need a format")
+        recipe = Recipe.parse(
+            format, group_size, symmetric, skip, batch_invariant, zero_kind, scale_dtype
+        )
+    elif skip or (group_size, symmetric, zero_kind, scale_dtype) != ("auto", True, "integer", None):
+        raise ValueError(
+            "format is None, but group_size, symmetric, zero_kind, scale_dtype and skip need one"
+        )
     check_flag("batch_invariant", batch_invariant)
     device = get_device(device)
     on_gpu = runtime.gpu_for(device) is not None

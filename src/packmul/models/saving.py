@@ -51,8 +51,9 @@ def write_model(model: Module, target: Path, copies: Iterable[Path] = ()) -> str
     if transformers is not None and isinstance(model, transformers.PreTrainedModel):
         config = _config(model)
         generation = model.generation_config if model.can_generate() else None
+        tensors = _without_ties(model, tensors)
         ids = {id(tensors[key]) for key in layers if key in tensors}
-        tensors = _as_published(model, _without_ties(model, tensors))
+        tensors = _as_published(model, tensors)
         # Engines match either a layer's name in the model or its name in the file.
         dense_layers |= {key.removesuffix(".weight") for key in tensors if id(tensors[key]) in ids}
     with staged(target) as stage:

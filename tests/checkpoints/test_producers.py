@@ -1,0 +1,129 @@
+"""Files that the producers wrote themselves."""
+
+import json
+import warnings
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import packmul as pm
+from tests import reference
+from tests.checkpoints import folders
+from tests.checkpoints.folders import DOWN, EXPECTED, FIXTURES, assert_as_its_producer_decodes
+from tests.models import tiny
+
+pytestmark = folders.ignore_activations
+
+SAFETENSORS = [name for name in EXPECTED if not name.startswith("gguf")]
+WITH_ACTIVATIONS = ["ct-fp8-block", "ct-fp8-dynamic", "ct-w8a8-int", "modelopt-nvfp4"]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_weights_are_exactly_the_producers(name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        weights = pm.load_weights(FIXTURES / name)
+    assert weights.keys() == EXPECTED[name].keys()
+    assert_as_its_producer_decodes(weights, name)
+    notes = ["activations stay in 16 bits" in str(warning.message) for warning in caught]
+    assert notes == [True] * (name in WITH_ACTIVATIONS)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_weights_run_on_the_gpu(cuda, name):
+    weights = pm.load_weights(FIXTURES / name, cuda)
+    assert_as_its_producer_decodes(weights, name)
+    for w in weights.values():
+        x = reference.normal(5, w.shape[1], dtype=torch.bfloat16)
+        reference.assert_close(pm.linear(x.to(cuda), w), x, w.dequantize(torch.float64).cpu())
+
+
+@pytest.fixture(scope="module")
+def dense():
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    return tiny.build(dtype=torch.float32, num_hidden_layers=1, **sizes)
+
+
+@pytest.mark.parametrize("name", SAFETENSORS)
+def test_a_model_computes_with_them_and_saves_them_without_loss(dense, name, tmp_path):
+    folder = folders.copy(name, tmp_path)
+    settings, weights = folders.settings_of(folder), pm.load_weights(folder)
+    rest = {key: value for key, value in dense.state_dict().items() if key not in weights}
+    folders.edit_tensors(folder, rest)
+    dense.config.save_pretrained(folder)
+    folders.edit_config(folder, quantization_config=settings)
+
+    model = pm.load(folder, "cpu")
+    assert isinstance(model.get_submodule(DOWN), pm.Linear)
+    assert_as_its_producer_decodes(dict(model.named_parameters()), name)
+    twin = transformers.LlamaForCausalLM(dense.config).eval()
+    twin.load_state_dict(rest | {key: w.dequantize(torch.float32) for key, w in weights.items()})
+    torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=0, atol=1e-4)
+
+    pm.save(model, tmp_path / "saved")
+    assert_as_its_producer_decodes(pm.load_weights(tmp_path / "saved"), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gptq-3bit", "int3, groups of 128, float16 scales, symmetric"),
+        ("awq-gemm-4bit", "int4, groups of 128, float16 scales, zero points"),
+        ("bnb-nf4", "nf4, groups of 64, float32 scales"),
+        ("ct-mxfp4a16", "mxfp4, groups of 32, float8_e8m0fnu scales"),
+    ],
+)
+def test_scales_stay_as_stored_and_default_zeros_are_dropped(name, text):
+    assert text in repr(pm.load_weights(FIXTURES / name)[f"{DOWN}.weight"])
+
+
+def shout(value, keep_keys=False):
+    """Upper case and unknown keys throughout. Names of modules are not the config's to respell."""
+    if not isinstance(value, dict):
+        return value.upper() if isinstance(value, str) else value
+    loud = {k if keep_keys else k.upper(): shout(v, k == "dynamic") for k, v in value.items()}
+    return loud if keep_keys or not loud or "GROUP_0" in loud else loud | {"Comment": "mine"}
+
+
+@pytest.mark.parametrize("name", SAFETENSORS)
+def test_a_config_as_people_save_it_reads_as_the_clean_one(name, tmp_path):
+    folder = folders.copy(name, tmp_path)
+    for path in folder.glob("*.json"):
+        text = json.dumps(shout(json.loads(path.read_text())), indent=2)
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert_as_its_producer_decodes(pm.load_weights(folder), name)
+
+
+@pytest.mark.parametrize("name", ["gptq-3bit", "modelopt-nvfp4", "awq-gemm-4bit"])
+def test_settings_may_be_in_the_producers_own_file_alone(name, tmp_path):
+    folder = folders.copy(name, tmp_path)
+    folders.edit_config(folder, quantization_config=None)
+    if name.startswith("awq"):
+        old = {"zero_point": True, "q_group_size": 128, "w_bit": 4, "version": "GEMM"}
+        (folder / "quant_config.json").write_text(json.dumps(old))
+    assert_as_its_producer_decodes(pm.load_weights(folder), name)
+
+
+def test_gptqs_own_file_outranks_config_json(tmp_path):
+    folder = folders.copy("gptq-3bit", tmp_path)
+    folders.edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 8})
+    assert_as_its_producer_decodes(pm.load_weights(folder), "gptq-3bit")
+
+
+def test_a_weight_may_span_shards_and_other_files_are_not_read(tmp_path):
+    folder = folders.copy("gptq-4bit-asym-v1", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({k: v for k, v in tensors.items() if files[k] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "stray.safetensors").write_bytes(b"not a checkpoint")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_as_its_producer_decodes(pm.load_weights(folder), "gptq-4bit-asym-v1")
+
+
+@pytest.mark.parametrize("file", ["ct-w8a16/model.safetensors", "gguf-k-quants/model.gguf"])
+def test_the_source_may_be_a_file(file):
+    assert_as_its_producer_decodes(pm.load_weights(FIXTURES / file), file.split("/")[0])
