@@ -8,8 +8,12 @@ function under torch.compile. Calls replay from a CUDA graph, with cold weights 
 
 import argparse
 import functools
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier, Lock
 
 import torch
 from torch import Tensor
@@ -51,7 +55,6 @@ def contenders(n: int, k: int, m: int) -> Contenders:
     copies = [(first.clone(), random(m, n)) for _ in range(cold_copies(first.nbytes, first.device))]
     x, bias = random(m, k), random(n)
 
-    torch.compiler.reset()
     gate, add_after = (torch.compile(f, dynamic=False) for f in (swiglu_of_halves, add_both))
     ways: dict[str, Callable[[pm.Weight, Tensor], object]] = {
         "plain": lambda w, r: pm.linear(x, w),
@@ -71,22 +74,47 @@ def measure(timer: Timer, calls: Contenders) -> dict[str, float]:
     return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in calls}
 
 
+def run_case(n: int, k: int, m: int, everyone: Barrier, gpu: Lock) -> dict[str, float]:
+    """Cases compile side by side, each in a process, and then have the GPU one at a time."""
+    try:
+        calls = contenders(n, k, m)
+        for first, *_ in calls.values():
+            first()
+        torch.cuda.synchronize()
+        everyone.wait()
+        with gpu:
+            times = measure(Timer(torch.device("cuda")), calls)
+        everyone.wait()  # since a process that ends disturbs the GPU
+    except BaseException:
+        everyone.abort()
+        raise
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
-    tokens = parser.parse_args().tokens
+    parser.add_argument("--jobs", type=int, default=16, help="processes, of about 1 GB on the GPU")
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs an NVIDIA GPU.\n")
 
-    timer = Timer(torch.device("cuda"))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times relative to plain\n")
     print("| Projection | M | Plain, us | SwiGLU | unfused | Bias + residual | unfused |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, (n, k) in PROJECTIONS.items():
-        for m in tokens:
-            plain, *others = measure(timer, contenders(n, k, m)).values()
-            ratios = " | ".join(f"{time / plain:.2f}" for time in others)
-            print(f"| {name} | {m} | {plain:.1f} | {ratios} |", flush=True)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    cases = [(name, m) for name in PROJECTIONS for m in options.tokens]
+    context = multiprocessing.get_context("spawn")
+    with multiprocessing.get_context("fork").Manager() as manager:
+        for start in range(0, len(cases), options.jobs):
+            wave = cases[start : start + options.jobs]
+            turns = manager.Barrier(len(wave)), manager.Lock()
+            with ProcessPoolExecutor(len(wave), context) as pool:
+                runs = [pool.submit(run_case, *PROJECTIONS[name], m, *turns) for name, m in wave]
+                for (name, m), run in zip(wave, runs, strict=True):
+                    plain, *others = run.result().values()
+                    ratios = " | ".join(f"{time / plain:.3f}" for time in others)
+                    print(f"| {name} | {m} | {plain:.1f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

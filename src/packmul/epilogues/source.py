@@ -21,9 +21,13 @@ struct Formula {{
 {members}
   static DEVICE void prefetch(const Arguments& a, const Place& place) {{{prefetch}}}
 
-  DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
+  static DEVICE void prefetch_row(const Arguments& a, const Place& place) {{{prefetch_row}}}
+
+  DEVICE void open_loads(const Arguments& a, const Place& place) {{{open_loads}}}
 
   DEVICE void load(const Arguments& a, const Place& place, Loads& loads) {{{load}}}
+
+  DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
   DEVICE void apply(const Arguments& a, int m, const Place& place, const Run<kRunChannels>& acc,
                     const Loads& loads) {{{apply}}}
@@ -78,10 +82,15 @@ class Formula:
         members = [f"decltype(Arguments::v{i})::Raw raw{i};" for i in fixed]
         members += [f"Cursor v{i}_at;" for i in moving] + [f"Cursor y{i}_at;" for i in stores]
         members += [f"{self._reducer(i)} v{i};" for i in graph.reductions]
-        opening = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
-        opening += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
-        opening += [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
+        open_loads = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
+        open_loads += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
+        opening = [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
         opening += [f"v{i}.open(a.v{i}, place);" for i in graph.reductions]
+        load = [
+            f"loads.raw{i} = a.v{i}.load<{str(i in wide).lower()}>"
+            f"(place, a.v{i}.next(v{i}_at, place));"
+            for i in moving
+        ]
         apply = [self._tile_statement(i) for i in graph.tile_nodes]
         apply += [self._store(i, f"a.y{i}.next(y{i}_at, place)") for i in stores]
         return _FORMULA.format(
@@ -90,9 +99,9 @@ class Formula:
             loads=_block(f"decltype(Arguments::v{i})::Raw raw{i};" for i in moving),
             members="".join(f"  {member}\n" for member in members),
             prefetch=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in wide),
-            load=_block(
-                f"loads.raw{i} = a.v{i}.load(place, a.v{i}.next(v{i}_at, place));" for i in moving
-            ),
+            prefetch_row=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in fixed),
+            open_loads=_block(open_loads),
+            load=_block(load),
             open=_block(opening),
             apply=_block(apply),
             close=_block(f"v{i}.close(a.v{i}, place);" for i in graph.reductions),

@@ -18,8 +18,11 @@ class Epilogue {
   template <int kSlotK>
   static DEVICE void prefetch(const Problem&, const Tile&, u32 k_left) {}
 
-  // Comes after the main loop, before the first chunk is staged.
+  // Comes before the main loop, once the previous kernel has ended.
   DEVICE void open() {}
+
+  // Comes after the main loop, before the first chunk is staged.
+  DEVICE void prepare() {}
 
   // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(token, channel)` gives a
   // run of channels, counting from the chunk's corner. The blocks of a cluster take tokens in turn,

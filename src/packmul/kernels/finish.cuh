@@ -41,6 +41,7 @@ class Finisher {
         ld_global(factors[s], problem.factors + channel + s * kStripChannels);
 
     griddepcontrol_wait();
+    epilogue.open();
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
@@ -51,7 +52,7 @@ class Finisher {
   }
 
   DEVICE void finish(const Accumulators& acc) {
-    epilogue.open();
+    epilogue.prepare();
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
       if (token > 0 && token >= tile.tokens) break;

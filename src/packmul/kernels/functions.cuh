@@ -48,7 +48,7 @@ DEVICE float erf(float x) { return erff(x); }
 // but keeps no digit of a small result.
 DEVICE float sigmoid(float x) {
   constexpr float kLog2E = 1.44269504f;
-  return rcp_approx(add(1, ex2_approx(mul(x, -kLog2E))));
+  return rcp_approx_ftz(add(1, ex2_approx_ftz(mul(x, -kLog2E))));
 }
 DEVICE float silu(float x) { return mul(x, sigmoid(x)); }
 

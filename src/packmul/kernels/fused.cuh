@@ -1,10 +1,13 @@
 // The epilogue of a traced function: walks a tile and feeds the generated `Formula`, run by run.
 //
-// An operand as large as the tile is requested in three steps, so that nothing waits for it:
+// Operands are requested in steps, so that nothing waits for them:
 //
-//   as the main loop ends    the loader warp draws it into the L2, a little at a time
-//   before the first chunk   each thread loads its first kAheadRounds runs
-//   as the sums drain        it loads the rest, into the registers that they leave
+//   open     a block with one tile draws them into the L2
+//   prefetch a persistent block does that from its loader warp, over the last slots of each tile
+//   prepare  each thread loads its first kAheadRounds runs, or in `open` if it has the registers
+//   drain    it loads the rest in batches, into the registers that the sums leave
+//
+// The figures below are an H100's, for a bf16 residual on the projections of Llama-3-8B.
 #pragma once
 #include "partials.cuh"
 
@@ -17,8 +20,11 @@ class Epilogue {
   // Sixteen warps have few registers to spare, and need fewer to keep as many bytes in flight.
   static constexpr int kAheadRounds =
       ceil_div(kMathWarps > 8 ? 8 : 16, kRoundRegisters ? kRoundRegisters : 1);
-  // Rounds requested for each that is done. The registers of its sums make room for a second.
-  static constexpr int kPace = kRoundRegisters <= kRunChannels ? 2 : 1;
+  static constexpr bool kEarly = kPersistent && kMathWarps <= 8 && kOccupancy == 1;
+
+  // A line is the 128 bytes that a prefetch brings, if the operand has 16 bits.
+  static constexpr int kLineChannels = 64, kRowLines = ceil_div(kTileChannels, kLineChannels);
+  static constexpr int kTileLines = ceil_div(kTileTokens, kSplit) * kRowLines;
 
   const Problem& problem;
   const Tile& tile;
@@ -28,31 +34,31 @@ class Epilogue {
  public:
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
-  // All blocks reach the end of a tile together. Prefetching whole tiles at once then holds up the
-  // loads of the main loop, and gains nothing (H100, M = N = K = 4096, with a bf16 residual).
-  static constexpr bool kPrefetches = Formula::kPrefetches;
+  // Persistent blocks begin their tiles together, and asking for whole tiles then is 1% slower than
+  // not prefetching at all. Other blocks lose up to 20% if their loader has this to do as well.
+  static constexpr bool kPrefetches = kPersistent && Formula::kPrefetches;
   template <int kSlotK>
   static DEVICE void prefetch(const Problem& problem, const Tile& tile, u32 k_left) {
-    constexpr int kPieceChannels = 32;  // of 16 bits: the 64 bytes that the L2 fetches at once
-    constexpr int kRowPieces = ceil_div(kTileChannels, kPieceChannels);
-    constexpr int kPieces = ceil_div(kTileTokens, kSplit) * kRowPieces;
-    constexpr int kPaceK = 64;  // for each of which the warp takes 32 pieces
     if constexpr (kPrefetches) {
+      constexpr int kPaceK = 64;  // for each of which the warp takes 32 lines
+      constexpr int kLoaded = kEarly ? tokens_before(kAheadRounds) * kRowLines : 0;
       __syncwarp();
-      const u32 steps = k_left / kPaceK;
-      const int end = 32 * min(steps, ceil_div(kPieces, 32));
-#pragma unroll 1
-      for (int i = 32 * max(0, int(steps) - kSlotK / kPaceK) + threadIdx.x % 32; i < end; i += 32) {
-        const int token = i / kRowPieces * kSplit + split_rank();
-        const Place piece = in_tile(problem, tile, token, i % kRowPieces * kPieceChannels);
-        if (piece.wanted) Formula::prefetch(problem.arguments, piece);
-      }
+      const int steps = k_left / kPaceK, first = 32 * max(0, steps - kSlotK / kPaceK);
+      prefetch_lines(problem, tile, kLoaded + first + threadIdx.x % 32, kLoaded + 32 * steps, 32);
     }
   }
 
   DEVICE void open() {
+    if constexpr (kEarly) load_first();
+    else if (threadIdx.x < kRowRuns && place(0).wanted)
+      Formula::prefetch_row(problem.arguments, place(0));
+    if constexpr (!kPersistent && Formula::kPrefetches)
+      prefetch_lines(problem, tile, threadIdx.x, kTileLines, kMathThreads);
+  }
+
+  DEVICE void prepare() {
+    if constexpr (!kEarly) load_first();
     formula.open(problem.arguments, place(0));
-    load_rounds(0, kAheadRounds);
   }
 
   template <class Sums>
@@ -73,7 +79,7 @@ class Epilogue {
     for (int i = 0; i < kChunkRounds; ++i) {
       const int round = first_token / kChunkTokens * kChunkRounds + i;
       formula.apply(problem.arguments, problem.m, place(round), runs[i], loads[round]);
-      load_rounds(kAheadRounds + kPace * round, kPace);
+      if (const int count = batch_at(round)) load_rounds(round + count, batch_at(round + count));
     }
   }
 
@@ -95,8 +101,18 @@ class Epilogue {
   }
 
   // Rounds count on through the tile's chunks.
-  static DEVICE int tokens_before(int round) {
+  static DEVICE constexpr int tokens_before(int round) {
     return round / kChunkRounds * kChunkTokens + round % kChunkRounds * kRoundTokens;
+  }
+
+  // The size of the batch of loads that begins with this round, if one does. A warp can wait only
+  // for all its loads, so a batch is requested just after the previous one is first used. Batches
+  // double if the sums that have left make room for that.
+  static DEVICE constexpr int batch_at(int round) {
+    const int batches = round / kAheadRounds;
+    if (round % kAheadRounds) return 0;
+    if (batches == 0 || 2 * kRoundRegisters > kRunChannels) return kAheadRounds;
+    return batches & (batches - 1) ? 0 : round;
   }
 
   // Counts from the tile's corner.
@@ -114,9 +130,25 @@ class Epilogue {
     return run;
   }
 
+  static DEVICE void prefetch_lines(const Problem& problem, const Tile& tile, int first, int end,
+                                    int step) {
+#pragma unroll 1
+    for (int i = first; i < min(end, kTileLines); i += step) {
+      const int token = i / kRowLines * kSplit + split_rank();
+      const Place line = in_tile(problem, tile, token, i % kRowLines * kLineChannels);
+      if (line.wanted) Formula::prefetch(problem.arguments, line);
+    }
+  }
+
+  DEVICE void load_first() {
+    formula.open_loads(problem.arguments, place(0));
+    load_rounds(0, kAheadRounds);
+  }
+
   DEVICE void load_rounds(int first, int count) {
 #pragma unroll
-    for (int round = first; round < first + count; ++round)
-      if (round < kTileRounds) formula.load(problem.arguments, place(round), loads[round]);
+    for (int round = 0; round < kTileRounds; ++round)
+      if (first <= round && round < first + count)
+        formula.load(problem.arguments, place(round), loads[round]);
   }
 };

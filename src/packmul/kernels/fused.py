@@ -20,6 +20,7 @@ PRODUCT = struct.Struct("4Q q 3i 4x")
 TOTALS = struct.Struct("2i")
 """`Totals` in totals.cuh, up to its arguments: m and n."""
 
+_AHEAD_REGISTERS = 16  # as in fused.cuh
 _DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
 # Operations in a thread's code: 64 nodes on 128 sums. Three times as many take minutes to compile.
 _MAX_UNROLLED = 64 * 128
@@ -56,9 +57,12 @@ class FusedEpilogue(Epilogue):
         return None
 
     def registers(self, config: Config) -> int:
-        """For the operands of the first run, which are requested before any sum is staged."""
-        operands = sum(map(self.formula.load_registers, (False, True)))
-        return max(0, operands - _DECODER_REGISTERS)
+        """For the operands that are requested before the sums have made room."""
+        fixed, run = map(self.formula.load_registers, (False, True))
+        warps = config.channels // (STRIP_CHANNELS * config.strips) * config.parts
+        if config.persistent and warps <= 8 and config.occupancy == 1:  # kEarly
+            return fixed + (run and -(-_AHEAD_REGISTERS // run) * run)
+        return max(0, fixed + 2 * run - _DECODER_REGISTERS)
 
     def shared_bytes(self, config: Config) -> int:
         """Reductions over tokens pass one run of each thread through shared memory."""

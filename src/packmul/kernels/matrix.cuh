@@ -53,12 +53,13 @@ struct Matrix {
     return present;
   }
 
+  template <bool kOnce = false>  // no other thread reads these elements
   DEVICE Raw load(const Place& place, Cursor at) const {
     Raw raw = {};
 #pragma unroll
     for (int i = 0; i < kCount; i += kPieceItems)
-      ld_global_if<kPieceBytes>(place.inside(i, kCount), raw.pieces[i / kPieceItems],
-                                element(place, at, i));
+      ld_global_if<kPieceBytes, kOnce>(place.inside(i, kCount), raw.pieces[i / kPieceItems],
+                                       element(place, at, i));
     return raw;
   }
 

@@ -7,35 +7,36 @@
 #define PREDICATED(flag, instruction) \
   "{\n.reg .pred p;\nsetp.ne.u32 p, %" #flag ", 0;\n@p " instruction "\n}"
 
+// What is read only once should leave the caches first.
+template <bool kOnce>
+constexpr char kCacheHint[] = "";
+template <>
+constexpr char kCacheHint<true>[] = ".cs";
+
 // Leaves `d` as it is unless `wanted`. Less than a word is extended with zeros.
-template <int kBytes>
+template <int kBytes, bool kOnce>
 DEVICE void ld_global_if(u32 wanted, u32* d, const void* address) {
-  if constexpr (kBytes == 1) {
-    asm volatile(PREDICATED(1, "ld.global.u8 %0, [%2];") : "+r"(d[0]) : "r"(wanted), "l"(address));
-  } else if constexpr (kBytes == 2) {
-    asm volatile(PREDICATED(1, "ld.global.u16 %0, [%2];") : "+r"(d[0]) : "r"(wanted), "l"(address));
-  } else if constexpr (kBytes == 4) {
-    asm volatile(PREDICATED(1, "ld.global.b32 %0, [%2];") : "+r"(d[0]) : "r"(wanted), "l"(address));
+  if constexpr (kBytes <= 4) {
+    asm volatile(PREDICATED(1, "ld.global%3.u%4 %0, [%2];")
+                 : "+r"(d[0])
+                 : "r"(wanted), "l"(address), "C"(kCacheHint<kOnce>), "n"(8 * kBytes));
   } else if constexpr (kBytes == 8) {
-    asm volatile(PREDICATED(2, "ld.global.v2.b32 {%0, %1}, [%3];")
+    asm volatile(PREDICATED(2, "ld.global%4.v2.u32 {%0, %1}, [%3];")
                  : "+r"(d[0]), "+r"(d[1])
-                 : "r"(wanted), "l"(address));
+                 : "r"(wanted), "l"(address), "C"(kCacheHint<kOnce>));
   } else {
     static_assert(kBytes == 16);
-    asm volatile(PREDICATED(4, "ld.global.v4.b32 {%0, %1, %2, %3}, [%5];")
+    asm volatile(PREDICATED(4, "ld.global%6.v4.u32 {%0, %1, %2, %3}, [%5];")
                  : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-                 : "r"(wanted), "l"(address));
+                 : "r"(wanted), "l"(address), "C"(kCacheHint<kOnce>));
   }
 }
 
 template <int kBytes>
 DEVICE void st_global_if(u32 wanted, void* address, const u32* a) {
-  if constexpr (kBytes == 1) {
-    asm volatile(PREDICATED(0, "st.global.u8 [%1], %2;") ::"r"(wanted), "l"(address), "r"(a[0]));
-  } else if constexpr (kBytes == 2) {
-    asm volatile(PREDICATED(0, "st.global.u16 [%1], %2;") ::"r"(wanted), "l"(address), "r"(a[0]));
-  } else if constexpr (kBytes == 4) {
-    asm volatile(PREDICATED(0, "st.global.b32 [%1], %2;") ::"r"(wanted), "l"(address), "r"(a[0]));
+  if constexpr (kBytes <= 4) {
+    asm volatile(PREDICATED(0, "st.global.u%3 [%1], %2;") ::"r"(wanted), "l"(address), "r"(a[0]),
+                 "n"(8 * kBytes));
   } else if constexpr (kBytes == 8) {
     asm volatile(PREDICATED(0, "st.global.v2.b32 [%1], {%2, %3};") ::"r"(wanted), "l"(address),
                  "r"(a[0]), "r"(a[1]));

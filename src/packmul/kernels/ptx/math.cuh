@@ -3,12 +3,12 @@
 #include "ptx/types.cuh"
 
 // One instruction each, within 2 ulp. Subnormal numbers count as zero.
-DEVICE float ex2_approx(float a) {
+DEVICE float ex2_approx_ftz(float a) {
   float d;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
   return d;
 }
-DEVICE float rcp_approx(float a) {
+DEVICE float rcp_approx_ftz(float a) {
   float d;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(d) : "f"(a));
   return d;
