@@ -11,6 +11,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier, Lock
@@ -86,6 +87,8 @@ def run_case(n: int, k: int, m: int, everyone: Barrier, gpu: Lock) -> dict[str, 
             times = measure(Timer(torch.device("cuda")), calls)
         everyone.wait()  # since a process that ends disturbs the GPU
     except BaseException:
+        if not everyone.broken:  # the others will only report the barrier
+            traceback.print_exc()
         everyone.abort()
         raise
     return times
