@@ -114,6 +114,18 @@ def test_a_tensors_one_scale_sees_an_outlier_that_a_sample_would_miss():
     assert float(w.dequantize()[277, 1001]) == pytest.approx(-300, rel=0.07)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e-6, 1e6, 1e30])
+def test_a_table_may_have_any_size(size):
+    dense = randn(8, 256, dtype=F16) / 50
+    expected = relative_error(dense, pm.Codebook([-1, 0, 1]))
+    assert relative_error(dense, pm.Codebook([-size, 0, size])) == pytest.approx(expected, rel=0.02)
+
+
+def test_scales_that_would_all_vanish_are_refused():
+    with pytest.raises(ValueError, match="reaches only 1e-12; with float16 scales, int4 needs"):
+        pm.quantize(torch.full((4, 64), 1e-12), "int4", scale_dtype=F16)
+
+
 def test_nvfp4_has_positive_scales_under_one_divisor():
     dense = randn(300, 2048, dtype=F16)
     blocks = list(pm.quantize(dense, "nvfp4")._blocks())

@@ -13,6 +13,7 @@ from packmul.formats.scheme import Quantized, Scheme, dtype_name
 from packmul.formats.search import best_grids
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT16_STEP = 2.0**-24
 _SAMPLE_SIZE = 1 << 19
 _SAMPLE_STRIDE = 2_654_435_761  # a prime, so that the sample favours no row or column
 
@@ -31,7 +32,7 @@ class Quantizer:
         if scheme.scale_dtype == torch.int8:
             self._searched = replace(scheme, scale_dtype=torch.float32, outer=None)
         self._divisor, limits = 1.0, torch.finfo(dense.dtype)
-        if scheme.scale_dtype != dense.dtype:
+        if scheme.scale_dtype != dense.dtype or scheme.format.largest < 1:
             self._fit_range(max(-float(dense.amin()), float(dense.amax())))
         # The margin is for the rounding of a scale, unless a power of two divides the limit.
         exact = not scheme.has_zeros and _is_power_of_two(scheme.format.largest)
@@ -64,11 +65,13 @@ class Quantizer:
         if scheme.scale_dtype == torch.float8_e4m3fn and scheme.outer is not None:
             divisor = min(max(reach / peak, 2.0**-126), 2.0**116) if peak else 1.0
             self._divisor = float(torch.tensor(divisor, dtype=scheme.outer.dtype, device="cpu"))
-        elif peak > reach:
-            raise ValueError(
-                f"dense reaches {peak:g}; with {dtype_name(scheme.scale_dtype)} scales, "
-                f"{scheme.format.name} ends at {reach:g}"
-            )
+            return
+        kind = f"with {dtype_name(scheme.scale_dtype)} scales, {scheme.format}"
+        if peak > reach:
+            raise ValueError(f"dense reaches {peak:g}; {kind} ends at {reach:g}")
+        least = _FLOAT16_STEP * scheme.format.largest
+        if scheme.scale_dtype == torch.float16 and 0 < peak < least:
+            raise ValueError(f"dense reaches only {peak:g}; {kind} needs at least {least:g}")
 
     def _lifted(self, dense: Tensor) -> Tensor:
         return dense.float() if self._divisor == 1 else dense.float() * self._divisor

@@ -8,11 +8,13 @@ from torch import Tensor
 from packmul.formats import (
     SCALE_DTYPES,
     Codebook,
+    Format,
     GroupSize,
     Outer,
     Quantized,
     Quantizer,
     Scheme,
+    TableFormat,
     ZeroKind,
     dtype_name,
     get_format,
@@ -90,7 +92,7 @@ def make_scheme(
     if not symmetric:
         checks.check_takes_zeros("symmetric is False", numbers)
     if scale_dtype is None:
-        scale_dtype = numbers.usual_scale_dtype or dtype
+        scale_dtype = numbers.usual_scale_dtype or _scale_dtype_for(numbers, dtype)
     elif scale_dtype not in SCALE_DTYPES:
         names = ", ".join(map(dtype_name, SCALE_DTYPES))
         raise TypeError(f"scale_dtype is {scale_dtype!r}; it must be None, or torch's {names}")
@@ -99,6 +101,12 @@ def make_scheme(
         torch.int8: Outer(OUTER_GROUP_SIZE, dtype),
     }.get(scale_dtype)
     return Scheme(numbers, size, scale_dtype, not symmetric, zero_kind, outer)
+
+
+def _scale_dtype_for(format: Format, dtype: torch.dtype) -> torch.dtype:
+    """A table far from 1 would send the scales of ordinary weights out of float16's range."""
+    far = isinstance(format, TableFormat) and not 2.0**-4 <= format.largest <= 2.0**8
+    return torch.float32 if far and dtype == torch.float16 else dtype
 
 
 def from_blocks(
