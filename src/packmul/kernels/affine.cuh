@@ -20,7 +20,7 @@ struct Line {
   }
 
   static DEVICE Line with_offset(float scale, float offset, float max_code) {
-    const float pivot = nearest_code(offset * (-1 / max_code) * rcp_approx(scale), max_code);
+    const float pivot = nearest_code(offset * (-1 / max_code) * rcp_approx_ftz(scale), max_code);
     return {__float_as_uint(pivot), scale, fmaf(pivot - kRounder, scale, offset)};
   }
 

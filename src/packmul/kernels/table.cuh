@@ -29,5 +29,13 @@ DEVICE void fill_table(u32 table, Values values, int thread, int threads) {
 
 // `column` is the address of the lane's first entry. A dot product picks the byte and scales it.
 DEVICE u32 look_up(u32 column, u32 pairs, int byte) {
-  return ld_shared_constant(dp4a(pairs, kEntryBytes << 8 * byte, column));
+  u32 entry;
+  ld_shared_b32(&entry, dp4a(pairs, kEntryBytes << 8 * byte, column));
+  return entry;
+}
+
+DEVICE u32 exchange(u32& held, u32 next) {
+  const u32 value = held;
+  held = next;
+  return value;
 }

@@ -25,6 +25,7 @@ class Costs:
     wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
     wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
     wgmma_latency: float = 260  # of those instructions, for a warp alone
+    short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
     mma_slowdown: float = 1.2
     mma_issue: float = 150
     mma_latency: float = 200
@@ -120,10 +121,11 @@ def _sm_clocks(kernel: Kernel, resident: int, costs: Costs) -> tuple[float, ...]
     """What a round asks of the parts of one SM, when so many blocks share it."""
     config, hardware = kernel.config, kernel.hardware
     warps = -(-resident * kernel.math_warps // _SCHEDULERS)
-    decode = config.strips * kernel.decoder.instructions
+    decode: float = config.strips * kernel.decoder.instructions
     products = config.strips * config.tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
+        decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
         issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
         return warps * issue, costs.wgmma_latency + decode
 

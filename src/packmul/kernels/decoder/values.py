@@ -12,11 +12,12 @@ from packmul.formats import FloatFormat, IntegerFormat
 from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
 from packmul.layouts import factors
-from packmul.layouts.placement import Piece, pieces, targets
+from packmul.layouts.placement import REGISTERS, Piece, pieces, targets
 from packmul.layouts.records import Record
 
 _BF16_UNIT = -133  # bf16's patterns 0 to 255 are the multiples of 2 to this power
 _BF16_MAX_EXPONENT = 127
+_LOOK_AHEAD = 8  # registers. ptxas moves no load up across a wait for wgmma, so we must.
 _TABLE = "shared_base() + kTableOffset"
 
 
@@ -278,19 +279,26 @@ class Table(Method):
 
     def arrays(self) -> list[groups.Array]:
         column = groups.Array("column", 1, [f"column[0] = {_TABLE} + 4 * lane;"])
-        return [*super().arrays(), column]
+        first = [f"ahead[{i}] = {self._look_up(i)};" for i in range(_LOOK_AHEAD)]
+        return [*super().arrays(), column, groups.Array("ahead", _LOOK_AHEAD, first)]
 
     def pieces(self, register: int) -> list[Piece]:
         return [] if self.fills_bytes else super().pieces(register)
 
     def weights(self, register: int) -> str:
+        values = f"ahead[{register % _LOOK_AHEAD}]"
+        if register + _LOOK_AHEAD < REGISTERS:
+            values = f"exchange({values}, {self._look_up(register + _LOOK_AHEAD)})"
+        return self.times_scale(values, register)
+
+    def _look_up(self, register: int) -> str:
         channel, first = register % 2, register // 2 * 2
         if self.fills_bytes:
             (piece,) = super().pieces(first)
             pairs, byte = f"codes[{piece.word}]", 2 * channel + piece.shift // 8
         else:
             pairs, byte = f"({self.codes(first)}) | ({self.codes(first + 1)})", 2 * channel
-        return self.times_scale(f"look_up(column[0], {pairs}, {byte})", register)
+        return f"look_up(column[0], {pairs}, {byte})"
 
 
 def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Method:

@@ -30,13 +30,6 @@ DEVICE float4 ld_shared_f32x4(u32 address) {
   return d;
 }
 
-// Of memory that was written once, before whatever `address` was computed from.
-DEVICE u32 ld_shared_constant(u32 address) {
-  u32 d;
-  asm("ld.shared.b32 %0, [%1];" : "=r"(d) : "r"(address));
-  return d;
-}
-
 // Lane i gives the address of row i % 8 of matrix i / 8.
 DEVICE void ldmatrix_x4(u32 (&d)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
