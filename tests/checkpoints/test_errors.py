@@ -83,7 +83,7 @@ def test_a_bad_tensor(tmp_path, name, part, change, message):
         (GPTQ, {"dynamic": ["a"]}, "dynamic is .*; it must be a JSON object"),
         (GPTQ, {"dynamic": {"-:.*down": {}}}, "leaves .*down_proj unquantized"),
         (GPTQ, {"dynamic": {"+:(": {}}}, "the invalid pattern"),
-        (GPTQ, {"dynamic": {"(a{999}){999}": {}}}, "repeats too often"),
+        (GPTQ, {"dynamic": {"(a{99}b){99}": {}}}, "repeats too often"),
         (GPTQ, {"dynamic": {"a" * 5000: {}}}, "a pattern of 5,000 characters"),
         (GPTQ, {"dynamic": {f"a{i}": {} for i in range(4097)}}, "4,097 patterns; the limit is"),
         ("awq-gemm-4bit", {"version": "GEMV"}, '"GEMV"; packmul implements gemm'),

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -127,3 +128,13 @@ def test_a_weight_may_span_shards_and_other_files_are_not_read(tmp_path):
 @pytest.mark.parametrize("file", ["ct-w8a16/model.safetensors", "gguf-k-quants/model.gguf"])
 def test_the_source_may_be_a_file(file):
     assert_as_its_producer_decodes(pm.load_weights(FIXTURES / file), file.split("/")[0])
+
+
+@pytest.mark.parametrize("source", ["someone/gptq-3bit", "someone/gguf-k-quants/model.gguf"])
+def test_the_source_may_be_on_the_hub(source):
+    def cached_file(repository, name, **_):
+        path = FIXTURES / repository.removeprefix("someone/") / name
+        return str(path) if path.exists() else None
+
+    with mock.patch("transformers.utils.hub.cached_file", cached_file):
+        assert_as_its_producer_decodes(pm.load_weights(source), source.split("/")[1])

@@ -8,6 +8,7 @@ from typing import Any, Protocol, overload
 import torch
 from torch import Tensor
 
+from packmul.checkpoints.heap import release_temporaries
 from packmul.checkpoints.tensors import Entry
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import row_ranges
@@ -43,9 +44,11 @@ class Packed:
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Weight:
         try:
-            return self.open().to_weight(dtype, device)
+            weight = self.open().to_weight(dtype, device)
         except ValueError as error:
             raise ValueError(f"cannot read {self.origin}: {error}") from None
+        release_temporaries(weight.numel())
+        return weight
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,8 @@ class Checkpoint:
         method = _method(found[0]) if found else None
         # GPTQ's own file outranks config.json. Other producers' only stand in for it.
         for name, implied in SIDE_CONFIGS.items():
-            if (method is None or method == implied == "gptq") and (path := self.source.find(name)):
+            applies = method is None or method == implied == "gptq"
+            if applies and (path := self.source.find(name, rare=True)):
                 side = Settings(self.source.read_json(name), str(path))
                 if method is None and side.get("zero_point") is not None:
                     implied = "awq"

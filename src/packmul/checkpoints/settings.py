@@ -1,6 +1,7 @@
 """A producer's settings, read without regard to letter case or to unknown keys."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -8,6 +9,7 @@ import regex
 
 MAX_PATTERNS = 4096
 MAX_PATTERN_LENGTH = 4096
+MAX_REPEATS = 256
 MATCH_SECONDS = 1.0
 
 Value = TypeVar("Value")
@@ -100,7 +102,8 @@ class Patterns:
                     f"the limit is {MAX_PATTERN_LENGTH:,}"
                 )
             # The compiler unrolls counted repeats, and no time limit covers that.
-            if regex.search(r"\{[0-9]{4}|\{[0-9]+,?[0-9]*\}\??\)+\{", text):
+            counts = regex.findall(r"\{0*([1-9][0-9]*)[,}]", text)
+            if math.prod(map(int, counts)) > MAX_REPEATS:
                 raise ValueError(f"{file} has the pattern {text!r}, which repeats too often")
             try:
                 self._patterns.append(regex.compile(text))

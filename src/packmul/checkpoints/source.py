@@ -45,8 +45,11 @@ class Source:
     def __str__(self) -> str:
         return self.place if self.file is None else os.path.join(self.place, self.file)
 
-    def find(self, name: str) -> Path | None:
-        """A file's local path, after downloading it if need be. None if there is no such file."""
+    def find(self, name: str, *, rare: bool = False) -> Path | None:
+        """A file's local path, after downloading it if need be. None if there is no such file.
+
+        Offline, a `rare` file is taken to be absent unless it is in the cache.
+        """
         if os.path.isdir(self.place):
             path = Path(self.place, name)
             return path if path.is_file() else None
@@ -58,7 +61,12 @@ class Source:
         from transformers.utils.hub import cached_file
 
         try:
-            found = cached_file(self.place, name, _raise_exceptions_for_missing_entries=False)
+            found = cached_file(
+                self.place,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=not rare,
+            )
         except OSError as error:
             reason = str(error).strip().splitlines()[0]
             raise OSError(

@@ -42,7 +42,8 @@ def quantize(
     loaded = load(
         model, device, format=format, group_size=groups, symmetric=not zeros, skip=skip or ()
     )
-    method = write_model(loaded, target, [*filter(None, map(source.find, _COMPANIONS))])
+    companions = [path for name in _COMPANIONS if (path := source.find(name, rare=True))]
+    method = write_model(loaded, target, companions)
     size = sum(path.stat().st_size for path in target.glob("model*.safetensors"))
     kind = {None: "dense", "packmul": "in packmul's own format"}.get(method, f"as {method}")
     typer.echo(f"Wrote {out}: {format}, {size / 1e6:,.1f} MB, {kind}")

@@ -45,7 +45,8 @@ def load(
         source: A folder, a hub id, or a GGUF file.
         device: The default is the current GPU if there is one, else the CPU.
         format: As for `quantize`. None leaves the model as it is stored.
-        group_size, symmetric, zero_kind, scale_dtype, skip, batch_invariant: As for `quantize_model`.
+        group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
+        skip, batch_invariant: As for `quantize_model`.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
     """
     recipe = None

@@ -20,6 +20,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul.checkpoints.contents import Contents, Packed, Plain
+from packmul.checkpoints.heap import release_temporaries
 from packmul.models.convert import Recipe
 from packmul.nn import Linear
 
@@ -183,6 +184,7 @@ class _Quantizer(HfQuantizer, ConversionOps):
         self.weights[name] = job.recipe.quantize(
             name.removesuffix(".weight"), self.layers[name], value.to(job.device)
         )
+        release_temporaries(value.numel())
         # The layer stays an empty dense one until transformers has initialised and tied the rest.
         return value.to("meta")
 
