@@ -50,6 +50,16 @@ def test_ragged_edges(kernel_target, text):
     Problem(device, m, n, k=128 * config.split).check(everything, operands, 0, config=text)
 
 
+@pytest.mark.parametrize(
+    "text", ["wgmma tokens=256 channels=128 persistent", "wgmma tokens=128 channels=256 persistent"]
+)
+def test_a_residual_that_arrives_in_several_batches(kernel_target, text):
+    config, device = Config.parse(text), kernel_target.device
+    skip_unless_possible(config, kernel_target.hardware)
+    m, n = config.tokens - 3, config.channels - 4
+    Problem(device, m, n).check(torch.add, [eighths(m, n, device=device)], 0, config=text)
+
+
 @pytest.mark.sim
 def test_a_block_with_several_tiles(simulate):
     device = simulate("sm_90", sms=2).device
