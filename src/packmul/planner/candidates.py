@@ -53,7 +53,16 @@ def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate,
     for config in (*_mma_configs(hardware, types, tokens), *_wgmma_configs(tokens)):
         with contextlib.suppress(Infeasible):
             kernels.append(describe(config, types, hardware))
-    return tuple(kernels)
+    return tuple(kernel for kernel in kernels if not _is_cramped(kernel))
+
+
+def _is_cramped(kernel: Candidate) -> bool:
+    """Room for a second block is not worth a ring so short that loading and waiting alternate."""
+    return (
+        isinstance(kernel, Kernel)
+        and kernel.config.occupancy > 1
+        and min(kernel.memory.weights.slots, kernel.memory.activations.slots) < 3
+    )
 
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
