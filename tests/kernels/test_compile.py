@@ -34,6 +34,14 @@ def test_favourites_for_a_model_on_sm90(shape, m):
     assert binary.is_clean, binary.log
 
 
+@pytest.mark.parametrize("m", [64, 4096])
+@pytest.mark.parametrize("format", ["int3", "fp8", "nvfp4", "nf4"])
+def test_favourites_for_other_formats_on_sm90(format, m):
+    types = USUAL._replace(scheme=make_scheme(format, "auto", BF16, True))
+    binary = planner.favourite(planner.Request(NAMED["sm_90"], types, m, 8192, 8192)).binary()
+    assert binary.is_clean, binary.log
+
+
 @pytest.mark.parametrize("arch", NAMED)
 @pytest.mark.parametrize(
     "text", ["mma tokens=64 channels=256 strips=2", "cublas tokens=8 channels=16"]
