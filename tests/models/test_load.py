@@ -1,6 +1,5 @@
 import json
 import shutil
-import socket
 from unittest import mock
 
 import pytest
@@ -9,19 +8,11 @@ from safetensors.torch import load_file, save_file
 
 import packmul as pm
 from packmul.checkpoints.tensors import Entry
+from tests.checkpoints.conftest import _no_network  # noqa: F401  (a fixture)
 from tests.models import tiny
 from tests.weight.memory import Ledger
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-@pytest.fixture(autouse=True)
-def _no_network(monkeypatch):
-    def refuse(*address, **_):
-        pytest.fail(f"tried to reach {address}")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
 @pytest.fixture(scope="module")
