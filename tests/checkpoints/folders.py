@@ -1,6 +1,5 @@
 """Making, copying and damaging checkpoints."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -9,17 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import packmul as pm
-
-FIXTURES = Path(__file__).with_name("fixtures")
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-DOWN = "model.layers.0.mlp.down_proj"
+from tests.checkpoints.samples import sample
 
 ignore_activations = pytest.mark.filterwarnings("ignore:.*activations stay in 16 bits")
 
 
 def copy(name: str, parent: Path) -> Path:
-    return shutil.copytree(FIXTURES / name, parent / name)
+    return shutil.copytree(sample(name), parent / name, copy_function=shutil.copyfile)
 
 
 def write(folder: Path, settings: dict, tensors: dict) -> Path:
@@ -49,15 +44,6 @@ def settings_of(folder: Path) -> dict:
 def edit_settings(folder: Path, **changes) -> None:
     (folder / "quantize_config.json").unlink(missing_ok=True)
     edit_config(folder, quantization_config=settings_of(folder) | changes)
-
-
-def assert_as_its_producer_decodes(weights: dict, fixture: str) -> None:
-    for name, expected in EXPECTED[fixture].items():
-        assert isinstance(weights[name], pm.Weight)
-        dense = weights[name].dequantize(getattr(torch, expected["dtype"])).cpu()
-        assert list(dense.shape) == expected["shape"]
-        values = (dense.float() + 0.0).numpy().tobytes()
-        assert hashlib.sha256(values).hexdigest() == expected["sha256"], name
 
 
 def assert_equal(w, expected: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 import packmul as pm
 from packmul.checkpoints import settings, source
 from tests.checkpoints import folders
-from tests.checkpoints.folders import DOWN
+from tests.checkpoints.samples import DOWN
 
 pytestmark = folders.ignore_activations
 

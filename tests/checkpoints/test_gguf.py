@@ -7,8 +7,9 @@ import torch
 
 import packmul as pm
 from tests.checkpoints import folders
-from tests.checkpoints.folders import FIXTURES, assert_equal, integers, write_gguf
+from tests.checkpoints.folders import assert_equal, integers, write_gguf
 from tests.checkpoints.gguf_models import export
+from tests.checkpoints.samples import sample
 from tests.models import tiny
 
 # The bytes at which each type's float16 fields start.
@@ -64,7 +65,7 @@ def test_a_missing_part_and_a_choice_of_models_are_named(tmp_path):
     (tmp_path / "a-00002-of-00003.gguf").unlink()
     with pytest.raises(FileNotFoundError, match=r"has no a-00002-of-00003\.gguf"):
         pm.load_weights(tmp_path)
-    shutil.copy(FIXTURES / "gguf-k-quants/model.gguf", tmp_path)
+    shutil.copy(sample("gguf-k-quants") / "model.gguf", tmp_path)
     with pytest.raises(ValueError, match=r"pass one: a-00001-of-00003\.gguf, model\.gguf"):
         pm.load_weights(tmp_path)
 
@@ -74,7 +75,7 @@ def test_a_missing_part_and_a_choice_of_models_are_named(tmp_path):
     [
         (lambda data: b"", "it ends inside its header"),
         (lambda data: data[:100], "it ends inside its header"),
-        (lambda data: data[:-100], r"it ends before blk\.0\..*weight does"),
+        (lambda data: data[:-100], r"it ends before blk\.1\..*weight does"),
         (lambda data: b"PK" + data[2:], "does not start as a GGUF file does"),
         (lambda data: data[:4] + struct.pack("<I", 9) + data[8:], "its version is 9"),
         (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "more than 65,536 tensors"),

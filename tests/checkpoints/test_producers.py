@@ -12,33 +12,55 @@ from safetensors.torch import load_file, save_file
 import packmul as pm
 from tests import reference
 from tests.checkpoints import folders
-from tests.checkpoints.folders import DOWN, EXPECTED, FIXTURES, assert_as_its_producer_decodes
+from tests.checkpoints.samples import (
+    DOWN,
+    MODELS,
+    NAMES,
+    assert_as_its_producer_decodes,
+    sample,
+    whole,
+)
 from tests.models import tiny
 
 pytestmark = folders.ignore_activations
 
-SAFETENSORS = [name for name in EXPECTED if not name.startswith("gguf")]
+SAFETENSORS = [name for name in NAMES if not name.startswith("gguf")]
 WITH_ACTIVATIONS = ["ct-fp8-block", "ct-fp8-dynamic", "ct-w8a8-int", "modelopt-nvfp4"]
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", NAMES)
 def test_weights_are_exactly_the_producers(name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        weights = pm.load_weights(FIXTURES / name)
-    assert weights.keys() == EXPECTED[name].keys()
-    assert_as_its_producer_decodes(weights, name)
+        weights = pm.load_weights(whole(name))
+    assert_as_its_producer_decodes(weights, name, everything=True)
     notes = ["activations stay in 16 bits" in str(warning.message) for warning in caught]
     assert notes == [True] * (name in WITH_ACTIVATIONS)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_model_computes_as_its_dequantized_self(name):
+    model = pm.load(whole(name), "cpu", dtype=torch.float32)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    assert_as_its_producer_decodes(weights, name, everything=True)
+    twin = transformers.LlamaForCausalLM(model.config).float().eval()
+    twin.load_state_dict(
+        {
+            k: w.dequantize(torch.float32) if isinstance(w, pm.Weight) else w
+            for k, w in weights.items()
+        }
+    )
+    torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_weights_run_on_the_gpu(cuda, name):
-    weights = pm.load_weights(FIXTURES / name, cuda)
-    assert_as_its_producer_decodes(weights, name)
-    for w in weights.values():
-        x = reference.normal(5, w.shape[1], dtype=torch.bfloat16)
-        reference.assert_close(pm.linear(x.to(cuda), w), x, w.dequantize(torch.float64).cpu())
+    weights = pm.load_weights(whole(name), cuda)
+    assert_as_its_producer_decodes(weights, name, everything=True)
+    for key, w in weights.items():
+        if isinstance(w, pm.Weight) and key.startswith("model.layers.0."):
+            x = reference.normal(5, w.shape[1], dtype=torch.bfloat16)
+            reference.assert_close(pm.linear(x.to(cuda), w), x, w.dequantize(torch.float64).cpu())
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +99,7 @@ def test_a_model_computes_with_them_and_saves_them_without_loss(dense, name, tmp
     ],
 )
 def test_scales_stay_as_stored_and_default_zeros_are_dropped(name, text):
-    assert text in repr(pm.load_weights(FIXTURES / name)[f"{DOWN}.weight"])
+    assert text in repr(pm.load_weights(sample(name))[f"{DOWN}.weight"])
 
 
 def shout(value, keep_keys=False):
@@ -127,13 +149,16 @@ def test_a_weight_may_span_shards_and_other_files_are_not_read(tmp_path):
 
 @pytest.mark.parametrize("file", ["ct-w8a16/model.safetensors", "gguf-k-quants/model.gguf"])
 def test_the_source_may_be_a_file(file):
-    assert_as_its_producer_decodes(pm.load_weights(FIXTURES / file), file.split("/")[0])
+    name, _, leaf = file.partition("/")
+    assert_as_its_producer_decodes(pm.load_weights(sample(name) / leaf), name)
 
 
 @pytest.mark.parametrize("source", ["someone/gptq-3bit", "someone/gguf-k-quants/model.gguf"])
 def test_the_source_may_be_on_the_hub(source):
+    folder = sample(source.split("/")[1])
+
     def cached_file(repository, name, **_):
-        path = FIXTURES / repository.removeprefix("someone/") / name
+        path = folder / name
         return str(path) if path.exists() else None
 
     with mock.patch("transformers.utils.hub.cached_file", cached_file):

@@ -10,7 +10,8 @@ import packmul as pm
 from packmul.checkpoints import writing
 from packmul.formats import FORMATS
 from tests.checkpoints import folders
-from tests.checkpoints.folders import DOWN, FIXTURES, assert_equal, normal, settings_of
+from tests.checkpoints.folders import assert_equal, normal, settings_of
+from tests.checkpoints.samples import DOWN, sample
 
 pytestmark = folders.ignore_activations
 
@@ -79,9 +80,9 @@ def test_compressed_tensors_decodes_what_is_saved(tmp_path, format, k, options):
     ["ct-fp8-block", "ct-fp8-dynamic", "ct-nvfp4a16", "ct-mxfp4a16", "ct-w3a16", "ct-w4a16-asym"],
 )
 def test_its_own_files_are_written_back_byte_for_byte(tmp_path, name):
-    pm.save(layers(*pm.load_weights(FIXTURES / name).values()), tmp_path)
+    pm.save(layers(*pm.load_weights(sample(name)).values()), tmp_path)
     found = load_file(tmp_path / "model.safetensors")
-    expected = load_file(FIXTURES / name / "model.safetensors")
+    expected = load_file(sample(name) / "model.safetensors")
     assert len(found) == len(expected)
     for key, tensor in expected.items():
         ours = found[key.replace(DOWN, "0")]
@@ -105,8 +106,8 @@ def test_mixed_schemes_become_config_groups(tmp_path):
         lambda: quantized("int4", k=200),
         lambda: quantized("mxfp4", k=48),
         lambda: torch.cat([quantized("nvfp4"), quantized("nvfp4", seed=1)]),
-        lambda: pm.load_weights(FIXTURES / "modelopt-nvfp4")[f"{DOWN}.weight"],
-        lambda: pm.load_weights(FIXTURES / "gptq-4bit-actorder")[f"{DOWN}.weight"],
+        lambda: pm.load_weights(sample("modelopt-nvfp4"))[f"{DOWN}.weight"],
+        lambda: pm.load_weights(sample("gptq-4bit-actorder"))[f"{DOWN}.weight"],
     ],
     ids=["table", "odd K", "short group", "two divisors", "multiplier", "act-order"],
 )
