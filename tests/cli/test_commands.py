@@ -3,16 +3,20 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
+import packmul as pm
 from packmul import cli
 from packmul.bench.results import Cell, Results
 from packmul.formats import FORMATS, Quantized, Scheme
 from packmul.layouts import pictures
 from packmul.layouts.records import RecordLayout
+from packmul.models import tuning
+from tests.models import tiny
 
 TABLE = Path(__file__).parents[1] / "planner" / "table_v1.json"
 
@@ -116,6 +120,16 @@ def test_a_table_travels(packmul, simulate, monkeypatch, tmp_path):
     assert json.loads(Path("copy.json").read_text()) == json.loads(TABLE.read_text())
 
 
+@pytest.mark.parametrize("format", [None, "int3"])
+def test_tune_takes_a_dense_or_a_quantized_model(packmul, simulate, monkeypatch, format):
+    model = tiny.build()
+    pm.save(pm.quantize_model(model, format), "model") if format else model.save_pretrained("model")
+    simulate("sm_90")
+    monkeypatch.setattr(tuning, "tune", tune := mock.Mock(return_value=[]))
+    packmul("tune model --tokens 1 --device cpu")
+    assert f"{format or 'int4'}, groups" in repr(tune.call_args.args[0])
+
+
 @pytest.mark.gpu
 def test_tune(packmul, monkeypatch, tmp_path):
     monkeypatch.setenv("PACKMUL_CACHE_DIR", str(tmp_path / "cache"))
@@ -136,6 +150,7 @@ def test_tune(packmul, monkeypatch, tmp_path):
         ("explain --shape 8x8 --arch sm_70", "arch is 'sm_70'"),
         ("explain --shape 8x8 --source --ptx", "choose one"),
         ("layout --group-size 7", "--group-size is '7'"),
+        ("layout --format nf4 --zeros", "--zeros is given"),
         ("layout -o tile.png", "must end in .svg or .tex"),
         ("bench --plot speed.txt", "must end in one of"),
         ("bench --save nowhere/run.json", "a folder that exists"),

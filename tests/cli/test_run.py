@@ -67,7 +67,10 @@ def test_it_reports_memory_before_and_after(run, tmp_path, format, after):
     ("options", "message"),
     [
         (["--format", "int9"], "--format is 'int9'; it must be .*int4.* or dense"),
-        (["--group-size", "100"], "--group-size is '100'; it must be one of auto, row, .*128"),
+        (
+            ["--group-size", "100"],
+            "--group-size is '100'; it must be auto, row or a multiple of 16",
+        ),
         (["--prompt", " "], "--prompt is empty"),
         (["--device", "gpu"], "device is 'gpu'"),
         (["--prompt", "w1 " * 64], "the prompt's 64 tokens .* context of 64"),

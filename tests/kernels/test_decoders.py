@@ -34,6 +34,8 @@ SCHEMES = {
     "Q4_K": scheme("int4", 32, torch.int8, "offset", Outer(256, F16)),
     "Q6_K": scheme("int6", 16, torch.int8, None, Outer(256, F16)),
     "nvfp4": scheme("nvfp4", 16, E4M3, None, Outer(None, F32, divides=True)),
+    "nf4, e4m3": scheme("nf4", 32, E4M3, None, Outer(None, F32)),
+    "int8, e4m3": scheme("int8", 64, E4M3),
     "mxfp4": scheme("mxfp4", 32, E8M0),
     "fp8, a row": scheme("fp8", None, F32),
     "table of 5": scheme(table(-3000.0, 0.0, 0.25, 17.0, 900.5), 256, F32),
@@ -130,6 +132,7 @@ def test_any_weight_is_within_two_ulp(kernel_target, name, dtype):
         ("int3, zeros, 48", BF16, 0.001),
         ("nvfp4", F16, 0.001),
         ("mxfp4", BF16, 0),
+        ("int8, e4m3", BF16, 0),
         ("table of 5", BF16, 1),
         ("Q4_K", F16, 2),
         ("int5, offsets, 16", BF16, 2),
@@ -160,3 +163,18 @@ def test_decoders_and_epilogues_go_together(kernel_target, name):
     )
     assert_within(2, BF16, y.T.cpu(), exact_weights(SCHEMES[name], rows)[:, :8])
     torch.testing.assert_close(sums, y.sigmoid().sum(-1))
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8", "fp8"])
+def test_e4m3_scales_stay_on_the_fast_path(simulate, format):
+    simulate("sm_90")
+    dense = torch.randn(16, 256, generator=seeded()).half() / 50
+    assert not pm.quantize(dense, format, group_size=32, scale_dtype=E4M3)._layout.wide_scales
+
+
+def test_a_small_weight_beside_a_huge_scale(kernel_target):
+    codes = torch.full((1, 256), 7, dtype=torch.uint8, device=kernel_target.device)
+    scales = torch.tensor([[1.0, 2048.0]], dtype=F16, device=codes.device)
+    w = pm.pack(codes, "fp8_e5m2", scales=scales, group_size=128)
+    x = torch.eye(1, 256, dtype=F16, device=codes.device)
+    assert pm.linear(x, w, out_dtype=F32).item() == 7 * 2.0**-16

@@ -70,6 +70,8 @@ def test_factors_bring_scales_of_any_size_into_float16_exactly(format, dtype):
     assert (split.rows.scales.double() * split.powers[:, None]).equal(scales.double())
     assert (torch.frexp(split.powers).mantissa == 0.5).all()
     ordinary = (scales[:, 0].double() > 2.0**-120) & (scales[:, 0].double() < 2.0**120)
+    if format.name == "fp8_e5m2":  # its values alone span fp16, so no factor may enlarge them much
+        ordinary &= scales[:, 0].double() < 1
     assert not split.wide[ordinary & (scales[:, 3].double() > 2.0**-14)].any()
     usable = split.rows.scales[~split.wide].double()
     assert (usable.abs() * 2.0 ** headroom(format) < 65504).all()

@@ -27,17 +27,27 @@ def gated_sum(acc, residual):
     return y, y.sum(-1)
 
 
+def by_token(acc, gain):
+    return acc * gain[:, None]
+
+
 def test_nothing_compiles_after_warmup(simulate, empty_cache):
     simulate(replace(NAMED["sm_90"], name="a card that no other test has planned for"))
     w = random_codes(64, 256, DTYPE).pack("cpu")
     model = torch.nn.Sequential(pm.Linear(w, torch.ones(64)), pm.Linear(w[:24, :64]))
     pm.warmup(model, max_tokens=12)
-    pm.warmup(w, 1, epilogue=gated_sum, operands=(torch.ones(5, 32),))
+    pm.warmup(w, 2, epilogue=gated_sum, operands=(torch.ones(5, 32),))
+    pm.warmup(w, 2, epilogue=by_token, operands=(torch.ones(5),))
     with mock.patch.object(compiler, "_compile", side_effect=AssertionError), torch.no_grad():
         for m in (1, 8, 12):
             assert model(normal(m, 256, dtype=DTYPE)).shape == (m, 24)
         x, residual = normal(2, 256, dtype=DTYPE), torch.ones(2, 32)
         assert pm.linear(x, w, epilogue=gated_sum, operands=(residual,))[1].shape == (2,)
+        for m in (1, 2):
+            assert pm.linear(x[:m], w, epilogue=by_token, operands=(torch.ones(m),)).shape == (
+                m,
+                64,
+            )
     assert not (empty_cache / "tuning").exists()
 
 
@@ -69,6 +79,14 @@ def test_the_winner_replaces_a_call_already_made(simulate, empty_cache, scripted
     pm.linear(x, w)
     assert pm.explain(x, w).config == result.config != estimated
     assert gpu.launches[-1].binary.ptx == pm.explain(x, w).ptx
+
+
+def test_tuning_needs_somewhere_to_keep_its_results(simulate, empty_cache, monkeypatch):
+    simulate("sm_90")
+    (empty_cache / "file").touch()
+    monkeypatch.setenv("PACKMUL_CACHE_DIR", str(empty_cache / "file"))
+    with pytest.raises(OSError, match="PACKMUL_CACHE_DIR"):
+        pm.tune(random_codes(64, 256, DTYPE).pack("cpu"), [1])
 
 
 def test_a_wrong_kernel_cannot_win(simulate, empty_cache, scripted_timer, monkeypatch):

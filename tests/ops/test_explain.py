@@ -59,3 +59,17 @@ def test_it_tells_when_scales_force_a_slower_kernel():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         pm.explain(**dict(zip("xw", problem(), strict=True)) | arguments)
+
+
+def test_it_follows_linear_in_odd_cases(simulate):
+    gpu = simulate("sm_90").gpu
+    x, w = problem()
+    assert pm.explain(x.T.contiguous().T, w).startswith("x is first copied")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert pm.explain(x.float(), w).config == pm.explain(x, w).config
+    with pytest.raises(ValueError, match="batch_invariant is True"):
+        pm.explain(x, w, epilogue=lambda acc: acc.sum(0), batch_invariant=True)
+    explanation = pm.explain(x.requires_grad_(), w, epilogue=pm.swiglu)
+    pm.linear(x, w, epilogue=pm.swiglu)
+    assert "the epilogue runs in torch" in explanation
+    assert gpu.launches[-1].binary.ptx == explanation.ptx

@@ -1,6 +1,7 @@
 """What a benchmark measured, as a table and as a file."""
 
 import json
+import math
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Literal, NamedTuple, Self
@@ -80,7 +81,11 @@ class Results(NamedTuple):
                 Cell(str(name), int(n), int(k), int(m), float(chained), float(spaced))
                 for name, n, k, m, chained, spaced in content["cells"]
             ]
-            if content["format"] == FORMAT and min(min(cell[1:]) for cell in cells) > 0:
+            if (
+                content["format"] == FORMAT
+                and cells
+                and all(0 < number < math.inf for cell in cells for number in cell[1:])
+            ):
                 return cls(str(content["device"]), str(content["weights"]), cells)
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             pass

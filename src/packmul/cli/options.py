@@ -7,17 +7,15 @@ from typing import Annotated
 import torch
 import typer
 
-from packmul.formats import FORMATS, GROUP_SIZES, GroupSize, Scheme
+from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_format
 from packmul.weight.checks import MAX_DIMENSION
 from packmul.weight.create import make_scheme
 
-_GROUP_SIZES: dict[str, GroupSize] = {"auto": "auto", "row": None}
-_GROUP_SIZES |= {str(size): size for size in GROUP_SIZES}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _ALIASES = {"bfloat16": "bf16", "float16": "fp16"}
 
 Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
-Groups = Annotated[str, typer.Option(help=f"{', '.join(_GROUP_SIZES)}.")]
+Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
 Activations = Annotated[str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}.")]
 BatchInvariant = Annotated[
@@ -30,9 +28,11 @@ Device = Annotated[
 
 
 def parse_group_size(text: str) -> GroupSize:
-    if text not in _GROUP_SIZES:
-        raise ValueError(f"--group-size is {text!r}; it must be one of {', '.join(_GROUP_SIZES)}")
-    return _GROUP_SIZES[text]
+    if text in ("auto", "row"):
+        return "auto" if text == "auto" else None
+    if not (size := _count(text)) or size % 16:
+        raise ValueError(f"--group-size is {text!r}; it must be auto, row or a multiple of 16")
+    return size
 
 
 def parse_activations(text: str) -> torch.dtype:
@@ -42,6 +42,8 @@ def parse_activations(text: str) -> torch.dtype:
 
 
 def parse_scheme(format: str, group_size: str, zeros: bool, dtype: torch.dtype) -> Scheme:
+    if zeros and not isinstance(get_format(format), IntegerFormat):
+        raise ValueError(f"--zeros is given, but {format} is no integer format")
     return make_scheme(format, parse_group_size(group_size), dtype, symmetric=not zeros)
 
 

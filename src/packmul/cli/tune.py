@@ -7,6 +7,7 @@ import torch
 import typer
 
 from packmul import runtime
+from packmul.checkpoints import Checkpoint, Source
 from packmul.cli import options
 from packmul.models import load, tuning
 from packmul.models.loading import get_device
@@ -20,7 +21,9 @@ def tune(
         str | None, typer.Option("--shapes", "--shape", help="NxK,NxK,... in place of a model.")
     ] = None,
     tokens: Annotated[str, typer.Option(help="M,M,...")] = ",".join(map(str, tuning.TOKENS)),
-    format: options.Format = "int4",
+    format: Annotated[
+        str | None, typer.Option(help="For shapes or a dense model. The default is int4.")
+    ] = None,
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
     activations: Annotated[
@@ -58,11 +61,13 @@ def tune(
 
     results = []
     if model is not None:
+        if format is None and not Checkpoint(Source.at(model)).open().is_quantized:
+            format = "int4"
         loaded = load(model, target, format=format, group_size=groups, symmetric=not zeros)
         results += tuning.tune(loaded, counts, dtype=dtype, batch_invariant=batch_invariant)
     for size in sizes:
         dense = torch.randn(size, dtype=dtype or torch.bfloat16, device=target)
-        w = quantize(dense, format, group_size=groups, symmetric=not zeros)
+        w = quantize(dense, format or "int4", group_size=groups, symmetric=not zeros)
         results += tuning.tune(w, counts, batch_invariant=batch_invariant)
     if results:
         _print(results)

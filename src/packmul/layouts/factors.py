@@ -20,6 +20,7 @@ _FP16_MIN_EXPONENT = -14  # of the smallest normal number
 # bf16 kernels decode weights up to 2**20 too small and lift the sums afterwards, so a scale needs
 # room above bf16's smallest normal number, 2**-126.
 _SMALLEST_SCALE = 2.0**-100
+_E4M3_EXPONENT = 9  # it ends at 448
 _TABLE_EXPONENT = 8  # leaves a table's values and its scales each a range of 2**21
 
 
@@ -46,6 +47,13 @@ def table_unit(format: Format) -> float:
     return 2.0 ** (_largest_exponent(format) - headroom(format)) if is_table(format) else 1.0
 
 
+def scale_unit(scheme: Scheme) -> float:
+    """The same for e4m3 scales, which are too narrow to hand a power of two over themselves."""
+    if scheme.scale_dtype != torch.float8_e4m3fn or not has_group_scales(scheme):
+        return 1.0
+    return 2.0 ** max(0, _E4M3_EXPONENT + headroom(scheme.format) - TOP_EXPONENT)
+
+
 def is_table(format: Format) -> bool:
     return isinstance(format, TableFormat)
 
@@ -66,7 +74,7 @@ def has_row_outer(scheme: Scheme) -> bool:
 
 def row_multipliers(scheme: Scheme, rows: Quantized) -> Tensor:
     """What a factor holds beside its power of two, in float64."""
-    unit = table_unit(scheme.format)
+    unit = table_unit(scheme.format) * scale_unit(scheme)
     if rows.outer_scales is None or scheme.outer is None or not has_row_outer(scheme):
         return torch.full([len(rows.codes)], unit, dtype=torch.float64, device=rows.codes.device)
     outer = rows.outer_scales[:, 0].double()
@@ -87,7 +95,7 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     room, (size, reach) = headroom(scheme.format), _sizes(scheme, rows)
     # frexp gives the e with 2**(e - 1) <= size < 2**e.
     needed = torch.frexp(reach.amax(1)).exponent - TOP_EXPONENT
-    if scheme.scale_dtype == torch.float8_e4m3fn:  # too narrow to move, and never too small
+    if scheme.scale_dtype == torch.float8_e4m3fn:  # see `scale_unit`
         shift = torch.zeros_like(needed)
     elif isinstance(scheme.format, IntegerFormat) and not has_row_outer(scheme):
         # The smallest shift that does the job; where both ends cannot fit, the top wins.
@@ -102,8 +110,12 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     for name, part in _carriers(scheme, rows).items():
         lossless &= (getattr(moved, name).double() * power == part.double()).all(1)
     # One ulp of a weight's two is spent here: relative, or a subnormal step at the largest code.
-    step = 2.0 ** (-24 - room) / row_multipliers(scheme, rows).abs()[:, None]
+    multiplier = row_multipliers(scheme, rows).abs()[:, None]
+    step = 2.0 ** (-24 - room) / multiplier
     accurate = ((size / power).half() * power - size).abs() <= (size * 2.0**-11).maximum(step)
+    # A weight may be subnormal in the kernel only if the factor keeps its error that small.
+    stays_normal = size / power * _least_value(scheme.format) >= 2.0**_FP16_MIN_EXPONENT
+    accurate &= (size == 0) | stays_normal | (power * multiplier <= 2)
     accurate &= (size == 0) | (size / power >= _SMALLEST_SCALE)
     wide = ~(lossless & accurate.all(1)) | (needed > shift.clamp(max=127))
     powers = powers.where(lossless, 1.0)
@@ -117,6 +129,10 @@ def has_wide_scales(scheme: Scheme, rows: Quantized) -> bool:
 
 def _largest_exponent(format: Format) -> int:
     return math.frexp(max(abs(value) for value in format.values if math.isfinite(value)))[1]
+
+
+def _least_value(format: Format) -> float:
+    return min(abs(value) for value in format.values if abs(value) > 0) / table_unit(format)
 
 
 def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
@@ -135,7 +151,7 @@ def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
         repeats = scheme.outer.group_size // (scheme.group_size or scheme.outer.group_size)
         return (inner * outer.double().repeat_interleave(repeats, 1)[:, : inner.shape[1]]).abs()
 
-    size = whole(rows.scales, rows.outer_scales)
+    size = whole(rows.scales, rows.outer_scales) / scale_unit(scheme)
     if scheme.scale_dtype == torch.float8_e8m0fnu and isinstance(scheme.format, FloatFormat):
         # This type has no 0, so a group of zeros often gets 2**-127, which must not count.
         magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size

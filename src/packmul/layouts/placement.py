@@ -83,6 +83,8 @@ def placement(format: Format) -> list[list[tuple[int, int]]]:
 
 def to_bytes(format: Format, codes: Tensor) -> Tensor:
     """uint8 `[..., register]` -> `[..., (word, byte of the half)]`."""
+    # The way back is prepared now, as a backward pass may neither wait for a copy nor capture one.
+    _rounds(format, codes.device, unpack=True)
     return _move(codes, _rounds(format, codes.device, unpack=False))
 
 

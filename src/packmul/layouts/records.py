@@ -124,7 +124,9 @@ class RecordLayout(Layout):
         """A factor that is a rounded product is followed by its terms, for `read`."""
         if factors.has_row_outer(self.scheme):
             return 3
-        return 2 if factors.is_table(self.scheme.format) else 1
+        return (
+            2 if factors.is_table(self.scheme.format) or factors.scale_unit(self.scheme) > 1 else 1
+        )
 
     def write(self, data: Tensor, start: int, rows: Quantized) -> None:
         scheme, record, count = self.scheme, self.record, len(rows.codes)

@@ -1,4 +1,4 @@
-"""Whole models: quantizing, loading, saving, tuning and generating. Only calls import transformers."""
+"""Quantizing, loading, saving, tuning and running models. Only calls import transformers."""
 
 from packmul.models.convert import quantize_model
 from packmul.models.loading import load

@@ -61,6 +61,7 @@ def tune(
     sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
     if not sites:
         raise ValueError("target is not on a GPU; tuning chooses between GPU kernels")
+    table.check_writable()
 
     counts = list({planner.bucket(m): m for m in sorted(counts)}.values())
     cases = [(site, m, site.request(m)) for site in sites for m in counts]

@@ -36,12 +36,13 @@ def warmup(
         batch_invariant: As in `linear`. A layer's own setting counts too.
     """
     check_tokens("max_tokens", max_tokens)
-    requests = [
-        request._replace(m=m)
-        for site in find_sites(target, dtype, epilogue, operands, batch_invariant)
-        for request in [site.request(min(max_tokens, 8))]
-        for m in planner.buckets(max_tokens)
-    ]
+    requests = []
+    for site in find_sites(target, dtype, epilogue, operands, batch_invariant):
+        # For one token, an operand with a value for each is a scalar, and needs its own kernel.
+        requests.append(site.request(1))
+        if max_tokens > 1:
+            several = site.request(2)
+            requests += [several._replace(m=m) for m in planner.buckets(max_tokens)]
     compile_all(map(planner.favourite, requests))
     for request in requests:  # a favourite that spills has a successor to compile
         planner.plan(request)

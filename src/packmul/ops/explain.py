@@ -9,11 +9,14 @@ from packmul import hardware, planner, runtime
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels import Epilogue, Types
 from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.kernels.fused import FusedEpilogue
 from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.records import RecordLayout
 from packmul.ops import cpu
+from packmul.ops.bindings import check_invariance
 from packmul.ops.fused import fused_types
-from packmul.ops.strides import padded
+from packmul.ops.linear import autocast
+from packmul.ops.strides import lies_aligned, padded
 from packmul.planner.report import report, whole_source
 from packmul.weight import Weight, checks
 
@@ -54,10 +57,13 @@ def explain(
     layout, k = w._layout, w.shape[1]
     if not checks.check_dense("x", x).dim() or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; for this weight it must be [..., {k}]")
+    x = autocast(x)
     checks.check_float("x.dtype", x.dtype)
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
         checks.check_operand("bias", checks.check_dense("bias", bias), [layout.n], bias.device)
+    if not isinstance(operands, tuple | list):
+        raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
     gpu = runtime.gpu_for(w.device)
@@ -69,6 +75,12 @@ def explain(
     m, preface = x.numel() // k, ""
     if w._order is not None:
         preface = f"Act-order: torch first gathers x into the {layout.k} stored columns.\n"
+    elif m and not lies_aligned(x, k):
+        preface = "x is first copied, as its rows are not dense and 16-byte aligned.\n"
+    tensors = [each for each in (x, bias, *operands) if isinstance(each, Tensor)]
+    unfused = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if epilogue is not None and unfused:
+        preface += "An argument requires grad, so the epilogue runs in torch, after this kernel.\n"
     if gpu is None and w.device.type == "cpu":
         sums = torch.float32 if epilogue else out_dtype or x.dtype
         aten = cpu.uses_aten(layout, x.dtype, sums, m, batch_invariant)
@@ -80,6 +92,10 @@ def explain(
         x = torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
 
     types = types_for(x, w, bias, epilogue, operands, out_dtype)
+    if isinstance(types.epilogue, FusedEpilogue):
+        check_invariance(types.epilogue.formula.graph.keeps_tokens_apart, batch_invariant)
+        if unfused:
+            types = types_for(x, w, bias, None, (), torch.float32)
     request = planner.Request(card, types, max(m, 1), layout.n, padded(layout.k), batch_invariant)
     plan = planner.plan(request, config)
     summary, program = preface + report(request, plan), plan.kernel.program()

@@ -84,7 +84,7 @@ def linear(
     if not direct:
         check_dense("x", x)
     if _is_any_autocast_enabled() and out is None:
-        x = _autocast(x)
+        x = autocast(x)
 
     shape, dtype, device = x.shape, x.dtype, data.device
     if not shape or shape[-1] != k:
@@ -137,7 +137,7 @@ def _functional_linear(input: Tensor, weight: Weight, bias: Tensor | None = None
     return linear(input, weight, bias)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     if kind != "meta" and x.dtype in FLOAT_DTYPES and torch.is_autocast_enabled(kind):
         return x.to(torch.get_autocast_dtype(kind))

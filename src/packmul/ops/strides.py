@@ -12,11 +12,16 @@ def padded(k: int) -> int:
     return k + -k % COPY_VALUES
 
 
+def lies_aligned(x: Tensor, k: int) -> bool:
+    """Whether a kernel can copy x's rows whole."""
+    stride = row_stride(x, k)
+    return bool(stride) and (stride | k) % COPY_VALUES == 0 and x.data_ptr() % COPY_BYTES == 0
+
+
 def aligned_rows(x: Tensor, m: int, k: int) -> Tensor:
     """x as a matrix whose rows can be copied whole: a view if they can be already."""
-    stride = row_stride(x, k)
-    if stride and (stride | k) % COPY_VALUES == 0 and x.data_ptr() % COPY_BYTES == 0:
-        return x.as_strided((m, k), (stride, 1))
+    if lies_aligned(x, k):
+        return x.as_strided((m, k), (row_stride(x, k), 1))
     rows = x.new_empty(m, padded(k))
     rows[:, :k].view(x.shape).copy_(x)
     if k % COPY_VALUES:

@@ -20,13 +20,16 @@ _BASES = {
 def report(request: Request, plan: Plan) -> str:
     hardware, types, m, n, k, batch_invariant = request
     kernel, planned = plan.kernel, request._replace(m=bucket(m))
-    seconds, floor = estimate(kernel, planned), limit(request)
+    # The model knows nothing of the clock dropping under load, which the limit includes.
+    floor = limit(request)
+    drop = max(1, max(floor) / estimate(ranking(planned)[0], planned))
+    seconds = drop * estimate(kernel, planned)
     bound = "memory" if floor.memory >= floor.tensor_cores else "the tensor cores"
     others = [other for other in ranking(planned) if other is not kernel][:_RUNNERS_UP]
     binary = kernel.binary()
     sections = {
         "Call": [
-            f"M = {m} (planned as {planned.m}), N = {n}, K = {k}, x in {types.x}"
+            f"M = {m} (planned as {planned.m}), N = {n}, padded K = {k}, x in {types.x}"
             + (", batch-invariant" if batch_invariant else ""),
             f"{types.scheme}" + ("; their range needs scale_sums" if types.wide_scales else ""),
         ],
@@ -37,7 +40,9 @@ def report(request: Request, plan: Plan) -> str:
             f"{1e6 * seconds:.1f} us, {seconds / max(floor):.2f} times the limit of "
             f"{1e6 * max(floor):.1f} us set by {bound}"
         ],
-        "Runners-up": [f"{1e6 * estimate(each, planned):.1f} us  {each.config}" for each in others],
+        "Runners-up": [
+            f"{1e6 * drop * estimate(each, planned):.1f} us  {each.config}" for each in others
+        ],
         "Registers": [
             f"{binary.registers} a thread at launch"
             + ("" if binary.is_clean else "; the kernel spills or is serialised, which is slow")

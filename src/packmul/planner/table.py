@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import re
+import tempfile
 import uuid
 import warnings
 from pathlib import Path
@@ -44,10 +45,22 @@ def stored(gpu: str) -> Table:
     return Table(gpu, dict(_entries(_path(gpu))))
 
 
+def check_writable() -> None:
+    folder = cache_dir() / "tuning"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(
+            f"cannot write a tuning table to {folder} ({error.strerror}); "
+            "PACKMUL_CACHE_DIR chooses another folder"
+        ) from None
+
+
 def add(table: Table) -> Path:
     """Merges `table` into the stored one for its GPU, and returns where that lies."""
     path = _path(table.gpu)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    check_writable()
     with FileLock(path.with_suffix(".lock")):
         try:
             entries = read(path).entries

@@ -1,10 +1,12 @@
 """Generates the CUDA that reads a record's scales, zero points and offsets."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
+from packmul.layouts.factors import scale_unit
 from packmul.layouts.records import Record, Section
 
 
@@ -44,6 +46,8 @@ def widened(name: str, section: Section, group: str) -> str:
 def two_level(record: Record, name: str, outer: str, group: str) -> str:
     """The same, times its outer entry if the record has one."""
     value = widened(name, record.sections[name], group)
+    if (unit := scale_unit(record.scheme)) != 1:
+        return f"{value} * {1 / unit}f"
     if outer in record.sections:
         return f"{value} * {widened(outer, record.sections[outer], '0')}"
     return value
@@ -59,6 +63,8 @@ def scale_pair(record: Record, x_dtype: torch.dtype) -> str:
     if stored == torch.float8_e4m3fn:  # like any small float: see `Floats` in values.py
         lowest = x.mantissa_bits - 3
         bits = f"spread_signed_bytes(scales[group / 2], group % 2) << {lowest}"
-        rebias = pair(x.power_of_two(x.exponent_bias - 7))
+        rebias = pair(
+            x.power_of_two(x.exponent_bias - 7 - int(math.log2(scale_unit(record.scheme))))
+        )
         return f"Input::mul({bits} & {pair(0x8000 | 0x7F << lowest)}, {rebias})"
     return "Input::pack(scale(step, 0), scale(step, 1))"
