@@ -54,7 +54,7 @@ def test_pipelines_that_every_card_has(arch, text):
 @pytest.mark.parametrize(
     ("text", "old", "new", "complaint"),
     [
-        ("mma tokens=128 channels=128", "kOccupancy = 1", "kOccupancy = 4", "bytes spill"),
+        ("mma tokens=64 channels=128", "kOccupancy = 1", "kOccupancy = 4", "bytes spill"),
         ("wgmma tokens=128 channels=128", "kOccupancy = 1", "kOccupancy = 2", "C75"),
     ],
 )
