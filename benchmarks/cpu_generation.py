@@ -10,6 +10,7 @@ import time
 import torch
 
 import packmul as pm
+from packmul.checkpoints import Checkpoint, Source
 from packmul.models import generation
 
 PROMPT = "Write a long story about a lighthouse keeper."
@@ -37,7 +38,7 @@ def main() -> None:
     torch.set_num_threads(1 if args.cpu_time else args.threads)
     clock = time.process_time if args.cpu_time else time.perf_counter
 
-    tokenizer, ids = generation.prepare(args.model, PROMPT, args.tokens)
+    tokenizer, ids = generation.prepare(Checkpoint(Source.at(args.model)), PROMPT, args.tokens)
     models = {
         name: pm.load(args.model, "cpu", dtype=getattr(torch, args.dtype), **VARIANTS[name])
         for name in dict.fromkeys(["dense", *args.variants])

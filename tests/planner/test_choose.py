@@ -48,6 +48,11 @@ def test_a_large_weight_occupies_most_of_the_gpu(shape, m):
     assert kernel.launch_shape(m, shape[0]).blocks >= 0.6 * H100.sms
 
 
+def test_an_odd_count_gets_tiles_that_fit_it():
+    config = planner.favourite(planner.Request(H100, USUAL, 333, 5120, 17408)).config
+    assert -333 % config.tokens < 16
+
+
 def test_scratch_is_for_many_tokens_where_mma_is_slow():
     def pipeline(arch, m):
         return planner.favourite(planner.Request(NAMED[arch], USUAL, m, 8192, 8192)).config.pipeline

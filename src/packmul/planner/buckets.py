@@ -6,10 +6,10 @@ from collections.abc import Iterator
 def bucket(m: int) -> int:
     """The largest token count that is planned like `m`.
 
-    Steps follow the tiles: an MMA takes tokens in eights, and beyond a few hundred tokens a step
-    of a sixteenth or less hardly moves the best choice.
+    Steps follow the tiles, which grow by 8 tokens and then by 16. While a few tiles cover the call,
+    a coarser step would rule out the one that fits. Beyond that, an eighth hardly moves the choice.
     """
-    step = 8 if m <= 32 else max(16, 1 << (m - 1).bit_length() - 4)
+    step = 8 if m <= 32 else 16 if m <= 512 else 1 << (m - 1).bit_length() - 4
     return m + -m % step
 
 
