@@ -23,6 +23,7 @@ for name in ("cuda", "cuda.bindings", "cuda.pathfinder", "transformers", "matplo
     sys.modules[name] = None
 import packmul as pm, packmul.cli
 print(pm.linear(torch.ones(64), pm.quantize(torch.ones(1, 64), "int4")).item())
+assert "unknown without NVRTC" in pm.explain(torch.ones(64), pm.quantize(torch.ones(1, 64), "int4"))
 """
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

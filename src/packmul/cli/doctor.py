@@ -16,7 +16,7 @@ from packmul.ops.explain import DEFAULT_ARCH
 from packmul.ops.linear import linear
 from packmul.planner import table
 from packmul.runtime import cache
-from packmul.runtime.compiler import find_compiler
+from packmul.runtime.compiler import find_compiler, has_compiler
 from packmul.weight import pack
 from packmul.weight.create import make_scheme
 
@@ -68,6 +68,8 @@ def _driver() -> str:
 
 
 def _nvrtc() -> str:
+    if not has_compiler() and not torch.cuda.is_available():
+        return "none; on the CPU only `explain --ptx` needs it"
     compiler, dtype = find_compiler(), torch.bfloat16
     types = Types(make_scheme("int4", "auto", dtype, True), dtype, dtype, Epilogue(dtype))
     planner.plan(planner.Request(NAMED[DEFAULT_ARCH], types, 1, *_SHAPE)).kernel.binary()

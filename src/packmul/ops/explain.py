@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packmul import hardware, planner, runtime
 from packmul.epilogues.matching import Function, Operand
-from packmul.kernels import Epilogue, Types
+from packmul.kernels import Compiled, Epilogue, Types
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.kernels.fused import FusedEpilogue
 from packmul.layouts.factors import has_wide_scales
@@ -29,7 +29,11 @@ class Explanation(str):
     summary: str
     config: str  # for `linear(config=...)`
     source: str  # with its headers
-    ptx: str
+    _kernel: Compiled
+
+    @property
+    def ptx(self) -> str:
+        return self._kernel.binary().ptx
 
     def __repr__(self) -> str:
         return str(self)
@@ -47,7 +51,7 @@ def explain(
     config: str | None = None,
     arch: str | None = None,
 ) -> Explanation:
-    """Tells what `linear` runs for the same arguments. It compiles, but needs no GPU.
+    """Tells what `linear` runs for the same arguments. Needs no GPU.
 
     Args:
         arch: Plans for a typical card of this architecture, such as `"sm_80"`. The default is the
@@ -101,7 +105,7 @@ def explain(
     summary, program = preface + report(request, plan), plan.kernel.program()
     text = Explanation(f"{summary}\n\n{program.source}")
     text.summary, text.config = summary, str(plan.kernel.config)
-    text.source, text.ptx = whole_source(program), plan.kernel.binary().ptx
+    text.source, text._kernel = whole_source(program), plan.kernel
     return text
 
 

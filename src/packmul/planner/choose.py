@@ -14,6 +14,7 @@ from packmul.planner.buckets import bucket
 from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate
 from packmul.planner.request import Request
+from packmul.runtime.compiler import has_compiler
 
 _INVARIANT_TOKENS = (1, 16, 64, 256, 1024, 4096)  # between which batch invariance compromises
 _COMPILE_ATTEMPTS = 4
@@ -49,7 +50,8 @@ def plan(request: Request, config: str | None = None) -> Plan:
         return Plan(tuned, "tuning")
     # Registers are only estimated, and another compiler or a large epilogue may need more.
     best = ranking(request)[:_COMPILE_ATTEMPTS]
-    return Plan(next((kernel for kernel in best if kernel.binary().is_clean), best[0]), "estimate")
+    sound = (kernel for kernel in best if has_compiler() and kernel.binary().is_clean)
+    return Plan(next(sound, best[0]), "estimate")
 
 
 def favourite(request: Request) -> Candidate:

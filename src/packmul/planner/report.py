@@ -2,12 +2,13 @@
 
 import re
 
-from packmul.kernels import Kernel
+from packmul.kernels import Compiled, Kernel
 from packmul.planner.buckets import bucket
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
 from packmul.runtime import Program
+from packmul.runtime.compiler import has_compiler
 
 _RUNNERS_UP = 4
 _BASES = {
@@ -26,7 +27,6 @@ def report(request: Request, plan: Plan) -> str:
     seconds = drop * estimate(kernel, planned)
     bound = "memory" if floor.memory >= floor.tensor_cores else "the tensor cores"
     others = [other for other in ranking(planned) if other is not kernel][:_RUNNERS_UP]
-    binary = kernel.binary()
     sections = {
         "Call": [
             f"M = {m} (planned as {planned.m}), N = {n}, padded K = {k}, x in {types.x}"
@@ -43,10 +43,7 @@ def report(request: Request, plan: Plan) -> str:
         "Runners-up": [
             f"{1e6 * drop * estimate(each, planned):.1f} us  {each.config}" for each in others
         ],
-        "Registers": [
-            f"{binary.registers} a thread at launch"
-            + ("" if binary.is_clean else "; the kernel spills or is serialised, which is slow")
-        ],
+        "Registers": [_registers(kernel)],
     }
     if isinstance(kernel, Kernel):
         sections["Launch"] = _launch(kernel, request)
@@ -68,6 +65,14 @@ def whole_source(program: Program) -> str:
             if name in unused:
                 texts.append(f"// ---- {name} ----\n{unused.pop(name)}")
     return "\n".join(texts)
+
+
+def _registers(kernel: Compiled) -> str:
+    if not has_compiler():
+        return "unknown without NVRTC: pip install nvidia-cuda-nvrtc"
+    binary = kernel.binary()
+    fault = "" if binary.is_clean else "; the kernel spills or is serialised, which is slow"
+    return f"{binary.registers} a thread at launch{fault}"
 
 
 def _launch(kernel: Kernel, request: Request) -> list[str]:

@@ -67,6 +67,15 @@ def find_compiler() -> Compiler:
     return Compiler((major, minor), path, tuple(divmod(arch, 10) for arch in archs))
 
 
+def has_compiler() -> bool:
+    """A torch that is built without CUDA brings none."""
+    try:
+        find_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
 def build(program: Program, capability: tuple[int, int]) -> Binary:
     """Returns `program` compiled for a GPU, from the disk cache if it is there.
 
