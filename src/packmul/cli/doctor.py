@@ -1,7 +1,6 @@
 """`packmul doctor`."""
 
 import platform
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
@@ -78,8 +77,7 @@ def _nvrtc() -> str:
 
 def _cache() -> str:
     folder = cache.kernel_dir()
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    cache.make_writable(folder)
     sizes = [entry.stat().st_size for entry in folder.glob("[!.]*")]
     return (
         f"{cache.cache_dir()} is writable, with {len(sizes)} kernels in {sum(sizes) / 1e6:.1f} MB"

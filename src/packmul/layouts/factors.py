@@ -128,7 +128,7 @@ def has_wide_scales(scheme: Scheme, rows: Quantized) -> bool:
 
 
 def _largest_exponent(format: Format) -> int:
-    return math.frexp(max(abs(value) for value in format.values if math.isfinite(value)))[1]
+    return math.frexp(format.largest)[1]
 
 
 def _least_value(format: Format) -> float:

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 import re
-import tempfile
 import uuid
 import warnings
 from pathlib import Path
@@ -21,7 +20,7 @@ from packmul.formats.scheme import dtype_name
 from packmul.hardware import Hardware
 from packmul.kernels import KERNEL_VERSION, Config, Epilogue
 from packmul.planner.request import Request
-from packmul.runtime.cache import cache_dir
+from packmul.runtime.cache import cache_dir, make_writable
 
 FORMAT = 1
 MAX_BYTES = 16 << 20  # about a hundred thousand entries
@@ -48,8 +47,7 @@ def stored(gpu: str) -> Table:
 def check_writable() -> None:
     folder = cache_dir() / "tuning"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        make_writable(folder)
     except OSError as error:
         raise OSError(
             f"cannot write a tuning table to {folder} ({error.strerror}); "

@@ -7,6 +7,7 @@ digest does not match counts as absent. The cache is an optimisation: no fault i
 import contextlib
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from pathlib import Path
@@ -23,6 +24,12 @@ def cache_dir() -> Path:
 
 def kernel_dir() -> Path:
     return cache_dir() / "kernels"
+
+
+def make_writable(folder: Path) -> None:
+    """Creates the folder if need be, and raises `OSError` unless a file can be written in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 def read(key: str) -> bytes | None:
