@@ -92,6 +92,7 @@ class MBarrier(Barrier):
         if not 0 < count < _COUNT_LIMIT:
             raise BarrierMisuse(f"{name} is initialised with a count of {count}")
         self.agent, self.initialised = agent, initialised
+        self.generic_agent = 0  # of the cp.async copies, once there is one
         self.count = self.pending = count
         self.pending_bytes = 0
         # Asynchronous work that will signal this barrier. It is held back as long as possible.

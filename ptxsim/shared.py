@@ -57,6 +57,7 @@ class SharedMemory:
         self._row_of: dict[int, int] = {}
         self._readers = np.zeros(0, np.int64)
         self._last_access: dict[int, int] = {}
+        self._updates: dict[int, Array] = {}  # each agent's last atomic on each cell
 
     def check_bounds(self, start: int, end: int) -> None:
         if start < SHARED_START or end > self.end:
@@ -85,6 +86,23 @@ class SharedMemory:
             self._add_reader(agent)
         self._reads[self._row_of[agent]][cells] = stamp
         self._last_access[agent] = stamp
+
+    def update(self, cells: Cells, clock: Clock, stamp: int) -> None:
+        """Checks and records an atomic. Atomics do not race with each other, so to a write one
+        looks like a read. A plain read looks for them with `check_updates`."""
+        self.read(cells, clock, stamp)
+        agent = stamp & AGENT_MASK
+        if agent not in self._updates:
+            self._updates[agent] = np.zeros_like(self._writes)
+        self._updates[agent][cells] = stamp
+
+    def check_updates(self, cells: Cells, clock: Clock) -> None:
+        for stamps in self._updates.values():
+            if (index := clock.first_unknown(stamps[cells], VISIBLE)) is not None:
+                raise Race(
+                    f"read of {self._place(cells, index)}, which may still be being updated by "
+                    f"{self._agents.describe(stamps[cells].item(index))}"
+                )
 
     def write(self, cells: Cells, clock: Clock, stamp: int) -> None:
         """Checks and records a write."""

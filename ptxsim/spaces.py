@@ -1,6 +1,7 @@
 """Loads and stores by state space. Data travels as bytes, one row for each active lane.
 
-A *plain* access to global memory is checked for races. The others are meant to meet.
+Only a *plain* access is checked for races in global memory, and for races with atomics in shared
+memory. The others are meant to meet.
 """
 
 import numpy as np
@@ -84,6 +85,8 @@ def load(
     if space in SHARED_SPACES:
         block, footprint = locate_shared(warp, space, addresses, width)
         block.shared.read(footprint.cells, warp.clock, warp.stamp())
+        if plain:
+            block.shared.check_updates(footprint.cells, warp.clock)
         return block.shared.rows(width).take(footprint.rows, axis=0)
     if space == "global":
         if plain:

@@ -24,6 +24,8 @@ _TO_INTEGRAL: dict[str, Function] = {
 @pure("cvt")
 def convert(i: Instruction) -> Pure:
     to, source = (i.need(*INTEGERS, *FLOATS, *_FP8_PAIRS) for _ in range(2))
+    if to in _FP8_PAIRS or source in _FP8_PAIRS:
+        i.need_architecture(89)
     # An integer may sit in a wider register: it is cut on the way in and extended on the way out.
     d = i.destination(_BITS[to], or_wider=to in INTEGERS)
     stored = unsigned(i.symbols.bits(d))

@@ -2,13 +2,16 @@
 
 The bytes move at once, but their cells are stamped NEVER, so that touching them is a fault until
 the copy lands.
+
+They write through the generic proxy. Where an mbarrier announces them, an MMA may read them only
+after a `fence.proxy.async`. After a `wait_group` none is asked for, as Triton's kernels have none.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ptxsim.clocks import NEVER, Clock, make_stamp
+from ptxsim.clocks import FENCED, NEVER, VISIBLE, Clock, make_stamp
 from ptxsim.decoding import Effect, Instruction, effect
 from ptxsim.faults import IllegalOperation, Unsupported
 from ptxsim.instructions.load_store import take_cache_hints
@@ -26,7 +29,7 @@ class _Copy:
     unlanded: int
     cells: Array  # a row for each of the 32 lanes
     groups: Array  # the commit group that each lane put it in
-    landings: list[int] = field(default_factory=list)
+    landings: list[tuple[int, int]] = field(default_factory=list)  # stamp, row of the clock
 
 
 class _Queue:
@@ -47,14 +50,14 @@ class _Queue:
                 self.land(copy, 0, 0, self.retired)
         self.copies = [copy for copy in self.copies if copy.unlanded]
 
-    def land(self, copy: _Copy, lanes: int, stamp: int, observer: Clock) -> None:
+    def land(self, copy: _Copy, lanes: int, stamp: int, observer: Clock, row: int = FENCED) -> None:
         """Lands a copy if it has not landed yet, and in either case tells the observer of it."""
         if landing := lanes & copy.unlanded:
             self.shared.restamp(select(copy.cells, landing), stamp)
             copy.unlanded &= ~landing
-            copy.landings.append(stamp)
+            copy.landings.append((stamp, row))
         for earlier in copy.landings:
-            observer.learn(earlier)
+            observer.learn(*earlier)
 
 
 @effect("cp.async.ca", "cp.async.cg")
@@ -146,10 +149,15 @@ def arrive_when_landed(i: Instruction) -> Effect:
         issued.join(queue.retired)
         if counts_itself:
             barrier.pending += lanes.bit_count()
+        if not barrier.generic_agent:
+            barrier.generic_agent = warp.cluster.agents.add(
+                f"a cp.async that signals {barrier.name}"
+            )
 
         def land() -> None:
             for copy in copies:
-                queue.land(copy, lanes, barrier.stamp(copy.step), barrier.gathered)
+                stamp = make_stamp(barrier.generic_agent, barrier.phase + 1, copy.step)
+                queue.land(copy, lanes, stamp, barrier.gathered, VISIBLE)
             barrier.gathered.join(issued)
             barrier.update(arrivals=lanes.bit_count())
 

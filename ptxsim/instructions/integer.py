@@ -140,6 +140,22 @@ def dot_bytes(i: Instruction) -> Pure:
     return _uniform(i, function, 32, 3)
 
 
+@pure("vabsdiff4")
+def byte_distances(i: Instruction) -> Pure:
+    i.need("u32")
+    a_type, b_type = (dtype_of(i.need("u32", "s32")[0] + "8") for _ in range(2))
+    sums = i.take("add")
+
+    def function(a: Array, b: Array, c: Array) -> Array:
+        distances: Array = np.abs(a.view(a_type).astype(np.int32) - b.view(b_type))
+        if not sums:
+            return distances.astype(np.uint8).view(np.uint32)
+        total: Array = distances.reshape(-1, 4).sum(axis=1).astype(np.uint32) + c
+        return total
+
+    return _uniform(i, function, 32, 3)
+
+
 @pure("shl", "shr")
 def shift(i: Instruction) -> Pure:
     name = i.need(*INTEGERS)

@@ -52,6 +52,7 @@ def gather_bytes(registers: Registers, slots: list[int], bits: int, lanes: int) 
 class _Order(NamedTuple):
     """How an access to global memory synchronises with the rest of the GPU."""
 
+    is_strong: bool
     is_flag: bool
     acquires: bool
     releases: bool
@@ -66,6 +67,7 @@ def _take_access_modifiers(i: Instruction) -> tuple[str | None, _Order]:
     space = i.take("global", "const", "local", "param", *SHARED_SPACES)
     is_strong = strength not in (None, "weak") or i.name in ("atom", "red")
     order = _Order(
+        is_strong,
         is_flag=is_strong and space in (None, "global"),
         acquires=is_wide and strength in ("acquire", "acq_rel"),
         releases=is_wide and strength in ("release", "acq_rel"),
@@ -87,7 +89,7 @@ def load(i: Instruction) -> Effect:
 
     def fetch(warp: Warp, lanes: int) -> list[Array]:
         addresses = address(warp.registers, lanes)
-        data = spaces.load(warp, space, addresses, lanes, width, plain=not order.is_flag)
+        data = spaces.load(warp, space, addresses, lanes, width, plain=not order.is_strong)
         if order.is_flag:
             global_order.read_flags(warp, addresses, order.acquires)
         if is_read_only and warp.grid.dependent:
@@ -151,6 +153,8 @@ def atomic(i: Instruction) -> Effect:
     address = i.address()
     operands = [i.source(bits) for _ in range(2 if operation == "cas" else 1)]
     take_cache_hints(i)
+    if space != "global":
+        i.store_bytes = bits // 8
 
     def run(warp: Warp, lanes: int) -> None:
         r = warp.registers
@@ -173,9 +177,8 @@ def _atomic_target(warp: Warp, space: str | None, address: Array, width: int) ->
         space, inner = spaces.from_generic(address.item())
         address = np.array([inner])
     if space in SHARED_SPACES:
-        # Atomics do not race with each other, so one is recorded as a read.
         block, footprint = spaces.locate_shared(warp, space, address, width)
-        block.shared.read(footprint.cells, warp.clock, warp.stamp())
+        block.shared.update(footprint.cells, warp.clock, warp.stamp())
         target: Array = block.shared.rows(width)[footprint.rows.item()]
         return target
     start, end = checked_span(address, width)

@@ -23,6 +23,8 @@ def multiply(i: Instruction) -> Effect:
     i.need("row")
     i.need("col")
     a_type, b_type = i.need(*ELEMENT_BYTES), i.need(*ELEMENT_BYTES)
+    if a_type in ("e4m3", "e5m2"):
+        i.need_architecture(89)
     kind = i.need(ACCUMULATOR_OF[a_type])
     i.need(kind)
     saturates = kind == "s32" and bool(i.take("satfinite"))

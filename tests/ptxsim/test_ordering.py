@@ -68,6 +68,18 @@ CASES = {
     "another warp's cp.async": Case(
         f"{CP_ASYNC} cp.async.wait_all; «bar.sync 0;» @%p7 {READ}", "cp.async", warps=2
     ),
+    "cp.async's proxy": Case(
+        f"""{TILE} {OPEN} {CP_ASYNC} @%first cp.async.mbarrier.arrive.noinc.shared.b64 [%barrier];
+        {WAIT} «fence.proxy.async.shared::cta;» {FENCE} {WGMMA} {RETIRE}""",
+        "no fence.proxy.async since the write by a cp.async",
+        warps=4,
+    ),
+    "atomics' start": Case(
+        f"@%p6 {WRITE} «bar.sync 0;» red.shared.add.u32 [%tile], 1;", "shared byte 0", warps=2
+    ),
+    "atomics' end": Case(
+        f"red.shared.add.u32 [%tile], 1; «bar.sync 0;» {READ}", "being updated by warp", warps=2
+    ),
     "bulk load": Case(f"{OPEN} {EXPECT} {BULK_LOAD} «{WAIT}» {READ}", "completes on the mbarrier"),
     "bulk load at exit": Case(
         f"{OPEN} {EXPECT} {BULK_LOAD} «{WAIT}»", "exits with a copy in flight", ptxsim.OutOfBounds
