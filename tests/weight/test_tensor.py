@@ -12,7 +12,7 @@ REFUSED = {
     "view": lambda w: w.view(-1),
     "sum": lambda w: w.sum(),
     "equal": lambda w: torch.equal(w, w),
-    "stack": lambda w: torch.stack([w, w]),
+    "stack": lambda w: torch.stack([w, w], 1),
     "iterate": list,
     "assign": lambda w: w.__setitem__(slice(2), w[:2]),
     "initialise": torch.nn.init.normal_,

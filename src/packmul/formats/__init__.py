@@ -1,5 +1,11 @@
 """What codes mean: number types, scales, quantizers and the reference decoder."""
 
+from packmul.formats.activations import (
+    ACTIVATION_GROUP,
+    Activations,
+    ActivationScale,
+    get_activations,
+)
 from packmul.formats.codebook import Codebook, get_format, table_format
 from packmul.formats.decode import decode, group_scales, group_zeros
 from packmul.formats.numbers import (
@@ -25,11 +31,14 @@ from packmul.formats.scheme import (
 )
 
 __all__ = [
+    "ACTIVATION_GROUP",
     "FLOAT_DTYPES",
     "FORMATS",
     "GROUP_MULTIPLE",
     "GROUP_SIZES",
     "SCALE_DTYPES",
+    "ActivationScale",
+    "Activations",
     "Codebook",
     "FloatFormat",
     "Format",
@@ -43,6 +52,7 @@ __all__ = [
     "ZeroKind",
     "decode",
     "dtype_name",
+    "get_activations",
     "get_format",
     "get_group_shape",
     "group_scales",

@@ -8,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from packmul.formats.numbers import Format, IntegerFormat
+from packmul.formats.activations import Activations
+from packmul.formats.numbers import FloatFormat, Format, IntegerFormat
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8)
 GROUP_SIZES = (16, 32, 64, 128)  # the usual ones
 GROUP_MULTIPLE = 16
+BYTE_GROUP_MULTIPLE = 32  # with 8-bit activations, whose MMAs each sum 32 of K
 OUTER_MULTIPLE = 128
 MAX_GROUP_SIZE = 2**30
 _ZERO_NAMES = {"integer": "zero points", "float": "float zero points", "offset": "offsets"}
@@ -50,6 +52,7 @@ class Scheme:
     has_zeros: bool
     zero_kind: ZeroKind = "integer"
     outer: Outer | None = None
+    activations: Activations | None = None  # None: x is used as it comes
 
     def __post_init__(self) -> None:
         if not self.has_zeros:
@@ -65,6 +68,8 @@ class Scheme:
         if self.has_zeros:
             self._check_zeros()
         self._check_outer()
+        if self.activations is not None:
+            self._check_activations(self.activations)
 
     def _check_zeros(self) -> None:
         kind = _ZERO_NAMES[self.zero_kind]
@@ -104,6 +109,39 @@ class Scheme:
                 f"group_size is {self.group_size}; with int8 scales it must divide {size}"
             )
 
+    def _check_activations(self, activations: Activations) -> None:
+        """Every `code - zero` must be exact in the MMA's 8-bit type, and scales apply to sums."""
+        format, situation = self.format, f"activations is {activations.name!r}"
+        if not _fits_byte(format, activations.dtype):
+            fitting = {
+                "fp8": "int1 to int4, ternary and the float formats",
+                "int8": "int1 to int8 and ternary",
+            }
+            raise ValueError(
+                f"{situation}, which cannot hold the values of {format.name}; "
+                + "; ".join(f"{name!r} takes {names}" for name, names in fitting.items())
+            )
+        if self.has_zeros and self.zero_kind != "integer":
+            raise ValueError(
+                f"{situation}, which takes no {_ZERO_NAMES[self.zero_kind]}; "
+                "the weight must be symmetric, or have integer zero points"
+            )
+        if self.has_zeros and format.bits == 8:
+            raise ValueError(
+                f"{situation}, which cannot hold int8 codes less a zero point; "
+                "the weight must be symmetric, or have at most 7 bits"
+            )
+        if (self.group_size or 0) % BYTE_GROUP_MULTIPLE:
+            raise ValueError(
+                f"{situation} and group_size is {self.group_size}; with 8-bit activations it must "
+                f"be a multiple of {BYTE_GROUP_MULTIPLE}, or None"
+            )
+
+    @property
+    def group_multiple(self) -> int:
+        """What the size of a group must be a multiple of."""
+        return GROUP_MULTIPLE if self.activations is None else BYTE_GROUP_MULTIPLE
+
     @property
     def zero_dtype(self) -> torch.dtype:
         return torch.uint8 if self.zero_kind == "integer" else self.scale_dtype
@@ -112,6 +150,10 @@ class Scheme:
     def has_outer_offsets(self) -> bool:
         """Outer scales of a whole row never come with offsets; those of groups bring their own."""
         return self.has_zeros and self.zero_kind == "offset" and self.outer is not None
+
+    @property
+    def has_static_scale(self) -> bool:
+        return self.activations is not None and self.activations.scaling == "static"
 
     def groups(self, k: int) -> int:
         """Groups in a row of `k` codes. The last one may be short."""
@@ -135,7 +177,7 @@ class Scheme:
         if self.outer is not None:
             size, kind = self.outer.group_size, "divisor" if self.outer.divides else "scale"
             text += f", an outer {dtype_name(self.outer.dtype)} {kind} for each {size or 'row'}"
-        return text
+        return text if self.activations is None else f"{text}, {self.activations}"
 
 
 class Quantized(NamedTuple):
@@ -179,6 +221,16 @@ def get_group_shape(format: Format, group_size: object) -> tuple[int | None, int
         f"group_size is {group_size!r}; it must be a multiple of {GROUP_MULTIPLE} up to "
         f"{MAX_GROUP_SIZE}, (rows, such a multiple), None (one group a row), 'tensor' or 'auto'"
     )
+
+
+def _fits_byte(format: Format, dtype: torch.dtype) -> bool:
+    """Whether an MMA with activations of `dtype` takes this format's values exactly."""
+    if isinstance(format, IntegerFormat):
+        return dtype == torch.int8 or format.bits <= 4  # e4m3 holds the integers up to 16
+    if not isinstance(format, FloatFormat) or dtype == torch.int8:
+        return False
+    exponent, mantissa = format.bits - 1 - format.mantissa_bits, format.mantissa_bits
+    return (exponent <= 4 and mantissa <= 3) or (exponent, mantissa) == (5, 2)
 
 
 def _is_multiple(size: object, unit: int) -> bool:

@@ -47,10 +47,15 @@ class Layout(ABC):
             yield rows, self.read(data, rows.start, rows.stop)
 
 
-def row_ranges(n: int, k: int, device: torch.device, gpu_parts: int = 64) -> list[slice]:
-    """Cuts `n` rows into aligned ranges whose temporaries are small beside the packed weight."""
+def row_ranges(
+    n: int, k: int, device: torch.device, gpu_parts: int = 64, experts: int = 1
+) -> list[slice]:
+    """Cuts `n` rows into aligned ranges whose temporaries are small beside the packed weight.
+
+    That weight has `experts` such matrices.
+    """
     # On a CPU a range should stay in L2 as float32. On a GPU launches cost more than cache
     # misses, so ranges grow with the weight.
-    elements = 1 << 19 if device.type == "cpu" else max(1 << 19, n * k // gpu_parts)
+    elements = 1 << 19 if device.type == "cpu" else max(1 << 19, experts * n * k // gpu_parts)
     step = max(1, elements // k // Layout.ROW_ALIGNMENT) * Layout.ROW_ALIGNMENT
     return [slice(start, min(start + step, n)) for start in range(0, n, step)]

@@ -75,6 +75,7 @@ def suits_panels(scheme: Scheme) -> bool:
         and scheme.scale_dtype == torch.bfloat16
         and not scheme.has_zeros
         and scheme.outer is None
+        and scheme.activations is None
         and (scheme.group_size or 0) % _SMALLEST_GROUP == 0
     )
 

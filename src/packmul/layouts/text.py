@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from packmul.formats import FORMATS, Outer, Scheme, TableFormat, dtype_name
+from packmul.formats import FORMATS, Activations, Outer, Scheme, TableFormat, dtype_name
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
 from packmul.layouts.records import RecordLayout
@@ -25,6 +25,8 @@ def layout_to_text(layout: Layout) -> str:
     values = {name: getattr(scheme, name) for name in _PLAIN_FIELDS}
     if outer is not None:
         values["outer"] = outer.group_size, dtype_name(outer.dtype), outer.divides
+    if scheme.activations is not None:
+        values["activations"] = dtype_name(scheme.activations.dtype), scheme.activations.scaling
     if FORMATS.get(format.name) != format:
         values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}
@@ -42,5 +44,8 @@ def layout_from_text(text: str) -> Layout:
     if "outer" in values:
         size, dtype, divides = values.pop("outer")
         outer = Outer(size, getattr(torch, dtype), divides)
+    if "activations" in values:
+        dtype, scaling = values.pop("activations")
+        plain["activations"] = Activations(getattr(torch, dtype), scaling)
     scheme = Scheme(format, scale_dtype=getattr(torch, scale_dtype), outer=outer, **plain)
     return _KINDS[kind](scheme, **values)

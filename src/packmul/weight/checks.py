@@ -1,5 +1,7 @@
 """Checks of arguments that several entry points share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,12 @@ from packmul.formats import (
     group_scales,
     group_zeros,
 )
+from packmul.formats.activations import get_static_scale
 from packmul.weight.tensor import Weight
 
 MAX_DIMENSION = 2**31 - 1
 """Kernels count channels, K and tokens in int32."""
+MAX_EXPERTS = 4096
 
 
 def check_weight(name: str, value: object) -> None:
@@ -55,10 +59,16 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} is {value!r}; it must be True or False")
 
 
-def check_matrix(name: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 2 or not all(1 <= size <= MAX_DIMENSION for size in shape):
+def check_shape(name: str, shape: Sequence[int]) -> None:
+    """Checks that a weight can have it."""
+    if (
+        len(shape) not in (2, 3)
+        or not all(1 <= size <= MAX_DIMENSION for size in shape)
+        or any(size > MAX_EXPERTS for size in shape[:-2])
+    ):
         raise ValueError(
-            f"{name} has shape {list(shape)}; it must be [N, K], each from 1 to {MAX_DIMENSION}"
+            f"{name} has shape {list(shape)}; it must be [N, K], each from 1 to {MAX_DIMENSION}, "
+            f"or [E, N, K] with 1 to {MAX_EXPERTS} experts"
         )
 
 
@@ -123,10 +133,11 @@ def check_takes_order(situation: str, scheme: Scheme) -> None:
         raise ValueError(f"{situation}, but int8 scales need groups of adjacent columns")
 
 
-def check_g_idx(g_idx: Tensor, k: int, scheme: Scheme) -> Tensor:
-    """Returns it as int64 on the CPU."""
-    if list(check_dense("g_idx", g_idx).shape) != [k]:
-        raise ValueError(f"g_idx has shape {list(g_idx.shape)}; it must be [{k}]")
+def check_g_idx(g_idx: Tensor, lead: Sequence[int], k: int, scheme: Scheme) -> Tensor:
+    """Returns it as int64 `[matrices, K]` on the CPU."""
+    if list(check_dense("g_idx", g_idx).shape) not in ([k], [*lead, k]):
+        allowed = f"[{k}] or {[*lead, k]}" if lead else f"[{k}]"
+        raise ValueError(f"g_idx has shape {list(g_idx.shape)}; it must be {allowed}")
     if g_idx.is_floating_point() or g_idx.is_complex() or g_idx.dtype == torch.bool:
         raise TypeError(f"g_idx.dtype is {g_idx.dtype}; it must be an integer type")
     if g_idx.is_meta:
@@ -135,4 +146,27 @@ def check_g_idx(g_idx: Tensor, k: int, scheme: Scheme) -> Tensor:
     g_idx = g_idx.cpu().long()
     if (lowest := int(g_idx.min())) < 0:
         raise ValueError(f"g_idx holds {lowest}; it must not be negative")
-    return g_idx
+    return g_idx.expand(*lead, k).reshape(-1, k)
+
+
+def check_x_scale(x_scale: Tensor | None, scheme: Scheme, device: torch.device) -> Tensor | None:
+    """Returns it as float32 `[1]`, if the scheme has a static scale."""
+    if (x_scale is not None) != scheme.has_static_scale:
+        state = "missing" if x_scale is None else "given"
+        raise ValueError(f"x_scale is {state}; static activations need it, and nothing else does")
+    if x_scale is None:
+        return None
+    scale = get_static_scale("x_scale", x_scale)
+    if scale.is_meta and device.type != "meta":
+        raise ValueError("the static activation scale is on the meta device, but the weight is not")
+    return scale
+
+
+def check_same_x_scale(names: str, a: Weight, b: Weight) -> None:
+    """For weights of one scheme on one device."""
+    if a._x_scale is None or b._x_scale is None or a.is_meta or a._x_scale.equal(b._x_scale):
+        return
+    raise ValueError(
+        f"{names} have the static activation scales {a._x_scale.item():.9g} and "
+        f"{b._x_scale.item():.9g}; to be joined they need the same activation_scale"
+    )

@@ -1,5 +1,6 @@
 """Aliases, copies and moves of a weight."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +15,8 @@ from packmul.weight.create import assemble
 from packmul.weight.header import Header
 from packmul.weight.order import Order
 from packmul.weight.state import header_of
-from packmul.weight.storage import choose_layout, fill, publish
+from packmul.weight.storage import allocate, choose_layout, fill, publish
+from packmul.weight.streams import Source
 from packmul.weight.tensor import LayoutCell, Weight, check_dtype, implements, unsupported
 
 aten = torch.ops.aten
@@ -22,10 +24,10 @@ aten = torch.ops.aten
 
 @implements(aten.detach.default, aten.alias.default)
 def _alias(w: Weight) -> Weight:
-    packed, columns = w._packed.detach(), None if w._columns is None else w._columns.detach()
+    inner = {name: part.detach() for name, part in w._inner().items()}
     # torch gives a view its base's version counter, which an inference tensor cannot take.
     with torch.inference_mode(w.is_inference()):
-        return Weight(packed, columns, w._cell, w.dtype, w.shape)
+        return Weight(inner, w._cell, w.dtype, w.shape)
 
 
 @implements(aten.clone.default, aten._to_copy.default)
@@ -35,12 +37,12 @@ def _copy(
     dtype, layout = dtype or w.dtype, w._layout
     check_dtype(dtype)
     if device is None or device == w.device:
-        packed, columns = w._packed.clone(), None if w._columns is None else w._columns.clone()
-        publish(packed, layout)
-        return Weight(packed, columns, LayoutCell(layout, w._cell.k), dtype, w.shape)
+        inner = {name: part.clone() for name, part in w._inner().items()}
+        publish(inner["_packed"], layout)
+        return Weight(inner, LayoutCell(layout, w._cell.k), dtype, w.shape)
     if w.is_meta:
         raise NotImplementedError("a weight on the meta device has no data to move; use to_empty()")
-    return assemble(layout.scheme, layout.n, layout.k, w._blocks(), dtype, device, w._order)
+    return assemble(w._source(), dtype, device)
 
 
 @implements(aten.empty_like.default)
@@ -51,14 +53,18 @@ def _empty_like(
     dtype, device, k = dtype or w.dtype, device or w.device, w._cell.k
     check_dtype(dtype)
     layout = choose_layout(w._layout.scheme, w._layout.n, w._layout.k, device)
-    packed = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
-    scheme, columns = layout.scheme, None
-    if not packed.is_meta and (scheme.outer or scheme.scale_dtype not in FLOAT_DTYPES):
-        layout = fill(packed, layout, _blank_rows(layout, device))
-    publish(packed, layout)
+    scheme, lead = layout.scheme, w._lead
+    inner = {"_packed": (packed := allocate(layout, lead, device).zero_())}
     if w._columns is not None:
         columns = torch.arange(layout.k, dtype=torch.int32, device=device).clamp_(max=k)
-    return Weight(packed, columns, LayoutCell(layout, k), dtype)
+        inner["_columns"] = columns.repeat(*lead, 1)
+    if w._x_scale is not None:
+        inner["_x_scale"] = torch.ones(1, dtype=torch.float32, device=device)
+    if scheme.outer or scheme.scale_dtype not in FLOAT_DTYPES:
+        layout = fill(packed, layout, [_blank_rows(layout, device) for _ in range(math.prod(lead))])
+    else:
+        publish(packed, layout)
+    return Weight(inner, LayoutCell(layout, k), dtype)
 
 
 def _blank_rows(layout: Layout, device: torch.device) -> Iterator[Quantized]:
@@ -84,12 +90,7 @@ def _copy_into(w: Tensor, source: Tensor, non_blocking: bool = False) -> Weight:
     check_same_kind(w, header_of(source))
     if source.is_meta and not w.is_meta:
         raise NotImplementedError("the source is on the meta device, so it has no data to copy")
-    if source._layout == w._layout:
-        w._packed.copy_(source._packed)
-        _reorder(w, source._order)
-        publish(w._packed, w._layout)
-    else:
-        overwrite(w, source._blocks(), source._order)
+    overwrite(w, source._source())
     return w
 
 
@@ -101,13 +102,16 @@ def check_same_kind(w: Weight, source: Header) -> None:
         )
 
 
-def overwrite(w: Weight, blocks: Iterable[Quantized], order: Order | None) -> None:
-    """Gives `w` new contents at its present address."""
+def overwrite(w: Weight, source: Source | Iterable[Quantized], order: Order | None = None) -> None:
+    """Gives `w` new contents of the same kind, at its present addresses."""
     if w.is_meta:
         return
     before = w._layout
-    _reorder(w, order)
-    w._cell.set(fill(w._packed, before, blocks))
+    if not isinstance(source, Source):
+        source = Source(before.scheme, (), before.n, before.k, [source], order)
+    for name, part in source.companions().items():
+        getattr(w, name).copy_(part)
+    w._cell.set(fill(w._packed, before, source.matrices))
     if w._layout != before and isinstance(before, RecordLayout):
         warnings.warn(
             "the new scales span a wider range than the old, and need another kernel; "
@@ -117,11 +121,6 @@ def overwrite(w: Weight, blocks: Iterable[Quantized], order: Order | None) -> No
         )
 
 
-def _reorder(w: Weight, order: Order | None) -> None:
-    if w._columns is not None and order is not None:
-        w._columns.copy_(order.columns)
-
-
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(w: Tensor, source: Tensor) -> None:
     """`w.data = source`. By itself torch would move the shape and device, but not the contents."""
@@ -129,14 +128,13 @@ def _set_data(w: Tensor, source: Tensor) -> None:
         raise unsupported("assigning .data to or from a dense tensor")
     with torch._C.DisableTorchFunctionSubclass():
         w.data = source
-    w._packed, w._columns, w._cell = source._packed, source._columns, source._cell
+    w._hold(source._inner(), source._cell)
 
 
 @implements(Tensor.share_memory_)
 def _share_memory(w: Weight) -> Weight:
-    w._packed.share_memory_()
-    if w._columns is not None:
-        w._columns.share_memory_()
+    for part in w._inner().values():
+        part.share_memory_()
     return w
 
 

@@ -1,12 +1,15 @@
-"""Makes weights: from a dense matrix, or from blocks of quantized rows."""
+"""Makes weights: from a dense tensor, or from blocks of quantized rows."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from packmul.formats import (
     SCALE_DTYPES,
+    Activations,
+    ActivationScale,
     Codebook,
     Format,
     GroupSize,
@@ -17,13 +20,14 @@ from packmul.formats import (
     TableFormat,
     ZeroKind,
     dtype_name,
+    get_activations,
     get_format,
     get_group_shape,
 )
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
-from packmul.weight.order import Order, sort_columns
-from packmul.weight.storage import store
+from packmul.weight.storage import allocate, choose_layout, fill
+from packmul.weight.streams import Source, each_matrix
 from packmul.weight.tensor import LayoutCell, Weight
 
 OUTER_GROUP_SIZE = 256
@@ -38,39 +42,47 @@ def quantize(
     symmetric: bool = True,
     zero_kind: ZeroKind = "integer",
     scale_dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    activation_scale: ActivationScale = "token",
 ) -> Weight:
-    """Quantizes a matrix, searching each group's scale for the least squared error.
+    """Quantizes a matrix or experts, searching each group's scale for the least squared error.
 
     Args:
-        dense: `[N, K]` in float16, bfloat16 or float32, without NaN or Inf. The weight takes its
-            device and dtype.
+        dense: `[N, K]` or `[E, N, K]` in float16, bfloat16 or float32, without NaN or Inf. The
+            weight takes its device and dtype. Each expert is quantized as if it were alone.
         format: A name such as `"int4"`, `"fp8"` or `"nf4"`, or a `Codebook`. See docs/formats.md.
         group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
-            None for a row, `"tensor"` for everything, or `"auto"` for the format's usual size.
+            None for a row, `"tensor"` for a matrix, or `"auto"` for the format's usual size.
         symmetric: False gives each group of an integer format a zero point.
         zero_kind: With `symmetric=False`: an `"integer"` or `"float"` zero point, or an `"offset"`.
         scale_dtype: The default is the format's own, or else that of `dense`. float8_e4m3fn and
             int8 bring a second level of scales.
+        activations: `"fp8"` or `"int8"` makes every product round `x` to that type first.
+        activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
+            positive number that serves all of `x`.
     """
-    checks.check_matrix("dense", checks.check_dense("dense", dense).shape)
+    checks.check_shape("dense", checks.check_dense("dense", dense).shape)
     checks.check_float("dense.dtype", dense.dtype)
-    scheme = make_scheme(format, group_size, dense.dtype, symmetric, zero_kind, scale_dtype)
+    kind, x_scale = get_activations(activations, activation_scale)
+    scheme = make_scheme(format, group_size, dense.dtype, symmetric, zero_kind, scale_dtype, kind)
     group_rows, _ = get_group_shape(scheme.format, group_size)
-    (n, k), dense = dense.shape, dense.detach()
+    lead, (n, k) = tuple(dense.shape[:-2]), dense.shape[-2:]
+    # The search is hundreds of small launches a range, so a GPU gets few, large ones.
+    ranges = row_ranges(n, k, dense.device, gpu_parts=8, experts=math.prod(lead))
 
-    def blocks() -> Iterator[Quantized]:
-        # The search is hundreds of small launches a range, so a GPU gets few, large ones.
-        ranges = row_ranges(n, k, dense.device, gpu_parts=8)
+    def blocks(matrix: Tensor) -> Iterator[Quantized]:
         for rows in ranges:
-            checks.check_finite("dense", dense[rows], rows.start)
-        quantizer = Quantizer(scheme, dense, group_rows)
+            checks.check_finite("dense", matrix[rows], rows.start)
+        quantizer = Quantizer(scheme, matrix, group_rows)
         height = min(group_rows or 1, n)
         whole, step = n - n % height, max(ranges[0].stop // height, 1) * height
-        for block in (*dense[:whole].split(step), dense[whole:]):
+        for block in (*matrix[:whole].split(step), matrix[whole:]):
             if len(block):
                 yield quantizer.rows(block)
 
-    return assemble(scheme, n, k, blocks(), dense.dtype, dense.device)
+    matrices = [blocks(matrix) for matrix in each_matrix(dense.detach(), lead)]
+    x_scale = checks.check_x_scale(x_scale, scheme, dense.device)
+    return assemble(Source(scheme, lead, n, k, matrices, None, x_scale), dense.dtype, dense.device)
 
 
 def make_scheme(
@@ -80,6 +92,7 @@ def make_scheme(
     symmetric: bool,
     zero_kind: ZeroKind = "integer",
     scale_dtype: torch.dtype | None = None,
+    activations: Activations | None = None,
 ) -> Scheme:
     """The scheme that `quantize` gives a matrix of `dtype` for these arguments."""
     checks.check_flag("symmetric", symmetric)
@@ -100,7 +113,7 @@ def make_scheme(
         torch.float8_e4m3fn: Outer(None, torch.float32, divides=True),
         torch.int8: Outer(OUTER_GROUP_SIZE, dtype),
     }.get(scale_dtype)
-    return Scheme(numbers, size, scale_dtype, not symmetric, zero_kind, outer)
+    return Scheme(numbers, size, scale_dtype, not symmetric, zero_kind, outer, activations)
 
 
 def _scale_dtype_for(format: Format, dtype: torch.dtype) -> torch.dtype:
@@ -117,17 +130,50 @@ def from_blocks(
     dtype: torch.dtype,
     device: torch.device,
     g_idx: Tensor | None = None,
+    x_scale: Tensor | None = None,
 ) -> Weight:
-    """Makes a weight from its rows, and raises unless every one of its values is a number.
+    """Makes a matrix from its rows, and raises unless every one of its values is a number.
 
-    `g_idx` names each column's group, of which the blocks may then have any number.
+    `g_idx` names each column's group, of which the blocks may then have any number. `x_scale` is
+    the scale of static activations.
     """
-    sorting, last_group = None, 0
-    if g_idx is not None:
-        g_idx = checks.check_g_idx(g_idx, k, scheme)
-        sorting, last_group = sort_columns(scheme, g_idx), int(g_idx.max())
+    return from_source(Source(scheme, (), n, k, [blocks], None, x_scale), dtype, device, g_idx)
 
-    def checked() -> Iterator[Quantized]:
+
+def stack_blocks(
+    scheme: Scheme,
+    n: int,
+    k: int,
+    experts: Sequence[Callable[[], Iterable[Quantized]]],
+    dtype: torch.dtype,
+    device: torch.device,
+    g_idx: Tensor | None = None,
+    x_scale: Tensor | None = None,
+) -> Weight:
+    """`from_blocks` for `[E, N, K]`, where `g_idx` is `[K]` or `[E, K]`.
+
+    An expert is called for its rows only when those of the one before are in the final buffer.
+    """
+
+    def blocks(expert: Callable[[], Iterable[Quantized]]) -> Iterator[Quantized]:
+        yield from expert()
+
+    source = Source(scheme, (len(experts),), n, k, [*map(blocks, experts)], None, x_scale)
+    return from_source(source, dtype, device, g_idx)
+
+
+def from_source(
+    source: Source, dtype: torch.dtype, device: torch.device, g_idx: Tensor | None
+) -> Weight:
+    """Makes a weight from rows that are yet to be checked, and to be sorted by `g_idx`."""
+    scheme, lead, n, k = source[:4]
+    checks.check_shape("the weight", (*lead, n, k))
+    last_groups = [0] * len(source.matrices)
+    if g_idx is not None:
+        g_idx = checks.check_g_idx(g_idx, lead, k, scheme)
+        last_groups = g_idx.amax(1).tolist()
+
+    def checked(blocks: Iterable[Quantized], last_group: int) -> Iterator[Quantized]:
         first_row = 0
         for block in blocks:
             checks.check_codes("codes", block.codes, scheme.format, first_row)
@@ -135,26 +181,24 @@ def from_blocks(
             if last_group >= (groups := block.scales.shape[1]):
                 raise ValueError(f"g_idx holds {last_group}; it must be from 0 to {groups - 1}")
             first_row += len(block.codes)
-            yield block if sorting is None else sorting.apply(block.to(device))
+            yield block.to(device)
 
-    if sorting is None:
-        return assemble(scheme, n, k, checked(), dtype, device)
-    checks.check_matrix("the weight with its groups padded", (n, sorting.k))
-    return assemble(sorting.scheme, n, sorting.k, checked(), dtype, device, sorting.order)
+    source = source._replace(
+        matrices=[*map(checked, source.matrices, last_groups)],
+        x_scale=checks.check_x_scale(source.x_scale, scheme, device),
+    )
+    return assemble(source if g_idx is None else source.sorted(g_idx), dtype, device)
 
 
-def assemble(
-    scheme: Scheme,
-    n: int,
-    k: int,
-    blocks: Iterable[Quantized],
-    dtype: torch.dtype,
-    device: torch.device,
-    order: Order | None = None,
-) -> Weight:
-    """Makes a weight from rows that are known to be sound, with `k` columns as they are stored."""
-    data, layout = store(scheme, n, k, device, blocks)
-    if order is None:
-        return Weight(data, None, LayoutCell(layout, k), dtype)
-    columns = order.columns.to(device, memory_format=torch.contiguous_format, copy=True)
-    return Weight(data, columns, LayoutCell(layout, order.k), dtype)
+def assemble(source: Source, dtype: torch.dtype, device: torch.device) -> Weight:
+    """Makes a weight from rows that are known to be sound. It shares no memory with `source`."""
+    checks.check_shape("the weight with its groups padded", (source.n, source.k))
+    layout = choose_layout(source.scheme, source.n, source.k, device)
+    inner = {
+        name: part.to(device, memory_format=torch.contiguous_format, copy=True)
+        for name, part in source.companions().items()
+    }
+    inner["_packed"] = allocate(layout, source.lead, device)
+    layout = fill(inner["_packed"], layout, source.matrices)
+    k = source.k if source.order is None else source.order.k
+    return Weight(inner, LayoutCell(layout, k), dtype)

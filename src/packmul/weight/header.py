@@ -10,11 +10,13 @@ from packmul.formats import (
     FLOAT_DTYPES,
     FORMATS,
     SCALE_DTYPES,
+    Activations,
     Outer,
     Scheme,
     dtype_name,
     table_format,
 )
+from packmul.formats.activations import ACTIVATION_DTYPES, SCALINGS
 from packmul.weight import checks
 
 VERSION = 1
@@ -30,24 +32,27 @@ _OUTER_CHOICES: dict[str, list[object]] = {
     "dtype": [*map(dtype_name, FLOAT_DTYPES)],
     "divides": [False, True],
 }
+_ACTIVATION_CHOICES: dict[str, list[object]] = {
+    "format": [*ACTIVATION_DTYPES],
+    "scaling": [*SCALINGS],
+}
 
 
 class Header(NamedTuple):
     scheme: Scheme
-    n: int
-    k: int
+    shape: tuple[int, ...]
     ordered_k: int | None  # with act-order, the number of stored columns
 
     def __str__(self) -> str:
         order = f", act-order in {self.ordered_k} stored columns" if self.ordered_k else ""
-        return f"[{self.n}, {self.k}], {self.scheme}{order}"
+        return f"{list(self.shape)}, {self.scheme}{order}"
 
     def to_tensor(self) -> Tensor:
         scheme = self.scheme
         fields: dict[str, object] = {
             "version": VERSION,
             "format": scheme.format.name,
-            "shape": [self.n, self.k],
+            "shape": list(self.shape),
             "group_size": scheme.group_size,
             "scale_dtype": dtype_name(scheme.scale_dtype),
             "zeros": scheme.zero_kind if scheme.has_zeros else None,
@@ -58,6 +63,8 @@ class Header(NamedTuple):
             fields["outer"] = scheme.outer._asdict() | {"dtype": dtype_name(scheme.outer.dtype)}
         if self.ordered_k is not None:
             fields["columns"] = self.ordered_k
+        if (activations := scheme.activations) is not None:
+            fields["activations"] = {"format": activations.name, "scaling": activations.scaling}
         return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
     @staticmethod
@@ -76,32 +83,38 @@ class Header(NamedTuple):
 
 
 def _parse_fields(value: object) -> Header:
-    fields = _object("it", value, _CHOICES, {"shape", "values", "outer", "columns"})
+    others = {"shape", "group_size", "values", "outer", "columns", "activations"}
+    fields = _object("it", value, _CHOICES, others)
     shape = fields.get("shape")
     if not isinstance(shape, list) or any(type(size) is not int for size in shape):
         raise ValueError(f"shape is {shape!r}; it must be a list of integers")
-    checks.check_matrix("the weight", tuple(shape))
+    checks.check_shape("the weight", shape)
     if ("values" in fields) != (fields["format"] == "codebook"):
         raise ValueError("a codebook has values, and no other format does")
     format = table_format(fields["values"]) if "values" in fields else FORMATS[fields["format"]]
-    outer = None
+    outer = activations = None
     if "outer" in fields:
-        level = _object("outer", fields["outer"], _OUTER_CHOICES, set())
-        outer = Outer(level["group_size"], getattr(torch, level["dtype"]), level["divides"])
+        level = _object("outer", fields["outer"], _OUTER_CHOICES, {"group_size"})
+        outer = Outer(_group_size(level), getattr(torch, level["dtype"]), level["divides"])
+    if "activations" in fields:
+        kind = _object("activations", fields["activations"], _ACTIVATION_CHOICES, set())
+        activations = Activations(ACTIVATION_DTYPES[kind["format"]], kind["scaling"])
     scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
-    scheme = Scheme(format, fields["group_size"], scale_dtype, bool(zeros), zeros, outer)
-    (n, k), columns = shape, fields.get("columns")
+    scheme = Scheme(
+        format, _group_size(fields), scale_dtype, bool(zeros), zeros, outer, activations
+    )
+    k, columns = shape[-1], fields.get("columns")
     if "columns" in fields:
         if type(columns) is not int or not k <= columns <= checks.MAX_DIMENSION:
             raise ValueError(f"columns is {columns!r}; it must be an integer of at least {k}")
         checks.check_takes_order("it has columns", scheme)
-    return Header(scheme, n, k, columns)
+    return Header(scheme, tuple(shape), columns)
 
 
 def _object(
     name: str, fields: object, choices: dict[str, list[object]], others: set[str]
 ) -> dict[str, Any]:
-    """A JSON object with a `group_size`, one of the choices for each field, and maybe `others`."""
+    """A JSON object with one of the choices for each field, and maybe `others`."""
     if not isinstance(fields, dict):
         raise ValueError(f"{name} must hold a JSON object")
     for field, allowed in choices.items():
@@ -109,9 +122,13 @@ def _object(
         # To Python, though not to JSON, true and 1.0 equal 1.
         if not any(type(value) is type(choice) and value == choice for choice in allowed):
             raise ValueError(f"{field} is {value!r}; it must be one of {json.dumps(allowed)}")
+    if unknown := sorted(fields.keys() - choices.keys() - others):
+        raise ValueError(f"{name} has the unknown fields {unknown}")
+    return fields
+
+
+def _group_size(fields: dict[str, Any]) -> int | None:
     size = fields.get("group_size", "missing")
     if size is not None and type(size) is not int:
         raise ValueError(f"group_size is {size!r}; it must be an integer or null")
-    if unknown := sorted(fields.keys() - choices.keys() - others - {"group_size"}):
-        raise ValueError(f"{name} has the unknown fields {unknown}")
-    return fields
+    return size

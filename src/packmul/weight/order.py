@@ -2,9 +2,11 @@
 
 Its columns are stored sorted by group, and a call gathers x's columns to match. Groups of unequal
 size, as in a shard along K, are padded to whole stored groups, where x gets zeros. To layouts and
-kernels the result is an ordinary weight of the *stored* K.
+kernels the result is an ordinary weight of the *stored* K. Each expert has its own order, padded at
+the end to the width of the widest.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,28 +18,31 @@ from packmul.formats import GROUP_SIZES, Quantized, Scheme
 
 
 class Order(NamedTuple):
-    columns: Tensor  # int32: for each stored column, the logical one, or `k` for padding
+    columns: Tensor  # int32 [..., stored K]: the logical column, or `k` for padding
     k: int
 
     def places(self) -> Tensor:
         """For each logical column, the stored one."""
-        return self.columns.argsort()[: self.k]
+        return self.columns.argsort()[..., : self.k]
 
 
 class Sorting(NamedTuple):
-    """How to store a matrix that comes with a group index."""
+    """How to store matrices that come with a group index each."""
 
     scheme: Scheme
     k: int  # stored
-    order: Order | None  # None if the columns stay as they are
-    groups: Tensor  # for each stored group, the given one
+    order: Order | None  # [matrices, k]; None if all columns stay as they are
+    groups: Tensor  # [matrices, stored groups]: the given group
 
-    def apply(self, rows: Quantized) -> Quantized:
-        codes, groups = rows.codes, self.groups.to(rows.codes.device)
-        if self.order is not None:
-            codes = gather(codes, self.order.columns.to(codes.device), self.order.k)
-        zeros = None if rows.zeros is None else rows.zeros.index_select(1, groups)
-        return rows._replace(codes=codes, scales=rows.scales.index_select(1, groups), zeros=zeros)
+    def apply(self, index: int, blocks: Iterable[Quantized]) -> Iterator[Quantized]:
+        """The rows of matrix `index` as they are stored."""
+        for rows in blocks:
+            codes, groups = rows.codes, self.groups[index].to(rows.codes.device)
+            if self.order is not None:
+                codes = gather(codes, self.order.columns[index].to(codes.device), self.order.k)
+            zeros = None if rows.zeros is None else rows.zeros.index_select(1, groups)
+            scales = rows.scales.index_select(1, groups)
+            yield rows._replace(codes=codes, scales=scales, zeros=zeros)
 
 
 def gather(x: Tensor, columns: Tensor, k: int) -> Tensor:
@@ -46,35 +51,37 @@ def gather(x: Tensor, columns: Tensor, k: int) -> Tensor:
 
 
 def sort_columns(scheme: Scheme, g_idx: Tensor) -> Sorting:
-    """Takes a checked int64 `g_idx` on the CPU."""
-    k = len(g_idx)
-    sorted_groups, columns = g_idx.sort(stable=True)
-    groups, counts = sorted_groups.unique_consecutive(return_counts=True)
-    if len(groups) == 1 and scheme.group_size is None:
-        return Sorting(scheme, k, None, groups)
+    """Takes a checked int64 `[matrices, K]` on the CPU."""
+    count, k = g_idx.shape
+    runs = [row.unique(return_counts=True) for row in g_idx]
+    if scheme.group_size is None and all(len(groups) == 1 for groups, _ in runs):
+        return Sorting(scheme, k, None, g_idx[:, :1])
 
     # Smaller stored groups need less padding, but repeat their scales more often.
     group_bits = 8 * (scheme.scale_dtype.itemsize + scheme.has_zeros * scheme.zero_dtype.itemsize)
 
     def stored_k(size: int) -> int:
-        return k + int((-counts[:-1] % size).sum())
+        return k + max(int((-counts[:-1] % size).sum()) for _, counts in runs)
 
     def bits(size: int) -> int:
-        return stored_k(size) * scheme.format.bits + -(-stored_k(size) // size) * group_bits
+        width = stored_k(size)
+        return width * scheme.format.bits + -(-width // size) * group_bits
 
     limit = scheme.group_size or max(GROUP_SIZES)
-    size = min([limit, *sorted((s for s in GROUP_SIZES if s < limit), reverse=True)], key=bits)
-    padding = -counts % size
-    shifts = (padding.cumsum(0) - padding).repeat_interleave(counts)
-    stored = columns.new_full((stored_k(size),), k, dtype=torch.int32)
-    stored[torch.arange(k, device="cpu") + shifts] = columns.int()
-    unmoved = len(stored) == k and bool((stored.diff() == 1).all())
-    return Sorting(
-        replace(scheme, group_size=size),
-        len(stored),
-        None if unmoved else Order(stored, k),
-        groups.repeat_interleave((counts + padding) // size),
-    )
+    smaller = sorted((s for s in GROUP_SIZES if scheme.group_multiple <= s < limit), reverse=True)
+    size = min([limit, *smaller], key=bits)
+    width, places = stored_k(size), torch.arange(k, device="cpu")
+    columns = g_idx.new_full((count, width), k, dtype=torch.int32)
+    origins = g_idx.amax(1, keepdim=True).repeat(1, -(-width // size))
+    for i, (groups, counts) in enumerate(runs):
+        padding = -counts % size
+        shifts = (padding.cumsum(0) - padding).repeat_interleave(counts)
+        columns[i, places + shifts] = g_idx[i].argsort(stable=True).int()
+        used = groups.repeat_interleave((counts + padding) // size)
+        origins[i, : len(used)] = used
+    unmoved = width == k and bool((columns == places).all())
+    order = None if unmoved else Order(columns, k)
+    return Sorting(replace(scheme, group_size=size), width, order, origins)
 
 
 def check_order(name: str, order: Order) -> None:

@@ -1,5 +1,6 @@
 """`pack`: makes a weight from codes and scales that were chosen elsewhere."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from packmul.formats import (
     FLOAT_DTYPES,
     SCALE_DTYPES,
+    ActivationScale,
     Codebook,
     Format,
     GroupSize,
@@ -16,12 +18,14 @@ from packmul.formats import (
     Scheme,
     ZeroKind,
     dtype_name,
+    get_activations,
     get_format,
     get_group_shape,
 )
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
-from packmul.weight.create import OUTER_GROUP_SIZE, from_blocks
+from packmul.weight.create import OUTER_GROUP_SIZE, from_source
+from packmul.weight.streams import Lead, Source, each_matrix, naming_expert
 from packmul.weight.tensor import Weight
 
 
@@ -36,27 +40,33 @@ def pack(
     outer_scales: Tensor | None = None,
     outer_offsets: Tensor | None = None,
     g_idx: Tensor | None = None,
+    activations: str | None = None,
+    activation_scale: ActivationScale = "token",
 ) -> Weight:
     """Makes a weight of exactly these codes and scales, on the device of `codes`.
 
     A value is the code's number times its scale. For integers that is `(code - zero) * scale`, or
-    `code * scale + offset`. See docs/formats.md.
+    `code * scale + offset`. For experts, each tensor gains a leading `E`. See docs/formats.md.
 
     Args:
-        codes: uint8 `[N, K]`, one unsigned code an element.
+        codes: uint8 `[N, K]` or `[E, N, K]`, one unsigned code an element.
         format: A name such as `"int4"`, `"fp8"` or `"nf4"`, or a `Codebook`.
         scales: One for each group, so usually `[N, ceil(K / group_size)]`. float16, bfloat16 and
             float32 give the weight its dtype; with 8-bit scales it is bfloat16.
         zeros: Shaped like `scales`, whole or not. The default is `2 ** (bits - 1)`.
         offsets: Shaped like `scales`, in place of `zeros`.
         group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
-            None for a row, `"tensor"` for everything, or `"auto"` for the format's usual size.
+            None for a row, `"tensor"` for a matrix, or `"auto"` for the format's usual size.
         outer_scales: Multiply the scales: one number, or `[N, 1]`. int8 scales need one for every
             256 columns.
         outer_offsets: Multiply int8 offsets. Shaped like `outer_scales`.
-        g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones.
+        g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones. Experts
+            may share it.
+        activations: `"fp8"` or `"int8"` makes every product round `x` to that type first.
+        activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
+            positive number that serves all of `x`.
     """
-    checks.check_matrix("codes", checks.check_dense("codes", codes).shape)
+    checks.check_shape("codes", checks.check_dense("codes", codes).shape)
     if codes.dtype != torch.uint8:
         raise TypeError(f"codes.dtype is {codes.dtype}; it must be torch.uint8")
     checks.check_dense("scales", scales)
@@ -67,55 +77,76 @@ def pack(
             raise ValueError(
                 f"{name} is on {values.device}; it must be on {codes.device}, as codes"
             )
-    numbers, (n, k) = get_format(format), codes.shape
+    numbers, lead, (n, k) = get_format(format), tuple(codes.shape[:-2]), codes.shape[-2:]
+    rounding, x_scale = get_activations(activations, activation_scale)
     height, size = get_group_shape(numbers, group_size)
 
     scales = _typed_scales(scales, numbers)
     dtype = scales.dtype if scales.dtype in FLOAT_DTYPES else torch.bfloat16
     kind, scales, zeros = _typed_zeros(numbers, scales, zeros, offsets)
     outer = _outer(scales, kind, outer_scales, outer_offsets)
-    scheme = Scheme(numbers, size, scales.dtype, zeros is not None, kind, outer)
+    scheme = Scheme(numbers, size, scales.dtype, zeros is not None, kind, outer, rounding)
 
-    groups = scheme.groups(k) if g_idx is None or scales.dim() != 2 else scales.shape[1]
-    if height is None or (size is None and height == 1 and scales.numel() == 1):
+    groups = scheme.groups(k) if g_idx is None or scales.dim() != codes.dim() else scales.shape[-1]
+    if height is None or (size is None and height == 1 and _is_one_a_matrix(scales, lead)):
         height = n
-    grouping = f"for a [{n}, {k}] weight with group_size={group_size!r}"
-    parts = {"scales": _Rows("scales", scales, n, height, max(groups, 1), grouping)}
+    grouping = f"for a {list(codes.shape)} weight with group_size={group_size!r}"
+    parts = {"scales": _Rows("scales", scales, lead, n, height, max(groups, 1), grouping)}
     if zeros is not None:
         name = "zeros" if offsets is None else "offsets"
-        parts["zeros"] = _Rows(name, zeros, n, height, groups, grouping)
+        parts["zeros"] = _Rows(name, zeros, lead, n, height, groups, grouping)
     for name, values in (("outer_scales", outer_scales), ("outer_offsets", outer_offsets)):
         if outer is not None and values is not None:
-            shared = n if outer.group_size is None and values.numel() == 1 else 1
-            parts[name] = _Rows(name, values, n, shared, outer.groups(k), f"for [{n}, {k}] codes")
+            shared = n if outer.group_size is None and _is_one_a_matrix(values, lead) else 1
+            situation = f"for {list(codes.shape)} codes"
+            parts[name] = _Rows(name, values, lead, n, shared, outer.groups(k), situation)
 
-    def blocks() -> Iterator[Quantized]:
-        for rows in row_ranges(n, k, codes.device):
-            yield Quantized(codes[rows], **{name: part[rows] for name, part in parts.items()})
+    def blocks(index: int, matrix: Tensor) -> Iterator[Quantized]:
+        for rows in row_ranges(n, k, codes.device, experts=math.prod(lead)):
+            others = {name: part.take(index, rows) for name, part in parts.items()}
+            yield Quantized(matrix[rows], **others)
 
-    return from_blocks(scheme, n, k, blocks(), dtype, codes.device, g_idx)
+    matrices = [blocks(*pair) for pair in enumerate(each_matrix(codes, lead))]
+    source = Source(scheme, lead, n, k, matrices, None, x_scale)
+    return from_source(source, dtype, codes.device, g_idx)
 
 
 class _Rows:
-    """A checked tensor, each of whose rows serves `height` of the weight's."""
+    """A checked tensor, each of whose rows serves `height` of a matrix's."""
 
     def __init__(
-        self, name: str, values: Tensor, n: int, height: int, columns: int, situation: str
+        self,
+        name: str,
+        values: Tensor,
+        lead: Lead,
+        n: int,
+        height: int,
+        columns: int,
+        situation: str,
     ) -> None:
-        shape = [-(-n // height), columns]
-        if shape == [1, 1] and values.numel() == 1:
-            values = values.reshape(shape)
+        shape = [*lead, -(-n // height), columns]
+        if shape[-2:] == [1, 1] and _is_one_a_matrix(values, lead):
+            values = values.reshape(-1).expand(math.prod(lead)).reshape(shape)
         if list(values.shape) != shape:
             raise ValueError(
                 f"{name} has shape {list(values.shape)}; {situation} it must be {shape}"
             )
-        self._values, self._height = values.detach(), min(height, n)
+        self._matrices, self._height = each_matrix(values.detach(), lead), min(height, n)
         if values.is_floating_point() and not values.is_meta:
-            checks.check_finite(name, self._values)
+            for index, matrix in enumerate(self._matrices):
+                with naming_expert(index, lead):
+                    checks.check_finite(name, matrix)
 
-    def __getitem__(self, rows: slice) -> Tensor:
-        places = torch.arange(rows.start, rows.stop, device=self._values.device) // self._height
-        return self._values.index_select(0, places)
+    def take(self, index: int, rows: slice) -> Tensor:
+        matrix = self._matrices[index]
+        places = torch.arange(rows.start, rows.stop, device=matrix.device) // self._height
+        return matrix.index_select(0, places)
+
+
+def _is_one_a_matrix(values: Tensor, lead: Lead) -> bool:
+    """Whether it is one number for each expert, or one for everything."""
+    for_each = values.shape[: len(lead)] == lead and values.numel() == math.prod(lead)
+    return for_each or values.numel() == 1
 
 
 def _typed_scales(scales: Tensor, format: Format) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from packmul.formats import GROUP_MULTIPLE, Quantized, Scheme, group_scales, group_zeros
+from packmul.formats import Quantized, Scheme, group_scales, group_zeros
 from packmul.formats.scheme import OUTER_MULTIPLE
 
 _USUAL_GROUP = 128
@@ -17,11 +17,11 @@ def common_scheme(schemes: Sequence[Scheme], cuts: Sequence[int], situation: str
     """A scheme that holds the values of each of `schemes`, with a group boundary at each cut."""
     sizes = [scheme.group_size for scheme in schemes if scheme.group_size is not None]
     size = math.gcd(*(sizes or [_USUAL_GROUP]), *cuts) if sizes or cuts else None
-    if size is not None and size % GROUP_MULTIPLE:
+    first, multiple = schemes[0], schemes[0].group_multiple
+    if size is not None and size % multiple:
         raise ValueError(
-            f"{situation}, which cuts a group; it can only be cut at a multiple of {GROUP_MULTIPLE}"
+            f"{situation}, which cuts a group; it can only be cut at a multiple of {multiple}"
         )
-    first = schemes[0]
     outers = [scheme.outer for scheme in schemes]
     outer_sizes = [outer.group_size for outer in outers if outer and outer.group_size]
     if first.outer is None or not outer_sizes:

@@ -4,6 +4,7 @@ Files in this form outlive the code, so it only ever grows. A reader refuses a v
 field or a format that it does not know. docs/api.md is the specification.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +13,22 @@ import torch
 from torch import Tensor
 
 from packmul.formats import Quantized, Scheme
+from packmul.formats.activations import get_static_scale
 from packmul.formats.bits import pack_bits, stream_bytes, unpack_bits
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
 from packmul.weight.create import assemble
 from packmul.weight.header import Header
 from packmul.weight.order import Order, check_order
+from packmul.weight.streams import Lead, Source, each_matrix, naming_expert
 from packmul.weight.tensor import Weight, implements
 
-PARTS = ("header", *Quantized._fields, "columns")
+PARTS = ("header", *Quantized._fields, "columns", "x_scale")
 
 
 def header_of(w: Weight) -> Header:
     layout = w._layout
-    return Header(layout.scheme, layout.n, w._cell.k, None if w._order is None else layout.k)
+    return Header(layout.scheme, tuple(w.shape), None if w._order is None else layout.k)
 
 
 def part_names(w: Weight) -> list[str]:
@@ -40,13 +43,16 @@ def to_state(w: Weight) -> dict[str, Tensor]:
         name: torch.empty(shape, dtype=dtype, device=device)
         for name, (shape, dtype) in _tensors(header).items()
     }
-    for rows, block in () if w.is_meta else w._layout.blocks_of(w._packed):
-        block = block._replace(codes=pack_bits(block.codes, header.scheme.format.bits))
-        for name, part in block._asdict().items():
-            if part is not None:
-                state[name].view(part.dtype)[rows] = part
-    if w._order is not None:
-        state["columns"].copy_(w._order.columns)
+    for index, matrix in enumerate(() if w.is_meta else w._matrices()):
+        for rows in matrix.ranges():
+            block, at = matrix.read(rows), (index, rows) if w._lead else rows
+            block = block._replace(codes=pack_bits(block.codes, header.scheme.format.bits))
+            for name, part in block._asdict().items():
+                if part is not None:
+                    state[name].view(part.dtype)[at] = part
+    for name, part in {"columns": w._columns, "x_scale": w._x_scale}.items():
+        if part is not None:
+            state[name].copy_(part)
     return {"header": header.to_tensor(), **state}
 
 
@@ -55,20 +61,29 @@ class Stored:
     """A state that has passed every check, so that writing it cannot fail half way."""
 
     header: Header
-    packed: Quantized  # its codes are still a bit stream
+    packed: Quantized  # `[*lead, N, ...]`; its codes are still a bit stream
     order: Order | None
+    x_scale: Tensor | None
 
     @property
     def scheme(self) -> Scheme:
         return self.header.scheme
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.header.shape
+
+    @property
+    def lead(self) -> Lead:
+        return self.shape[:-2]
+
+    @property
     def n(self) -> int:
-        return self.header.n
+        return self.shape[-2]
 
     @property
     def k(self) -> int:
-        return self.header.k
+        return self.shape[-1]
 
     @staticmethod
     def parse(state: Mapping[str, object], prefix: str = "") -> "Stored":
@@ -93,47 +108,63 @@ class Stored:
         for name in PARTS[1:]:
             if name not in parts and prefix + name in state:
                 raise ValueError(f"{prefix}{name} is present, but its header calls for none")
-        order = Order(parts.pop("columns"), header.k) if "columns" in parts else None
+        order = Order(parts.pop("columns"), header.shape[-1]) if "columns" in parts else None
+        x_scale = parts.pop("x_scale", None)
         parts["scales"] = parts["scales"].view(header.scheme.scale_dtype)
-        stored = Stored(header, Quantized(**parts), order)
+        stored = Stored(header, Quantized(**parts), order, x_scale)
         if not stored.packed.codes.is_meta:
             stored._check_values(prefix)
         return stored
 
-    def blocks(self, device: torch.device) -> Iterator[Quantized]:
-        """The rows, with their columns as they are stored."""
+    def source(self, device: torch.device) -> Source:
+        """The contents, with each block unpacked on `device`."""
+        matrices = [self.blocks(device, index) for index in range(math.prod(self.lead))]
         k = self.header.ordered_k or self.k
-        for rows in row_ranges(self.n, k, device):
-            block = self.packed.take(rows).to(device)
-            yield block._replace(codes=unpack_bits(block.codes, self.scheme.format.bits, k))
+        return Source(self.scheme, self.lead, self.n, k, matrices, self.order, self.x_scale)
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:
-        k = self.header.ordered_k or self.k
-        return assemble(self.scheme, self.n, k, self.blocks(device), dtype, device, self.order)
+        return assemble(self.source(device), dtype, device)
+
+    def blocks(self, device: torch.device, index: int = 0) -> Iterator[Quantized]:
+        """The rows of one matrix, with their columns as they are stored."""
+        k, matrix = self.header.ordered_k or self.k, self._matrix(index)
+        for rows in row_ranges(self.n, k, device, experts=math.prod(self.lead)):
+            block = matrix.take(rows).to(device)
+            yield block._replace(codes=unpack_bits(block.codes, self.scheme.format.bits, k))
+
+    def _matrix(self, index: int) -> Quantized:
+        return self.packed.map(lambda part: part[index]) if self.lead else self.packed
 
     def _check_values(self, prefix: str) -> None:
         format, device = self.scheme.format, self.packed.codes.device
-        checks.check_scales(self.scheme, self.packed, prefix=prefix)
-        if self.order is not None:
-            check_order(f"{prefix}columns", self.order)
-        first_row = 0
-        for block in () if format.uses_every_code else self.blocks(device):
-            checks.check_codes(f"{prefix}codes", block.codes, format, first_row)
-            first_row += len(block.codes)
+        if self.x_scale is not None:
+            get_static_scale(f"{prefix}x_scale", self.x_scale)
+        orders = [] if self.order is None else each_matrix(self.order.columns, self.lead)
+        for index in range(math.prod(self.lead)):
+            with naming_expert(index, self.lead):
+                checks.check_scales(self.scheme, self._matrix(index), prefix=prefix)
+                if orders:
+                    check_order(f"{prefix}columns", Order(orders[index], self.k))
+                first_row = 0
+                for block in () if format.uses_every_code else self.blocks(device, index):
+                    checks.check_codes(f"{prefix}codes", block.codes, format, first_row)
+                    first_row += len(block.codes)
 
 
 def _tensors(header: Header) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each part that follows the header."""
-    scheme, n, k = header.scheme, header.n, header.ordered_k or header.k
+    scheme, rows, k = header.scheme, header.shape[:-1], header.ordered_k or header.shape[-1]
     tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-        "codes": ((n, stream_bytes(k, scheme.format.bits)), torch.uint8)
+        "codes": ((*rows, stream_bytes(k, scheme.format.bits)), torch.uint8)
     }
     for name, (columns, dtype) in scheme.group_parts(k).items():
         # Neither pickle nor safetensors takes every 8-bit float, so those are stored as bytes.
         as_bytes = dtype.is_floating_point and dtype.itemsize == 1
-        tensors[name] = (n, columns), torch.uint8 if as_bytes else dtype
+        tensors[name] = (*rows, columns), torch.uint8 if as_bytes else dtype
     if header.ordered_k is not None:
-        tensors["columns"] = (k,), torch.int32
+        tensors["columns"] = (*rows[:-1], k), torch.int32
+    if scheme.has_static_scale:
+        tensors["x_scale"] = (1,), torch.float32
     return tensors
 
 

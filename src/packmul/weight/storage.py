@@ -1,6 +1,6 @@
 """Chooses a device's layout, and does every write to packed storage."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,10 @@ from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
+from packmul.weight.streams import Lead, Resident, each_matrix, naming_expert
+
+EXPERT_ALIGNMENT = 128
+"""Each expert's buffer starts at a multiple of this many bytes."""
 
 
 def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layout:
@@ -27,28 +31,43 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
     return RowLayout(scheme, n, k)
 
 
-def store(
-    scheme: Scheme, n: int, k: int, device: torch.device, blocks: Iterable[Quantized]
-) -> tuple[Tensor, Layout]:
-    """Lays out `n` rows, which may come from any device in blocks of any height."""
-    layout = choose_layout(scheme, n, k, device)
-    data = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
-    return data, layout if data.is_meta else fill(data, layout, blocks)
+def allocate(layout: Layout, lead: Lead, device: torch.device) -> Tensor:
+    """uint8 `[*lead, pitch]`, of which only the padding between experts is initialised."""
+    padding = -layout.nbytes % EXPERT_ALIGNMENT if lead else 0
+    packed = torch.empty(*lead, layout.nbytes + padding, dtype=torch.uint8, device=device)
+    if padding:
+        packed[..., layout.nbytes :] = 0
+    return packed
 
 
-def fill(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> Layout:
-    """Overwrites `data`. Returns `layout`, with `wide_scales` set if these rows need it.
+def fill(packed: Tensor, layout: Layout, matrices: Sequence[Iterable[Quantized]]) -> Layout:
+    """Overwrites `packed` with rows that may come from any device, in blocks of any height.
 
-    The flag is never cleared, so that a graph captured while it was set stays valid.
+    Returns `layout`, with `wide_scales` set if any matrix needs it. The flag is never cleared, so
+    that a graph captured while it was set stays valid.
     """
+    if packed.is_meta:
+        return layout
+    lead, wide = packed.shape[:-1], False
+    buffers = each_matrix(packed[..., : layout.nbytes], lead)
+    for index, (data, blocks) in enumerate(zip(buffers, matrices, strict=True)):
+        with naming_expert(index, lead):
+            wide |= _fill_matrix(data, layout, blocks)
+    publish(packed, layout)
+    return replace(layout, wide_scales=True) if wide else layout
+
+
+def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> bool:
+    if isinstance(blocks, Resident) and blocks.layout == layout:
+        data.copy_(blocks.data)
+        return layout.wide_scales
     start, wide = 0, False
     for rows in _aligned(block.to(data.device) for block in blocks):
         layout.write(data, start, rows)
         wide = wide or _is_wide(layout, rows)
         start += len(rows.codes)
     assert start == layout.n
-    publish(data, layout)
-    return replace(layout, wide_scales=True) if wide else layout
+    return wide
 
 
 def publish(data: Tensor, layout: Layout) -> None:

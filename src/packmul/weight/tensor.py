@@ -1,7 +1,8 @@
-"""`Weight`: a quantized matrix that torch takes for a tensor."""
+"""`Weight`: a quantized matrix, or a stack of them, that torch takes for a tensor."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from packmul.formats import FLOAT_DTYPES, Quantized, decode
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
 from packmul.weight.order import Order
+from packmul.weight.streams import Lead, Resident, Source, each_matrix
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -31,7 +33,7 @@ def implements(*operations: object) -> Callable[[Handler], Handler]:
 
 
 class LayoutCell:
-    """The present layout of a buffer. Aliases share it, because a write can set `wide_scales`."""
+    """The present layout of each matrix. Aliases share it, as a write can set `wide_scales`."""
 
     def __init__(self, layout: Layout, k: int) -> None:
         self.k = k  # the weight's own, which act-order may pad to the layout's
@@ -42,37 +44,51 @@ class LayoutCell:
 
 
 class Weight(Tensor):
-    """A quantized `[N, K]` matrix. Make one with `quantize` or `pack`.
+    """A quantized `[N, K]` matrix, or `[E, N, K]` experts. Make one with `quantize` or `pack`.
 
-    It supports `linear`, `dequantize`, `to`, slices, `torch.cat`, `clone`, `copy_` and pickling.
-    Any other operation raises: a weight never dequantizes by itself. Its `dtype` is a label for
-    the model around it, and does not affect its values.
+    It supports `linear`, `dequantize`, `to`, slices, `torch.cat`, `torch.stack`, `clone`, `copy_`
+    and pickling. Any other operation raises: a weight never dequantizes by itself. Its `dtype` is
+    a label for the model around it, and does not affect its values.
     """
 
-    _packed: Tensor  # flat uint8
+    _packed: Tensor  # uint8 [*lead, pitch]; each matrix's buffer is the start of its row
     _columns: Tensor | None  # those of its `Order`
+    _x_scale: Tensor | None  # float32 [1]: the scale of static activations, for all experts
     _cell: LayoutCell
 
     @staticmethod
     def __new__(
         cls: type["Weight"],
-        packed: Tensor,
-        columns: Tensor | None,
+        inner: Mapping[str, Tensor],
         cell: LayoutCell,
         dtype: torch.dtype,
         shape: Sequence[int] | None = None,
     ) -> "Weight":
-        shape = shape or (cell.layout.n, cell.k)
+        packed = inner["_packed"]
+        shape = shape or (*packed.shape[:-1], cell.layout.n, cell.k)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        self._packed, self._columns, self._cell = packed, columns, cell
+        self._hold(inner, cell)
         return self
 
     def __init__(self, *args: object) -> None:
         pass
 
+    def _hold(self, inner: Mapping[str, Tensor], cell: LayoutCell) -> None:
+        self._packed, self._cell = inner["_packed"], cell
+        self._columns, self._x_scale = inner.get("_columns"), inner.get("_x_scale")
+
+    def _inner(self) -> dict[str, Tensor]:
+        """The plain tensors that it consists of, by attribute."""
+        parts = {"_packed": self._packed, "_columns": self._columns, "_x_scale": self._x_scale}
+        return {name: part for name, part in parts.items() if part is not None}
+
     @property
     def _layout(self) -> Layout:
         return self._cell.layout
+
+    @property
+    def _lead(self) -> Lead:
+        return tuple(self._packed.shape[:-1])
 
     @property
     def _order(self) -> Order | None:
@@ -81,36 +97,56 @@ class Weight(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that the weight occupies, padding included."""
-        return self._layout.nbytes + (0 if self._columns is None else self._columns.nbytes)
+        return sum(part.numel() * part.itemsize for part in self._inner().values())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense matrix in `dtype` (default: the weight's)."""
+        """The dense tensor in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
-        layout, working = self._layout, torch.promote_types(dtype, torch.float32)
-        dense = torch.empty(layout.n, self._cell.k, dtype=dtype, device=self._packed.device)
-        places = None if self._order is None else self._order.places()
-        for rows, block in layout.blocks_of(self._packed):
-            values = decode(layout.scheme, block, working)
-            dense[rows] = values if places is None else values.index_select(1, places)
+        layout, lead, working = self._layout, self._lead, torch.promote_types(dtype, torch.float32)
+        dense = torch.empty(*lead, layout.n, self._cell.k, dtype=dtype, device=self._packed.device)
+        for matrix, out in zip(self._matrices(), each_matrix(dense, lead), strict=True):
+            places = None if matrix.order is None else matrix.order.places()
+            for rows in matrix.ranges():
+                values = decode(layout.scheme, matrix.read(rows), working)
+                out[rows] = values if places is None else values.index_select(1, places)
         return dense
 
+    def __iter__(self) -> Iterator["Weight"]:
+        """Copies one expert at a time."""
+        if not self._lead:
+            raise unsupported("iteration over its rows")
+        return (cast(Weight, self[expert]) for expert in range(len(self)))
+
+    def _matrix(self, index: int) -> Resident:
+        lead = self._lead
+        at = index if lead else slice(None)
+        order = None if self._columns is None else Order(self._columns[at], self._cell.k)
+        data = self._packed[at][: self._layout.nbytes]
+        return Resident(self._layout, data, order, math.prod(lead))
+
+    def _matrices(self) -> list[Resident]:
+        return [self._matrix(index) for index in range(math.prod(self._lead))]
+
+    def _source(self) -> Source:
+        layout, contents = self._layout, (self._matrices(), self._order, self._x_scale)
+        return Source(layout.scheme, self._lead, layout.n, layout.k, *contents)
+
     def _blocks(self) -> Iterator[Quantized]:
-        """The rows, with their columns as they are stored."""
-        return (block for _, block in self._layout.blocks_of(self._packed))
+        """The rows of one matrix after another, with their columns as they are stored."""
+        return (block for matrix in self._matrices() for block in matrix)
 
     def _describe(self) -> str:
         return f"{self._layout.scheme}{'' if self._columns is None else ', act-order'}"
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
-            f"Weight([{self._layout.n}, {self._cell.k}], {self._describe()}, "
+            f"Weight({[*self._lead, self._layout.n, self._cell.k]}, {self._describe()}, "
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
-        names = ["_packed"] if self._columns is None else ["_packed", "_columns"]
-        return names, (self._cell.text, self._cell.k, self.dtype)
+        return list(self._inner()), (self._cell.text, self._cell.k, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -121,7 +157,7 @@ class Weight(Tensor):
     ) -> "Weight":
         text, k, dtype = context
         cell = LayoutCell(layout_from_text(text), k)
-        return Weight(inner["_packed"], inner.get("_columns"), cell, dtype, shape)
+        return Weight(inner, cell, dtype, shape)
 
     @classmethod
     def __torch_function__(
@@ -160,5 +196,5 @@ def check_dtype(dtype: object) -> None:
 def unsupported(operation: object) -> NotImplementedError:
     return NotImplementedError(
         f"a packmul Weight does not support {operation}. It supports linear, to, w[a:b, c:d], "
-        "torch.cat, clone and copy_; for anything else, call dequantize() first"
+        "torch.cat, torch.stack, clone and copy_; for anything else, call dequantize() first"
     )
