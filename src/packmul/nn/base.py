@@ -1,0 +1,132 @@
+"""What a module needs in order to hold quantized weights: moving them, and their state dict."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from packmul.weight import Weight
+from packmul.weight.checks import check_operand
+from packmul.weight.copies import check_same_kind, overwrite
+from packmul.weight.state import PARTS, Stored, part_names, to_state
+
+
+class QuantizedModule(torch.nn.Module):
+    """Keeps each weight as a frozen parameter, and in a state dict as its stored form."""
+
+    _BIAS_OF: ClassVar[dict[str, str]]  # for the name of each weight, that of its bias
+
+    def _weights(self) -> dict[str, Weight]:
+        return {name: cast(Weight, self._parameters[name]) for name in self._BIAS_OF}
+
+    def _set_weight(self, name: str, weight: Tensor) -> None:
+        frozen = weight if isinstance(weight, Parameter) else Parameter(weight, False)
+        self.register_parameter(name, frozen)
+
+    def reset_parameters(self) -> None:
+        raise NotImplementedError("a quantized layer cannot be initialised; load or copy_ a weight")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Module would use `swap_tensors` on a subclass, and that fails once a compiled function
+        # or a backward graph refers to it.
+        weights = self._weights()
+        with torch.no_grad():
+            results = {name: fn(weight) for name, weight in weights.items()}
+        self._parameters.update(dict.fromkeys(weights))
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters.update(cast(dict[str, Parameter], weights))
+        for name, moved in results.items():
+            weight = weights[name]
+            if moved.is_meta != weight.is_meta or moved.is_inference() != weight.is_inference():
+                self._set_weight(name, moved)
+            elif moved is not weight:
+                weight.data = moved
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, weight in self._weights().items():
+            for part, tensor in to_state(weight).items():
+                destination[f"{prefix}{name}_{part}"] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._BIAS_OF:
+            del destination[prefix + name]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # Hooks may rename keys, so they run before the weights are looked for, and not again.
+        arguments = prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(state_dict, *arguments)
+        weights, assign = self._weights(), local_metadata.get("assign_to_params_buffers", False)
+        states = {}
+        for name in weights:
+            try:
+                states[name] = self._check_state(state_dict, prefix, name, assign)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"cannot load {prefix}{name}: {error}")
+                return
+
+        # Module loads the rest. To it the weights look like missing keys.
+        keys = {f"{prefix}{name}_{part}" for name in weights for part in PARTS}
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
+        errors, self._load_state_dict_pre_hooks = len(error_msgs), {}
+        try:
+            super()._load_from_state_dict(rest, *arguments)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+        for name, stored in states.items():
+            weight = weights[name]
+            if prefix + name in missing_keys:
+                missing_keys.remove(prefix + name)
+            if stored is None:
+                missing_keys += [f"{prefix}{name}_{part}" for part in part_names(weight)]
+            elif len(error_msgs) > errors:
+                continue
+            elif assign:
+                self._set_weight(name, stored.to_weight(weight.dtype, stored.packed.codes.device))
+            else:
+                overwrite(weight, stored.source(weight.device))
+
+    def _check_state(
+        self, state: dict[str, Any], prefix: str, name: str, assign: bool
+    ) -> Stored | None:
+        """Returns None if the state lacks this weight."""
+        key, weight, bias = prefix + name, self._weights()[name], self._BIAS_OF[name]
+        if key in state:
+            raise ValueError("the state has a dense layer's key; load it before quantizing")
+        if not any(f"{key}_{part}" in state for part in PARTS):
+            return None
+        stored = Stored.parse(state, f"{key}_")
+        # Assignment replaces the weight, so only the layer's shape binds it.
+        if not assign or stored.shape != weight.shape:
+            check_same_kind(weight, stored.header)
+        if getattr(self, bias) is None and prefix + bias in state:
+            raise ValueError("the state has a bias, and the layer has none")
+        if stored.packed.codes.is_meta and not (assign or weight.is_meta):
+            raise ValueError("the state is on the meta device, so it has no data")
+        return stored
+
+
+def bias_for(weight: Weight, name: str, bias: Tensor | None) -> Parameter | None:
+    """Checks that there is a value for each row, and makes them a parameter."""
+    if bias is None:
+        return None
+    check_operand(name, bias, list(weight.shape[:-1]), weight.device)
+    return bias if isinstance(bias, Parameter) else Parameter(bias, bias.requires_grad)
+
+
+def copy_of(bias: Tensor | None) -> Parameter | None:
+    return None if bias is None else Parameter(bias.detach().clone(), bias.requires_grad)
