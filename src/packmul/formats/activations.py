@@ -132,4 +132,4 @@ def _by_group(values: Tensor, groups: int) -> Tensor:
     if groups == 1:
         return values[:, None]
     spare = groups * ACTIVATION_GROUP - values.shape[1]
-    return pad(values, (0, spare)).unflatten(1, (groups, ACTIVATION_GROUP))
+    return pad(values, (0, spare)).reshape(-1, groups, ACTIVATION_GROUP)

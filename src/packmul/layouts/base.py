@@ -34,8 +34,11 @@ class Layout(ABC):
         """The size of the buffer."""
 
     @abstractmethod
-    def write(self, data: Tensor, start: int, rows: Quantized) -> None:
-        """Stores `rows`, which are on `data`'s device, from row `start` on, padding included."""
+    def write(self, data: Tensor, start: int, rows: Quantized) -> bool | None:
+        """Stores `rows`, which are on `data`'s device, from row `start` on, padding included.
+
+        Returns whether these rows need `wide_scales`.
+        """
 
     @abstractmethod
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats import FloatFormat, Format, IntegerFormat, Quantized, Scheme, TableFormat
+from packmul.formats import (
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    Quantized,
+    Scheme,
+    TableFormat,
+    group_scales,
+    group_zeros,
+)
 
 TOP_EXPONENT = 15  # values under 2**15 round to a finite fp16
 _FP16_MIN_EXPONENT = -14  # of the smallest normal number
@@ -144,14 +153,9 @@ def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
 
 def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
     """For each group, in float64: the size of its scale, and a bound on that of its weights."""
-
-    def whole(inner: Tensor, outer: Tensor | None) -> Tensor:
-        if outer is None or scheme.outer is None or scheme.outer.group_size is None:
-            return inner.double().abs()
-        repeats = scheme.outer.group_size // (scheme.group_size or scheme.outer.group_size)
-        return (inner * outer.double().repeat_interleave(repeats, 1)[:, : inner.shape[1]]).abs()
-
-    size = whole(rows.scales, rows.outer_scales) / scale_unit(scheme)
+    if has_row_outer(scheme):  # it is part of the factor
+        rows = rows._replace(outer_scales=None)
+    size = group_scales(scheme, rows, torch.float64).abs() / scale_unit(scheme)
     if scheme.scale_dtype == torch.float8_e8m0fnu and isinstance(scheme.format, FloatFormat):
         # This type has no 0, so a group of zeros often gets 2**-127, which must not count.
         magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
@@ -161,7 +165,6 @@ def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
         )
         size = size.masked_fill((groups.amax(2) == 0) & (size < _SMALLEST_SCALE), 0)
     reach = size * 2.0 ** headroom(scheme.format)
-    if rows.zeros is not None and is_affine(scheme):
-        extra = whole(rows.zeros, rows.outer_offsets)
-        reach += extra if scheme.zero_kind == "offset" else extra * size
+    if is_affine(scheme) and (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
+        reach += zeros.abs() if scheme.zero_kind == "offset" else zeros.abs() * size
     return size, reach

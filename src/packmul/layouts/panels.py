@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
+from packmul.layouts.rows import may_overflow_float32
 
 _SMALLEST_GROUP = 32
 _ZERO_CODE = 8
@@ -42,7 +43,7 @@ class PanelLayout(Layout):
         scales = self.scheme.groups(self.k) * self.padded_n
         return self.scales_offset + scales * self.scheme.scale_dtype.itemsize
 
-    def write(self, data: Tensor, start: int, rows: Quantized) -> None:
+    def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
         count = len(rows.codes)
         panels, scales = self._views(data, start, start + count)
         padding = (0, self.padded_k - self.k, 0, -count % self.width)
@@ -50,6 +51,7 @@ class PanelLayout(Layout):
         panels.copy_(_deal_codes(codes, self.width))
         scales[:, :count] = rows.scales.T
         scales[:, count:] = 0
+        return may_overflow_float32(self.scheme, rows)
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
         panels, scales = self._views(data, start, stop)

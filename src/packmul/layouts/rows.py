@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from packmul.formats import Quantized
+from packmul.formats import Quantized, Scheme, group_scales, group_zeros
 from packmul.formats.bits import pack_bits, stream_bytes, unpack_bits
 from packmul.layouts.base import Layout
 
@@ -29,10 +29,11 @@ class RowLayout(Layout):
     def nbytes(self) -> int:
         return sum(size for _, size, _ in self._sections)
 
-    def write(self, data: Tensor, start: int, rows: Quantized) -> None:
+    def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
         rows = rows._replace(codes=pack_bits(rows.codes, self.scheme.format.bits))
         for name, view in self._views(data, start, start + len(rows.codes)).items():
             view.copy_(getattr(rows, name))
+        return may_overflow_float32(self.scheme, rows)
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
         views = self._views(data, start, stop)
@@ -44,3 +45,13 @@ class RowLayout(Layout):
             views[name] = data[offset : offset + size].view(dtype).view(self.n, -1)[start:stop]
             offset += size
         return views
+
+
+def may_overflow_float32(scheme: Scheme, rows: Quantized) -> bool:
+    """What `wide_scales` means on the CPU, which otherwise decodes to float32."""
+    scale = float(group_scales(scheme, rows, torch.float64).abs().max())
+    largest = scale * max(scheme.format.largest, 1)
+    if (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
+        zero = float(zeros.abs().max()) * (1 if scheme.zero_kind == "offset" else scale)
+        largest = scale * scheme.format.max_code + zero
+    return largest > torch.finfo(torch.float32).max

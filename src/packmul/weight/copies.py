@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from packmul.layouts.base import Layout, row_ranges
 from packmul.layouts.records import RecordLayout
 from packmul.weight.create import assemble
 from packmul.weight.header import Header
-from packmul.weight.order import Order
 from packmul.weight.state import header_of
 from packmul.weight.storage import allocate, choose_layout, fill, publish
 from packmul.weight.streams import Source
@@ -102,13 +101,11 @@ def check_same_kind(w: Weight, source: Header) -> None:
         )
 
 
-def overwrite(w: Weight, source: Source | Iterable[Quantized], order: Order | None = None) -> None:
+def overwrite(w: Weight, source: Source) -> None:
     """Gives `w` new contents of the same kind, at its present addresses."""
     if w.is_meta:
         return
     before = w._layout
-    if not isinstance(source, Source):
-        source = Source(before.scheme, (), before.n, before.k, [source], order)
     for name, part in source.companions().items():
         getattr(w, name).copy_(part)
     w._cell.set(fill(w._packed, before, source.matrices))

@@ -118,14 +118,14 @@ class Stored:
 
     def source(self, device: torch.device) -> Source:
         """The contents, with each block unpacked on `device`."""
-        matrices = [self.blocks(device, index) for index in range(math.prod(self.lead))]
+        matrices = [self._blocks(device, index) for index in range(math.prod(self.lead))]
         k = self.header.ordered_k or self.k
         return Source(self.scheme, self.lead, self.n, k, matrices, self.order, self.x_scale)
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:
         return assemble(self.source(device), dtype, device)
 
-    def blocks(self, device: torch.device, index: int = 0) -> Iterator[Quantized]:
+    def _blocks(self, device: torch.device, index: int) -> Iterator[Quantized]:
         """The rows of one matrix, with their columns as they are stored."""
         k, matrix = self.header.ordered_k or self.k, self._matrix(index)
         for rows in row_ranges(self.n, k, device, experts=math.prod(self.lead)):
@@ -146,7 +146,7 @@ class Stored:
                 if orders:
                     check_order(f"{prefix}columns", Order(orders[index], self.k))
                 first_row = 0
-                for block in () if format.uses_every_code else self.blocks(device, index):
+                for block in () if format.uses_every_code else self._blocks(device, index):
                     checks.check_codes(f"{prefix}codes", block.codes, format, first_row)
                     first_row += len(block.codes)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from packmul import runtime
-from packmul.formats import Quantized, Scheme, group_scales, group_zeros
+from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
 from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
@@ -63,8 +63,8 @@ def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> b
         return layout.wide_scales
     start, wide = 0, False
     for rows in _aligned(block.to(data.device) for block in blocks):
-        layout.write(data, start, rows)
-        wide = wide or _is_wide(layout, rows)
+        needed = layout.write(data, start, rows)
+        wide |= has_wide_scales(layout.scheme, rows) if needed is None else needed
         start += len(rows.codes)
     assert start == layout.n
     return wide
@@ -74,19 +74,6 @@ def publish(data: Tensor, layout: Layout) -> None:
     """Ends a write. A dependent launch reads weights before it waits for the previous kernel."""
     if isinstance(layout, RecordLayout) and (gpu := runtime.gpu_for(data.device)) is not None:
         gpu.fence()
-
-
-def _is_wide(layout: Layout, rows: Quantized) -> bool:
-    scheme = layout.scheme
-    if isinstance(layout, RecordLayout):
-        return has_wide_scales(scheme, rows)
-    # The CPU decodes to float32 unless a weight could overflow it.
-    scale = float(group_scales(scheme, rows, torch.float64).abs().max())
-    largest = scale * max(scheme.format.largest, 1)
-    if (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
-        zero = float(zeros.abs().max()) * (1 if scheme.zero_kind == "offset" else scale)
-        largest = scale * scheme.format.max_code + zero
-    return largest > torch.finfo(torch.float32).max
 
 
 def _aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
