@@ -31,6 +31,17 @@ def test_a_gated_layer(target):
     assert_same(y, (silu(gate) * up).float(), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim", "axis"),
+    [((4,), None, 0), ((4, 5), None, 0), ((3, 4, 5), None, 1), ((3, 4), -1, 1), ((3, 4), 0, 0)],
+)
+def test_dense_tensors_alternate_along_their_channels(shape, dim, axis):
+    gate, up = (small_integers(*shape, dtype=DTYPE, seed=seed) for seed in (1, 2))
+    joined = pm.interleave(gate, up, dim=dim).movedim(axis, 0)
+    assert torch.equal(joined[0::2], gate.movedim(axis, 0))
+    assert torch.equal(joined[1::2], up.movedim(axis, 0))
+
+
 def test_unlike_arguments():
     w = pm.quantize(torch.ones(4, 32), "int4")
     with pytest.raises(ValueError, match="must be alike"):
@@ -39,6 +50,10 @@ def test_unlike_arguments():
         pm.interleave(w, pm.quantize(torch.ones(4, 32), "int8"))
     with pytest.raises(ValueError, match=r"gate is \[4\].*up is \[5\]"):
         pm.interleave(torch.ones(4), torch.ones(5))
+    with pytest.raises(IndexError, match="dim is -1; a weight's rows are along -2"):
+        pm.interleave(w, w, dim=-1)
+    with pytest.raises(IndexError, match="dim is 1; it must be from -1 to 0"):
+        pm.interleave(torch.ones(4), torch.ones(4), dim=1)
     with pytest.raises(TypeError, match="only one"):
         pm.interleave(w, torch.ones(4, 32))
     with pytest.raises(TypeError, match="up is a list"):

@@ -14,8 +14,9 @@ from packmul.weight.state import Stored, to_state
 from tests.weight.memory import peak_bytes
 from tests.weight.samples import each_kind, on_each_device, sample, values_of
 
-# Never regenerate it. Each `NAME.weight_*` comes with the matrix that it means, `NAME.values`.
+# Never regenerate them. Each `NAME.weight_*` comes with the tensor that it means, `NAME.values`.
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
+VERSION_1_EXPERTS = Path(__file__).with_name("version1_experts.safetensors")
 
 
 def encoded(text):
@@ -23,9 +24,16 @@ def encoded(text):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["int4", "int4_zeros", "int8_rows", "int8_zeros"])
-def test_version_1_loads_and_is_written_back_unchanged(target, name):
-    file = load_file(VERSION_1)
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        *((VERSION_1, name) for name in ("int4", "int4_zeros", "int8_rows", "int8_zeros")),
+        *((VERSION_1_EXPERTS, name) for name in ("nvfp4", "mxfp4_fp8_group", "order_int8_static")),
+    ],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_version_1_loads_and_is_written_back_unchanged(target, path, name):
+    file = load_file(path)
     w = Stored.parse(file, f"{name}.weight_").to_weight(torch.float16, target.device)
     assert values_of(w).equal(file[f"{name}.values"].double())
     written = {f"{name}.weight_{part}": tensor for part, tensor in to_state(w).items()}
@@ -96,6 +104,11 @@ def test_a_pickle_takes_the_layout_of_the_machine_that_reads_it(simulate):
         ({"zeros": None}, "zeros is present, but its header calls for none"),
         ({"group_size": 0}, "group_size is 0"),
         ({"scale_dtype": "load"}, "scale_dtype is 'load'"),
+        ({"activations": "fp8"}, "activations must hold a JSON object"),
+        ({"activations": {"format": "mxfp8", "scaling": "group"}}, "format is 'mxfp8'"),
+        ({"activations": {"format": "fp8"}}, "scaling is 'missing'"),
+        ({"shape": [1, 8, 128]}, r"its header calls for torch.uint8 \[1, 8, 64\]"),
+        ({"shape": [5000, 8, 128]}, "with 1 to 4096 experts"),
         ({"shape": [8, 128.0]}, "it must be a list of integers"),
         ({"shape": [8, -128]}, r"shape \[8, -128\]"),
         ({"shape": [2**30, 2**30]}, r"codes is torch.uint8 \[8, 64\]; its header calls for"),

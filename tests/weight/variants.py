@@ -74,6 +74,23 @@ def variant(name: str, n: int, k: int, seed: int = 0) -> Variant:
     return build(n, k, seed=seed, **_RECIPES[name])
 
 
+def experts(name: str, count: int, n: int, k: int, seed: int = 0) -> Variant:
+    """Expert `e` is the variant of `seed + e`. Each has its own order, whatever the seed."""
+    v = stacked([variant(name, n, k, seed + expert) for expert in range(count)])
+    for expert in range(count) if "g_idx" in v.arguments else ():
+        for part in (v.arguments["g_idx"], v.arguments["codes"], v.values):
+            part[expert] = part[expert].roll(expert, -1)
+    return v
+
+
+def stacked(variants: list[Variant]) -> Variant:
+    arguments = {
+        name: torch.stack([v.arguments[name] for v in variants]) if torch.is_tensor(one) else one
+        for name, one in variants[0].arguments.items()
+    }
+    return Variant(arguments, torch.stack([v.values for v in variants]))
+
+
 def build(
     n, k, format, size, dtype=BF16, zeros=None, outer=None, shuffled=False, seed=0
 ) -> Variant:
