@@ -1,0 +1,1 @@
+"""Benchmarks, and the modules that they share. Run them from the repository's root."""
