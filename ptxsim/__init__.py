@@ -10,6 +10,7 @@ from ptxsim.faults import (
     OutOfBounds,
     Race,
     RegisterHazard,
+    TensorMemoryMisuse,
     Unsupported,
 )
 from ptxsim.kernel import Kernel, parse
@@ -29,6 +30,7 @@ __all__ = [
     "OutOfBounds",
     "Race",
     "RegisterHazard",
+    "TensorMemoryMisuse",
     "Unsupported",
     "encode_tensor_map",
     "launch",

@@ -97,7 +97,7 @@ class MBarrier(Barrier):
         self.pending_bytes = 0
         # Asynchronous work that will signal this barrier. It is held back as long as possible.
         self.in_flight: list[Callable[[], None]] = []
-        self.copies_in_flight = 0
+        self.copies_in_flight = self.commits_in_flight = 0
 
     def stamp(self, step: int) -> int:
         """The stamp for data that lands now."""

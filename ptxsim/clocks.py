@@ -18,6 +18,7 @@ STEP_SHIFT = 16
 EPOCH_SHIFT = 36
 AGENT_MASK = (1 << STEP_SHIFT) - 1
 _WHOLE_EPOCH = (1 << EPOCH_SHIFT) - 1
+STEP_MASK = _WHOLE_EPOCH - AGENT_MASK
 
 # An epoch that no clock reaches. It marks bytes that nobody may touch for now.
 NEVER = 1 << 26
@@ -33,7 +34,7 @@ def make_stamp(agent: int, epoch: int, step: int = 0) -> int:
 
 
 def step_of(stamp: int) -> int:
-    return (stamp & _WHOLE_EPOCH) >> STEP_SHIFT
+    return (stamp & STEP_MASK) >> STEP_SHIFT
 
 
 class Clock:

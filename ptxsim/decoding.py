@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from ptxsim.faults import Unsupported
-from ptxsim.lanes import ALL_LANES, Array, Registers, broadcast, select
+from ptxsim.lanes import ALL_LANES, Array, Registers, as_indices, broadcast, select
 from ptxsim.machine import Warp
 from ptxsim.symbols import Symbols
 from ptxsim.syntax import Statement, integer, split_operands
@@ -22,7 +22,7 @@ Pure = Callable[[Registers], None]
 Effect = Callable[[Warp, int], None]
 
 INTEGERS = tuple(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
-FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
+FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64")
 BITS = {name: int(name[1:]) for name in INTEGERS} | {
     "pred": 1,
     "f16": 16,
@@ -30,6 +30,7 @@ BITS = {name: int(name[1:]) for name in INTEGERS} | {
     "f16x2": 32,
     "bf16x2": 32,
     "f32": 32,
+    "f32x2": 64,
     "f64": 64,
 }
 
@@ -43,6 +44,9 @@ class Address:
         """The addresses of the given lanes. A 32-bit sum wraps before it is widened."""
         base = registers[self.base]
         return select(base if self.offset is None else base + self.offset, lanes).astype(np.int64)
+
+    def of_lane(self, registers: Registers, lane: int) -> int:
+        return int(self(registers, 1 << lane).item())
 
 
 class Instruction:
@@ -83,6 +87,17 @@ class Instruction:
     def need_architecture(self, oldest: int) -> None:
         if self.symbols.entry.architecture < oldest:
             raise Unsupported(f"needs sm_{oldest}")
+
+    def need_family(self, *families: int) -> None:
+        """For what only targets with a suffix have: the family 100 is sm_100a, sm_103f, ..."""
+        entry = self.symbols.entry
+        if entry.architecture // 10 * 10 not in families or entry.target[-1].isdigit():
+            names = " or ".join(f"sm_{family}a" for family in families)
+            raise Unsupported(f"needs {names}, or another of that family")
+
+    def need_target(self, *targets: str) -> None:
+        if self.symbols.entry.target not in targets:
+            raise Unsupported(f"needs {' or '.join(targets)}")
 
     def aligned(self) -> None:
         """Every lane that has not exited executes this instruction, and all at once."""
@@ -199,6 +214,16 @@ def find_decoder(opcode: str) -> tuple[str, Decoder]:
                 return name, decoder
         name = name.rpartition(".")[0]
     raise Unsupported("unknown instruction")
+
+
+def each_lane(action: Callable[[Warp, int], None]) -> Effect:
+    """For instructions that every thread executes for itself. `action` is given a lane's index."""
+
+    def run(warp: Warp, lanes: int) -> None:
+        for lane in as_indices(lanes).tolist():
+            action(warp, lane)
+
+    return run
 
 
 def copy_register(d: int, a: int) -> Pure:

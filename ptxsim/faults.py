@@ -34,6 +34,10 @@ class BarrierMisuse(Fault):
     """A barrier was used uninitialised, or got arrivals that it does not expect."""
 
 
+class TensorMemoryMisuse(Fault):
+    """Tensor memory was leaked, or used where it is unallocated, unwritten or out of reach."""
+
+
 class Deadlock(Fault):
     """No warp can go on, or one never stops."""
 

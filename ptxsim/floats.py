@@ -10,12 +10,17 @@ from ptxsim.lanes import Array
 _CODES = np.arange(1 << 16, dtype=np.uint32)
 _NAN8 = 0x7F
 
+# Formats without infinities: bits of exponent and of mantissa.
+_FINITE_FORMATS = {"e4m3": (4, 3), "e3m2": (3, 2), "e2m3": (2, 3), "e2m1": (2, 1)}
+SUB_BYTE_BITS = {"e3m2": 6, "e2m3": 6, "e2m1": 4}
 
-def _e4m3_values() -> Array:
-    """Bias 7 and no infinities: the top exponent holds numbers, but for one NaN."""
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    magnitudes = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    magnitudes[_NAN8] = np.nan
+
+def _finite_values(exponent_bits: int, mantissa_bits: int) -> Array:
+    """The top exponent holds numbers, but for the one NaN of e4m3."""
+    one, bias = 1 << mantissa_bits, (1 << exponent_bits - 1) - 1
+    exponent, mantissa = np.divmod(np.arange(one << exponent_bits), one)
+    magnitudes = np.ldexp(mantissa / one + (exponent > 0), np.maximum(exponent, 1) - bias)
+    magnitudes[_NAN8:] = np.nan
     return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
 
 
@@ -27,7 +32,8 @@ VALUES: dict[str, Array] = {
     "f16": _F16,
     "bf16": (_CODES << 16).view(np.float32),
     "e5m2": _F16[::256].copy(),
-    "e4m3": _e4m3_values(),
+    **{name: _finite_values(*bits) for name, bits in _FINITE_FORMATS.items()},
+    "ue8m0": np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32),
 }
 
 
@@ -70,14 +76,26 @@ def _to_bf16(values: Array) -> Array:
     return _canonical(rounded.view(np.uint16)[1::2].copy(), values)
 
 
-def to_fp8(values: Array, name: str) -> Array:
-    """Rounds to the nearest finite value, ties to even, as `cvt.rn.satfinite` does."""
-    finite = VALUES[name][:128][np.isfinite(VALUES[name][:128])]
+def to_minifloat(values: Array, name: str) -> Array:
+    """Rounds to the nearest finite value, ties to even, as `cvt.rn.satfinite` does. A NaN gets
+    the last positive code, which in six bits or four is the largest number."""
+    sign = len(VALUES[name]) // 2
+    finite = VALUES[name][:sign][np.isfinite(VALUES[name][:sign])]
     midpoints = (finite[:-1] + finite[1:]) / 2
     below = np.searchsorted(midpoints, np.abs(values), side="left")
     above = np.searchsorted(midpoints, np.abs(values), side="right")
-    codes = np.where(below % 2 == 0, below, above) | np.signbit(values) << 7
-    return np.where(np.isnan(values), _NAN8, codes).astype(np.uint8)
+    codes = np.where(below % 2 == 0, below, above) | np.signbit(values) * sign
+    return np.where(np.isnan(values), sign - 1, codes).astype(np.uint8)
+
+
+def to_ue8m0(values: Array, up: bool, saturates: bool) -> Array:
+    """Rounds magnitudes to powers of two. What is too large becomes NaN, unless it saturates."""
+    powers, magnitudes = np.append(VALUES["ue8m0"][:-1], np.inf), np.abs(values)
+    if up:
+        codes = np.searchsorted(powers, magnitudes, side="left")
+    else:
+        codes = np.searchsorted(powers, magnitudes, side="right") - 1
+    return np.where(np.isnan(values), 255, codes.clip(0, 255 - saturates)).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -131,5 +149,6 @@ FORMATS = {
     **_half_formats("f16", _to_f16, 2.0**-14),
     **_half_formats("bf16", _to_bf16, 2.0**-126),
     "f32": _native_format(np.float32, _to_f32),
+    "f32x2": _native_format(np.float32, lambda values: _to_f32(values).view(np.uint64)),
     "f64": _native_format(np.float64, lambda values: values.astype(np.float64).view(np.uint64)),
 }

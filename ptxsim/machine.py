@@ -11,7 +11,7 @@ import numpy as np
 from ptxsim.barriers import Barrier, ClusterBarrier, MBarrier, NamedBarrier
 from ptxsim.clocks import EXECUTED, STEP_SHIFT, VISIBLE, Agents, Clock, make_stamp
 from ptxsim.faults import BarrierMisuse, OutOfBounds
-from ptxsim.lanes import LANE, POISON, WARP_SIZE, Array, Registers, broadcast
+from ptxsim.lanes import LANE, POISON, WARP_SIZE, Array, Registers, as_indices, broadcast
 from ptxsim.memory import Memory
 from ptxsim.shared import OFFSET_MASK, RANK_SHIFT, SharedMemory
 from ptxsim.symbols import SHARED_START, Symbols
@@ -51,6 +51,7 @@ class Grid(_HasUnits):
     cluster_shape: Dim3
     shared_bytes: int
     dependent: bool
+    tcgen05_fences: bool
     has_waited: bool = False
     parameter_loads: dict[int, list[Array]] = field(default_factory=dict)  # by step
 
@@ -60,7 +61,7 @@ class Grid(_HasUnits):
         return x, y, z
 
 
-class Cluster:
+class Cluster(_HasUnits):
     def __init__(self, grid: Grid, index: int) -> None:
         self.grid = grid
         self.position = unflatten(index, grid.clusters)
@@ -84,6 +85,10 @@ class Cluster:
             raise OutOfBounds(f"access to the shared memory of {block.name}, which has exited")
         return block
 
+    def blocks_in(self, mask: int) -> list["Block"]:
+        """The blocks that a multicast goes to."""
+        return [self.block_at(rank << RANK_SHIFT) for rank in as_indices(mask).tolist()]
+
 
 class Block(_HasUnits):
     def __init__(self, cluster: Cluster, rank: int) -> None:
@@ -100,6 +105,7 @@ class Block(_HasUnits):
         self.mbarriers: dict[int, MBarrier] = {}
         self.named_barriers: dict[int, NamedBarrier] = {}
         self.exit_clock = Clock()
+        self.at_exit: list[Callable[[], None]] = []
 
         facts = {
             "%cluster_ctarank": rank,
@@ -273,6 +279,10 @@ class Warp(_HasUnits):
             for mbarrier in block.mbarriers.values():
                 if mbarrier.copies_in_flight:
                     raise OutOfBounds(f"{block.name} exits with a copy in flight to {mbarrier}")
+                if mbarrier.commits_in_flight:
+                    raise OutOfBounds(f"{block.name} exits with a commit in flight to {mbarrier}")
+            for check in block.at_exit:
+                check()
 
 
 _OWN_BIT = np.uint32(1) << LANE

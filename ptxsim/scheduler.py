@@ -21,7 +21,18 @@ from ptxsim.symbols import SHARED_START
 
 # A turn lasts one of these numbers of steps: short ones mix warps, long ones let one run ahead.
 _TURNS = (1, 4, 16, 64, 1024)
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+_SHARED_KIB = {
+    80: 163,
+    86: 99,
+    87: 163,
+    89: 99,
+    90: 227,
+    100: 227,
+    103: 227,
+    110: 227,
+    120: 99,
+    121: 99,
+}
 
 
 def launch(
@@ -34,6 +45,7 @@ def launch(
     cluster: int | Sequence[int] = 1,
     shared_bytes: int = 0,
     dependent: bool = False,
+    tcgen05_fences: bool = True,
     seed: int = 0,
     max_steps: int = 1_000_000,
 ) -> None:
@@ -42,6 +54,8 @@ def launch(
     `parameters` holds the bytes of each parameter. `grid` counts blocks, not clusters.
     `dependent` is a programmatic dependent launch. A warp that takes more than `max_steps` is
     taken to loop for ever. A launch that the driver would refuse raises `ValueError`.
+    Without `tcgen05_fences`, every barrier is taken to have the two fences around it that the
+    manual asks for and Triton leaves out.
     """
     symbols = kernel.symbols
     mapped = Memory()
@@ -61,6 +75,7 @@ def launch(
         _dim3("cluster", cluster),
         shared_bytes,
         dependent,
+        tcgen05_fences,
     )
     _check_limits(state)
 

@@ -11,6 +11,7 @@ from ptxsim.clocks import (
     EXECUTED,
     FENCED,
     NEVER,
+    STEP_MASK,
     VISIBLE,
     Agents,
     Clock,
@@ -118,6 +119,20 @@ class SharedMemory:
         self._writes[cells] = stamp
         if stamp >> EPOCH_SHIFT < NEVER:
             self._last_access[stamp & AGENT_MASK] = stamp
+
+    def store(self, footprint: Footprint, data: Array, clock: Clock, stamp: int) -> None:
+        """A plain store. Warps that store the same value with one instruction need no order."""
+        rows, cells = self.rows(data.shape[1]), footprint.cells
+        try:
+            self.write(cells, clock, stamp)
+        except Race:
+            same_step = ((self._writes[cells] ^ stamp) & STEP_MASK == 0).all(axis=1)
+            repeats = same_step & (rows[footprint.rows] == data).all(axis=1)
+            if not repeats.any():
+                raise
+            self._writes[cells[repeats]] = 0
+            self.write(cells, clock, stamp)
+        rows[footprint.rows] = data
 
     def restamp(self, cells: Cells, stamp: int) -> None:
         """Ends a write that was stamped NEVER when it began."""

@@ -108,8 +108,7 @@ def store(
         store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data, plain)
     elif space in SHARED_SPACES:
         block, footprint = locate_shared(warp, space, addresses, width)
-        block.shared.write(footprint.cells, warp.clock, warp.stamp())
-        block.shared.rows(width)[footprint.rows] = data
+        block.shared.store(footprint, data, warp.clock, warp.stamp())
     elif space == "global":
         if plain:
             global_order.record_write(warp, addresses, data)

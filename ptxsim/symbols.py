@@ -28,6 +28,7 @@ class Symbols:
         self.names: list[str] = []
         self.special: dict[str, int] = {}  # filled in for each warp
         self.shared_addresses: list[int] = []  # slots that get their block's rank added
+        self.cta_group: int | None = None  # on which all tcgen05 instructions must agree
         self._slots: dict[tuple[object, ...], int] = {}
 
         self.addresses: dict[str, int] = {}

@@ -48,6 +48,7 @@ class Statement:
 @dataclass
 class Entry:
     name: str
+    target: str  # such as sm_80, sm_90a or sm_100f
     architecture: int
     directives: dict[str, tuple[int, ...]]
     variables: list[Variable]
@@ -79,7 +80,7 @@ def read_entry(ptx: str, name: str | None) -> Entry:
         (name,) = headers
     if name is None or name not in headers:
         raise ValueError(f"name={name!r}: the entries of this PTX are {sorted(headers)}")
-    target = re.search(r"\.target\s+sm_(\d+)", ptx)
+    target = re.search(r"\.target\s+(sm_(\d+)[af]?)", ptx)
     if target is None:
         raise ValueError("the PTX has no .target")
 
@@ -93,7 +94,8 @@ def read_entry(ptx: str, name: str | None) -> Entry:
     declarations += re.findall(
         r"^(?:\.(?:extern|visible|weak)\s+)*(\.(?:shared|global|const)\s[^;]*);", ptx, re.MULTILINE
     )
-    entry = Entry(name, int(target[1]), directives, [_variable(text) for text in declarations])
+    variables = [_variable(text) for text in declarations]
+    entry = Entry(name, target[1], int(target[2]), directives, variables)
     _read_body(ptx, header.end(), entry)
     return entry
 

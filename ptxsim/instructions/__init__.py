@@ -13,6 +13,7 @@ from ptxsim.instructions import (
     mma,
     register_pool,
     synchronize,
+    tcgen05,
     wgmma,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "mma",
     "register_pool",
     "synchronize",
+    "tcgen05",
     "wgmma",
 ]

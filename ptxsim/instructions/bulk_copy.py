@@ -4,18 +4,18 @@ As with `cp.async`, bytes bound for shared memory move at once under a NEVER sta
 for global memory are held back until their group is waited for.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
 from ptxsim import spaces
+from ptxsim.barriers import MBarrier
 from ptxsim.clocks import FENCED, NEVER, make_stamp
-from ptxsim.decoding import BITS, Address, Effect, Instruction, effect
+from ptxsim.decoding import BITS, Address, Effect, Instruction, each_lane, effect
 from ptxsim.faults import IllegalOperation, Misaligned, OutOfBounds, Unsupported
 from ptxsim.instructions.load_store import gather_bytes, take_cache_hints, take_vector
-from ptxsim.lanes import Array, as_indices
+from ptxsim.lanes import Array
 from ptxsim.machine import Block, Warp
 from ptxsim.shared import OFFSET_MASK, RANK_SHIFT, Cells
 from ptxsim.tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map, swizzled
@@ -23,18 +23,6 @@ from ptxsim.tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map, sw
 _CHUNK = 16  # everything that the accelerator moves is a multiple of this, and aligned to it
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 _DIMENSIONS = ("1d", "2d", "3d", "4d", "5d")
-
-
-def _each_lane(action: Callable[[Warp, int], None]) -> Effect:
-    def run(warp: Warp, lanes: int) -> None:
-        for lane in as_indices(lanes).tolist():
-            action(warp, lane)
-
-    return run
-
-
-def _at(address: Address, warp: Warp, lane: int) -> int:
-    return int(address(warp.registers, 1 << lane).item())
 
 
 def _check_multiple(what: str, value: int, unit: int) -> None:
@@ -66,9 +54,9 @@ def _footprint(block: Block, address: int, nbytes: int, swizzle: int) -> tuple[C
     return cells, slice(start // _CHUNK, (start + nbytes) // _CHUNK)
 
 
-def _complete_later(warp: Warp, block: Block, signal: int, cells: Cells, nbytes: int) -> None:
-    """Claims cells for a write that will count its bytes on the mbarrier at `signal`."""
-    barrier, step = block.mbarrier(signal, warp.clock), warp.step
+def _complete_later(warp: Warp, block: Block, barrier: MBarrier, cells: Cells, nbytes: int) -> None:
+    """Claims cells for a write that will count its bytes on an mbarrier."""
+    step = warp.step
     block.shared.write(cells, warp.clock, make_stamp(barrier.agent, NEVER, step))
     issued = warp.publish(release=False)
 
@@ -82,34 +70,41 @@ def _complete_later(warp: Warp, block: Block, signal: int, cells: Cells, nbytes:
     barrier.in_flight.append(land)
 
 
-def _check_same_block(destination: int, signal: int) -> None:
-    if destination >> RANK_SHIFT != signal >> RANK_SHIFT:
-        raise OutOfBounds("the destination and its mbarrier are in different blocks")
+def _check_together(destination: int, signal: int, group: int = 1) -> None:
+    if (destination >> RANK_SHIFT) // group != (signal >> RANK_SHIFT) // group:
+        apart = "blocks" if group == 1 else "pairs of blocks"
+        raise OutOfBounds(f"the destination and its mbarrier are in different {apart}")
 
 
 class _Delivery:
-    """The operands that end a copy into shared memory: its mbarrier, multicast mask and policy."""
+    """The operands that end a copy into shared memory: its mbarrier, multicast mask and policy.
 
-    def __init__(self, i: Instruction, space: str, destination: Address) -> None:
+    With a `group` of 2, the mbarrier may be in either block of the destination's pair, and a
+    multicast signals the same side of every pair that it reaches.
+    """
+
+    def __init__(self, i: Instruction, space: str, destination: Address, group: int = 1) -> None:
         i.need(_COMPLETE_TX)
         self.space, self.destination, self.signal = space, destination, i.address()
         self.ranks = i.source(16) if i.take("multicast::cluster") else None
+        self.group = group
         take_cache_hints(i)
 
-    def __call__(self, warp: Warp, lane: int, data: Array, swizzle: int = 0) -> None:
-        destination, signal = _at(self.destination, warp, lane), _at(self.signal, warp, lane)
-        _check_same_block(destination, signal)
-        for block in self._blocks(warp, lane, destination):
-            cells, chunks = _footprint(block, destination, data.size, swizzle)
-            _complete_later(warp, block, signal, cells, data.size)
-            block.shared.rows(_CHUNK)[chunks] = data.reshape(-1, _CHUNK)
-
-    def _blocks(self, warp: Warp, lane: int, destination: int) -> Iterator[Block]:
+    def __call__(self, warp: Warp, lane: int, data: Array, nbytes: int, swizzle: int = 0) -> None:
+        """`nbytes` is what the mbarrier counts, which leaves out any padding."""
+        r = warp.registers
+        destination, signal = self.destination.of_lane(r, lane), self.signal.of_lane(r, lane)
+        _check_together(destination, signal, self.group)
         if self.ranks is None:
-            yield spaces.shared_block(warp, self.space, destination)
+            blocks = [spaces.shared_block(warp, self.space, destination)]
         else:
-            for rank in as_indices(warp.registers[self.ranks].item(lane)).tolist():
-                yield warp.cluster.block_at(rank << RANK_SHIFT)
+            blocks = warp.cluster.blocks_in(r[self.ranks].item(lane))
+        for block in blocks:
+            rank = block.rank - block.rank % self.group + (signal >> RANK_SHIFT) % self.group
+            barrier = warp.cluster.block_at(rank << RANK_SHIFT).mbarrier(signal, warp.clock)
+            cells, chunks = _footprint(block, destination, data.size, swizzle)
+            _complete_later(warp, block, barrier, cells, nbytes)
+            block.shared.rows(_CHUNK)[chunks] = data.reshape(-1, _CHUNK)
 
 
 @dataclass
@@ -156,21 +151,22 @@ def bulk_copy(i: Instruction) -> Effect:
 
         def load(warp: Warp, lane: int) -> None:
             nbytes = warp.registers[size].item(lane)
-            deliver(warp, lane, _global_bytes(warp, _at(source, warp, lane), nbytes, write=False))
+            start = source.of_lane(warp.registers, lane)
+            deliver(warp, lane, _global_bytes(warp, start, nbytes, write=False), nbytes)
 
-        return _each_lane(load)
+        return each_lane(load)
 
     i.need("bulk_group")
     take_cache_hints(i)
 
     def store(warp: Warp, lane: int) -> None:
         nbytes, queue = warp.registers[size].item(lane), warp.unit(_StoreQueues)[lane]
-        target = _global_bytes(warp, _at(destination, warp, lane), nbytes, write=True)
+        target = _global_bytes(warp, destination.of_lane(warp.registers, lane), nbytes, write=True)
         stamp = make_stamp(queue.agent, queue.committed + 1, warp.step)
-        data = _read_shared(warp, _at(source, warp, lane), nbytes, 0, stamp)
+        data = _read_shared(warp, source.of_lane(warp.registers, lane), nbytes, 0, stamp)
         queue.stores.append((queue.committed + 1, target, data))
 
-    return _each_lane(store)
+    return each_lane(store)
 
 
 def _tensor_map_at(warp: Warp, space: str | None, address: int) -> TensorMap:
@@ -197,7 +193,7 @@ class _Box:
     def __call__(
         self, warp: Warp, lane: int, write: bool
     ) -> tuple[TensorMap, tuple[Array, tuple[slice, ...]] | None]:
-        tensor = _tensor_map_at(warp, None, _at(self.address, warp, lane))
+        tensor = _tensor_map_at(warp, None, self.address.of_lane(warp.registers, lane))
         corner = [warp.registers[slot].view(np.int32).item(lane) for slot in self.coordinates]
         return tensor, tensor.window(warp.grid.memory, corner, write, warp.early)
 
@@ -210,24 +206,26 @@ def tensor_copy(i: Instruction) -> Effect:
 
     if to != "global":
         destination, box = i.address(), _Box(i)
-        deliver = _Delivery(i, to, destination)
+        if group := i.take("cta_group::1", "cta_group::2"):
+            i.need_family(100, 110)
+        deliver = _Delivery(i, to, destination, 2 if group == "cta_group::2" else 1)
 
         def load(warp: Warp, lane: int) -> None:
-            _check_multiple("the shared address", _at(destination, warp, lane), 128)
+            _check_multiple("the shared address", destination.of_lane(warp.registers, lane), 128)
             tensor, window = box(warp, lane, write=False)
             data = np.zeros(tensor.box[::-1], np.uint8)
             if window:
                 data[window[1]] = window[0]
-            deliver(warp, lane, data, tensor.swizzle)
+            deliver(warp, lane, tensor.as_in_shared(data), data.size, tensor.swizzle)
 
-        return _each_lane(load)
+        return each_lane(load)
 
     i.need("bulk_group")
     box, source = _Box(i), i.address()
     take_cache_hints(i)
 
     def store(warp: Warp, lane: int) -> None:
-        address, queue = _at(source, warp, lane), warp.unit(_StoreQueues)[lane]
+        address, queue = source.of_lane(warp.registers, lane), warp.unit(_StoreQueues)[lane]
         _check_multiple("the shared address", address, 128)
         tensor, window = box(warp, lane, write=True)
         stamp = make_stamp(queue.agent, queue.committed + 1, warp.step)
@@ -236,7 +234,7 @@ def tensor_copy(i: Instruction) -> Effect:
             inside = data.reshape(tensor.box[::-1])[window[1]]
             queue.stores.append((queue.committed + 1, window[0], inside))
 
-    return _each_lane(store)
+    return each_lane(store)
 
 
 @effect("cp.async.bulk.commit_group")
@@ -246,7 +244,7 @@ def commit_group(i: Instruction) -> Effect:
         if queue := warp.unit(_StoreQueues).get(lane):
             queue.committed += 1
 
-    return _each_lane(commit)
+    return each_lane(commit)
 
 
 @effect("cp.async.bulk.wait_group")
@@ -260,7 +258,7 @@ def wait_group(i: Instruction) -> Effect:
             if not only_reads:
                 queue.finish(queue.committed - allowed)
 
-    return _each_lane(wait)
+    return each_lane(wait)
 
 
 @effect("cp.async.bulk.prefetch.L2.global")
@@ -270,9 +268,11 @@ def prefetch_bytes(i: Instruction) -> Effect:
     take_cache_hints(i)
 
     def prefetch(warp: Warp, lane: int) -> None:
-        _global_bytes(warp, _at(source, warp, lane), warp.registers[size].item(lane), write=False)
+        _global_bytes(
+            warp, source.of_lane(warp.registers, lane), warp.registers[size].item(lane), write=False
+        )
 
-    return _each_lane(prefetch)
+    return each_lane(prefetch)
 
 
 @effect("cp.async.bulk.prefetch.tensor")
@@ -286,7 +286,7 @@ def prefetch_box(i: Instruction) -> Effect:
     def prefetch(warp: Warp, lane: int) -> None:
         box(warp, lane, write=False)
 
-    return _each_lane(prefetch)
+    return each_lane(prefetch)
 
 
 @effect("prefetch")
@@ -296,9 +296,9 @@ def prefetch_tensor_map(i: Instruction) -> Effect:
     space, address = i.take("param"), i.address()
 
     def prefetch(warp: Warp, lane: int) -> None:
-        _tensor_map_at(warp, space, _at(address, warp, lane))
+        _tensor_map_at(warp, space, address.of_lane(warp.registers, lane))
 
-    return _each_lane(prefetch)
+    return each_lane(prefetch)
 
 
 @effect("st.async")
@@ -318,8 +318,9 @@ def store_async(i: Instruction) -> Effect:
         for at in sorted(set(signals.tolist())):
             rows = signals == at
             block, place = spaces.locate_shared(warp, "shared::cluster", addresses[rows], width)
-            _check_same_block(block.rank << RANK_SHIFT, at)
-            _complete_later(warp, block, at, place.cells, len(place.rows) * width)
+            _check_together(block.rank << RANK_SHIFT, at)
+            barrier = block.mbarrier(at, warp.clock)
+            _complete_later(warp, block, barrier, place.cells, len(place.rows) * width)
             block.shared.rows(width)[place.rows] = data[rows]
 
     return run

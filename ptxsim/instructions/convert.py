@@ -4,13 +4,15 @@ import numpy as np
 
 from ptxsim.decoding import BITS, FLOATS, INTEGERS, Instruction, Pure, apply, batched, pure
 from ptxsim.faults import Unsupported
-from ptxsim.floats import FORMATS, VALUES, to_fp8
+from ptxsim.floats import FORMATS, VALUES, to_minifloat, to_ue8m0
 from ptxsim.instructions.floating import ROUNDINGS, rectify, saturate
 from ptxsim.instructions.integer import Function, dtype_of
 from ptxsim.lanes import Array, unsigned
 
 _FP8_PAIRS = ("e4m3x2", "e5m2x2")
-_BITS = BITS | dict.fromkeys(_FP8_PAIRS, 16)
+_BLACKWELL_PAIRS = ("e3m2x2", "e2m3x2", "e2m1x2", "ue8m0x2")
+_SMALL_PAIRS = _FP8_PAIRS + _BLACKWELL_PAIRS  # a byte for each value, but a nibble for e2m1
+_BITS = BITS | dict.fromkeys(_SMALL_PAIRS, 16) | {"e2m1x2": 8}
 # These pass on a NaN's sign and payload. The rest give the one NaN of `floats.py`.
 _KEEP_NANS = (("f32", "bf16"), ("f32", "f64"), ("f16", "f64"), ("bf16", "f64"))
 _TO_INTEGRAL: dict[str, Function] = {
@@ -23,9 +25,11 @@ _TO_INTEGRAL: dict[str, Function] = {
 
 @pure("cvt")
 def convert(i: Instruction) -> Pure:
-    to, source = (i.need(*INTEGERS, *FLOATS, *_FP8_PAIRS) for _ in range(2))
+    to, source = (i.need(*INTEGERS, *FLOATS, *_SMALL_PAIRS) for _ in range(2))
     if to in _FP8_PAIRS or source in _FP8_PAIRS:
         i.need_architecture(89)
+    if to in _BLACKWELL_PAIRS or source in _BLACKWELL_PAIRS:
+        i.need_family(100, 110, 120)
     # An integer may sit in a wider register: it is cut on the way in and extended on the way out.
     d = i.destination(_BITS[to], or_wider=to in INTEGERS)
     stored = unsigned(i.symbols.bits(d))
@@ -71,8 +75,10 @@ def _between_integers(i: Instruction, to: str, source: str, stored: type) -> Fun
 
 
 def _reader(i: Instruction, source: str) -> Function:
-    if source in _FP8_PAIRS:
-        table = VALUES[source.removesuffix("x2")]
+    if source == "e2m1x2":
+        return lambda a: VALUES["e2m1"].take(np.array((a & 15, a >> 4)).T.ravel())
+    if source in _SMALL_PAIRS:
+        table = np.resize(VALUES[source.removesuffix("x2")], 256)  # spare bits are ignored
         return lambda a: table.take(a.view(np.uint8))
     if source in INTEGERS:
         # Only a long double holds every 64-bit integer, which must not be rounded twice.
@@ -107,11 +113,8 @@ def _float_writer(i: Instruction, to: str, source: str) -> Function:
     if clamp := i.take("sat", "relu"):
         steps.append(saturate if clamp == "sat" else rectify)
 
-    if to in _FP8_PAIRS:
-        i.need("satfinite")
-        if mode != "rn":
-            raise Unsupported(f".{mode} with .{to}")
-        steps.append(lambda values: to_fp8(values, to.removesuffix("x2")).view(np.uint16))
+    if to in _SMALL_PAIRS:
+        steps.append(_small_pair_writer(i, to.removesuffix("x2"), mode))
     else:
         form, stored = FORMATS[to.removesuffix("x2")], unsigned(BITS[to])
         if i.take("satfinite"):
@@ -126,6 +129,21 @@ def _float_writer(i: Instruction, to: str, source: str) -> Function:
         for step in steps:
             values = step(values)
         return values
+
+    return write
+
+
+def _small_pair_writer(i: Instruction, name: str, mode: str) -> Function:
+    if mode not in (("rz", "rp") if name == "ue8m0" else ("rn",)):
+        raise Unsupported(f".{mode} with .{name}x2")
+    if name == "ue8m0":
+        saturates = bool(i.take("satfinite"))
+        return lambda values: to_ue8m0(values, mode == "rp", saturates).view(np.uint16)
+    i.need("satfinite")
+
+    def write(values: Array) -> Array:
+        codes = to_minifloat(values, name)
+        return codes[::2] | codes[1::2] << 4 if name == "e2m1" else codes.view(np.uint16)
 
     return write
 

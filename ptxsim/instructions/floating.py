@@ -29,6 +29,8 @@ def rectify(values: Array) -> Array:
 
 def _arithmetic(i: Instruction, function: Function, arity: int, mode: str = "rn") -> Pure:
     name = i.need(*FLOATS)
+    if name == "f32x2":
+        i.need_architecture(100)
     form, bits = FORMATS[name], BITS[name]
     decode, encode = form.decode, form.encode
     i.destination(bits)
@@ -147,6 +149,9 @@ def extremum(i: Instruction) -> Pure:
             return np.where(np.isnan(a) | np.isnan(b), np.nan, chosen)
         return np.where(np.isnan(a), b, np.where(np.isnan(b), a, chosen))
 
+    if len(i.operands) == 4 and "f32" in i.modifiers:
+        i.need_architecture(100)
+        return _arithmetic(i, lambda a, b, c: function(function(a, b), c), 3)
     return _arithmetic(i, function, 2)
 
 

@@ -13,17 +13,34 @@ from functools import cache
 
 import numpy as np
 
+from ptxsim.decoding import Instruction
 from ptxsim.faults import IllegalOperation
-from ptxsim.floats import VALUES
+from ptxsim.floats import SUB_BYTE_BITS, VALUES
 from ptxsim.lanes import ALL_LANES, Array, Registers
+
+ELEMENT_BYTES = {"f16": 2, "bf16": 2, "e5m2": 1, "e4m3": 1, "u8": 1, "s8": 1}
+ACCUMULATOR_OF = {name: "s32" if name in ("s8", "u8") else "f32" for name in ELEMENT_BYTES}
+
+# For each kind of MMA with block scales: how many a row can have.
+_SCALE_COUNTS = {"mxf8f6f4": (1,), "mxf4": (2,), "mxf4nvf4": (2, 4)}
+
+
+def _in_a_byte(values: Array, shift: int = 0) -> Array:
+    """For codes that do not fill their byte. The other bits must be zero, or it is a NaN."""
+    table = np.full(256, np.nan)
+    table[np.arange(len(values)) << shift] = values
+    return table
+
 
 with np.errstate(invalid="ignore"):
     _TABLES = {name: table.astype(np.float64) for name, table in VALUES.items()}
-_TABLES["u8"] = np.arange(256, dtype=np.float64)
-_TABLES["s8"] = np.arange(256).astype(np.int8).astype(np.float64)
-
-ELEMENT_BYTES = {name: 2 if len(table) > 256 else 1 for name, table in _TABLES.items()}
-ACCUMULATOR_OF = {name: "s32" if name in ("s8", "u8") else "f32" for name in _TABLES}
+_TABLES |= {
+    "u8": np.arange(256, dtype=np.float64),
+    "s8": np.arange(256).astype(np.int8).astype(np.float64),
+    "ue4m3": _in_a_byte(VALUES["e4m3"][:128]),
+    "e2m1x2": _TABLES["e2m1"][np.arange(256)[:, None] >> [0, 4] & 15],  # two values for a byte
+    **{name: _in_a_byte(VALUES[name], 6 - bits) for name, bits in SUB_BYTE_BITS.items()},
+}
 
 
 def need_whole_warp(lanes: int) -> None:
@@ -31,9 +48,42 @@ def need_whole_warp(lanes: int) -> None:
         raise IllegalOperation(f"only lanes {lanes:#010x} are left to execute it")
 
 
+def uniform(values: Array) -> int:
+    if values.tobytes() != values[:1].tobytes() * len(values):
+        raise IllegalOperation("an operand differs between lanes")
+    return int(values.item(0))
+
+
 def values_of(data: Array, element: str) -> Array:
     """Decodes bytes, along the last axis."""
-    return _TABLES[element].take(data.view(f"u{ELEMENT_BYTES[element]}"))
+    return _TABLES[element].take(data.view(f"u{ELEMENT_BYTES.get(element, 1)}"), axis=0)
+
+
+def unpad(chunks: Array, bits: int) -> Array:
+    """A chunk of 16 bytes starts with 16 codes of `bits` each. Gives every code its own byte."""
+    digits = np.unpackbits(chunks[:, : 2 * bits], axis=1, bitorder="little")
+    return np.packbits(digits.reshape(-1, 16, bits), axis=2, bitorder="little").reshape(-1, 16)
+
+
+def take_scale_count(i: Instruction, kind: str, by_block: bool = False) -> int:
+    """How many block scales a row has. `by_block` allows the spelling by the size of a block."""
+    if kind not in _SCALE_COUNTS:
+        return 0
+    i.need("block_scale")
+    names = {f"scale_vec::{count}X": count for count in _SCALE_COUNTS[kind]}
+    if by_block:
+        names |= {"block16" if count == 4 else "block32": count for count in _SCALE_COUNTS[kind]}
+    name = i.need(*names) if kind == "mxf4nvf4" else i.take(*names)
+    return names[name] if name else _SCALE_COUNTS[kind][0]
+
+
+def scaled(values: Array, scale_bytes: Array, first: int, count: int, scale_type: str) -> Array:
+    """Scales [rows, K] in `count` blocks, by some of the [rows, 4] bytes."""
+    if first not in range(0, 4, count):
+        raise IllegalOperation(f"{count} scales cannot start at byte {first}")
+    scales = _TABLES[scale_type].take(scale_bytes[:, first : first + count])
+    result: Array = values * scales.repeat(values.shape[1] // count, axis=1)
+    return result
 
 
 def _words(registers: Registers, slots: list[int], dtype: type) -> Array:
@@ -44,7 +94,9 @@ def operand_reader(slots: list[int], rows: int, element: str) -> Callable[[Regis
     """Reads [rows, K] from tiles that run down the rows first and then along K."""
     tiles = np.arange(32 * len(slots)).reshape(-1, rows // 8, 8, 4)  # K tile, row tile, row, word
     order = tiles.transpose(1, 2, 0, 3).reshape(rows, -1)
-    table, code = _TABLES[element], np.dtype(f"u{ELEMENT_BYTES[element]}")
+    table, code = _TABLES[element], np.dtype(f"u{ELEMENT_BYTES.get(element, 1)}")
+    if table.ndim > 1:
+        return lambda r: table[_words(r, slots, np.uint32).take(order).view(code)].reshape(rows, -1)
     return lambda r: table.take(_words(r, slots, np.uint32).take(order).view(code))
 
 

@@ -38,6 +38,7 @@ class _Pool(Barrier):
 
 @effect("setmaxnreg")
 def set_register_limit(i: Instruction) -> Effect:
+    i.need_family(90, 100, 110, 120)
     grows = i.need("inc", "dec") == "inc"
     for modifier in ("sync", "aligned", "u32"):
         i.need(modifier)

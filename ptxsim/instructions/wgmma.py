@@ -5,12 +5,8 @@ bookkeeping: its registers are owned, and its reads of shared memory stay in eve
 until a `wgmma.wait_group` retires its commit group.
 """
 
-from functools import lru_cache
-
-import numpy as np
-
 from ptxsim.barriers import Barrier
-from ptxsim.clocks import FENCED, make_stamp
+from ptxsim.clocks import make_stamp
 from ptxsim.decoding import Effect, Instruction, effect
 from ptxsim.faults import IllegalOperation, RegisterHazard, Unsupported
 from ptxsim.instructions.fragments import (
@@ -19,14 +15,14 @@ from ptxsim.instructions.fragments import (
     accumulate,
     need_whole_warp,
     operand_reader,
+    uniform,
     values_of,
 )
+from ptxsim.instructions.matrix_descriptor import K_BYTES, k_major, mn_major, read_chunks
 from ptxsim.lanes import Array
 from ptxsim.machine import Block, Warp
-from ptxsim.tensor_map import swizzled
 
 _WARPS = 4
-_K_BYTES = 32  # the depth of every shape
 
 
 class _Warpgroup(Barrier):
@@ -68,49 +64,19 @@ class _Member:
         self.issued += 1
 
 
-@lru_cache(maxsize=4096)
-def _locate(descriptor: int, first_row: int, rows: int, transposed: bool) -> Array:
-    """Offsets of an operand's 16-byte chunks: [row, chunk of K], or transposed [k, chunk of rows].
-
-    bits 13..0 start | 29..16 leading offset | 45..32 stride offset (all in units of 16 bytes)
-    bits 51..49 base offset | 63..62 swizzle: none, 128, 64, 32
-    """
-    start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
-    span = (0, 128, 64, 32)[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise Unsupported("a matrix descriptor with a base offset")
-    pitch = span or 16  # between the eight lines of a core matrix
-    if not transposed:
-        row, chunk = np.ogrid[first_row : first_row + rows, : _K_BYTES // 16]
-        offsets = row % 8 * pitch + row // 8 * stride + chunk * (16 if span else leading)
-    else:
-        k, chunk = np.ogrid[:16, first_row // 8 : (first_row + rows) // 8]
-        along_k, along_rows = (stride, leading) if span else (leading, stride)
-        line, within = np.divmod(16 * chunk, pitch)
-        offsets = k % 8 * pitch + k // 8 * along_k + line * along_rows + within
-    return swizzled(start + offsets, span).ravel()
-
-
-def _read_operand(warp: Warp, tile: Array, element: str, transposed: bool, stamp: int) -> Array:
+def _read_operand(
+    warp: Warp, descriptor: int, first: int, rows: int, element: str, transposed: bool, stamp: int
+) -> Array:
     """Returns [rows, K]."""
-    shared = warp.block.shared
-    footprint = shared.locate(tile, 16)
-    shared.read(footprint.cells, warp.clock, stamp, FENCED)
-    values = values_of(shared.rows(16).take(footprint.rows, axis=0), element)
-    if transposed:
-        return values.reshape(16, -1).T
-    return values.reshape(-1, _K_BYTES // ELEMENT_BYTES[element])
-
-
-def _uniform(values: Array) -> int:
-    if values.tobytes() != values[:1].tobytes() * len(values):
-        raise IllegalOperation("an operand of wgmma differs between lanes")
-    return int(values.item(0))
+    chunks = (
+        mn_major(descriptor, first, rows, 2) if transposed else k_major(descriptor, first, rows)
+    )
+    values = values_of(read_chunks(warp.block.shared, chunks, warp.clock, stamp), element)
+    return values.reshape(-1, rows).T if transposed else values.reshape(rows, -1)
 
 
 def _take_sync_aligned(i: Instruction) -> None:
-    if i.symbols.entry.architecture != 90:
-        raise Unsupported("needs sm_90a")
+    i.need_target("sm_90a")
     i.need("sync")
     i.need("aligned")
     i.aligned()
@@ -121,7 +87,7 @@ def multiply(i: Instruction) -> Effect:
     _take_sync_aligned(i)
     i.is_asynchronous = True
     a_type, b_type = i.need(*ELEMENT_BYTES), i.need(*ELEMENT_BYTES)
-    kind, depth = i.need(ACCUMULATOR_OF[a_type]), _K_BYTES // ELEMENT_BYTES[a_type]
+    kind, depth = i.need(ACCUMULATOR_OF[a_type]), K_BYTES // ELEMENT_BYTES[a_type]
     saturates = kind == "s32" and bool(i.take("satfinite"))
     shapes = {f"m64n{n}k{depth}": n for n in range(8, 257, 8)}
     columns = shapes[i.need(*shapes)]
@@ -146,7 +112,7 @@ def multiply(i: Instruction) -> Effect:
             raise RegisterHazard("no wgmma.fence comes before the first wgmma")
         if any(owned[slot][1] for slot in a_slots if slot in owned):
             raise RegisterHazard("operand A is an accumulator that has not been waited for")
-        *a_descriptor, b_descriptor = [_uniform(r[slot]) for slot in descriptors]
+        *a_descriptor, b_descriptor = [uniform(r[slot]) for slot in descriptors]
         member.agree(warp.step, *a_descriptor, b_descriptor)
         group = member.committed + 1
         stamp = make_stamp(member.group.agent, group, warp.step)
@@ -154,11 +120,10 @@ def multiply(i: Instruction) -> Effect:
         if read_a:
             a = read_a(r)
         else:
-            tile = _locate(a_descriptor[0], 16 * member.rank, 16, transpose_a)
-            a = _read_operand(warp, tile, a_type, transpose_a, stamp)
-        tile = _locate(b_descriptor, 0, columns, transpose_b)
-        product = a.dot(_read_operand(warp, tile, b_type, transpose_b, stamp).T)
-        addend = d if _uniform(r[adds]) else None
+            first = 16 * member.rank
+            a = _read_operand(warp, a_descriptor[0], first, 16, a_type, transpose_a, stamp)
+        product = a.dot(_read_operand(warp, b_descriptor, 0, columns, b_type, transpose_b, stamp).T)
+        addend = d if uniform(r[adds]) else None
         accumulate(r, product if sign == 1 else -product, addend, d, kind, saturates)
         owned.update(dict.fromkeys(a_slots, (group, False)))
         owned.update(dict.fromkeys(d, (group, True)))

@@ -7,12 +7,20 @@ import numpy as np
 
 import ptxsim
 from packmul.runtime import Program, build
+from packmul.runtime.compiler import _compile, find_compiler
 from tests.ptxsim.probes.probe import kernel_around
 
 
 def from_cuda(source: str, capability: tuple[int, int] = (9, 0)) -> ptxsim.Kernel:
     """`source` defines the function `kernel`. Reports call the file kernel.cu."""
     return ptxsim.parse(build(Program("kernel", source), capability).ptx)
+
+
+def ptx_for(source: str, target: str, *options: str) -> str:
+    """For a target with a suffix, such as sm_100a. It is assembled too, so ptxas accepts it."""
+    find_compiler()
+    options = (f"--gpu-architecture={target}", "--generate-line-info", "--no-cache", *options)
+    return _compile(Program("kernel", source), list(options)).split(b"\0")[1].decode()
 
 
 def run(
@@ -31,7 +39,9 @@ def run(
     ptxsim.launch(kernel, parameters[: len(arguments)], memory, **options)
 
 
-def run_body(body: str, warps: int = 1, cluster: int = 1, **options: Any) -> np.ndarray:
+def run_body(
+    body: str, warps: int = 1, cluster: int = 1, target: str = "sm_90a", **options: Any
+) -> np.ndarray:
     """Runs PTX statements in the probes' kernel, and returns the 256 words at %out, zero at first.
 
     %in holds 256 constant words that count from 0, and `%p6` and `%p7` are true in warps 0 and 1.
@@ -39,6 +49,6 @@ def run_body(body: str, warps: int = 1, cluster: int = 1, **options: Any) -> np.
     roles = "shr.u32 %r95, %t, 5; setp.eq.u32 %p6, %r95, 0; setp.eq.u32 %p7, %r95, 1;"
     source, output = np.arange(256, dtype=np.uint32), np.zeros(256, np.uint32)
     source.flags.writeable = False
-    kernel = ptxsim.parse(kernel_around(roles + body, cluster))
+    kernel = ptxsim.parse(kernel_around(roles + body, cluster, target))
     run(kernel, source, output, bytes(128), **{"grid": cluster, "block": 32 * warps} | options)
     return output

@@ -66,9 +66,9 @@ def test_fp8_needs_sm89():
     operands = vector(0, 4), vector(4, 4), vector(8, 2), vector(0, 4)
     mma = f"mma.sync.aligned.m16n8k32.row.col.f32.e5m2.e4m3.f32 {', '.join(operands)};"
     for body in (mma, "cvt.rn.satfinite.e4m3x2.f32 %h0, %r0, %r1;"):
-        ptxsim.parse(kernel_around(body).replace("sm_90a", "sm_89"))
+        ptxsim.parse(kernel_around(body, target="sm_89"))
         with pytest.raises(ptxsim.Unsupported, match="needs sm_89"):
-            ptxsim.parse(kernel_around(body).replace("sm_90a", "sm_86"))
+            ptxsim.parse(kernel_around(body, target="sm_86"))
 
 
 def wait(barrier, parity):

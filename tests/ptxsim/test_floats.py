@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ptxsim.floats import FORMATS, VALUES, to_fp8
+from ptxsim.floats import FORMATS, VALUES, to_minifloat
 
 DTYPES = {
     "f16": torch.float16,
@@ -26,7 +26,7 @@ def test_values_on_and_beside_every_tie(name):
     finite = np.unique(VALUES[name][np.isfinite(VALUES[name])])
     ties = (finite[:-1] / 2 + finite[1:] / 2).astype(np.float32)
     values = np.concatenate([finite, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
-    codes = FORMATS[name].encode(values) if name in FORMATS else to_fp8(values, name)
+    codes = FORMATS[name].encode(values) if name in FORMATS else to_minifloat(values, name)
     expected = torch.from_numpy(values).to(DTYPES[name])
     np.testing.assert_array_equal(codes.view(np.uint8), expected.view(torch.uint8))
 

@@ -42,6 +42,9 @@ class Case(NamedTuple):
 CASES = {
     "read after write": Case(f"@%p6 {WRITE} «bar.sync 0;» @%p7 {READ}", "shared byte 0", warps=2),
     "write after write": Case(f"@%p6 {WRITE} «bar.sync 0;» @%p7 {WRITE}", "being written", warps=2),
+    "writes that agree": Case(
+        "mov.b32 %r0, %t; «mov.b32 %r0, 7;» st.shared.b32 [%tile], %r0;", "being written", warps=2
+    ),
     "write after an arrival": Case(
         f"{OPEN} @%p6 {WRITE} {ARRIVE} «@%p6 bra done;» @%p6 {WRITE} {WAIT} @%p7 {READ} done:",
         "shared byte 0",

@@ -35,9 +35,9 @@ CLUSTER
 """
 
 
-def kernel_around(body: str, blocks: int = 1) -> str:
+def kernel_around(body: str, blocks: int = 1, target: str = "sm_90a") -> str:
     cluster = f".reqnctapercluster {blocks}, 1, 1" if blocks > 1 else ""
-    return _KERNEL.replace("CLUSTER", cluster).replace("BODY", body)
+    return _KERNEL.replace("sm_90a", target).replace("CLUSTER", cluster).replace("BODY", body)
 
 
 class Tolerance(NamedTuple):
