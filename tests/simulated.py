@@ -78,13 +78,18 @@ class SimulatedGpu(Gpu):
         return launch
 
     def tensor_map(
-        self, address: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int]
+        self,
+        address: int,
+        shape: tuple[int, int],
+        row_bytes: int,
+        box: tuple[int, int],
+        itemsize: int,
     ) -> bytes:
         if not self.hardware.has_bulk_copies:
             raise ValueError(f"{self.hardware.name} has no tensor maps")
         return ptxsim.encode_tensor_map(
             address=address,
-            element_bytes=2,
+            element_bytes=itemsize,
             shape=shape[::-1],
             strides=[row_bytes],
             box=box[::-1],

@@ -6,8 +6,10 @@ from packmul.formats import Codebook
 from packmul.models import load, quantize_model, save, tune, warmup
 from packmul.nn import Linear
 from packmul.ops.explain import explain
+from packmul.ops.grouped import grouped_linear
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
+from packmul.ops.moe import moe
 from packmul.weight import Weight, pack, quantize
 
 __all__ = [
@@ -17,10 +19,12 @@ __all__ = [
     "clamped_swiglu",
     "explain",
     "geglu",
+    "grouped_linear",
     "interleave",
     "linear",
     "load",
     "load_weights",
+    "moe",
     "pack",
     "quantize",
     "quantize_model",

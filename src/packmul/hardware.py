@@ -41,6 +41,10 @@ class Hardware:
         return self.capability == (9, 0)
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def max_threads(self) -> int:
         """Of one SM."""
         return 2048 if self.capability in ((8, 0), (9, 0), (10, 0), (10, 3)) else 1536

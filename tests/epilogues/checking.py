@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 import packmul as pm
+from packmul.hardware import NAMED
+from packmul.ops.explain import request_of
 from tests.reference import product, random_codes, small_integers
 
 DTYPE = torch.bfloat16
@@ -81,3 +83,8 @@ def quantized_groups(values, size):
     groups = values.unflatten(-1, (-1, size))
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
     return (groups / scales).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(-1)
+
+
+def fused_types(*call):
+    """What the kernel is compiled for. Takes x, w, bias, epilogue, operands and out_dtype."""
+    return request_of(NAMED["sm_90"], *call).types

@@ -5,11 +5,12 @@ import torch
 from torch.nn.functional import hardtanh, relu6
 
 import packmul as pm
-from packmul.ops.fused import fused_types, resized_operands
+from packmul.ops.fused import resized_operands
 from tests.epilogues.checking import (
     Problem,
     assert_same,
     eighths,
+    fused_types,
     one_architecture,
     residual_and_squares,
 )

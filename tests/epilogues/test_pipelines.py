@@ -9,11 +9,11 @@ import packmul as pm
 from packmul import planner
 from packmul.hardware import NAMED
 from packmul.kernels import Config, describe
-from packmul.ops.fused import fused_types
 from tests.epilogues.checking import (
     Problem,
     assert_same,
     eighths,
+    fused_types,
     quantized_groups,
     residual_and_squares,
 )

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from packmul import planner
-from packmul.ops.fused import fused_types
-from tests.epilogues.checking import Problem
+from tests.epilogues.checking import Problem, fused_types
 from tests.epilogues.programs import random_program
 
 

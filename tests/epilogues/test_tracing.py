@@ -15,8 +15,7 @@ import packmul as pm
 from packmul.epilogues.graph import constant_value, parse
 from packmul.epilogues.matching import find_graph
 from packmul.epilogues.views import TOKENS
-from packmul.ops.fused import fused_types
-from tests.epilogues.checking import Problem, eighths
+from tests.epilogues.checking import Problem, eighths, fused_types
 from tests.epilogues.programs import random_program
 
 N = 256

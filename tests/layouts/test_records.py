@@ -7,7 +7,7 @@ import torch
 
 from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
 from packmul.layouts.factors import has_wide_scales, headroom, split_scales
-from packmul.layouts.placement import placement
+from packmul.layouts.placement import Placement
 from packmul.layouts.records import RecordLayout
 from tests.weight.samples import BITS, sample
 
@@ -54,7 +54,7 @@ def test_the_scale_of_a_whole_row_is_its_factor():
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_every_bit_of_a_lanes_words_has_one_owner(format):
-    places = [place for register in placement(format) for place in register]
+    places = [place for register in Placement(format, 16).places() for place in register]
     assert sorted(places) == list(product(range(2 * format.bits), range(16)))
 
 

@@ -7,11 +7,12 @@ import typer
 
 from packmul import hardware, planner, runtime
 from packmul.cli import options
-from packmul.kernels import Epilogue, Types
+from packmul.kernels import Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.layouts.records import RecordLayout
 from packmul.models.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH
-from packmul.ops.strides import padded
+from packmul.ops.inputs import request_for
 from packmul.planner.report import report, whole_source
 
 
@@ -46,8 +47,9 @@ def explain(
     gpu = runtime.gpu_for(get_device(None)) if arch is None and torch.cuda.is_available() else None
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
-    types = Types(scheme, dtype, dtype, Epilogue(dtype, aligned=n % RUN_CHANNELS == 0))
-    request = planner.Request(card, types, m, n, padded(k), batch_invariant)
+    epilogue = Epilogue(dtype, aligned=n % RUN_CHANNELS == 0)
+    layout = RecordLayout(scheme, n, k)
+    request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)
     if source:
         typer.echo(whole_source(plan.kernel.program()))

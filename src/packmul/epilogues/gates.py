@@ -1,5 +1,6 @@
 """The built-in epilogues, for weights from `interleave`. Each comes with its graph ready made."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -45,6 +46,7 @@ def is_gate(function: object) -> bool:
     return function is swiglu or function is geglu or function is clamped_swiglu
 
 
+@functools.lru_cache(maxsize=256)
 def gate_graph(function: Callable[..., object], n: int, operands: int) -> Graph:
     if operands:
         raise TypeError(f"operands holds {operands} values; {function.__name__} takes none")

@@ -5,6 +5,7 @@ if M is 4096 too, one a token. So the possible readings are tried, the likeliest
 function's shapes fit. Dynamo follows this code, with symbolic sizes.
 """
 
+import functools
 import itertools
 import operator
 import warnings
@@ -47,6 +48,7 @@ class Outline(NamedTuple):
     single: bool
     dtypes: tuple[str | None, ...]  # of each output
     leads_with_tokens: tuple[bool, ...]
+    row_shapes: tuple[Shape, ...]  # without the first dimension
     keeps_tokens_apart: bool
     has_sums: bool
 
@@ -102,13 +104,17 @@ def find_outline(
     function: Function, n: int, shapes: tuple[Shape, ...], dtypes: tuple[torch.dtype, ...]
 ) -> Outline | str:
     graph = find_graph(function, n, shapes, dtypes)
-    if isinstance(graph, str):
-        return graph
+    return graph if isinstance(graph, str) else _outline(graph)
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(graph: Graph) -> Outline:
     return Outline(
         graph.text,
         graph.single,
         tuple(output.dtype for output in graph.outputs),
         tuple(output.leads_with_tokens for output in graph.outputs),
+        tuple(output.shape[1:] for output in graph.outputs),
         graph.keeps_tokens_apart,
         any(node.op == "sum" for node in graph.nodes),
     )

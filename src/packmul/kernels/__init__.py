@@ -8,7 +8,7 @@ from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.kernel import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
 from packmul.kernels.unpack import UnpackKernel
-from packmul.kernels.wgmma import WgmmaKernel
+from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 
 __all__ = [
     "KERNEL_VERSION",
@@ -38,4 +38,6 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
     """Returns the kernel that `config` stands for, or raises `Infeasible` with the reason."""
     if config.pipeline not in PIPELINES:
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
+    if config.pipeline == "wgmma" and types.x_scales:
+        return Wgmma8Kernel(config, types, hardware)
     return PIPELINES[config.pipeline](config, types, hardware)

@@ -1,7 +1,9 @@
 // What happens to finished sums: they are rounded once and stored.
 #pragma once
+#include "ptx/global.cuh"
 #include "ring.cuh"
 #include "schedule.cuh"
+#include "store.cuh"
 
 constexpr int kRunChannels = 4;
 
@@ -53,28 +55,44 @@ class Epilogue {
       const int token = first_token + token_of(round);
       const u32 channel = tile.strip * kStripChannels + channel_of(round);
       const bool inside = token < tile.tokens && channel < problem.n;
+      const auto& [y, y_stride] = problem.arguments;
       if (inside && (kWholeRounds || token_of(round) < kChunkTokens))
-        store(tile.token + token, channel, runs[round]);
+        store_run<Output, kAlignedOutput>(y + (tile.token + token) * y_stride + channel,
+                                          runs[round], problem.n - channel);
     }
   }
 
   // Follows the tile's last chunk.
   DEVICE void close() {}
 
- private:
-  // At least the run's first channel is inside y.
+  // With kDirect, these two take the place of the three above. A cursor walks down two adjacent
+  // channels of an aligned y, from a token and a channel of the tile.
+  struct Cursor {
+    u64 address;
+    int tokens_left;
+  };
+
+  DEVICE Cursor seek(int token, int channel) const {
+    const auto& [y, y_stride] = problem.arguments;
+    const u32 column = tile.strip * kStripChannels + channel;
+    return {u64(y + (tile.token + token) * y_stride + column),
+            column < problem.n ? tile.tokens - token : 0};
+  }
+
+  // Stores two adjacent tokens, and moves on by eight.
   template <class Type = Output>
-  DEVICE void store(int token, u32 channel, float4 run) const {
-    typename Type::Bits* y = problem.arguments.y + token * problem.arguments.y_stride + channel;
-    if constexpr (!kAlignedOutput) {
-      const float values[] = {run.x, run.y, run.z, run.w};
+  DEVICE void store_octet(Cursor& cursor, float2 first, float2 second) const {
+    constexpr int kBytes = sizeof(typename Type::Bits);
+    const i64 pitch = problem.arguments.y_stride * kBytes;
 #pragma unroll
-      for (int i = 0; i < kRunChannels; ++i)
-        if (channel + i < problem.n) y[i] = Type::narrow(values[i]);
-    } else if constexpr (sizeof(*y) == 4) {
-      *reinterpret_cast<float4*>(y) = run;
-    } else {
-      *reinterpret_cast<uint2*>(y) = {Type::pack(run.x, run.y), Type::pack(run.z, run.w)};
+    for (int i = 0; i < 2; ++i) {
+      const auto [low, high] = i ? second : first;
+      u32 words[] = {F32::narrow(low), F32::narrow(high)};
+      if constexpr (kBytes == 2) words[0] = Type::pack(low, high);
+      st_global_if<2 * kBytes>(i < cursor.tokens_left, (u8*)cursor.address + i * pitch, words);
     }
+    cursor.address += 8 * pitch;
+    cursor.tokens_left -= 8;
+    asm("" : "+l"(cursor.address));  // or every address is worked out in advance, and spills
   }
 };

@@ -10,8 +10,8 @@ from packmul.kernels.config import Config
 from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.runtime import Program
 
-PROBLEM = struct.Struct("4Q q 3i 4x Q q")
-"""`Problem` in problem.cuh: records, factors, x, bias; x's stride; m, n, k; y and its stride."""
+ARGUMENTS = struct.Struct("Q q")
+"""y and its stride."""
 
 RUN_CHANNELS = 4  # that a thread stores at once
 
@@ -26,6 +26,14 @@ class Epilogue:
     def objection(self, config: Config) -> str | None:
         """Why this epilogue cannot follow that configuration, if there is a reason."""
         return None
+
+    def takes_fragments(self) -> bool:
+        """Whether it can do without the sums being staged."""
+        return self.aligned
+
+    def counts_pieces(self) -> bool:
+        """Whether it needs a tile for every piece of rows that there could be, even if empty."""
+        return False
 
     def registers(self, config: Config) -> int:
         """That a math thread holds for the epilogue while its accumulators are alive."""

@@ -6,6 +6,8 @@
 //
 // A block with a single tile stages all of it over its drained rings. A persistent block is already
 // loading its next tile, so it has a small area of its own.
+//
+// Where nothing has to be added up or traced, fragments may instead go straight to y (kDirect).
 #pragma once
 #include EPILOGUE  // epilogue.cuh, or fused.cuh for a traced function
 #include "ptx/memory.cuh"
@@ -27,31 +29,71 @@ class Finisher {
   const Thread& me;
   float2 factors[kWarpStrips] = {};
   Bias::Bits biases[kWarpStrips][2] = {};
+  float x_scales[ceil_div(kTileTokens, 32)] = {};  // the lanes hold them in turn
   Epilogue epilogue;
 
  public:
-  // Requests the factors and biases of this thread's channels, so that they arrive under cover of
-  // the main loop. Also waits for the previous kernel, as must be done before y is written.
+  // Requests the factors, biases and scales that this thread needs, so that they arrive under cover
+  // of the main loop. Also waits for the previous kernel, as must be done before y is written.
   DEVICE Finisher(const Problem& problem, const Tile& tile, const Thread& me)
       : problem(problem), tile(tile), me(me), epilogue(problem, tile) {
+    const bool has_expert = tile.expert != kNoExpert;
     const u32 channel = (tile.strip + me.strip) * kStripChannels + me.lane / 4 * 2;
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
-      if (me.strip + s < tile.strips)
-        ld_global(factors[s], problem.factors + channel + s * kStripChannels);
+      if (has_expert && me.strip + s < tile.strips)
+        ld_global(factors[s], tile.own(problem, problem.factors) + channel + s * kStripChannels);
 
     griddepcontrol_wait();
     epilogue.open();
+    if (!has_expert) return;
+#pragma unroll
+    for (int token = 0; token < kTileTokens; token += 32)
+      if (kTokenScales && token + me.lane < tile.tokens) {
+        const i64 at = tile.source(problem, token + me.lane) * problem.x_scales.token_step;
+        ld_global(x_scales[token / 32], problem.x_scales.data + at);
+      }
+
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         if (const u32 at = channel + s * kStripChannels + i; at < problem.n)
-          ld_global(biases[s][i], problem.bias + at);
+          ld_global(biases[s][i], problem.bias + i64(tile.expert) * problem.n + at);
   }
 
   DEVICE void finish(const Accumulators& acc) {
+    if constexpr (kDirect) store_directly(acc, epilogue);
+    else stage_and_drain(acc);
+  }
+
+ private:
+  // The finished sums of this thread's two channels, for the `i`-th of its two tokens in an octet.
+  DEVICE float2 finished(const Accumulators& acc, int s, int octet, int i) const {
+    float lift = kLift;
+    if constexpr (kTokenScales)
+      lift *= __shfl_sync(~0u, x_scales[octet / 4], octet % 4 * 8 + me.lane % 4 * 2 + i);
+    const float* sums = acc[s] + 4 * octet + i;
+    return {fmaf(sums[0] * lift, factors[s].x, Bias::widen(biases[s][0])),
+            fmaf(sums[2] * lift, factors[s].y, Bias::widen(biases[s][1]))};
+  }
+
+  template <class Plain>
+  DEVICE void store_directly(const Accumulators& acc, const Plain& plain) const {
+    const int token = me.lane % 4 * 2;
+#pragma unroll
+    for (int s = 0; s < kWarpStrips; ++s) {
+      auto cursor = plain.seek(token, (me.strip + s) * kStripChannels + me.lane / 4 * 2);
+#pragma unroll
+      for (int octet = 0; octet < kTokenOctets; ++octet) {
+        if (octet % 2 == 0 && octet > 0 && 8 * octet >= tile.tokens) break;
+        plain.store_octet(cursor, finished(acc, s, octet, 0), finished(acc, s, octet, 1));
+      }
+    }
+  }
+
+  DEVICE void stage_and_drain(const Accumulators& acc) {
     epilogue.prepare();
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
@@ -74,7 +116,6 @@ class Finisher {
     }
   }
 
- private:
   static DEVICE u32 staged_at(int part, int token, int channel) {
     return shared_base() + kStagingOffset + part * kStagingPartBytes + token * kStagingRowBytes +
            4 * channel;
@@ -84,18 +125,13 @@ class Finisher {
     const int token = me.lane % 4 * 2;
     const u32 corner = staged_at(me.part, token, me.strip * kStripChannels + me.lane / 4 * 2);
 #pragma unroll
-    for (int s = 0; s < kWarpStrips; ++s) {
-      const float bias[2] = {Bias::widen(biases[s][0]), Bias::widen(biases[s][1])};
+    for (int s = 0; s < kWarpStrips; ++s)
 #pragma unroll
       for (int octet = 0; octet < kChunkTokens / 8; ++octet)
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const float* sums = acc[s] + 4 * (first_token / 8 + octet) + i;
+        for (int i = 0; i < 2; ++i)
           st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
-                          fmaf(sums[0] * kLift, factors[s].x, bias[0]),
-                          fmaf(sums[2] * kLift, factors[s].y, bias[1]));
-        }
-    }
+                          finished(acc, s, first_token / 8 + octet, i));
   }
 
   static DEVICE float4 sum_staged(int token, int channel) {

@@ -85,8 +85,8 @@ class Epilogue {
 
   DEVICE void close() {
     Place slot = in_tile(problem, tile, 0, own_channel());
-    slot.token = tile.token / kTileTokens * kSplit + split_rank();
-    slot.wanted &= threadIdx.x < kRowRuns;
+    slot.token = tile.piece * kSplit + split_rank();
+    slot.wanted = slot.channel < slot.n && threadIdx.x < kRowRuns;  // even if the tile is empty
     formula.close(problem.arguments, slot);
   }
 

@@ -15,8 +15,6 @@ from packmul.kernels.kernel import headers
 from packmul.layouts.records import STRIP_CHANNELS
 from packmul.runtime import LaunchShape, Program
 
-PRODUCT = struct.Struct("4Q q 3i 4x")
-"""`Problem` in problem.cuh, up to its arguments."""
 TOTALS = struct.Struct("2i")
 """`Totals` in totals.cuh, up to its arguments: m and n."""
 
@@ -56,6 +54,12 @@ class FusedEpilogue(Epilogue):
             return "the epilogue is too long to unroll over so many tokens"
         return None
 
+    def takes_fragments(self) -> bool:
+        return False
+
+    def counts_pieces(self) -> bool:
+        return any(extent.over_tokens for extent in self._extents)
+
     def registers(self, config: Config) -> int:
         """For the operands that are requested before the sums have made room."""
         fixed, run = map(self.formula.load_registers, (False, True))
@@ -66,7 +70,7 @@ class FusedEpilogue(Epilogue):
 
     def shared_bytes(self, config: Config) -> int:
         """Reductions over tokens pass one run of each thread through shared memory."""
-        if not any(extent.over_tokens for extent in self._extents):
+        if not self.counts_pieces():
             return 0
         return 4 * int(self._rows(config)) * config.channels
 
@@ -99,11 +103,11 @@ class FusedEpilogue(Epilogue):
         ]
         return (Program("packmul_totals", "\n".join(lines), headers()),)
 
-    def partials(self, config: Config, m: int, n: int) -> list[Partials]:
+    def partials(self, config: Config, m: int, n: int, pieces: int) -> list[Partials]:
         """As the table in partials.cuh has them."""
         run = self.formula.graph.run_channels
         lanes = math.gcd(config.channels // run, 32)
-        segments, slots = -(-n // (lanes * run)), -(-m // config.tokens) * config.split
+        segments, slots = -(-n // (lanes * run)), pieces * config.split
         matrices = []
         for over_tokens, over_channels, span in self._extents:
             if not over_tokens:

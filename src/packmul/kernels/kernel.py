@@ -1,10 +1,11 @@
 """What the pipelines have in common: resources, source and launch."""
 
 import functools
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib import resources
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -12,17 +13,33 @@ from packmul.formats import Scheme
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
 from packmul.kernels.config import Config
 from packmul.kernels.decoder import FLOAT_TYPES, decoder
+from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.memory_map import MemoryMap, Ring, plan_memory
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
-LOADER_WARPS = 2
+PRODUCT = struct.Struct("4Q I 3i Q 2q")
+"""`Problem` in problem.cuh, up to its routing: records, factors, x, bias; x's pitch; m, n, k; x's
+scales and their two steps."""
+
+BOX_BYTES = 128  # of K in a row of a box: what the swizzle spans
+LENGTH_STEP = 16  # between the lengths of a grouped kernel's main loops
+INPUT_TYPES = {
+    torch.float16: ("F16", "f16"),
+    torch.bfloat16: ("BF16", "bf16"),
+    torch.float8_e4m3fn: ("F8E4M3", "e4m3"),
+    torch.int8: ("S8", "s8"),
+}
+"""Their names in CUDA and in PTX."""
+
+_TENSOR_MAP_BYTES = 128
+_PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
 Launch = Callable[[bytes, int, int], None]
-"""Takes a packed `PROBLEM`, and x's address and row stride in elements."""
+"""Takes a packed `Problem`, and x's address and pitch in bytes."""
 
 
 class Infeasible(ValueError):
@@ -33,10 +50,12 @@ class Types(NamedTuple):
     """What a kernel is compiled for. Sizes and addresses are run-time arguments."""
 
     scheme: Scheme
-    x: torch.dtype
+    x: torch.dtype  # once it is quantized, if it is
     bias: torch.dtype
     epilogue: Epilogue
     wide_scales: bool = False
+    x_scales: Literal["token", "block"] | None = None  # for an 8-bit x: what each one covers
+    grouped: bool = False
 
 
 class Compiled(ABC):
@@ -59,7 +78,6 @@ class Kernel(Compiled):
     """One configuration of a pipeline."""
 
     NAME: ClassVar[str]
-    BULK_ACTIVATIONS: ClassVar[bool]
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
@@ -72,7 +90,8 @@ class Kernel(Compiled):
 
         if objection := types.epilogue.objection(config):
             raise Infeasible(objection)
-        require(config.scale_sums or not types.wide_scales, "these scales need scale_sums")
+        require(self.scales_sums or not types.wide_scales, "these scales need scale_sums")
+        require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
         require(config.split == 1 or not config.persistent, "a persistent block cannot be split")
         require(
             config.split <= MAX_CLUSTER and hardware.clusters(config.split) > 0,
@@ -82,21 +101,46 @@ class Kernel(Compiled):
             self.threads <= min(1024, hardware.max_threads // config.occupancy),
             f"{self.threads} threads a block are too many",
         )
-        require(
-            self.registers_needed <= self.registers_available,
-            f"it needs about {self.registers_needed} registers a thread "
-            f"and has {self.registers_available}",
-        )
+        self._check_registers()
         self.memory = self._plan_memory()
 
     @property
+    def scales_sums(self) -> bool:
+        return self.config.scale_sums or self.types.x_scales is not None
+
+    @property
+    def bulk_activations(self) -> bool:
+        return False
+
+    @property
+    def copy_warps(self) -> int:
+        """That load activations."""
+        return 1
+
+    @property
     def threads(self) -> int:
-        return 32 * (self.math_warps + LOADER_WARPS)
+        return 32 * (self.math_warps + 1 + self.copy_warps)
+
+    @property
+    def lengths(self) -> list[int]:
+        """In tokens, of each main loop. A tile takes the shortest that covers it."""
+        tokens = self.config.tokens
+        shorter = (8, *range(LENGTH_STEP, tokens, LENGTH_STEP)) if self.types.grouped else ()
+        return sorted({*shorter, tokens})
+
+    @property
+    def stores_directly(self) -> bool:
+        """Whether sums go from their fragments to y, without being staged."""
+        config, epilogue = self.config, self.types.epilogue
+        alone = config.parts == config.split == 1
+        return alone and epilogue.takes_fragments() and epilogue.out == torch.float32
 
     @property
     def registers_needed(self) -> int:
         """By a math thread: an upper estimate, so that what passes compiles without spills."""
-        return self._loop_registers() + self.types.epilogue.registers(self.config)
+        types, config = self.types, self.config
+        held = 4 * types.grouped + (types.x_scales == "token") * -(-config.tokens // 32)
+        return self._loop_registers() + types.epilogue.registers(config) + held
 
     @property
     def registers_available(self) -> int:
@@ -106,50 +150,80 @@ class Kernel(Compiled):
         types, split = self.types, self.config.split
         lines = [
             f"// {self.config}",
-            '#include "ptx/types.cuh"',
+            '#include "bytes.cuh"',
             "",
-            f"using Input = {FLOAT_TYPES[types.x].cuda};",
+            f"using Input = {INPUT_TYPES[types.x][0]};",
+            f"using MmaSum = {'int' if types.x == torch.int8 else 'float'};",
             f"using Bias = {FLOAT_TYPES[types.bias].cuda};",
             *(
                 f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
                 for name, value in self._constants().items()
             ),
+            f"#define TILE_LENGTHS {', '.join(map(str, self.lengths))}",
+            f"#define KERNEL packmul_{self.NAME}",
             f"#define CLUSTER_DIMS {f'__cluster_dims__({split})' if split > 1 else ''}",
             "",
             self.decoder.source,
             self._instruction_source(),
             types.epilogue.source(),
-            f'#include "{self.NAME}.cuh"\n',
+            f'#include "{self._main_loop()}"',
+            '#include "block.cuh"\n',
         ]
         return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
 
-    def tiles(self, m: int, n: int) -> int:
-        return -(-m // self.config.tokens) * -(-n // self.config.channels)
+    def tiles(self, pieces: int, n: int) -> int:
+        return pieces * -(-n // self.config.channels)
 
-    def launch_shape(self, m: int, n: int) -> LaunchShape:
+    def launch_shape(self, pieces: int, n: int) -> LaunchShape:
+        """For at most so many pieces of rows."""
         config, hardware = self.config, self.hardware
-        blocks = self.tiles(m, n) * config.split
+        blocks = self.tiles(pieces, n) * config.split
         if config.persistent:
             blocks = min(blocks, hardware.sms * config.occupancy)
         return LaunchShape(
             blocks, self.threads, self.memory.nbytes, config.split, hardware.has_bulk_copies
         )
 
-    def launcher(self, gpu: Gpu, m: int, n: int, k: int) -> Launch:
-        return self._bind(gpu, gpu.launcher(self.binary(), self.launch_shape(m, n)), m, k)
+    def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
+        launch = gpu.launcher(self.binary(), self.launch_shape(pieces, n))
+        itemsize = self.types.x.itemsize
+        box = self.config.tokens, BOX_BYTES // itemsize
 
-    @abstractmethod
-    def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
-        """Wraps `launch` in whatever turns a problem into this pipeline's kernel parameter."""
+        @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
+        def x_map(x: int, pitch: int) -> bytes:
+            if not self.bulk_activations:
+                return bytes(_TENSOR_MAP_BYTES)
+            return gpu.tensor_map(x, (m, k), pitch, box, itemsize)
+
+        return lambda problem, x, pitch: launch(
+            x_map(x, pitch) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
+        )
+
+    def _check_registers(self) -> None:
+        require(
+            self.registers_needed <= self.registers_available,
+            f"it needs about {self.registers_needed} registers a thread "
+            f"and has {self.registers_available}",
+        )
+
+    def _main_loop(self) -> str:
+        return f"{self.NAME}.cuh"
+
+    def _slot_k(self) -> int:
+        """Of the activation ring."""
+        return self.config.parts * BLOCK_K
+
+    def _operand_types(self) -> tuple[str, str, str]:
+        """Of the sums, the weights and x, in PTX."""
+        x = INPUT_TYPES[self.types.x][1]
+        weights = "e5m2" if x == "e4m3" and is_e5m2(self.record) else x
+        return "s32" if x == "s8" else "f32", weights, x
 
     @abstractmethod
     def _check_pipeline(self) -> None: ...
 
     @abstractmethod
     def _loop_registers(self) -> int: ...
-
-    @abstractmethod
-    def _activation_ring(self) -> Ring: ...
 
     @abstractmethod
     def _instruction_source(self) -> str:
@@ -165,11 +239,19 @@ class Kernel(Compiled):
             "kParts": config.parts,
             "kSplit": config.split,
             "kPersistent": config.persistent,
-            "kScaleSums": config.scale_sums,
+            "kScaleSums": self.scales_sums,
+            "kTokenScales": self.types.x_scales == "token",
+            "kBlockScales": self.types.x_scales == "block",
+            "kGrouped": self.types.grouped,
+            "kDirect": self.stores_directly,
             "kOccupancy": config.occupancy,
             "kThreads": self.threads,
+            "kCopyWarps": self.copy_warps,
+            "kDonatesRegisters": False,
+            "kMathRegisters": 0,
+            "kLoaderRegisters": 0,
             "kBulkWeights": self.hardware.has_bulk_copies,
-            "kBulkActivations": self.BULK_ACTIVATIONS,
+            "kBulkActivations": self.bulk_activations,
             "kActivationsOffset": 0,
             "kActivationSlots": memory.activations.slots,
             "kActivationSlotBytes": memory.activations.slot_bytes,
@@ -183,6 +265,7 @@ class Kernel(Compiled):
             "kChunkTokens": memory.chunk_tokens,
             "kEpilogueOffset": memory.epilogue_offset,
             "kTableOffset": memory.table_offset,
+            "kInputScalesOffset": memory.x_scales_offset,
             "kBarriersOffset": memory.barriers_offset,
         }
 
@@ -193,6 +276,12 @@ class Kernel(Compiled):
 
     def _plan_memory(self) -> MemoryMap:
         config = self.config
+        slot_k = self._slot_k()
+        activations = Ring(
+            config.tokens * slot_k * self.types.x.itemsize,
+            slot_k,
+            scale_bytes=4 * config.tokens * config.parts * (self.types.x_scales == "block"),
+        )
         records = config.parts * config.channels // STRIP_CHANNELS
         weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)
         # Shared memory is handed out in units of 128 bytes.
@@ -200,11 +289,12 @@ class Kernel(Compiled):
         epilogue_bytes = self.types.epilogue.shared_bytes(config)
         memory = plan_memory(
             config,
-            self._activation_ring(),
+            activations,
             weights,
             epilogue_bytes,
             self.decoder.table_bytes,
             budget,
+            self.stores_directly,
         )
         require(
             memory.nbytes <= budget,

@@ -15,6 +15,7 @@ class Ring(NamedTuple):
     slot_bytes: int
     slot_k: int
     slots: int = MIN_SLOTS
+    scale_bytes: int = 0  # of a slot; they lie apart from the ring
 
     @property
     def nbytes(self) -> int:
@@ -56,8 +57,12 @@ class MemoryMap:
         return self.epilogue_offset + self.epilogue_bytes
 
     @property
-    def barriers_offset(self) -> int:
+    def x_scales_offset(self) -> int:
         return self.table_offset + self.table_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.x_scales_offset + self.activations.slots * self.activations.scale_bytes
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +80,7 @@ def plan_memory(
     epilogue_bytes: int,
     table_bytes: int,
     budget: int,
+    direct: bool,
 ) -> MemoryMap:
     """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that."""
     row_bytes = 4 * config.channels + 16  # padded against bank conflicts
@@ -83,11 +89,11 @@ def plan_memory(
         fitting = _STAGING_BYTES // (config.parts * row_bytes)
         chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
         chunk_tokens = max(chunks, default=8)
-    staging_bytes = config.parts * chunk_tokens * row_bytes
+    staging_bytes = 0 if direct else config.parts * chunk_tokens * row_bytes
     epilogue_bytes += -epilogue_bytes % 16
 
     rings = [activations, weights]
-    costs = [ring.slot_bytes + _BARRIER_BYTES for ring in rings]
+    costs = [ring.slot_bytes + ring.scale_bytes + _BARRIER_BYTES for ring in rings]
     reserved = epilogue_bytes + table_bytes + (staging_bytes if config.persistent else 0)
     free = budget - reserved - MIN_SLOTS * sum(costs)
     slots = [MIN_SLOTS, MIN_SLOTS]

@@ -4,7 +4,7 @@
 //
 //   over       rows          columns
 //   channels   tokens        segments: the channels that adjacent lanes of one warp hold
-//   tokens     channels      slots: one for each tile of tokens and block of its cluster
+//   tokens     channels      slots: one for each piece of rows and block of its cluster
 //   both       one           segments by slots
 //
 // Every cell is written exactly once, so the workspace needs no clearing and no atomics.

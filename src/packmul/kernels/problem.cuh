@@ -1,19 +1,35 @@
 // What a launch computes, and which part of it a thread takes.
 #pragma once
-#include "ptx/types.cuh"
+#include "ptx/copy.cuh"
+#include "routing.cuh"
 
-// The units of the packed layout (layouts/records.py). A record is one strip by one block.
-constexpr int kStripChannels = 16, kBlockK = 128, kStepK = 16, kBlockSteps = kBlockK / kStepK;
+// The units of the packed layout (layouts/records.py). A record is one strip by one block, and a
+// step is the K of one MMA.
+constexpr int kStripChannels = 16, kBlockK = 128, kStepBytes = 32;
+constexpr int kStepK = kStepBytes / sizeof(Input::Bits), kBlockSteps = kBlockK / kStepK;
 
-// epilogue(x[m, k] @ w[n, k].T + bias[n]). Packed by `PROBLEM` in epilogue.py, or by fused.py.
+// What 8-bit activations must be multiplied by: one for each token, or for each of its blocks of K.
+struct InputScales {
+  const float* data;
+  i64 token_step, block_step;
+};
+
+// epilogue(x[m, k] @ w[n, k].T + bias[n]). Packed by `PRODUCT` in kernel.py, up to the arguments.
 struct Problem {
   const u8* records;
   const float* factors;
-  const u16* x;  // rows are 16-byte aligned
+  const u8* x;  // rows are 16-byte aligned
   const Bias::Bits* bias;  // or null
-  i64 x_stride;  // in elements
+  u32 x_pitch;  // in bytes
   int m, n, k;
+  InputScales x_scales;
+  Routing routing;  // of a grouped matmul
   Arguments arguments;  // the epilogue's, which defines them
+};
+
+struct Parameters {
+  TensorMap x_map;  // if kBulkActivations
+  Problem problem;
 };
 
 constexpr int kTileStrips = kTileChannels / kStripChannels;

@@ -1,4 +1,4 @@
-// Rings of shared-memory slots, which a loader warp fills and the math warps drain.
+// Rings of shared-memory slots, which loader warps fill and math warps drain.
 //
 // Weights and activations have a ring each. They become available at different times (weights
 // before the previous kernel ends, activations after it), and they need different depths.
@@ -11,18 +11,15 @@
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 2 * 32;
+constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 32 * (1 + kCopyWarps);
 
-// Called by every math warp before it touches a ring or decodes.
-DEVICE void wait_until_rings_open() {
-  Decoder::prepare(threadIdx.x, kMathThreads);
-  bar_sync<kOpeningBarrier, kOpeningThreads>();
-}
+// Called by every warp that opens no ring, before it touches one.
+DEVICE void sync_opening() { bar_sync<kOpeningBarrier, kOpeningThreads>(); }
 
 DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
 
 // One warp's position in a ring.
-template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, bool kBulk>
+template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, int kArrivals>
 class Ring {
   int slot = 0;
   u32 lap = 0;  // modulo 2
@@ -36,8 +33,7 @@ class Ring {
     if (elect_sync()) {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        // One lane announces a slot's bulk copies; each lane reports its own cp.async.
-        mbarrier_init(full_barrier(slot), kBulk ? 1 : 32);
+        mbarrier_init(full_barrier(slot), kArrivals);
         mbarrier_init(empty_barrier(slot), kMathThreads);
       }
       fence_proxy_async();
@@ -46,6 +42,7 @@ class Ring {
     bar_arrive<kOpeningBarrier, kOpeningThreads>();
   }
 
+  DEVICE int index() const { return slot; }
   DEVICE u32 data() const { return shared_base() + kOffset + slot * kSlotBytes; }
   DEVICE u32 full() const { return full_barrier(slot); }
   DEVICE u32 empty() const { return empty_barrier(slot); }
@@ -59,7 +56,11 @@ class Ring {
   }
 };
 
+// One lane announces a slot's bulk copies; each lane reports its own cp.async.
+constexpr bool kLanesCopy = !kBulkActivations || kBlockScales;
+constexpr int kActivationArrivals = kBulkActivations + kLanesCopy * 32 * kCopyWarps;
+
 using WeightRing =
-    Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights>;
+    Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights ? 1 : 32>;
 using ActivationRing = Ring<kActivationsOffset, kActivationSlots, kActivationSlotBytes,
-                            kBarriersOffset + 16 * kWeightSlots, kBulkActivations>;
+                            kBarriersOffset + 16 * kWeightSlots, kActivationArrivals>;

@@ -1,39 +1,56 @@
-// The dense schedule: which tiles of y a block computes, and over which range of K.
+// The schedule: which tiles of y a block computes, and over which range of K.
+//
+// Tiles form a grid of pieces of rows by runs of channels. A dense matmul cuts its rows evenly. A
+// grouped one finds its pieces on the device, each with an expert and a length of its own.
 //
 // The kSplit blocks of a cluster share a tile and divide K. A persistent block takes every
-// gridDim-th tile; any other takes one. Each warp role walks the same sequence on its own.
+// gridDim-th tile; any other takes one, if there are enough. Each warp role walks the same sequence
+// on its own.
 #pragma once
 #include "problem.cuh"
+#include "ptx/sync.cuh"
 
 struct Tile {
-  int token, tokens;  // the first, and how many lie inside x
+  int piece;
+  int token, tokens;  // the first row of y, and how many there are
   int strip, strips;  // the first, and how many lie inside w
-  int first_block, end_block;
+  int first_block, end_block;  // equal if there is no expert
+  int expert;
+  bool reads_weights_once;
+
+  // The row of x behind one of the tile's tokens.
+  DEVICE int source(const Problem& problem, int i) const {
+    return kGrouped ? problem.routing.source(token + i) : token + i;
+  }
+
+  // This expert's copy of something in the packed weights.
+  template <class Type>
+  DEVICE const Type* own(const Problem& problem, const Type* first) const {
+    return first + expert * (problem.routing.expert_bytes / sizeof(Type));
+  }
 };
 
 DEVICE int split_rank() { return blockIdx.x % kSplit; }
 
 class Schedule {
-  // Tiles go down a band of tokens before they move to the next channels. A token's activations
+  // Tiles go down a band of pieces before they move to the next channels. A token's activations
   // weigh four times a channel's 4-bit weights, so a wave that covers about 1024 tokens by 4096
   // channels asks the least of the L2.
-  static constexpr u32 kBandTiles = ceil_div(1024, kTileTokens);
+  static constexpr u32 kBandPieces = ceil_div(1024, kTileTokens);
 
   const Problem& problem;
   const u32 strips = (problem.n - 1) / kStripChannels + 1;
-  const u32 token_tiles = (problem.m - 1) / kTileTokens + 1;
   const u32 channel_tiles = (strips - 1) / kTileStrips + 1;
+  const u32 pieces = count_pieces();
   u32 index = blockIdx.x / kSplit;
-  bool more = true;
+  bool more = !kGrouped || index < pieces * channel_tiles;
 
  public:
   DEVICE explicit Schedule(const Problem& problem) : problem(problem) {}
 
   DEVICE bool has_tile() const { return more; }
 
-  DEVICE bool has_next() const {
-    return kPersistent && index + gridDim.x < token_tiles * channel_tiles;
-  }
+  DEVICE bool has_next() const { return kPersistent && index + gridDim.x < pieces * channel_tiles; }
 
   DEVICE void advance() {
     more = has_next();
@@ -41,22 +58,26 @@ class Schedule {
   }
 
   DEVICE Tile tile() const {
-    u32 token_tile = 0, channel_tile = index;
-    if (token_tiles > 1) {  // spares a short call the divisions
-      const u32 band_start = index / channel_tiles / kBandTiles * kBandTiles;
-      const u32 band_tiles = min(kBandTiles, token_tiles - band_start);
+    u32 piece_index = 0, channel_tile = index;
+    if (pieces > 1) {  // spares a short call the divisions
+      const u32 band_start = index / channel_tiles / kBandPieces * kBandPieces;
+      const u32 band_pieces = min(kBandPieces, pieces - band_start);
       const u32 within = index - band_start * channel_tiles;
-      token_tile = band_start + within % band_tiles;
-      channel_tile = within / band_tiles;
+      piece_index = band_start + within % band_pieces;
+      channel_tile = within / band_pieces;
     }
-    const int token = token_tile * kTileTokens, strip = channel_tile * kTileStrips;
-    const int blocks = (problem.k - 1) / kBlockK + 1;
-    return {.token = token,
-            .tokens = min(kTileTokens, problem.m - token),
+    const Piece piece = find_piece(piece_index);
+    const int strip = channel_tile * kTileStrips;
+    const int blocks = piece.expert == kNoExpert ? 0 : (problem.k - 1) / kBlockK + 1;
+    return {.piece = int(piece_index),
+            .token = piece.row,
+            .tokens = piece.rows,
             .strip = strip,
             .strips = min(kTileStrips, int(strips) - strip),
             .first_block = blocks * split_rank() / kSplit,
-            .end_block = blocks * (split_rank() + 1) / kSplit};
+            .end_block = blocks * (split_rank() + 1) / kSplit,
+            .expert = piece.expert,
+            .reads_weights_once = bool(piece.is_whole)};
   }
 
   // Once it has asked for this block of K, the activation loader lets the next kernel start. That
@@ -71,7 +92,18 @@ class Schedule {
   // Bytes from a record to the one for the next block of K.
   DEVICE i64 block_pitch() const { return i64(strips) * Decoder::kRecordBytes; }
 
-  DEVICE bool reads_weights_once() const { return token_tiles == 1; }
+ private:
+  DEVICE u32 count_pieces() const {
+    if constexpr (!kGrouped) return (problem.m - 1) / kTileTokens + 1;
+    griddepcontrol_wait();
+    return problem.routing.count_pieces(problem.m);
+  }
+
+  DEVICE Piece find_piece(int i) const {
+    if constexpr (kGrouped) return problem.routing.piece(i);
+    const int row = i * kTileTokens;
+    return {row, min(kTileTokens, problem.m - row), 0, pieces == 1};
+  }
 };
 
 static_assert(!kPersistent || kSplit == 1);

@@ -30,8 +30,8 @@ class Throttle {
   }
 };
 
-// The weight loader. It never waits for the previous kernel, so its ring is already full when that
-// kernel ends.
+// The weight loader. Unless it needs the routing, it never waits for the previous kernel, so its
+// ring is already full when that kernel ends.
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightRing::open();
   if (kBulkWeights && !elect_sync()) return;
@@ -41,11 +41,11 @@ DEVICE void load_weights(const Problem& problem, int lane) {
     const Tile tile = schedule.tile();
     const u32 bytes = tile.strips * Decoder::kRecordBytes;
     const i64 pitch = schedule.block_pitch();
-    const u8* source =
-        problem.records + tile.first_block * pitch + i64(tile.strip) * Decoder::kRecordBytes;
+    const u8* source = tile.own(problem, problem.records) + tile.first_block * pitch +
+                       i64(tile.strip) * Decoder::kRecordBytes;
     // Weights that no other block wants should not push the activations out of the L2.
     const u64 policy =
-        schedule.reads_weights_once() ? createpolicy_evict_first() : createpolicy_evict_normal();
+        tile.reads_weights_once ? createpolicy_evict_first() : createpolicy_evict_normal();
 
 #pragma unroll 1
     for (int block = tile.first_block; block < tile.end_block; block += kParts) {

@@ -1,32 +1,29 @@
-"""Describes wgmma.cuh."""
+"""Describes wgmma.cuh and wgmma8.cuh."""
 
 import functools
-from collections.abc import Callable
+from abc import abstractmethod
 
-from packmul.kernels.decoder import FLOAT_TYPES
-from packmul.kernels.kernel import LOADER_WARPS, Kernel, Launch, require
-from packmul.kernels.memory_map import Ring
-from packmul.layouts.records import BLOCK_K
-from packmul.runtime import Gpu
+from packmul.kernels.kernel import BOX_BYTES, Kernel, require
 
-_BOX_K = 64  # the 128 bytes that the swizzle spans
 _LOADER_REGISTERS = 32
-_PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 
 
-class WgmmaKernel(Kernel):
+class WarpgroupKernel(Kernel):
+    """What the main loops for 16-bit and for 8-bit activations share."""
+
     NAME = "wgmma"
-    BULK_ACTIVATIONS = True
+
+    @property
+    def bulk_activations(self) -> bool:
+        return not self.types.grouped
+
+    @property
+    def copy_warps(self) -> int:
+        return 1 if self.bulk_activations or self.config.tokens <= 32 else 3
 
     @property
     def threads(self) -> int:
-        return 32 * (self.math_warps + (4 if self._donates_registers else LOADER_WARPS))
-
-    def _loop_registers(self, batch_steps: int = 1) -> int:
-        # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
-        fragments = {1: 8, 2: 24, 4: 40}[batch_steps]
-        strip = self.config.tokens // 2 + self.decoder.registers + fragments
-        return self.config.strips * strip + 25
+        return 32 * (self.math_warps + 4) if self._donates_registers else super().threads
 
     @property
     def registers_available(self) -> int:
@@ -36,37 +33,21 @@ class WgmmaKernel(Kernel):
         return min(232, share // 8 * 8)
 
     @property
-    def batch_steps(self) -> int:
-        """As many as there are registers for. On an H100, 2 gain 3% over 1, and 4 another 2% at
-        64 tokens, but nothing below that."""
-        spare = self.registers_available - self.registers_needed
-        wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
-        return max(n for n in wanted if self._loop_registers(n) - self._loop_registers() <= spare)
-
-    @property
     def _register_pool(self) -> int:
         """The registers of one thread from each warpgroup."""
         return self.threads // 128 * self._register_limit(self.threads)
 
-    def _bind(self, gpu: Gpu, launch: Callable[[bytes], None], m: int, k: int) -> Launch:
-        box = self.config.tokens, _BOX_K
-
-        @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
-        def x_map(x: int, x_stride: int) -> bytes:
-            return gpu.tensor_map(x, (m, k), 2 * x_stride, box)
-
-        return lambda problem, x, x_stride: launch(
-            x_map(x, x_stride) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
-        )
-
     @functools.cached_property
     def _donates_registers(self) -> bool:
-        wanted = self.registers_needed
-        if (
-            self.config.tokens > 192
-        ):  # the largest tiles should not be left with batches of one step
-            wanted += self._loop_registers(2) - self._loop_registers()
-        return wanted > self._register_limit(32 * (self.math_warps + LOADER_WARPS))
+        return self._registers_wanted() > self._register_limit(super().threads)
+
+    @abstractmethod
+    def _registers_wanted(self) -> int:
+        """With fewer than these it is worth taking the loaders'."""
+
+    @abstractmethod
+    def _instructions(self) -> set[tuple[int, bool]]:
+        """Each one's length, and whether it adds to its sums."""
 
     def _check_pipeline(self) -> None:
         config = self.config
@@ -75,40 +56,132 @@ class WgmmaKernel(Kernel):
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
         require(config.parts == 1 or not config.persistent, "a persistent block has one part")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
+        self._check_registers()
         # ptxas checks each instruction against the share that a thread has before any donation.
         require(
-            config.tokens // 2 + 32 <= self._register_limit(self.threads),
+            max(self._instructions())[0] // 2 + 32 <= self._register_limit(self.threads),
             f"{config.tokens} tokens are too many for a block of {self.threads} threads",
         )
 
-    def _activation_ring(self) -> Ring:
-        config = self.config
-        # Large tiles take half a block at a time, or too few slots would fit.
-        halves = config.parts == 1 and config.tokens * config.occupancy >= 128
-        slot_k = _BOX_K if halves else config.parts * BLOCK_K
-        return Ring(config.tokens * 2 * slot_k, slot_k)
-
     def _instruction_source(self) -> str:
-        x, count = FLOAT_TYPES[self.types.x].ptx, self.config.tokens // 2
+        head = "template <int kTokens, bool kAdds>\n"
+        head += "DEVICE void wgmma(MmaSum* d, const u32* a, u64 b);\n"
+        return head + "".join(self._instruction(*each) for each in sorted(self._instructions()))
+
+    def _instruction(self, tokens: int, adds: bool) -> str:
+        count, types = tokens // 2, self._operand_types()
         d, a = (
             ", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + 4))
         )
-        sums = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-        # The trailing constants: add to d, negate neither operand, B is K-major.
+        constraint = ("+" if adds else "=") + ("f" if types[0] == "f32" else "r")
+        sums = ", ".join(f'"{constraint}"(d[{i}])' for i in range(count))
+        # Floats negate neither operand, and for 16 bits B must be said to be K-major.
+        options = {"s8": "", "e4m3": ", 1, 1"}.get(types[2], ", 1, 1, 0")
+        shape = f"m64n{tokens}k{32 // self.types.x.itemsize}"
         return (
-            f"DEVICE void wgmma(float (&d)[{count}], const u32 (&a)[4], u64 b) {{\n"
-            f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{x}.{x}"\n'
-            f'      " {{{d}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0;"\n'
+            f"template <>\n"
+            f"DEVICE void wgmma<{tokens}, {str(adds).lower()}>(MmaSum* d, const u32* a, u64 b) {{\n"
+            f'  asm volatile("wgmma.mma_async.sync.aligned.{shape}.{".".join(types)}"\n'
+            f'      " {{{d}}}, {{{a}}}, %{count + 4}, {int(adds)}{options};"\n'
             f"      : {sums}\n"
             '      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));\n'
             "}\n"
         )
 
     def _constants(self) -> dict[str, int | bool]:
+        donated = self.math_warps // 4 * self.registers_available
         return {
             **super()._constants(),
-            "kBatchSteps": self.batch_steps,
+            "kDonatesRegisters": self._donates_registers,
             "kMathRegisters": self.registers_available,
-            "kLoaderRegisters": self._register_pool
-            - self.math_warps // 4 * self.registers_available,
+            "kLoaderRegisters": self._register_pool - donated,
+        }
+
+
+class WgmmaKernel(WarpgroupKernel):
+    @property
+    def drains(self) -> bool:
+        return self.types.grouped
+
+    @functools.cached_property
+    def batch_steps(self) -> int:
+        """As many as there are registers for. On an H100, 2 gain 3% over 1, and 4 another 2% at
+        64 tokens, but nothing below that."""
+        spare = self.registers_available - self.registers_needed
+        wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
+        return max(n for n in wanted if self._loop_registers(n) - self._loop_registers() <= spare)
+
+    def _loop_registers(self, batch_steps: int = 1) -> int:
+        # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
+        fragments = 8 * batch_steps if self.drains else {1: 8, 2: 24, 4: 40}[batch_steps]
+        strip = self.config.tokens // 2 + self.decoder.registers + fragments
+        return self.config.strips * strip + (18 if self.drains else 25)
+
+    def _registers_wanted(self) -> int:
+        # The largest tiles should not be left with batches of one step.
+        steps = 2 if self.config.tokens > 192 else 1
+        return self.registers_needed + self._loop_registers(steps) - self._loop_registers()
+
+    def _instructions(self) -> set[tuple[int, bool]]:
+        return {(tokens, True) for tokens in self.lengths}
+
+    def _slot_k(self) -> int:
+        config = self.config
+        # Large tiles take half a block at a time, or too few slots would fit.
+        halves = config.parts == 1 and config.tokens * config.occupancy >= 128
+        return BOX_BYTES // 2 if halves else super()._slot_k()
+
+    def _constants(self) -> dict[str, int | bool]:
+        return {**super()._constants(), "kBatchSteps": self.batch_steps, "kDrains": self.drains}
+
+
+class Wgmma8Kernel(WarpgroupKernel):
+    @functools.cached_property
+    def slice_tokens(self) -> int:
+        """As long as there are registers for."""
+        return max(size for size in self._slicings() if self._fits(size, ahead=False))
+
+    @functools.cached_property
+    def decodes_ahead(self) -> bool:
+        return self._fits(self.slice_tokens, ahead=True)
+
+    def _slicings(self) -> list[int]:
+        """Under 64 tokens, a wgmma takes longer to read its weights than to multiply them."""
+        tokens = self.config.tokens
+        sizes = [16 * -(-tokens // (16 * count)) for count in (2, 3, 4)]
+        return [tokens, *(size for size in sizes if size >= 48)]
+
+    def _fits(self, slice_tokens: int, ahead: bool) -> bool:
+        more = self._loop_registers(slice_tokens, ahead) - self._loop_registers()
+        return self.registers_needed + more <= self.registers_available
+
+    def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
+        sums = (self.config.tokens + (slice_tokens or min(self._slicings()))) // 2
+        # Codes of 8 bits are their own fragments.
+        record = self.decoder.registers + 16 * (self.record.scheme.format.bits < 8)
+        return sums + record + 18 * ahead + 4 * (self.types.x_scales == "block") + 25
+
+    def _registers_wanted(self) -> int:
+        most = self._loop_registers(self.config.tokens, ahead=True)
+        return self.registers_needed + most - self._loop_registers()
+
+    def _instructions(self) -> set[tuple[int, bool]]:
+        size = self.slice_tokens
+        slices = {min(size, n - first) for n in self.lengths for first in range(0, n, size)}
+        return {(tokens, adds) for tokens in slices for adds in (False, True)}
+
+    def _main_loop(self) -> str:
+        return "wgmma8.cuh"
+
+    def _check_pipeline(self) -> None:
+        tokens = self.config.tokens
+        require(self.config.strips == 1, "with 8-bit activations a warp takes one strip")
+        require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
+        super()._check_pipeline()
+
+    def _constants(self) -> dict[str, int | bool]:
+        return {
+            **super()._constants(),
+            "kSliceTokens": self.slice_tokens,
+            "kDecodesAhead": self.decodes_ahead,
         }

@@ -34,7 +34,7 @@ class Layout(ABC):
         """The size of the buffer."""
 
     @abstractmethod
-    def write(self, data: Tensor, start: int, rows: Quantized) -> bool | None:
+    def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
         """Stores `rows`, which are on `data`'s device, from row `start` on, padding included.
 
         Returns whether these rows need `wide_scales`.

@@ -8,10 +8,9 @@ from xml.sax.saxutils import escape
 
 from packmul.formats import Scheme
 from packmul.layouts.factors import is_table
-from packmul.layouts.placement import placement
-from packmul.layouts.records import BLOCK_K, STEP_K, STRIP_CHANNELS, Record
+from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 
-_SHOWN_K = 2 * STEP_K  # later steps repeat the pattern in later words
+_SHOWN_K = 32  # later steps repeat the pattern in later words
 _CELL_PIXELS = 32
 _WIDTH = _SHOWN_K + 2
 
@@ -36,15 +35,14 @@ class Box(NamedTuple):
 
 def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
     """By channel and k."""
-    found = {}
-    for lane, (register, bits), half in product(
-        range(32), enumerate(placement(scheme.format)), (0, 1)
+    found, placement = {}, Record(scheme).placement
+    for lane, (register, bits), cell in product(
+        range(32), enumerate(placement.places()), range(placement.cells)
     ):
-        step, r = divmod(register, 4)
-        channel, parity = (half, r % 2) if is_table(scheme.format) else (r % 2, half)
-        k = STEP_K * step + r // 2 * 8 + lane % 4 * 2 + parity
+        channel, offset = (cell, register % 2) if is_table(scheme.format) else (register % 2, cell)
+        k = (register // 2 * 4 + lane % 4) * placement.cells + offset
         word, bit = bits[0]
-        found[lane // 4 * 2 + channel, k] = Place(lane, word, 16 * half + bit)
+        found[lane // 4 * 2 + channel, k] = Place(lane, word, placement.cell_bits * cell + bit)
     return found
 
 

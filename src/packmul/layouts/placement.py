@@ -1,15 +1,16 @@
 """Where in a lane's words each bit of each code lies.
 
-A lane has 32 fragment registers in a record, and each takes two codes: one from the low halves of
-the lane's words, and one from the same place in the high halves. A decoder wants a code's bits at
-certain places in a 16-bit float, its *targets*. So codes are stored, wherever there is room, in
-the pattern of their targets, and one shift and one mask deliver both. Those for which no such room
-is left fill the gaps, in several *pieces*. No bit is wasted.
+A word has two 16-bit *cells*, or four of 8 bits if the activations have. A fragment register takes
+one code for each, from the same place in every cell of the lane's words. A decoder wants a code's
+bits at certain places in its cell, its *targets*. So codes are stored, wherever there is room, in
+the pattern of their targets, and one shift and one mask deliver a whole register. Those for which
+no such room is left fill the gaps, in several *pieces*. No bit is wasted.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product, zip_longest
 from typing import NamedTuple
 
@@ -18,13 +19,13 @@ from torch import Tensor
 
 from packmul.formats import FloatFormat, Format
 
-REGISTERS = 32
-_HALF_BITS = 16
+_LANE_CODES = 64  # of a record
 _BF16_MANTISSA_BITS = 7
+_E4M3_MANTISSA_BITS = 3
 
 
 class Piece(NamedTuple):
-    """Some bits of a code, at their targets: `words[word] >> shift & mask`, in each half."""
+    """Some bits of a code, at their targets: `words[word] >> shift & mask`, in each cell."""
 
     word: int
     shift: int  # to the left if it is negative
@@ -40,35 +41,67 @@ class _Run(NamedTuple):
     up: int
 
 
-def targets(format: Format, channel: int, mantissa_bits: int = _BF16_MANTISSA_BITS) -> list[int]:
-    """For each bit of a code, from the lowest. The layout suits bf16."""
-    if isinstance(
-        format, FloatFormat
-    ):  # the sign on the sign, the exponent's end on the exponent's
-        lowest = mantissa_bits - format.mantissa_bits
-        return [*range(lowest, lowest + format.bits - 1), _HALF_BITS - 1]
-    # In the low byte. If two fit there, the second channel's takes no shift of its own.
-    lowest = channel * format.bits if format.bits <= 4 else 0
-    return list(range(lowest, lowest + format.bits))
+@dataclass(frozen=True)
+class Placement:
+    format: Format
+    cell_bits: int
 
+    @property
+    def cells(self) -> int:
+        """Of a word."""
+        return 32 // self.cell_bits
 
-def pieces(format: Format, register: int, wanted: Sequence[int]) -> list[Piece]:
-    """What must be ORed together to bring a register's codes to the targets `wanted`."""
-    masks: dict[tuple[int, int], int] = defaultdict(int)
-    for (word, place), target in zip(placement(format)[register], wanted, strict=True):
-        masks[word, place - target] |= 1 << target
-    return [Piece(*source, mask) for source, mask in masks.items()]
+    @property
+    def registers(self) -> int:
+        """That a lane fills from one record."""
+        return _LANE_CODES // self.cells
+
+    def targets(self, channel: int, mantissa_bits: int = _BF16_MANTISSA_BITS) -> list[int]:
+        """For each bit of a code, from the lowest. 16-bit cells are laid out to suit bf16."""
+        format = self.format
+        if self.cell_bits == 8:
+            if format.bits == 8:
+                return list(range(8))
+            channel, mantissa_bits = 0, _E4M3_MANTISSA_BITS
+        # The sign goes on the sign, and the exponent's end on the exponent's.
+        if isinstance(format, FloatFormat):
+            lowest = mantissa_bits - format.mantissa_bits
+            return [*range(lowest, lowest + format.bits - 1), self.cell_bits - 1]
+        # In the low byte. If two fit there, the second channel's takes no shift of its own.
+        lowest = channel * format.bits if format.bits <= 4 else 0
+        return list(range(lowest, lowest + format.bits))
+
+    def places(self) -> list[list[tuple[int, int]]]:
+        """For each register and each bit of its code: the word, and the place in its cells."""
+        return _places(self)
+
+    def pieces(self, register: int, wanted: Sequence[int]) -> list[Piece]:
+        """What must be ORed together to bring a register's codes to the targets `wanted`."""
+        masks: dict[tuple[int, int], int] = defaultdict(int)
+        for (word, place), target in zip(self.places()[register], wanted, strict=True):
+            masks[word, place - target] |= 1 << target
+        return [Piece(*source, mask) for source, mask in masks.items()]
+
+    def to_bytes(self, codes: Tensor) -> Tensor:
+        """uint8 `[..., register]` -> `[..., (word, byte of the cell)]`."""
+        # The way back is prepared now: a backward pass may neither wait for a copy nor capture one.
+        _rounds(self, codes.device, unpack=True)
+        return _move(codes, _rounds(self, codes.device, unpack=False))
+
+    def to_codes(self, packed: Tensor) -> Tensor:
+        """The inverse of `to_bytes`."""
+        return _move(packed, _rounds(self, packed.device, unpack=True))
 
 
 @functools.cache
-def placement(format: Format) -> list[list[tuple[int, int]]]:
-    """For each register and each bit of its code: the word, and the place in that word's halves."""
-    words = REGISTERS * format.bits // _HALF_BITS
-    free = set(product(range(words), range(_HALF_BITS)))
-    moves = list(product(range(words), range(1 - _HALF_BITS, _HALF_BITS)))
+def _places(placement: Placement) -> list[list[tuple[int, int]]]:
+    cell_bits = placement.cell_bits
+    words = placement.registers * placement.format.bits // cell_bits
+    free = set(product(range(words), range(cell_bits)))
+    moves = list(product(range(words), range(1 - cell_bits, cell_bits)))
     placed = []
-    for register in range(REGISTERS):
-        wanted = targets(format, register % 2)
+    for register in range(placement.registers):
+        wanted = placement.targets(register % 2)
         found: dict[int, tuple[int, int]] = {}
         while missing := [target for target in wanted if target not in found]:
             # The first of the moves that place the most bits.
@@ -79,18 +112,6 @@ def placement(format: Format) -> list[list[tuple[int, int]]]:
             free -= set(found.values())
         placed.append([found[target] for target in wanted])
     return placed
-
-
-def to_bytes(format: Format, codes: Tensor) -> Tensor:
-    """uint8 `[..., register]` -> `[..., (word, byte of the half)]`."""
-    # The way back is prepared now, as a backward pass may neither wait for a copy nor capture one.
-    _rounds(format, codes.device, unpack=True)
-    return _move(codes, _rounds(format, codes.device, unpack=False))
-
-
-def to_codes(format: Format, packed: Tensor) -> Tensor:
-    """The inverse of `to_bytes`."""
-    return _move(packed, _rounds(format, packed.device, unpack=True))
 
 
 def _move(source: Tensor, rounds: list[tuple[Tensor, ...]]) -> Tensor:
@@ -104,12 +125,12 @@ def _move(source: Tensor, rounds: list[tuple[Tensor, ...]]) -> Tensor:
 
 
 @functools.cache
-def _rounds(format: Format, device: torch.device, unpack: bool) -> list[tuple[Tensor, ...]]:
+def _rounds(placement: Placement, device: torch.device, unpack: bool) -> list[tuple[Tensor, ...]]:
     """In round `i`, every byte of the result takes its `i`-th run of bits."""
     masks: dict[tuple[int, int, int], int] = defaultdict(int)
-    for register, bits in enumerate(placement(format)):
+    for register, bits in enumerate(placement.places()):
         for bit, (word, place) in enumerate(bits):
-            ends = [(register, bit), (2 * word + place // 8, place % 8)]
+            ends = [(register, bit), divmod(word * placement.cell_bits + place, 8)]
             (origin, start), (destination, end) = reversed(ends) if unpack else ends
             masks[destination, origin, end - start] |= 1 << min(start, end)
     runs = defaultdict(list)

@@ -4,7 +4,8 @@ The unit is a *record*: a strip of 16 channels by a block of 128 of K, with its 
 Records are ordered `[block][strip]`, so any run of channels in one block is one contiguous copy,
 whatever the width of a kernel's tile. One fp32 factor for each channel follows the last record.
 
-A record holds operand A of eight m16k16 MMAs (*steps*), already dealt out to the lanes of a warp:
+A record holds operand A of eight m16k16 MMAs (*steps*), or of four m16k32 if the activations have 8
+bits, already dealt out to the lanes of a warp:
 
     codes          [chunk][lane 32][word 4]     a lane fetches a chunk with one load; the last
                                                 chunk has two words if the width is odd
@@ -18,8 +19,9 @@ A group that is longer than a block, or does not divide one, is stored as severa
 Lane `4 * pair + c` owns channels `2 * pair` and `2 * pair + 1`, which the MMA takes for its rows
 `pair` and `pair + 8`. Adjacent channels thus meet in one thread's accumulators. The lane's
 fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2) + 2 c` and at
-`k + 1`. placement.py says where in the lane's words a register's codes lie. For a table format,
-the channel and `k % 2` trade places, which brings the two codes of a register into one byte.
+`k + 1`; with 8-bit activations, at the four from `32 s + 16 (r / 2) + 4 c` on. placement.py says
+where in the lane's words a register's codes lie. For a table format, the channel and `k % 2` trade
+places, which brings the two codes of a register into one byte.
 """
 
 import math
@@ -32,12 +34,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packmul.formats import Format, Quantized, Scheme
-from packmul.layouts import factors, placement
+from packmul.layouts import factors
 from packmul.layouts.base import Layout
+from packmul.layouts.placement import Placement
 
 STRIP_CHANNELS = 16
 BLOCK_K = 128
-STEP_K = 16
 
 
 class Section(NamedTuple):
@@ -62,6 +64,14 @@ class Record:
     @property
     def groups(self) -> int:
         return BLOCK_K // math.gcd(self.scheme.group_size or BLOCK_K, BLOCK_K)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.scheme.format, 16 if self.scheme.activations is None else 8)
+
+    @property
+    def steps(self) -> int:
+        return self.placement.registers // 4
 
     @property
     def code_bytes(self) -> int:
@@ -128,15 +138,15 @@ class RecordLayout(Layout):
             2 if factors.is_table(self.scheme.format) or factors.scale_unit(self.scheme) > 1 else 1
         )
 
-    def write(self, data: Tensor, start: int, rows: Quantized) -> None:
+    def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
         scheme, record, count = self.scheme, self.record, len(rows.codes)
         records, row_values = self._views(data, start, start + count)
         spare_rows = row_values.shape[1] - count
 
         if factors.has_group_scales(scheme):
-            rows, own, _ = factors.split_scales(scheme, rows)
+            rows, own, wide = factors.split_scales(scheme, rows)
         else:
-            own = rows.scales[:, 0].float()
+            own, wide = rows.scales[:, 0].float(), None
         values = [own.double() * factors.row_multipliers(scheme, rows), own]
         if rows.outer_scales is not None:
             values.append(rows.outer_scales[:, 0])
@@ -145,7 +155,7 @@ class RecordLayout(Layout):
             stored[:count] = value
 
         codes = pad(rows.codes, (0, -self.k % BLOCK_K, 0, spare_rows))
-        records[..., : record.code_bytes] = _deal_codes(codes, scheme.format)
+        records[..., : record.code_bytes] = _deal_codes(codes, record)
         for name, section in record.sections.items():
             groups, size = self.blocks * section.groups, section.dtype.itemsize
             entries = getattr(rows, name).unsqueeze(2).contiguous().view(torch.uint8)
@@ -155,13 +165,14 @@ class RecordLayout(Layout):
             dealt = entries.reshape(-1, 8, 2, self.blocks, section.groups, size)
             span = slice(section.offset, section.offset + section.nbytes)
             records[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
+        return wide is not None and bool(wide.any())
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
         scheme, record, count = self.scheme, self.record, stop - start
         records, row_values = self._views(data, start, stop)
         own = row_values[min(1, self._row_values - 1), :count]
 
-        codes = _gather_codes(records[..., : record.code_bytes], scheme.format)
+        codes = _gather_codes(records[..., : record.code_bytes], record)
         parts = {"codes": codes[:count, : self.k]}
         for name, section in record.sections.items():
             dealt = records[..., section.offset : section.offset + section.nbytes]
@@ -191,29 +202,30 @@ class RecordLayout(Layout):
         return records[:, first:last], tail[:, first * STRIP_CHANNELS : last * STRIP_CHANNELS]
 
 
-def _deal_codes(codes: Tensor, format: Format) -> Tensor:
+def _deal_codes(codes: Tensor, record: Record) -> Tensor:
     """`[channel, k]` -> `[block, strip, byte]`."""
+    placement, cells = record.placement, record.placement.cells
     strips, blocks = len(codes) // STRIP_CHANNELS, codes.shape[1] // BLOCK_K
-    by_k = codes.reshape(strips, 8, 2, blocks, 8, 2, 4, 2)
-    registers = by_k.permute(_dealing(format))
-    halves = placement.to_bytes(format, registers.reshape(blocks, strips, 32, 2, -1))
-    words = halves.unflatten(4, (-1, 2)).transpose(3, 4)  # [..., lane, word, half, byte]
+    by_k = codes.reshape(strips, 8, 2, blocks, record.steps, 2, 4, cells)
+    registers = by_k.permute(_dealing(placement.format))
+    by_cell = placement.to_bytes(registers.reshape(blocks, strips, 32, cells, -1))
+    words = by_cell.unflatten(4, (-1, 4 // cells)).transpose(3, 4)  # [..., lane, word, cell, byte]
     return torch.cat([chunk.flatten(2) for chunk in words.split(4, 3)], 2)
 
 
-def _gather_codes(dealt: Tensor, format: Format) -> Tensor:
+def _gather_codes(dealt: Tensor, record: Record) -> Tensor:
     """The inverse of `_deal_codes`."""
+    placement, cells = record.placement, record.placement.cells
     blocks, strips, _ = dealt.shape
-    words = torch.cat([chunk.unflatten(2, (32, -1, 2, 2)) for chunk in dealt.split(512, 2)], 3)
-    registers = placement.to_codes(format, words.transpose(3, 4).flatten(4))
-    by_k = registers.reshape(blocks, strips, 8, 4, 2, 8, 2, 2).movedim(
-        tuple(range(8)), _dealing(format)
-    )
+    chunks = [chunk.unflatten(2, (32, -1, cells, 4 // cells)) for chunk in dealt.split(512, 2)]
+    registers = placement.to_codes(torch.cat(chunks, 3).transpose(3, 4).flatten(4))
+    by_k = registers.reshape(blocks, strips, 8, 4, cells, record.steps, 2, 2)
+    by_k = by_k.movedim(tuple(range(8)), _dealing(placement.format))
     return by_k.reshape(strips * STRIP_CHANNELS, blocks * BLOCK_K)
 
 
 def _dealing(format: Format) -> tuple[int, ...]:
-    """From `[strip, pair, channel, block, step, k / 8, c, k % 2]`
-    to `[block, strip, lane, half, register]`."""
-    half, parity = (2, 7) if factors.is_table(format) else (7, 2)
-    return 3, 0, 1, 6, half, 4, 5, parity
+    """From `[strip, pair, channel, block, step, r / 2, c, k % cells]`
+    to `[block, strip, lane, cell, register]`."""
+    cell, parity = (2, 7) if factors.is_table(format) else (7, 2)
+    return 3, 0, 1, 6, cell, 4, 5, parity

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from packmul import planner, runtime
 from packmul.epilogues.matching import Function, Operand
-from packmul.ops.explain import types_for
+from packmul.ops.explain import request_of
 from packmul.ops.fused import resized_operands
-from packmul.ops.strides import padded
 from packmul.weight import Weight
 from packmul.weight.checks import MAX_DIMENSION, check_flag
 
@@ -38,12 +37,10 @@ class Site(NamedTuple):
 
     def request(self, m: int) -> planner.Request:
         assert self.gpu is not None
-        (n, k), stored_k = self.weight.shape, padded(self.weight._layout.k)
-        x = torch.empty(m, k, dtype=self.dtype, device="meta")
-        types = types_for(x, self.weight, self.bias, self.epilogue, self.operands_for(m))
-        return planner.Request(
-            self.gpu.hardware, types, planner.bucket(m), n, stored_k, self.batch_invariant
-        )
+        x = torch.empty(m, self.weight.shape[-1], dtype=self.dtype, device="meta")
+        call = x, self.weight, self.bias, self.epilogue, self.operands_for(m)
+        request = request_of(self.gpu.hardware, *call, batch_invariant=self.batch_invariant)
+        return request._replace(m=planner.bucket(m))
 
 
 def find_sites(

@@ -1,6 +1,5 @@
 """An epilogue's graph, bound to the shapes and strides of a call. It lacks only their addresses."""
 
-import functools
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
@@ -9,24 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packmul import runtime
-from packmul.epilogues.graph import Access, Graph, Output
+from packmul.epilogues.graph import Access, Graph, Output, parse
 from packmul.epilogues.matching import Operand, Reading, fold
 from packmul.epilogues.source import Formula, Storage
 from packmul.epilogues.views import resolve
 from packmul.formats.scheme import dtype_name
-from packmul.kernels import Kernel, Types
-from packmul.kernels.fused import PRODUCT, TOTALS, FusedEpilogue
-from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
+from packmul.kernels.fused import TOTALS, FusedEpilogue
 from packmul.ops import calls
-from packmul.ops.strides import COPY_BYTES, COPY_VALUES, aligned_rows, may_overlap
+from packmul.ops.inputs import Inputs
+from packmul.ops.strides import may_overlap
+from packmul.runtime import Gpu
 from packmul.weight.checks import MAX_DIMENSION
 
 _MAX_BINDINGS = 1 << 14
 _WIDEST_ACCESS = 16  # bytes
-
-_build = functools.lru_cache(maxsize=256)(runtime.build)  # each token count has its own binding
 
 
 class Buffer(NamedTuple):
@@ -69,58 +64,40 @@ class Binding:
         outputs = [self._add_output(output, out_dtype) for output in graph.outputs]
         self.epilogue = FusedEpilogue(out_dtype, formula=Formula(graph, (*loads,), (*outputs,)))
 
-        self._tails: dict[tuple[runtime.Gpu, Kernel], _Tail] = {}
-
-    def types(self, layout: Layout, x: torch.dtype, bias: torch.dtype) -> Types:
-        return Types(layout.scheme, x, bias, self.epilogue, layout.wide_scales)
-
     def run(
         self,
-        x: Tensor,
-        data: Tensor,
-        layout: RecordLayout,
-        bias: Tensor | None,
+        inputs: Inputs,
         operands: Sequence[Operand],
         out: Tensor | None,
         batch_invariant: bool,
         config: str | None,
     ) -> list[Tensor]:
         """Takes operands with the keys of those that the binding was made for."""
-        m, n, k, device = self._m, self._n, layout.k, data.device
+        device = inputs.data.device
         if out is None:
             results = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device)
                 for shape, strides, dtype in self._buffers
             ]
-        elif self._can_write(out, [x, bias], operands):
+        elif self._can_write(out, [inputs.x, inputs.bias, inputs.x_scales], operands):
             results = [out]
             torch.autograd.graph.increment_version(out)
         else:
             check_fit(out, self._buffers)
-            (y,) = self.run(x, data, layout, bias, operands, None, batch_invariant, config)
+            (y,) = self.run(inputs, operands, None, batch_invariant, config)
             return [out.copy_(y)]
 
         if self._readings is not None:
             pairs = zip(operands, self._readings, strict=True)
             operands = [fold(operand, how, self._lead) for operand, how in pairs]
-        x_address, x_stride = x.data_ptr(), k
-        if not x.is_contiguous() or x_address % COPY_BYTES or k % COPY_VALUES:
-            x = aligned_rows(x, m, k)
-            x_address, x_stride = x.data_ptr(), x.stride(0)
-        bias_address, bias_dtype = 0, x.dtype
-        if bias is not None:
-            bias = bias.contiguous()
-            bias_address, bias_dtype = bias.data_ptr(), bias.dtype
 
-        gpu = runtime.gpu_for(device)
-        assert gpu is not None
-        key = gpu, layout.key, self, x.dtype, bias_dtype, batch_invariant, config
-        if (call := calls.find(key)) is None:
+        key = inputs.key(self, batch_invariant, config)
+        if (prepared := calls.find(key)) is None:
             check_invariance(self.graph.keeps_tokens_apart, batch_invariant)
-            types = self.types(layout, x.dtype, bias_dtype)
-            call = calls.prepare(key, gpu, layout, m, types, batch_invariant, config)
-        assert isinstance(call, calls.Call)  # scratch takes no epilogue
-        tail = self._tails.get((gpu, call.kernel)) or self._add_tail(gpu, call.kernel)
+            call = inputs.prepare(self.epilogue, batch_invariant, config)
+            assert isinstance(call, calls.Call)  # scratch takes no epilogue
+            prepared = calls.keep(key, (call, self._tail(inputs.gpu, call)))
+        call, tail = prepared
 
         words = [_address(operands[i]) + offset for i, offset in self._sources]
         words += [y.data_ptr() for y in results]
@@ -131,13 +108,9 @@ class Binding:
         fields = tail.fields.copy()
         fields[::2] = words
         arguments = tail.pack(*fields)
-
-        records = data.data_ptr()
-        addresses = records, records + call.factors_offset, x_address, bias_address
-        product = PRODUCT.pack(*addresses, x_stride, m, n, call.padded_k)
-        call.launch(product + arguments, x_address, x_stride)
+        inputs.launch(call, arguments)
         if tail.finish:
-            tail.finish(TOTALS.pack(m, n) + arguments)
+            tail.finish(TOTALS.pack(self._m, self._n) + arguments)
         return results
 
     def _add_load(self, access: Access, operand: Operand) -> Storage:
@@ -182,16 +155,15 @@ class Binding:
         )
         return Storage(dtype_name(dtype), dtype.itemsize, packed)
 
-    def _add_tail(self, gpu: runtime.Gpu, kernel: Kernel) -> _Tail:
+    def _tail(self, gpu: Gpu, call: calls.Call) -> _Tail:
         epilogue, graph, hardware = self.epilogue, self.graph, gpu.hardware
         finish = None
         for program in epilogue.programs():
             totals = zip(self._buffers, graph.outputs, strict=True)
             longest = max(math.prod(buffer.shape) for buffer, y in totals if graph.is_total(y))
-            binary = _build(program, hardware.capability)
-            finish = gpu.launcher(binary, epilogue.totals_shape(hardware, longest))
+            finish = calls.helper(gpu, program, epilogue.totals_shape(hardware, longest))
 
-        partials = epilogue.partials(kernel.config, self._m, self._n)
+        partials = epilogue.partials(call.kernel.config, self._m, self._n, call.pieces)
         sizes = [matrix.rows * matrix.row_cells for matrix in partials]
         offsets = [4 * sum(sizes[:i]) for i in range(len(sizes))]
         fields: list[float | bytes] = []
@@ -199,8 +171,7 @@ class Binding:
         for steps in (*self._steps, *(matrix[1:] for matrix in partials)):
             fields += 0, struct.pack(f"{len(steps)}q", *steps)
             codes += f"Q{8 * len(steps)}s" if steps else "d0s"
-        tail = _Tail(fields, struct.Struct(codes).pack, sum(sizes), offsets, finish)
-        return self._tails.setdefault((gpu, kernel), tail)
+        return _Tail(fields, struct.Struct(codes).pack, sum(sizes), offsets, finish)
 
     def _can_write(
         self, out: Tensor, inputs: Sequence[Tensor | None], operands: Sequence[Operand]
@@ -232,6 +203,17 @@ def keep(key: Hashable, binding: Binding) -> None:
     if len(_bindings) >= _MAX_BINDINGS:
         _bindings.clear()
     _bindings[key] = binding
+
+
+def of_text(
+    graph: str, n: int, m: int, operands: Sequence[Operand], out_dtype: torch.dtype
+) -> Binding:
+    """For an `[M, N]` result, and operands that have been folded to suit it."""
+    key = graph, n, m, out_dtype, *map(operand_key, operands)
+    if (binding := find(key)) is None:
+        binding = Binding(parse(graph), n, (m,), operands, [Reading()] * len(operands), out_dtype)
+        keep(key, binding)
+    return binding
 
 
 def operand_key(operand: Operand) -> object:

@@ -1,16 +1,22 @@
 """Launches that are planned, compiled and loaded, and lack only their addresses."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
-from packmul import planner
-from packmul.kernels import Kernel, Types
+from packmul import planner, runtime
+from packmul.kernels import Kernel
 from packmul.kernels.kernel import Launch
+from packmul.kernels.routing import most_pieces
 from packmul.layouts.records import RecordLayout
 from packmul.ops.scratch import ScratchCall
-from packmul.ops.strides import padded
-from packmul.runtime import Gpu
+from packmul.runtime import Gpu, LaunchShape, Program
+
+Prepared = TypeVar("Prepared")
 
 _MAX_CALLS = 1 << 14
+
+_build = functools.lru_cache(maxsize=256)(runtime.build)  # each token count asks again
 
 
 class Call(NamedTuple):
@@ -18,34 +24,32 @@ class Call(NamedTuple):
     launch: Launch
     factors_offset: int
     padded_k: int
+    pieces: int  # at most
 
 
-Key = tuple[object, ...]
-"""Whatever the arguments of `prepare` follow from, in a form that is quick to hash."""
-
-_calls: dict[Key, Call | ScratchCall] = {}
+_calls: dict[Hashable, Any] = {}
 find = _calls.get
 forget = _calls.clear
 
 
-def prepare(
-    key: Key,
-    gpu: Gpu,
-    layout: RecordLayout,
-    m: int,
-    types: Types,
-    batch_invariant: bool,
-    config: str | None,
-) -> Call | ScratchCall:
-    """Makes a call, which `find` returns from then on."""
-    n, k = layout.n, padded(layout.k)
-    request = planner.Request(gpu.hardware, types, m, n, k, batch_invariant)
-    kernel = planner.plan(request, config).kernel
+def keep(key: Hashable, call: Prepared) -> Prepared:
+    """`find` returns the call from then on. The key is all that it follows from."""
     if len(_calls) >= _MAX_CALLS:
         forget()
-    call = _calls[key] = (
-        Call(kernel, kernel.launcher(gpu, m, n, k), layout.factors_offset, k)
-        if isinstance(kernel, Kernel)
-        else ScratchCall(kernel, gpu, layout)
-    )
+    _calls[key] = call
     return call
+
+
+def matmul(
+    gpu: Gpu, layout: RecordLayout, request: planner.Request, config: str | None
+) -> Call | ScratchCall:
+    kernel, (_, _, m, n, k, _, grouping) = planner.plan(request, config).kernel, request
+    if not isinstance(kernel, Kernel):
+        return ScratchCall(kernel, gpu, layout)
+    pieces = most_pieces(m, kernel.config.tokens, grouping)
+    return Call(kernel, kernel.launcher(gpu, m, n, k, pieces), layout.factors_offset, k, pieces)
+
+
+def helper(gpu: Gpu, program: Program, shape: LaunchShape) -> Callable[[bytes], None]:
+    """The launch of one of the small kernels that come before or after a matmul."""
+    return gpu.launcher(_build(program, gpu.hardware.capability), shape)

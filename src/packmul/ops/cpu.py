@@ -1,12 +1,15 @@
 """The CPU path: ATen's packed kernels where they are exact, else decoding a block at a time."""
 
 import math
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from packmul.formats import FORMATS, Scheme, decode
+from packmul.formats.activations import quantize_rows, widen_rows
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
 
@@ -28,24 +31,60 @@ def linear(
     data: Tensor,
     layout: Layout,
     bias: Tensor | None,
-    out: Tensor | None,
+    out_dtype: torch.dtype,
+    batch_invariant: bool,
+    x_scales: Tensor | None,
+    offsets: Tensor | None,
+) -> Tensor:
+    tokens = x.reshape(-1, layout.k)
+    if (activations := layout.scheme.activations) is not None:
+        if x.itemsize > 1:
+            tokens, x_scales = quantize_rows(tokens, activations, x_scales)
+        assert x_scales is not None
+        tokens = widen_rows(tokens, x_scales, working_dtype(layout))
+    if offsets is None:
+        y = _multiply(tokens, data, layout, bias, out_dtype, batch_invariant)
+    else:
+        y = x.new_zeros(len(tokens), layout.n, dtype=out_dtype)
+        for span, matrix, own in spans(data, layout, bias, offsets, len(tokens)):
+            y[span] = _multiply(tokens[span], matrix, layout, own, out_dtype, batch_invariant)
+    return y.view(*x.shape[:-1], layout.n)
+
+
+def expert_rows(offsets: Tensor, m: int) -> list[slice]:
+    """An offset is kept within the rows, and from going backwards."""
+    ends = accumulate((min(offset, m) for offset in offsets.tolist()), max, initial=0)
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def spans(
+    data: Tensor, layout: Layout, bias: Tensor | None, offsets: Tensor | None, m: int
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    """The rows, the buffer and the bias of each matrix that has rows."""
+    if offsets is None:
+        yield slice(0, m), data, bias
+        return
+    for expert, span in enumerate(expert_rows(offsets, m)):
+        if span.stop > span.start:
+            yield span, data[expert, : layout.nbytes], None if bias is None else bias[expert]
+
+
+def _multiply(
+    x: Tensor,
+    data: Tensor,
+    layout: Layout,
+    bias: Tensor | None,
     out_dtype: torch.dtype,
     batch_invariant: bool,
 ) -> Tensor:
-    tokens = x.reshape(-1, layout.k)
-    if uses_aten(layout, x.dtype, out_dtype, len(tokens), batch_invariant):
-        if isinstance(layout, PanelLayout):
-            y = _aten_int4(tokens, data, layout)
-        else:
-            y = _aten_int8(tokens, data, layout)
-        # ATen has rounded the sums already, which costs no more than one ulp of each weight.
-        if bias is not None:
-            y += bias
+    if not uses_aten(layout, x.dtype, out_dtype, len(x), batch_invariant):
+        return _decode_and_multiply(x, data, layout, bias, out_dtype, batch_invariant)
+    if isinstance(layout, PanelLayout):
+        y = _aten_int4(x, data, layout)
     else:
-        y = _decode_and_multiply(tokens, data, layout, bias, out_dtype, batch_invariant)
-    y = y.view(*x.shape[:-1], layout.n)
-    # Only now, because `out` may overlap x or the bias.
-    return y if out is None else out.copy_(y)
+        y = _aten_int8(x, data, layout)
+    # ATen has rounded the sums already, which costs no more than one ulp of each weight.
+    return y if bias is None else y.add_(bias)
 
 
 def uses_aten(
@@ -53,6 +92,8 @@ def uses_aten(
 ) -> bool:
     """Whether one of ATen's packed kernels serves this call. They are fast only in bfloat16."""
     if not dtype == out_dtype == torch.bfloat16 or layout.wide_scales or tokens == 0:
+        return False
+    if layout.scheme.activations is not None:
         return False
     if max(layout.n, layout.k) > _MAX_SIDE or layout.n * layout.k > _MAX_ELEMENTS:
         return False

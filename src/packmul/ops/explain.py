@@ -1,22 +1,25 @@
 """`explain`: what a call would run, and why."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from packmul import hardware, planner, runtime
 from packmul.epilogues.matching import Function, Operand
-from packmul.kernels import Compiled, Epilogue, Types
+from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.kernels.fused import FusedEpilogue
+from packmul.kernels.routing import Grouping
 from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.records import RecordLayout
 from packmul.ops import cpu
 from packmul.ops.bindings import check_invariance
-from packmul.ops.fused import fused_types
-from packmul.ops.linear import autocast
-from packmul.ops.strides import lies_aligned, padded
+from packmul.ops.fused import fused_epilogue
+from packmul.ops.inputs import request_for
+from packmul.ops.linear import autocast, check_unusual_x
+from packmul.ops.strides import lies_aligned
 from packmul.planner.report import report, whole_source
 from packmul.weight import Weight, checks
 
@@ -47,25 +50,28 @@ def explain(
     epilogue: Function | None = None,
     operands: Sequence[Operand] = (),
     out_dtype: torch.dtype | None = None,
+    x_scales: Tensor | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
     arch: str | None = None,
 ) -> Explanation:
     """Tells what `linear` runs for the same arguments. Needs no GPU.
 
+    For experts, it tells that of `grouped_linear`, whose plan does not depend on the offsets.
+
     Args:
         arch: Plans for a typical card of this architecture, such as `"sm_80"`. The default is the
             weight's GPU, or `"sm_90"` if it is on none.
     """
     checks.check_weight("w", w)
-    layout, k = w._layout, w.shape[1]
+    layout, k = w._layout, w.shape[-1]
     if not checks.check_dense("x", x).dim() or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; for this weight it must be [..., {k}]")
     x = autocast(x)
-    checks.check_float("x.dtype", x.dtype)
+    x_scales = check_unusual_x(x, w, x_scales)
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
-        checks.check_operand("bias", checks.check_dense("bias", bias), [layout.n], bias.device)
+        checks.check_operand("bias", checks.check_dense("bias", bias), [*w.shape[:-1]], bias.device)
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
     if config is not None and not isinstance(config, str):
@@ -81,6 +87,10 @@ def explain(
         preface = f"Act-order: torch first gathers x into the {layout.k} stored columns.\n"
     elif m and not lies_aligned(x, k):
         preface = "x is first copied, as its rows are not dense and 16-byte aligned.\n"
+    if layout.scheme.activations is not None and x.itemsize > 1:
+        preface += f"A kernel before it makes {layout.scheme.activations}.\n"
+    if w.dim() == 3:
+        preface += "A kernel before it cuts each expert's rows into pieces that fit a tile.\n"
     tensors = [each for each in (x, bias, *operands) if isinstance(each, Tensor)]
     unfused = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     if epilogue is not None and unfused:
@@ -91,16 +101,14 @@ def explain(
         how = "ATen's packed kernel" if aten else "weights decoded a block at a time"
         preface += f"On the CPU this runs with {how}. On a GPU it would be:\n\n"
     if x.dtype == torch.float32:
-        if gpu is not None:
-            raise TypeError(f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or bfloat16")
         x = torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
 
-    types = types_for(x, w, bias, epilogue, operands, out_dtype)
-    if isinstance(types.epilogue, FusedEpilogue):
-        check_invariance(types.epilogue.formula.graph.keeps_tokens_apart, batch_invariant)
+    groups = x_scales.shape[1] if x_scales is not None and x.itemsize == 1 else None
+    request = request_of(card, x, w, bias, epilogue, operands, out_dtype, batch_invariant, groups)
+    if isinstance(fused := request.types.epilogue, FusedEpilogue):
+        check_invariance(fused.formula.graph.keeps_tokens_apart, batch_invariant)
         if unfused:
-            types = types_for(x, w, bias, None, (), torch.float32)
-    request = planner.Request(card, types, max(m, 1), layout.n, padded(layout.k), batch_invariant)
+            request = request_of(card, x, w, bias, None, (), torch.float32, batch_invariant, groups)
     plan = planner.plan(request, config)
     summary, program = preface + report(request, plan), plan.kernel.program()
     text = Explanation(f"{summary}\n\n{program.source}")
@@ -109,25 +117,28 @@ def explain(
     return text
 
 
-def types_for(
+def request_of(
+    card: hardware.Hardware,
     x: Tensor,
     w: Weight,
     bias: Tensor | None,
-    epilogue: Function | None,
-    operands: Sequence[Operand],
+    epilogue: Function | None = None,
+    operands: Sequence[Operand] = (),
     out_dtype: torch.dtype | None = None,
-) -> Types:
-    """What a GPU's kernel for this call is compiled for, wherever the tensors are now."""
+    batch_invariant: bool = False,
+    x_groups: int | None = None,
+) -> planner.Request:
+    """What this call would ask the planner on that GPU, wherever the tensors are now."""
     layout = w._layout
+    out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
+    checks.check_float("out_dtype", out_dtype)
+    finish = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
     if epilogue is not None or len(operands):
-        types = fused_types(x, w, bias, epilogue, operands, out_dtype)
-    else:
-        out_dtype = x.dtype if out_dtype is None else out_dtype
-        checks.check_float("out_dtype", out_dtype)
-        plain = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
-        bias_dtype = x.dtype if bias is None else bias.dtype
-        types = Types(layout.scheme, x.dtype, bias_dtype, plain, layout.wide_scales)
-    if isinstance(layout, RecordLayout) or w.is_meta:
-        return types
-    wide = any(has_wide_scales(layout.scheme, block) for block in w._blocks())
-    return types._replace(wide_scales=wide)
+        finish = fused_epilogue(x, layout.n, epilogue, operands, out_dtype)
+    if not isinstance(layout, RecordLayout) and not w.is_meta:
+        wide = any(has_wide_scales(layout.scheme, block) for block in w._blocks())
+        layout = replace(layout, wide_scales=wide)
+    m, bias_dtype = max(x.numel() // x.shape[-1], 1), None if bias is None else bias.dtype
+    grouping = Grouping(len(w)) if w.dim() == 3 else None
+    types = x.dtype, bias_dtype, finish
+    return request_for(card, layout, m, *types, batch_invariant, grouping, x_groups)

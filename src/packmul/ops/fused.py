@@ -3,7 +3,7 @@
 import numbers
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +23,13 @@ from packmul.epilogues.matching import (
     promoted_dtype,
 )
 from packmul.epilogues.views import resolve
-from packmul.kernels import Types
+from packmul.kernels.fused import FusedEpilogue
 from packmul.layouts.records import RecordLayout
 from packmul.ops import bindings, operators
 from packmul.ops.bindings import Binding
-from packmul.weight.checks import check_dense, check_float
+from packmul.ops.inputs import Inputs
+from packmul.ops.routing import by_offsets
+from packmul.weight.checks import check_dense
 from packmul.weight.tensor import Weight
 
 Result = Tensor | tuple[Tensor, ...]
@@ -36,10 +38,18 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = {getattr(torch, name) for name in TYPES}
 
 
+class Product(NamedTuple):
+    """The checked arguments of the matmul itself, as operators.py describes them."""
+
+    x: Tensor
+    w: Weight
+    bias: Tensor | None
+    x_scales: Tensor | None
+    offsets: Tensor | None
+
+
 def linear(
-    x: Tensor,
-    w: Weight,
-    bias: Tensor | None,
+    product: Product,
     function: Function | None,
     operands: Sequence[Operand],
     out: Tensor | None,
@@ -53,6 +63,7 @@ def linear(
 
     `direct` says that no tracer or subclass needs to see the call.
     """
+    x, w, bias, x_scales, offsets = product
     data, layout = w._packed, w._cell.layout
     options = batch_invariant, config
     key = binding = None
@@ -62,7 +73,7 @@ def linear(
 
     # Only a checked call leaves a binding, and its key holds all that the checks look at.
     if binding is None or out is not None:
-        function = _check(function, operands, data.device)
+        function = check_epilogue(function, operands, data.device)
         tensors = [each for each in (*operands, out) if isinstance(each, Tensor)]
         direct = direct and all(type(each) in _PLAIN for each in tensors)
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
@@ -72,20 +83,19 @@ def linear(
         fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
         if not (fuses and direct):
             route = "fused" if fuses else "direct" if direct and not needs_grad else "recorded"
-            return _through_torch(x, w, bias, function, operands, out, out_dtype, *options, route)
+            return _through_torch(product, function, operands, out, out_dtype, *options, route)
         binding = binding or _bind(x, layout.n, function, operands, out_dtype)
         if key is not None:
             bindings.keep(key, binding)
 
     assert type(layout) is RecordLayout
-    results = binding.run(x, data, layout, bias, operands, out, *options)
+    inputs = Inputs(x, data, layout, bias, x_scales, by_offsets(offsets, x))
+    results = binding.run(inputs, operands, out, *options)
     return results[0] if binding.graph.single else tuple(results)
 
 
 def _through_torch(
-    x: Tensor,
-    w: Weight,
-    bias: Tensor | None,
+    product: Product,
     function: Function,
     operands: Sequence[Operand],
     out: Tensor | None,
@@ -95,12 +105,13 @@ def _through_torch(
     route: str,
 ) -> Result:
     """The route is the `fused` operator, or a matmul, `direct` or `recorded`, and the function."""
+    x, w, bias, x_scales, offsets = product
     data, layout, lead = w._packed, w._cell.layout, x.shape[:-1]
-    outline, readings = match(function, operator.index(layout.n), lead, operands, _outliner())
+    outline, readings = match(function, operator.index(layout.n), lead, operands, outliner())
     bindings.check_invariance(outline.keeps_tokens_apart, batch_invariant)
     pairs = zip(operands, readings, strict=True)
-    tensors = [_as_tensor(fold(operand, how, lead), x) for operand, how in pairs]
-    tokens, options = x.reshape(-1, layout.k), (batch_invariant, config)
+    tensors = [as_tensor(fold(operand, how, lead), x) for operand, how in pairs]
+    tokens, options = x.reshape(-1, layout.k), (batch_invariant, config, x_scales, offsets)
     if route == "fused":
         results = operators.fused_linear(
             tokens, data, w._cell.text, bias, outline.text, tensors, out_dtype, *options
@@ -143,34 +154,30 @@ def _unfused(
     return [torch.cat(parts) for parts in zip(*rows, strict=True)]
 
 
-def fused_types(
+def fused_epilogue(
     x: Tensor,
-    w: Weight,
-    bias: Tensor | None,
+    n: int,
     epilogue: Function | None,
-    operands: Sequence[Operand] = (),
-    out_dtype: torch.dtype | None = None,
-) -> Types:
+    operands: Sequence[Operand],
+    out_dtype: torch.dtype,
+) -> FusedEpilogue:
     """What the kernel of this call is compiled for. The tensors may be on any device."""
-    function = _check(epilogue, operands, device=None)
-    out_dtype = x.dtype if out_dtype is None else out_dtype
-    check_float("out_dtype", out_dtype)
-    binding = _bind(x, len(w), function, operands, out_dtype)
-    return binding.types(w._layout, x.dtype, x.dtype if bias is None else bias.dtype)
+    function = check_epilogue(epilogue, operands, device=None)
+    return _bind(x, n, function, operands, out_dtype).epilogue
 
 
 def resized_operands(
     w: Weight, epilogue: Function | None, operands: Sequence[Operand], m: int
 ) -> tuple[Operand, ...]:
     """Operands like these, which suit some token count or other, for an `[m, K]` x."""
-    function = _check(epilogue, operands, device=None)
+    function = check_epilogue(epilogue, operands, device=None)
     shapes = [tuple(each.shape) for each in operands if isinstance(each, Tensor)]
     leads = [shape[:-1] for shape in shapes if len(shape) > 2]
     leads += [(size,) for shape in shapes for size in shape]
     failures = []
     for lead in dict.fromkeys([*leads, (m,)]):
         try:
-            _, readings = match(function, len(w), lead, operands, find_graph)
+            _, readings = match(function, w.shape[-2], lead, operands, find_graph)
         except ValueError as failure:
             failures.append(failure)
         else:
@@ -209,7 +216,7 @@ def _bind(
     return Binding(graph, n, x.shape[:-1], operands, readings, out_dtype)
 
 
-def _outliner() -> Any:
+def outliner() -> Any:
     if is_dynamo_compiling():
         from packmul.ops.compiling import guarded_outline  # it imports Dynamo, which is slow
 
@@ -217,7 +224,7 @@ def _outliner() -> Any:
     return find_outline
 
 
-def _check(
+def check_epilogue(
     function: Function | None, operands: Sequence[Operand], device: torch.device | None
 ) -> Function:
     if function is None:
@@ -255,7 +262,7 @@ def _check_out(out: Tensor, device: torch.device, needs_grad: bool) -> None:
         raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
 
 
-def _as_tensor(operand: Operand, x: Tensor) -> Tensor:
+def as_tensor(operand: Operand, x: Tensor) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
     # Of a product, torch.compile keeps the number a run-time value; `full` would fix it.

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import pad
 
-from packmul.formats import FLOAT_DTYPES
+from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import fused, operators
@@ -29,6 +30,7 @@ def linear(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    x_scales: Tensor | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Tensor: ...
@@ -44,6 +46,7 @@ def linear(
     operands: Sequence[Tensor | float] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    x_scales: Tensor | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Any: ...
@@ -58,28 +61,51 @@ def linear(
     operands: Sequence[Tensor | float] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    x_scales: Tensor | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Any:
     """Computes `epilogue(x @ w.T + bias, *operands)`, accumulating in float32.
 
     Args:
-        x: `[..., K]` with any strides, in float16 or bfloat16; on the CPU also float32.
+        x: `[..., K]` with any strides, in float16 or bfloat16; on the CPU also float32. A weight
+            with 8-bit activations rounds it to them, or takes it in their dtype, with `x_scales`.
         w: An `[N, K]` weight on x's device. Its dtype need not be x's.
         bias: `[N]` in float16, bfloat16 or float32.
         epilogue: A torch function of the float32 `[M, N]` result, to run in the same kernel. It
             returns a tensor or a tuple of them, and so does the call. See docs/epilogues.md.
         operands: The epilogue's further arguments, tensors or numbers.
         out: Where to write the result, if there is one. Not for calls that need gradients.
-        out_dtype: float16, bfloat16 or float32. The default is x's dtype.
+        out_dtype: float16, bfloat16 or float32. The default is x's dtype, or w's for an 8-bit x.
+        x_scales: What an 8-bit x is multiplied by: one number, one a token, or one per 128 of K.
         batch_invariant: Gives a token the same bits in any batch.
         config: Forces a GPU kernel configuration, named as `explain` prints it.
     """
+    options = out, out_dtype, batch_invariant, config
+    return checked_linear(x, w, bias, x_scales, None, epilogue, operands, *options)
+
+
+def checked_linear(
+    x: Tensor,
+    w: Weight,
+    bias: Tensor | None,
+    x_scales: Tensor | None,
+    offsets: Tensor | None,
+    epilogue: Callable[..., Any] | None,
+    operands: Sequence[Tensor | float],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    batch_invariant: bool,
+    config: str | None,
+) -> Any:
+    """With `offsets`, which are checked already, w holds experts."""
     # This runs for every layer of every token, so each check is one cheap test on the way to the
     # kernel, and the helpers only work out what to say.
     if type(w) is not Weight:
         check_weight("w", w)
     data, layout, k = w._packed, w._cell.layout, w._cell.k
+    if offsets is None and data.dim() > 1:
+        raise ValueError(f"w has shape {list(w.shape)}; for experts, call grouped_linear or moe")
     direct = type(x) in _PLAIN and type(data) is Tensor
     if not direct:
         check_dense("x", x)
@@ -89,17 +115,23 @@ def linear(
     shape, dtype, device = x.shape, x.dtype, data.device
     if not shape or shape[-1] != k:
         raise ValueError(f"x has shape {list(shape)}; for this weight it must be [..., {k}]")
-    if dtype not in _HALF_DTYPES:
-        _check_wider_dtype(dtype, layout)
     if x.device != device:
         raise ValueError(f"x is on {x.device}; it must be on the weight's device, {device}")
     needs_grad = x.requires_grad
+    if dtype in _HALF_DTYPES and x_scales is None:
+        x_scales = w._x_scale
+    else:
+        x_scales = check_unusual_x(x, w, x_scales)
+        needs_grad = needs_grad or (x_scales is not None and x_scales.requires_grad)
+        direct = direct and (x_scales is None or type(x_scales) in _PLAIN)
+        dtype = dtype if x.itemsize > 1 else w.dtype if w.dtype in FLOAT_DTYPES else torch.float32
     if bias is not None:
         if type(bias) not in _PLAIN:
             direct = False
             check_dense("bias", bias)
-        if bias.shape != (layout.n,) or bias.dtype not in FLOAT_DTYPES or bias.device != device:
-            check_operand("bias", bias, [layout.n], device)
+        wanted = (layout.n,) if offsets is None else (len(data), layout.n)
+        if bias.shape != wanted or bias.dtype not in FLOAT_DTYPES or bias.device != device:
+            check_operand("bias", bias, list(wanted), device)
         needs_grad = needs_grad or bias.requires_grad
     needs_grad = needs_grad and torch.is_grad_enabled()
     if out_dtype is None:
@@ -109,27 +141,32 @@ def linear(
     if batch_invariant is not False:
         check_flag("batch_invariant", batch_invariant)
     if config is not None:
-        _check_config(config, layout)
-    direct = direct and not (is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+        check_config(config, layout)
+    direct = direct and (offsets is None or type(offsets) is Tensor) and not is_traced()
     if w._columns is not None:
-        x = gather(x, w._columns, k)
+        x = _stored_columns(x, w._columns, offsets)
     if epilogue is not None or type(operands) not in _SEQUENCES or operands:
-        options = out_dtype, batch_invariant, config
-        return fused.linear(x, w, bias, epilogue, operands, out, *options, direct, needs_grad)
+        product = fused.Product(x, w, bias, x_scales, offsets)
+        options = out, out_dtype, batch_invariant, config
+        return fused.linear(product, epilogue, operands, *options, direct, needs_grad)
     if out is not None:
         _check_out(out, [*shape[:-1], layout.n], out_dtype, device, needs_grad)
         direct = direct and type(out) in _PLAIN
 
+    rest = batch_invariant, config, x_scales, offsets
     if not direct or needs_grad:
-        text = w._cell.text
         if out is None:
-            y: Tensor = operators.linear(x, data, text, bias, out_dtype, batch_invariant, config)
-            return y
-        operators.linear_out(x, data, text, bias, out, batch_invariant, config)
+            return operators.linear(x, data, w._cell.text, bias, out_dtype, *rest)
+        operators.linear_out(x, data, w._cell.text, bias, out, *rest)
         return out
     if out is not None:
         torch.autograd.graph.increment_version(out)
-    return operators.run(x, data, layout, bias, out, out_dtype, batch_invariant, config)
+    return operators.run(x, data, layout, bias, out, out_dtype, *rest)
+
+
+def is_traced() -> bool:
+    """Whether something needs to see the call as an operator."""
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 @implements(torch.nn.functional.linear)
@@ -144,13 +181,59 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _check_wider_dtype(dtype: torch.dtype, layout: Layout) -> None:
-    if isinstance(layout, RecordLayout):
-        raise TypeError(f"x.dtype is {dtype}; on a GPU it must be torch.float16 or torch.bfloat16")
-    check_float("x.dtype", dtype)
+def check_unusual_x(x: Tensor, w: Weight, x_scales: Tensor | None) -> Tensor | None:
+    """Returns the scales as operators take them: float32 `[M, groups]`, or the static one."""
+    layout = w._cell.layout
+    activations = layout.scheme.activations
+    if activations is None or x.dtype != activations.dtype:
+        takes = "" if activations is None else f", or {activations.dtype} with x_scales"
+        if x.dtype not in _HALF_DTYPES and isinstance(layout, RecordLayout):
+            raise TypeError(
+                f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or torch.bfloat16{takes}"
+            )
+        if x.dtype not in FLOAT_DTYPES:
+            raise TypeError(
+                f"x.dtype is {x.dtype}; for this weight it must be torch.float16, torch.bfloat16 "
+                f"or torch.float32{takes}"
+            )
+        if x_scales is not None:
+            raise TypeError(
+                f"x_scales is given, but x.dtype is {x.dtype}; it goes with an 8-bit x, and a "
+                "weight that was made with activations='fp8' or 'int8'"
+            )
+        return w._x_scale
+
+    x_scales = w._x_scale if x_scales is None else x_scales
+    if x_scales is None:
+        raise TypeError(f"x.dtype is {x.dtype}, so x_scales must say what it is multiplied by")
+    check_operand("x_scales", x_scales, list(check_dense("x_scales", x_scales).shape), x.device)
+    *lead, k = x.shape
+    shape, m, groups = list(x_scales.shape), x.numel() // k, -(-k // ACTIVATION_GROUP)
+    if shape in ([], [1], [1, 1]):
+        return x_scales.float().reshape(1, 1).expand(m, 1)
+    if shape == lead or shape == [*lead, 1]:
+        return x_scales.float().reshape(m, 1)
+    if shape != [*lead, groups]:
+        raise ValueError(
+            f"x_scales has shape {shape}; it must be [], {[*lead, 1]} or {[*lead, groups]}"
+        )
+    if w._columns is not None:
+        raise ValueError("x_scales has groups, but act-order regroups x; give one for each token")
+    return x_scales.float().reshape(m, groups)
 
 
-def _check_config(config: object, layout: Layout) -> None:
+def _stored_columns(x: Tensor, columns: Tensor, offsets: Tensor | None) -> Tensor:
+    """Act-order: each row of x in the order of its matrix."""
+    if x.itemsize == 1 and x.dtype != torch.uint8:  # torch cannot gather 8-bit floats
+        return _stored_columns(x.view(torch.uint8), columns, offsets).view(x.dtype)
+    if offsets is None:
+        return gather(x, columns, x.shape[-1])
+    rows = torch.arange(len(x), device=x.device)
+    experts = torch.searchsorted(offsets.long().cummax(0).values, rows, right=True)
+    return pad(x, (0, 1)).gather(1, columns[experts.clamp(max=len(columns) - 1)].long())
+
+
+def check_config(config: object, layout: Layout) -> None:
     if not isinstance(config, str):
         raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
     if not isinstance(layout, RecordLayout):

@@ -2,6 +2,9 @@
 
 An operator takes the packed buffer and the text of its layout. Plain eager calls go straight to
 `run`, because the dispatcher alone costs more than a small matmul.
+
+`x_scales` is `[M, groups]` for an 8-bit x, and otherwise a weight's static scale, if it has one.
+With `offsets`, the buffer and the bias have a row for each expert.
 """
 
 from collections.abc import Sequence
@@ -9,14 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from packmul.epilogues.graph import parse
-from packmul.epilogues.matching import Reading
-from packmul.formats import decode
+from packmul.formats import ACTIVATION_GROUP, decode
+from packmul.formats.activations import widen_rows
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
 from packmul.ops import bindings, cpu, gpu
+from packmul.ops.inputs import Inputs
+from packmul.ops.routing import by_offsets
 from packmul.weight.checks import MAX_DIMENSION
 
 
@@ -29,13 +35,23 @@ def run(
     out_dtype: torch.dtype,
     batch_invariant: bool,
     config: str | None,
+    x_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> Tensor:
     # Checked here, on real sizes, so that a compiled graph needs no guard on its token count.
     if x.numel() > MAX_DIMENSION * layout.k:
         raise ValueError(f"x has shape {list(x.shape)}; it may hold at most {MAX_DIMENSION} tokens")
-    if type(layout) is RecordLayout:
-        return gpu.linear(x, data, layout, bias, out, out_dtype, batch_invariant, config)
-    return cpu.linear(x, data, layout, bias, out, out_dtype, batch_invariant)
+    if type(layout) is not RecordLayout:
+        y = cpu.linear(x, data, layout, bias, out_dtype, batch_invariant, x_scales, offsets)
+        return y if out is None else out.copy_(y)  # only now, as `out` may overlap an input
+    n = layout.n
+    y = torch.empty(*x.shape[:-1], n, dtype=out_dtype, device=data.device) if out is None else out
+    if x.numel() == 0:
+        return y
+    inputs = Inputs(x, data, layout, bias, x_scales, by_offsets(offsets, x))
+    if out is None:
+        return gpu.multiply(inputs, y, n, batch_invariant, config)
+    return gpu.linear(inputs, out, batch_invariant, config)
 
 
 @torch.library.custom_op("packmul::linear", mutates_args=())
@@ -47,8 +63,11 @@ def linear(
     out_dtype: torch.dtype,
     batch_invariant: bool,
     config: str | None,
+    x_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    return run(x, data, layout_from_text(layout), bias, None, out_dtype, batch_invariant, config)
+    rest = batch_invariant, config, x_scales, offsets
+    return run(x, data, layout_from_text(layout), bias, None, out_dtype, *rest)
 
 
 @torch.library.custom_op("packmul::linear_out", mutates_args=("out",))
@@ -60,8 +79,11 @@ def linear_out(
     out: Tensor,
     batch_invariant: bool,
     config: str | None,
+    x_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> None:
-    run(x, data, layout_from_text(layout), bias, out, out.dtype, batch_invariant, config)
+    rest = batch_invariant, config, x_scales, offsets
+    run(x, data, layout_from_text(layout), bias, out, out.dtype, *rest)
 
 
 @torch.library.custom_op("packmul::fused_linear", mutates_args=())
@@ -75,6 +97,8 @@ def fused_linear(
     out_dtype: torch.dtype,
     batch_invariant: bool,
     config: str | None,
+    x_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> list[Tensor]:
     """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
     parsed, m = layout_from_text(layout), len(x)
@@ -84,24 +108,31 @@ def fused_linear(
         if any(y.numel() for y in results):
             raise ValueError("x has no tokens, and the compiled epilogue reduces over them")
         return results
-    key = graph, parsed.n, m, out_dtype, *map(bindings.operand_key, operands)
-    if (binding := bindings.find(key)) is None:
-        readings = [Reading()] * len(operands)
-        binding = bindings.Binding(parse(graph), parsed.n, (m,), operands, readings, out_dtype)
-        bindings.keep(key, binding)
-    return binding.run(x, data, parsed, bias, operands, None, batch_invariant, config)
+    inputs = Inputs(x, data, parsed, bias, x_scales, by_offsets(offsets, x))
+    binding = bindings.of_text(graph, parsed.n, m, operands, out_dtype)
+    return binding.run(inputs, operands, None, batch_invariant, config)
 
 
 @torch.library.custom_op("packmul::input_gradient", mutates_args=())
-def input_gradient(dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    """`dy @ W`, decoding a block of rows at a time."""
+def input_gradient(
+    dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype, offsets: Tensor | None = None
+) -> Tensor:
+    """`dy @ W`, decoding a block of rows at a time. With offsets it waits for the device."""
     parsed = layout_from_text(layout)
     working = cpu.working_dtype(parsed)
     tokens = dy.reshape(-1, parsed.n)
     dx = dy.new_zeros(len(tokens), parsed.k, dtype=working)
-    for rows, block in parsed.blocks_of(data):
-        dx.addmm_(tokens[:, rows].to(working), decode(parsed.scheme, block, working))
+    for span, matrix, _ in cpu.spans(data, parsed, None, offsets, len(tokens)):
+        for rows, block in parsed.blocks_of(matrix):
+            dx[span].addmm_(tokens[span, rows].to(working), decode(parsed.scheme, block, working))
     return dx.to(dtype).view(*dy.shape[:-1], parsed.k)
+
+
+@torch.library.custom_op("packmul::bias_gradient", mutates_args=())
+def bias_gradient(dy: Tensor, offsets: Tensor) -> Tensor:
+    """The float32 sum of each expert's rows. It waits for the device."""
+    spans = cpu.expert_rows(offsets, len(dy))
+    return torch.stack([dy[span].sum(0, dtype=torch.float32) for span in spans])
 
 
 @linear.register_fake
@@ -132,23 +163,49 @@ def _fused_results(
 
 
 @input_gradient.register_fake
-def _(dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+def _(dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype, *_: object) -> Tensor:
     return dy.new_empty(*dy.shape[:-1], layout_from_text(layout).k, dtype=dtype)
 
 
+@bias_gradient.register_fake
+def _(dy: Tensor, offsets: Tensor) -> Tensor:
+    return dy.new_empty(offsets.shape[0], dy.shape[1], dtype=torch.float32)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, data, ctx.layout, bias, *_ = inputs
-    ctx.save_for_backward(data)
+    x, data, ctx.layout, bias, *_, x_scales, offsets = inputs
+    ctx.save_for_backward(data, offsets, *((x, x_scales) if x.itemsize == 1 else ()))
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    dx = dbias = None
-    if ctx.needs_input_grad[0]:
-        dx = input_gradient(dy, ctx.saved_tensors[0], ctx.layout, ctx.x_dtype)
-    if ctx.needs_input_grad[3]:
+    """Rounding x to 8 bits counts as the identity."""
+    data, offsets, *quantized = ctx.saved_tensors
+    wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
+    dx = dbias = dscales = None
+    if quantized and (wanted[0] or wanted[7]):
+        dx, dscales = _split(
+            input_gradient(dy, data, ctx.layout, torch.float32, offsets), *quantized
+        )
+    elif wanted[0]:
+        dx = input_gradient(dy, data, ctx.layout, ctx.x_dtype, offsets)
+    if wanted[3] and offsets is not None:
+        dbias = bias_gradient(dy, offsets).to(ctx.bias_dtype)
+    elif wanted[3]:
         dbias = dy.reshape(-1, dy.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return dx, None, None, dbias, None, None, None
+    return dx, None, None, dbias, None, None, None, dscales, None
+
+
+def _split(gradient: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor | None, Tensor]:
+    """That of `codes * scales`, into those of the two."""
+    rows = gradient.view(-1, codes.shape[-1])
+    products = rows * codes.reshape(rows.shape).float()
+    if scales.shape[1] > 1:
+        products = pad(products, (0, -rows.shape[1] % ACTIVATION_GROUP))
+    dscales = products.unflatten(1, (scales.shape[1], -1)).sum(2)
+    if not codes.is_floating_point():
+        return None, dscales
+    return widen_rows(rows, scales, codes.dtype).view(codes.shape), dscales
 
 
 linear.register_autograd(_backward, setup_context=_save)

@@ -5,26 +5,26 @@ from itertools import pairwise
 from torch import Tensor
 
 COPY_BYTES = 16  # asynchronous copies want this alignment, and move no less
-COPY_VALUES = COPY_BYTES // 2
+_MAX_PITCH = 2**32 - 1  # with 32 bits, one instruction finds a row
 
 
-def padded(k: int) -> int:
-    return k + -k % COPY_VALUES
+def padded(k: int, itemsize: int) -> int:
+    return k + -k % (COPY_BYTES // itemsize)
 
 
 def lies_aligned(x: Tensor, k: int) -> bool:
     """Whether a kernel can copy x's rows whole."""
-    stride = row_stride(x, k)
-    return bool(stride) and (stride | k) % COPY_VALUES == 0 and x.data_ptr() % COPY_BYTES == 0
+    pitch = row_stride(x, k) * x.itemsize
+    return 0 < pitch <= _MAX_PITCH and (pitch | k * x.itemsize | x.data_ptr()) % COPY_BYTES == 0
 
 
 def aligned_rows(x: Tensor, m: int, k: int) -> Tensor:
     """x as a matrix whose rows can be copied whole: a view if they can be already."""
     if lies_aligned(x, k):
         return x.as_strided((m, k), (row_stride(x, k), 1))
-    rows = x.new_empty(m, padded(k))
+    rows = x.new_empty(m, padded(k, x.itemsize))
     rows[:, :k].view(x.shape).copy_(x)
-    if k % COPY_VALUES:
+    if rows.shape[1] > k:
         rows[:, k:] = 0
     return rows
 

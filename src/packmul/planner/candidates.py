@@ -19,10 +19,18 @@ _SCRATCH_CHANNELS = 8192
 _SCRATCH_MIN_TOKENS = 128
 
 TOKEN_TILES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
+_GROUPED_TILES = (8, 16, 32, 64, 96, 128, 160, 192, 256)
 
 
-def token_tiles(m: int) -> list[int]:
-    """For each number of pieces, the smallest tile that covers `m` tokens in so many."""
+def _token_tiles(request: Request) -> list[int]:
+    m, grouping = request.m, request.grouping
+    if grouping is not None and not grouping.sorted:
+        return [8]
+    if grouping is not None:  # from an average expert's rows to a busy one's
+        average = m / grouping.experts
+        fitting = [tile for tile in _GROUPED_TILES if min(average, 64) <= tile < 2 * m]
+        return [tile for tile in fitting if tile <= max(16 * average, 32)] or [8]
+    # For each number of pieces, the smallest tile that covers the tokens in so many.
     smallest = {-(-m // tile): tile for tile in reversed(TOKEN_TILES)}
     # Every piece decodes the weights again, so many small ones never pay.
     return sorted(tile for pieces, tile in smallest.items() if pieces <= tile // 8 or tile >= 64)
@@ -31,7 +39,7 @@ def token_tiles(m: int) -> list[int]:
 def candidates(request: Request) -> list[Candidate]:
     return [
         kernel
-        for tokens in token_tiles(request.m)
+        for tokens in _token_tiles(request)
         for kernel in _feasible(request.hardware, request.types, tokens)
         if kernel.config.split <= request.k_blocks
     ] + _scratch(request)
@@ -50,7 +58,7 @@ def _scratch(request: Request) -> list[Candidate]:
 @functools.cache
 def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate, ...]:
     kernels = []
-    for config in (*_mma_configs(hardware, types, tokens), *_wgmma_configs(tokens)):
+    for config in (*_mma_configs(hardware, types, tokens), *_wgmma_configs(types, tokens)):
         with contextlib.suppress(Infeasible):
             kernels.append(describe(config, types, hardware))
     return tuple(kernel for kernel in kernels if not _is_cramped(kernel))
@@ -67,11 +75,12 @@ def _is_cramped(kernel: Candidate) -> bool:
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
-    if hardware.has_wgmma and not types.wide_scales:
+    needs_scale_sums = types.wide_scales and not types.x_scales
+    if hardware.has_wgmma and not needs_scale_sums:
         return
     # In bf16 a weight's scale comes free with its decoding.
     may_gain = tokens == 8 and types.x == torch.float16
-    ways = (True,) if types.wide_scales else (False, True) if may_gain else (False,)
+    ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)
     for warps, strips, parts, split, occupancy, scale_sums in product(
         (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2), ways
     ):
@@ -82,14 +91,17 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
             )
 
 
-def _wgmma_configs(tokens: int) -> Iterator[Config]:
+def _wgmma_configs(types: Types, tokens: int) -> Iterator[Config]:
     for channels, occupancy in product(range(64, 449, 64), (1, 2)):
         # When calls overlap, two blocks of one kernel may land on one SM. On an H100 that costs
         # wide tiles up to 20%, and it is the rule for clusters of 3.
         if occupancy == 2 and channels > 192:
             continue
         splits = (1, 2, 3, 4, 6) if occupancy == 1 else (1, 2, 4, 6)
-        for parts, split in product((1, 2) if channels <= 128 else (1,), splits):
+        partings = (
+            (1, 2, 4) if channels == 64 and types.grouped else (1, 2)[: 1 + (channels <= 128)]
+        )
+        for parts, split in product(partings, splits):
             yield Config("wgmma", tokens, channels, parts=parts, split=split, occupancy=occupancy)
-        if tokens > 64:
+        if tokens > 64 or types.grouped:
             yield Config("wgmma", tokens, channels, occupancy=occupancy, persistent=True)

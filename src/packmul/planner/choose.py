@@ -75,8 +75,11 @@ def ranking(request: Request) -> tuple[Candidate, ...]:
 def invariant_arithmetic(request: Request) -> Arithmetic:
     """Depends on the weight and the GPU alone."""
     dtype = torch.bfloat16
-    types = request.types._replace(x=dtype, bias=dtype, epilogue=Epilogue(dtype))
-    return _best_compromise(request._replace(types=types, m=0, batch_invariant=False))
+    types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype))
+    types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
+    grouping = request.grouping and request.grouping._replace(sorted=True)
+    typical = request._replace(types=types, m=0, batch_invariant=False, grouping=grouping)
+    return _best_compromise(typical)
 
 
 @functools.cache

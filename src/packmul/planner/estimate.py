@@ -5,13 +5,18 @@ K, and the round lasts as long as its busiest resource needs: the warp scheduler
 chain of instructions, shared memory, a loader, the L2, memory, or the latency of the rings.
 """
 
+import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from packmul.kernels import Kernel, UnpackKernel
-from packmul.kernels.wgmma import WgmmaKernel
+from packmul.kernels.mma import MmaKernel
+from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.planner.request import Request
+from packmul.planner.workload import Workload, workloads
 
 _SCHEDULERS = 4  # of an SM; each has its own tensor core
 _MEMORY_SHARE = 0.94  # of the nominal bandwidth that a plain read reaches on an H100
@@ -26,6 +31,8 @@ class Costs:
     wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
     wgmma_latency: float = 260  # of those instructions, for a warp alone
     short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
+    wgmma8_issue: float = 60
+    wgmma8_latency: float = 200
     mma_slowdown: float = 1.2
     mma_issue: float = 150
     mma_latency: float = 200
@@ -37,11 +44,13 @@ class Costs:
     weight_latency: float = 1500
     x_latency: float = 530
     start: float = 3500  # of a block, until its first round
+    routing: float = 1200  # that a grouped block needs first, to find its tile
     finish: float = 860  # of a tile
     warp: float = 16  # for each math warp of an SM, once a tile
     cluster: float = 160  # for meeting the other blocks
     staged: float = 0.1  # for each sum that is staged
     stored: float = 0.056  # for each that is stored
+    stored_directly: float = 0.08
     shared_across: float = 0.25  # for each that crosses to another block
     overlap: float = 680  # saved if all of the next kernel finds room at once
     partial_overlap: float = 230  # or some of it
@@ -60,11 +69,14 @@ class Limit(NamedTuple):
 
 
 def limit(request: Request) -> Limit:
-    hardware, types, m, n, k, _ = request
-    moved = n * k * Record(types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K) + 2 * m * (n + k)
+    hardware, types, m, n, k, _, grouping = request
+    weights = n * k * min(work.matrices for work in workloads(m, 8, grouping))
+    moved = weights * Record(types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K)
+    moved += m * (2 * n + types.x.itemsize * k)
+    rate = hardware.tensor_rate * 2 / types.x.itemsize
     return Limit(
         moved / (_MEMORY_SHARE * hardware.memory_bytes_per_s),
-        m * n * k / (_TENSOR_SHARE * hardware.tensor_rate * hardware.sms * hardware.clock_hz),
+        m * n * k / (_TENSOR_SHARE * rate * hardware.sms * hardware.clock_hz),
     )
 
 
@@ -72,34 +84,42 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
     """Seconds a call: the geometric mean of its chained and its spaced time."""
     if isinstance(kernel, UnpackKernel):
         return _scratch_seconds(kernel, request)
+    cases = workloads(request.m, kernel.config.tokens, request.grouping)
+    clocks = statistics.fmean([_call_clocks(kernel, request, work, costs) for work in cases])
+    return clocks / kernel.hardware.clock_hz
+
+
+def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs) -> float:
     config, hardware = kernel.config, kernel.hardware
-    blocks = kernel.tiles(request.m, request.n) * config.split
+    blocks = kernel.tiles(work.pieces, request.n) * config.split
     room = hardware.clusters(config.split) * config.split * config.occupancy
     full_waves, rest = divmod(blocks, room)
 
     clocks = costs.start if config.persistent else 0
     for waves, size in ((full_waves, room), (1, rest)):
         if waves and size:
-            clocks += waves * _wave_clocks(kernel, request, size, costs)
+            clocks += waves * _wave_clocks(kernel, request, work, size, costs)
     if 2 * blocks <= hardware.sms * config.occupancy:
         clocks -= costs.overlap
     elif blocks <= 0.9 * room:
         clocks -= costs.partial_overlap * config.occupancy
-    return clocks / hardware.clock_hz
+    return clocks
 
 
-def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) -> float:
+def _wave_clocks(
+    kernel: Kernel, request: Request, work: Workload, blocks: int, costs: Costs
+) -> float:
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
     resident = -(-blocks // (hardware.clusters(config.split) * config.split))
     weight_bytes = memory.weights.slot_bytes
-    x_bytes = 2 * config.tokens * BLOCK_K * config.parts
+    x_bytes = kernel.types.x.itemsize * work.length * BLOCK_K * config.parts
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
-    new_bytes /= kernel.tiles(request.m, request.n)
+    new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
 
     round_clocks = _soft_max(
         costs.sharpness,
-        *_sm_clocks(kernel, resident, costs),
+        *_sm_clocks(kernel, work.length, resident, costs),
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         costs.weight_latency / memory.weights.slots,
@@ -107,44 +127,57 @@ def _wave_clocks(kernel: Kernel, request: Request, blocks: int, costs: Costs) ->
     )
     per_sum = costs.staged * config.parts + costs.stored / config.split
     per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
+    if kernel.stores_directly:
+        per_sum = costs.stored_directly
     return (
-        (0 if config.persistent else costs.start)
+        (0 if config.persistent else costs.start + costs.routing * kernel.types.grouped)
         + -(-request.k_blocks // (config.split * config.parts)) * round_clocks
         + costs.finish
         + costs.warp * kernel.math_warps * resident
         + costs.cluster * (config.split > 1)
-        + per_sum * resident * config.tokens * config.channels
+        + per_sum * resident * work.length * config.channels
     )
 
 
-def _sm_clocks(kernel: Kernel, resident: int, costs: Costs) -> tuple[float, ...]:
+def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tuple[float, ...]:
     """What a round asks of the parts of one SM, when so many blocks share it."""
-    config, hardware = kernel.config, kernel.hardware
+    config, hardware, types = kernel.config, kernel.hardware, kernel.types
     warps = -(-resident * kernel.math_warps // _SCHEDULERS)
     decode: float = config.strips * kernel.decoder.instructions
-    products = config.strips * config.tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
+    if kernel.scales_sums:  # a thread has half a sum for each token
+        operations = 1 + (types.x_scales == "block") + (types.x == torch.int8)
+        decode += config.strips * kernel.record.groups * operations * tokens / 2
+    # In terms of 16-bit ones, which take twice as long as those of 8 bits.
+    products = config.strips * tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
+    products *= types.x.itemsize / 2
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
         issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
         return warps * issue, costs.wgmma_latency + decode
+    if isinstance(kernel, Wgmma8Kernel):
+        multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
+        issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
+        waits = kernel.record.groups * -(-tokens // kernel.slice_tokens)
+        return warps * issue, costs.wgmma8_latency * waits + decode + multiply
 
+    assert isinstance(kernel, MmaKernel)
     multiply = costs.mma_slowdown * products / hardware.mma_rate
-    if config.scale_sums:  # a thread has half a sum for each token
-        decode += config.strips * kernel.record.groups * config.tokens // 2
-    copied = kernel.memory.activations.slot_bytes
+    if kernel.widens_fp8:  # each register of either operand takes about 12 instructions
+        multiply, decode = 2 * multiply, decode + 12 * (16 * config.strips + tokens)
+    copied = tokens * types.x.itemsize * BLOCK_K * config.parts
     if not hardware.has_bulk_copies:
         copied = max(copied, kernel.memory.weights.slot_bytes)
     return (
         warps * _soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
         costs.mma_latency + decode + multiply,
-        costs.ldmatrix * resident * kernel.math_warps * config.tokens,
+        costs.ldmatrix * resident * kernel.math_warps * tokens * types.x.itemsize / 2,
         copied / costs.copy_bytes,
     )
 
 
 def _scratch_seconds(kernel: UnpackKernel, request: Request) -> float:
-    config, (hardware, _, m, n, k, _) = kernel.config, request
+    config, (hardware, _, m, n, k, *_) = kernel.config, request
     floor, bytes_per_s = limit(request), _MEMORY_SHARE * hardware.memory_bytes_per_s
     launches = -(-n // config.channels) * (1 + 2 * -(-m // config.tokens))
     dense, sums = 2 * n * k / bytes_per_s, 4 * m * n / bytes_per_s

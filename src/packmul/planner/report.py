@@ -3,6 +3,7 @@
 import re
 
 from packmul.kernels import Compiled, Kernel
+from packmul.kernels.routing import most_pieces
 from packmul.planner.buckets import bucket
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
@@ -19,7 +20,7 @@ _BASES = {
 
 
 def report(request: Request, plan: Plan) -> str:
-    hardware, types, m, n, k, batch_invariant = request
+    hardware, types, m, n, k, batch_invariant, grouping = request
     kernel, planned = plan.kernel, request._replace(m=bucket(m))
     # The model knows nothing of the clock dropping under load, which the limit includes.
     floor = limit(request)
@@ -30,8 +31,14 @@ def report(request: Request, plan: Plan) -> str:
     sections = {
         "Call": [
             f"M = {m} (planned as {planned.m}), N = {n}, padded K = {k}, x in {types.x}"
+            + (f", {grouping.experts} experts" if grouping else "")
             + (", batch-invariant" if batch_invariant else ""),
-            f"{types.scheme}" + ("; their range needs scale_sums" if types.wide_scales else ""),
+            f"{types.scheme}"
+            + (
+                "; their range needs scale_sums"
+                if kernel.config.scale_sums and types.wide_scales
+                else ""
+            ),
         ],
         "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs"],
         "Epilogue": types.epilogue.describe().splitlines(),
@@ -76,11 +83,12 @@ def _registers(kernel: Compiled) -> str:
 
 
 def _launch(kernel: Kernel, request: Request) -> list[str]:
-    shape = kernel.launch_shape(request.m, request.n)
+    pieces = most_pieces(request.m, kernel.config.tokens, request.grouping)
+    shape = kernel.launch_shape(pieces, request.n)
     clusters = f", in clusters of {shape.cluster}" if shape.cluster > 1 else ""
     return [
         f"{shape.blocks} blocks of {shape.threads} threads{clusters}, "
-        f"for {kernel.tiles(request.m, request.n)} tiles",
+        f"for {'at most ' if request.grouping else ''}{kernel.tiles(pieces, request.n)} tiles",
         f"{kernel.math_warps} math warps a block, with {kernel.registers_available} registers "
         "a thread to use",
     ]
@@ -104,6 +112,7 @@ def _shared_memory(kernel: Kernel) -> list[str]:
         ),
         (memory.epilogue_offset, memory.epilogue_bytes, "epilogue"),
         (memory.table_offset, memory.table_bytes, "table of values"),
+        (memory.x_scales_offset, x.slots * x.scale_bytes, "scales of the activations"),
         (memory.barriers_offset, memory.nbytes - memory.barriers_offset, "barriers"),
     ]
     return [f"{start:6} to {start + size:6}  {name}" for start, size, name in areas if size]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from packmul.hardware import Hardware
 from packmul.kernels import Types
+from packmul.kernels.routing import Grouping
 from packmul.layouts.records import BLOCK_K
 
 
@@ -14,6 +15,7 @@ class Request(NamedTuple):
     n: int
     k: int
     batch_invariant: bool = False
+    grouping: Grouping | None = None  # if the types are grouped; then `m` counts rows
 
     @property
     def k_blocks(self) -> int:

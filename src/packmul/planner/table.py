@@ -116,6 +116,10 @@ def entry_name(request: Request) -> str:
     types = request.types
     words = [f"{request.n}x{request.k}", f"{request.m} tokens of {dtype_name(types.x)}"]
     words.append(str(types.scheme) + (", wide" if types.wide_scales else ""))
+    if types.x_scales:
+        words.append(f"x scaled by {types.x_scales}")
+    if (grouping := request.grouping) is not None:
+        words.append(f"{grouping.experts} experts" + ("" if grouping.sorted else ", unsorted"))
     if type(types.epilogue) is not Epilogue:
         words.append(
             f"epilogue {hashlib.sha256(types.epilogue.source().encode()).hexdigest()[:16]}"

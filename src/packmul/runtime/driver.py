@@ -28,7 +28,8 @@ _CACHED_STREAMS = 4
 _WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR_INVALID_HANDLE)
 
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
-_UINT16, _NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_256B, _FILL_ZERO = 1, 0, 3, 3, 0
+_UNSIGNED_TYPES = {1: 0, 2: 1}  # by size
+_NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_256B, _FILL_ZERO = 0, 3, 3, 0
 _UNIT_STEPS = struct.pack("2I", 1, 1)
 
 
@@ -75,14 +76,19 @@ class CudaGpu(Gpu):
         return launch
 
     def tensor_map(
-        self, address: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int]
+        self,
+        address: int,
+        shape: tuple[int, int],
+        row_bytes: int,
+        box: tuple[int, int],
+        itemsize: int,
     ) -> bytes:
         buffer = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
         start = -ctypes.addressof(buffer) % _TENSOR_MAP_ALIGNMENT
         self._library.cuCtxPushCurrent_v2(ctypes.c_void_p(int(self._context)))
         status = self._library.cuTensorMapEncodeTiled(
             ctypes.byref(buffer, start),
-            _UINT16,
+            _UNSIGNED_TYPES[itemsize],
             2,
             ctypes.c_void_p(address),
             struct.pack("2Q", shape[1], shape[0]),

@@ -31,9 +31,14 @@ class Gpu(ABC):
 
     @abstractmethod
     def tensor_map(
-        self, address: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int]
+        self,
+        address: int,
+        shape: tuple[int, int],
+        row_bytes: int,
+        box: tuple[int, int],
+        itemsize: int,
     ) -> bytes:
-        """Describes a matrix of 16-bit values to the copy engine, with the 128-byte swizzle.
+        """Describes a matrix of 8- or 16-bit values to the copy engine, with the 128-byte swizzle.
 
         `shape` and `box` are (rows, columns). Whatever a box takes from outside the matrix is 0.
         """

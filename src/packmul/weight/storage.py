@@ -9,7 +9,6 @@ from torch import Tensor
 from packmul import runtime
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
-from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
@@ -63,8 +62,7 @@ def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> b
         return layout.wide_scales
     start, wide = 0, False
     for rows in _aligned(block.to(data.device) for block in blocks):
-        needed = layout.write(data, start, rows)
-        wide |= has_wide_scales(layout.scheme, rows) if needed is None else needed
+        wide |= layout.write(data, start, rows)
         start += len(rows.codes)
     assert start == layout.n
     return wide

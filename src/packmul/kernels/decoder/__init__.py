@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 
 from packmul.formats import Scheme
-from packmul.kernels.decoder import groups
+from packmul.kernels.decoder import groups, quads, values
 from packmul.kernels.decoder.floats import FLOAT_TYPES
-from packmul.kernels.decoder.values import choose_method
-from packmul.layouts.placement import REGISTERS
-from packmul.layouts.records import BLOCK_K, STEP_K, Record
+from packmul.layouts.records import Record
 
 __all__ = ["FLOAT_TYPES", "Decoder", "decoder"]
 
@@ -53,19 +51,22 @@ class Decoder(NamedTuple):
 
 @functools.cache
 def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
-    """With `scale_sums`, fragments lack the factor that `Decoder::scale` gives."""
+    """With `scale_sums` or an 8-bit x, fragments lack the factor that `Decoder::scale` gives."""
     record = Record(scheme)
-    method = choose_method(record, x_dtype, scale_sums)
+    if scheme.activations is None:
+        method = values.choose_method(record, x_dtype, scale_sums)
+    else:
+        method = quads.choose_method(record, x_dtype)
     arrays = [_codes(record), *method.arrays()]
     decode = method.before_step()
-    for step in range(BLOCK_K // STEP_K):
+    for step in range(record.steps):
         fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
         decode += [f"if (step == {step}) {{", *fragments, "}"]
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
     source = _TEMPLATE.format(
         includes="".join(f'#include "{header}"\n' for header in headers),
         record_bytes=record.nbytes,
-        group_steps=BLOCK_K // STEP_K // record.groups,
+        group_steps=record.steps // record.groups,
         lift=method.lift,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
         prepare="".join(f"\n    {line}\n  " for line in method.fill()),
@@ -74,9 +75,10 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
         decode=_indent(decode),
     )
 
-    pieces = [piece for register in range(REGISTERS) for piece in method.pieces(register)]
+    fragment_registers = record.placement.registers
+    pieces = [piece for register in range(fragment_registers) for piece in method.pieces(register)]
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
-    arithmetic = REGISTERS * method.operations + record.groups * method.group_operations
+    arithmetic = fragment_registers * method.operations + record.groups * method.group_operations
     registers = sum(array.words for array in arrays)
     return Decoder(source, method.table_bytes, registers, len(pieces) + len(shifts) + arithmetic)
 

@@ -1,18 +1,17 @@
-"""Generates the CUDA that turns codes into weights: one method for each kind of format.
+"""Generates the CUDA that turns codes into 16-bit weights: one method for each kind of format.
 
 No method uses a conversion instruction, which would cost more than the rest together. Each makes
 two weights at a time, in x's type.
 """
-
-from abc import ABC, abstractmethod
 
 import torch
 
 from packmul.formats import FloatFormat, IntegerFormat
 from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
+from packmul.kernels.decoder.method import Method
 from packmul.layouts import factors
-from packmul.layouts.placement import REGISTERS, Piece, pieces, targets
+from packmul.layouts.placement import Piece
 from packmul.layouts.records import Record
 
 _BF16_UNIT = -133  # bf16's patterns 0 to 255 are the multiples of 2 to this power
@@ -21,59 +20,23 @@ _LOOK_AHEAD = 8  # registers. ptxas moves no load up across a wait for wgmma, so
 _TABLE = "shared_base() + kTableOffset"
 
 
-class Method(ABC):
-    """Its code sees `step`, `group` and `channel`, which are constants once unrolled."""
-
-    operations = 1  # for each register, beyond the shifts and masks that fetch its codes
-    group_operations = 3
-    headers: tuple[str, ...] = ()
-    table_bytes = 0  # of shared memory
-
-    lift = 0
-    """Weights come out too small by 2 to this power, which the finished sums get back."""
+class Pairs(Method):
+    """What the methods for 16-bit weights share."""
 
     def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        self.record, self.x_dtype, self.scale_sums = record, x_dtype, scale_sums
-        self.format, self.x = record.scheme.format, FLOAT_TYPES[x_dtype]
+        super().__init__(record)
+        self.x_dtype, self.x, self.scale_sums = x_dtype, FLOAT_TYPES[x_dtype], scale_sums
         self.is_bf16 = x_dtype == torch.bfloat16
         self.scales_weights = "scales" in record.sections and not scale_sums
         # No scale exceeds 2 to this power: see layouts/factors.py.
         top = factors.TOP_EXPONENT - factors.headroom(self.format)
         self.top_scale = top if self.scales_weights else 0
-        self.targets = [targets(self.format, channel, self.x.mantissa_bits) for channel in (0, 1)]
-
-    def arrays(self) -> list[groups.Array]:
-        return [groups.load_section(*item) for item in self.record.sections.items()]
-
-    def fill(self) -> list[str]:
-        """Of the table, if there is one."""
-        return []
-
-    def scale(self) -> str:
-        """What is left for the sums, or what `scale_pair` rounds."""
-        if "scales" not in self.record.sections:
-            return "1"
-        return groups.two_level(self.record, "scales", "outer_scales", "group")
+        self.targets = [record.placement.targets(c, self.x.mantissa_bits) for c in (0, 1)]
 
     def before_step(self) -> list[str]:
         if not self.scales_weights:
             return []
         return [f"const u32 scale_pair = {groups.scale_pair(self.record, self.x_dtype)};"]
-
-    @abstractmethod
-    def weights(self, register: int) -> str:
-        """For one of a record's 32 registers."""
-
-    def pieces(self, register: int) -> list[Piece]:
-        return pieces(self.format, register, self.targets[register % 2])
-
-    def codes(self, register: int, ones: int = 0) -> str:
-        """A register's codes at their targets, with `ones` around them."""
-        text = pair(ones) if ones else ""
-        for piece in self.pieces(register):
-            word, mask = _shifted(piece.word, piece.shift), pair(piece.mask)
-            text = f"and_or({word}, {mask}, {text})" if text else f"{word} & {mask}"
-        return text
 
     def powers(self, low: int, high: int | None = None, sign: int = 0) -> str:
         """A power of two for each channel, times its scale if that applies."""
@@ -86,7 +49,7 @@ class Method(ABC):
         return _times(value, "scale_pair", register) if self.scales_weights else value
 
 
-class Integers(Method):
+class Integers(Pairs):
     """What the methods for integers share."""
 
     def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
@@ -231,7 +194,7 @@ class AffineIntegers(Integers):
         return f"__shfl_sync(~0u, {value}, group / {self.own_groups}, 4)"
 
 
-class Floats(Method):
+class Floats(Pairs):
     """With its bits in the right places, a small float is one of x's type, subnormals included.
 
     It is only too small by the gap between the two exponent biases, which joins the scale.
@@ -259,7 +222,7 @@ class Floats(Method):
         return self.times_scale(value, register)
 
 
-class Table(Method):
+class Table(Pairs):
     """table.cuh looks up a register's two codes at once. The layout keeps them in one byte."""
 
     headers = ("table.cuh",)
@@ -287,7 +250,7 @@ class Table(Method):
 
     def weights(self, register: int) -> str:
         values = f"ahead[{register % _LOOK_AHEAD}]"
-        if register + _LOOK_AHEAD < REGISTERS:
+        if register + _LOOK_AHEAD < self.record.placement.registers:
             values = f"exchange({values}, {self._look_up(register + _LOOK_AHEAD)})"
         return self.times_scale(values, register)
 
@@ -302,7 +265,7 @@ class Table(Method):
 
 
 def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Method:
-    method: type[Method]
+    method: type[Pairs]
     if factors.is_affine(record.scheme):
         method = AffineIntegers
     elif isinstance(record.scheme.format, IntegerFormat):
@@ -310,10 +273,6 @@ def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Met
     else:
         method = Floats if isinstance(record.scheme.format, FloatFormat) else Table
     return method(record, x_dtype, scale_sums)
-
-
-def _shifted(word: int, shift: int) -> str:
-    return f"codes[{word}]" + (f" >> {shift}" if shift > 0 else f" << {-shift}" if shift else "")
 
 
 def _times(value: str, factors: str, register: int) -> str:

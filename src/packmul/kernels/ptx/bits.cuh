@@ -48,3 +48,15 @@ DEVICE u32 dp4a(u32 a, u32 b, u32 sum) {
   asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(sum));
   return d;
 }
+
+// The distance between each byte of `a` and of `b`.
+DEVICE u32 vabsdiff4(u32 a, u32 b) {
+  u32 d;
+  asm("vabsdiff4.u32.u32.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(0));
+  return d;
+}
+
+// `a - b` for bytes under 128, each as a sign and a size. 127 + b - a reaches 128 just if a < b.
+DEVICE u32 signed_distances(u32 a, u32 b) {
+  return and_or(0x7f7f7f7f + b - a, 0x80808080, vabsdiff4(a, b));
+}

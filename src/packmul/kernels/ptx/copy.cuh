@@ -17,10 +17,21 @@ DEVICE u64 createpolicy_evict_normal() {
   return policy;
 }
 
-// Writes 16 bytes: `bytes` from `source`, then zeros.
-DEVICE void cp_async(u32 destination, const void* source, u32 bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(bytes)
+// Copies 16 bytes.
+DEVICE void cp_async(u32 destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+// With `zeros` it writes those, and reads nothing.
+DEVICE void cp_async_if(u32 wanted, u32 destination, const void* source, u32 zeros) {
+  asm volatile(
+      "{\n.reg .pred p, zeros;\nsetp.ne.u32 p, %0, 0;\nsetp.ne.u32 zeros, %3, 0;\n"
+      "@p cp.async.cg.shared.global [%1], [%2], 16, zeros;\n}" ::"r"(wanted),
+      "r"(destination), "l"(source), "r"(zeros)
+      : "memory");
+}
+DEVICE void cp_async_b32(u32 destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
                : "memory");
 }
 // Arrives once this thread's earlier cp.async have landed.

@@ -1,4 +1,4 @@
-// fp32 arithmetic that has no intrinsic, and conversions to 8-bit floats.
+// fp32 arithmetic that has no intrinsic, and conversions to 8 bits.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -23,6 +23,13 @@ DEVICE float max_nan(float a, float b) {
 DEVICE float min_nan(float a, float b) {
   float d;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+
+// Shifts `earlier` up by two bytes, and fills those with two integers, which saturate.
+DEVICE u32 cvt_pack_sat_s8(int low, int high, u32 earlier) {
+  u32 d;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(high), "r"(low), "r"(earlier));
   return d;
 }
 

@@ -43,8 +43,8 @@ DEVICE void st_shared_b32(u32 address, u32 value) {
 DEVICE void st_shared_splat_b128(u32 address, u32 value) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(value));
 }
-DEVICE void st_shared_f32x2(u32 address, float x, float y) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y));
+DEVICE void st_shared_f32x2(u32 address, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y));
 }
 
 // The same address in another block of the cluster.
@@ -69,6 +69,9 @@ DEVICE void ld_global(u16& d, const u16* address) {
 }
 DEVICE void ld_global(u32& d, const u32* address) {
   asm volatile("ld.global.b32 %0, [%1];" : "=r"(d) : "l"(address));
+}
+DEVICE void ld_global(float& d, const float* address) {
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(d) : "l"(address));
 }
 DEVICE void ld_global(float2& d, const float* address) {
   asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(d.x), "=f"(d.y) : "l"(address));

@@ -11,6 +11,13 @@ using i64 = long long;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// `kFirst ? a : b`, for two types that have nothing in common.
+template <bool kFirst, class A, class B>
+DEVICE auto choose(A a, B b) {
+  if constexpr (kFirst) return a;
+  else return b;
+}
+
 // The three floating-point types, as raw bits. A `u32` operand is a pair of 16-bit values.
 
 struct F32 {
@@ -47,6 +54,11 @@ struct F16 {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
     return d;
   }
+  static DEVICE u32 max_nan(u32 a, u32 b) {
+    u32 d;
+    asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+    return d;
+  }
 };
 
 struct BF16 {
@@ -61,6 +73,11 @@ struct BF16 {
   static DEVICE u32 fma(u32 a, u32 b, u32 c) {
     u32 d;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
+  static DEVICE u32 max_nan(u32 a, u32 b) {
+    u32 d;
+    asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
     return d;
   }
 #if __CUDA_ARCH__ >= 900

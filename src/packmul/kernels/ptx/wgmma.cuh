@@ -14,6 +14,13 @@ DEVICE void wgmma_wait_group() {
 // inside a wgmma's lifetime, ptxas would serialise every wgmma in the kernel.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <int kCount, class Value>
+DEVICE void pin(Value* values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
+}
 
 // Describes rows of 128 bytes along K, as a tensor copy with the 128-byte swizzle leaves them.
 // Offsets count 16 bytes, and adding one to the descriptor moves it along K.

@@ -1,0 +1,124 @@
+// The way of the activations: from global memory into their ring.
+//
+// A slot is a row of boxes, each [token][128 bytes of K] with the 128-byte swizzle, which wgmma
+// reads as it lies and ldmatrix reads without bank conflicts. If each block of K has scales of its
+// own, they lie beside the ring, as [slot][part][token].
+//
+// A dense matmul's wgmma is fed by tensor copies. Otherwise kCopyWarps warps use cp.async, which
+// can gather. Either way, columns past the edge of x are zeroed, since they reach real sums. Rows
+// past the tile's last may hold anything: they reach only tokens that are never stored.
+#pragma once
+#include EPILOGUE
+#include "ring.cuh"
+#include "schedule.cuh"
+
+constexpr u32 kBoxRowBytes = 128, kBoxBytes = kTileTokens * kBoxRowBytes;
+constexpr int kBoxSteps = kBoxRowBytes / kStepBytes, kBoxK = kBoxSteps * kStepK;
+constexpr int kBlockBoxes = kBlockK / kBoxK, kSlotBoxes = kActivationSlotBytes / kBoxBytes;
+static_assert(kSlotBoxes == kParts * kBlockBoxes || (kSlotBoxes == 1 && kParts == 1));
+static_assert(kActivationsOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
+
+// Of the 16 bytes that are number `chunk` in a row of a box.
+DEVICE u32 swizzled_offset(u32 row, u32 chunk) { return row * kBoxRowBytes + (chunk ^ row % 8) * 16; }
+
+// Where a part's boxes and its block's scales begin in the ring's current slot.
+DEVICE u32 boxes_of(const ActivationRing& ring, int part) {
+  return ring.data() + part * kBlockBoxes * kBoxBytes;
+}
+DEVICE u32 scales_of(const ActivationRing& ring, int part) {
+  return shared_base() + kInputScalesOffset + (ring.index() * kParts + part) * 4 * kTileTokens;
+}
+
+// One warp's share of a tile's rows. It takes four at a time, with eight lanes for each.
+class Rows {
+  static constexpr int kLapRows = 4 * kCopyWarps, kLaps = ceil_div(kTileTokens, kLapRows);
+  static constexpr int kHeld = ceil_div(kLaps, 8);
+
+  const Problem& problem;
+  const Tile& tile;
+  const int first_row, chunk;
+  int sources[kHeld];  // the eight lanes hold those of eight laps; -1 past the last row
+
+  DEVICE int held_row(int i) const { return first_row + (8 * i + chunk) * kLapRows; }
+
+ public:
+  DEVICE Rows(const Problem& problem, const Tile& tile, int warp, int lane)
+      : problem(problem), tile(tile), first_row(4 * warp + lane / 8), chunk(lane % 8) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      sources[i] = held_row(i) < tile.tokens ? tile.source(problem, held_row(i)) : -1;
+  }
+
+  DEVICE void copy_values(const ActivationRing& ring, int first_box, int boxes) const {
+    const int column = first_box * kBoxK + chunk * (kBoxK / 8);
+    const u8* x = problem.x + i64(column) * sizeof(Input::Bits);
+    asm("" : "+l"(x));  // or its terms are added again for every row
+    const u32 corners[] = {ring.data() + swizzled_offset(first_row, chunk),  // the swizzle repeats
+                           ring.data() + swizzled_offset(first_row + kLapRows, chunk)};
+    // Unrolled, since these few warps have to keep up with all the others.
+#pragma unroll
+    for (int lap = 0; lap < kLaps; ++lap) {
+      if (lap % 4 == 0 && lap > 0 && lap * kLapRows >= tile.tokens) break;
+      const int source = __shfl_sync(~0u, sources[lap / 8], lap % 8, 8);
+      const u8* values = x + u64(u32(source)) * problem.x_pitch;
+#pragma unroll
+      for (int i = 0; i < kSlotBoxes; ++i)
+        cp_async_if(source != -1 && (kParts == 1 || i < boxes),
+                    corners[lap % 2] + lap / 2 * 2 * kLapRows * kBoxRowBytes + i * kBoxBytes,
+                    values + i * kBoxRowBytes, column >= problem.k - i * kBoxK);
+    }
+  }
+
+  DEVICE void copy_scales(const ActivationRing& ring, int first_block, int blocks) const {
+    const auto& [data, token_step, block_step] = problem.x_scales;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part)
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i)
+        if (part < blocks && sources[i] != -1)
+          cp_async_b32(scales_of(ring, part) + 4 * held_row(i),
+                       data + sources[i] * token_step + (first_block + part) * block_step);
+  }
+};
+
+DEVICE void copy_boxes(const ActivationRing& ring, const TensorMap& x_map, const Tile& tile,
+                       int first_box, int boxes) {
+  mbarrier_arrive_expect_tx(ring.full(), boxes * kBoxBytes);
+#pragma unroll
+  for (int i = 0; i < kSlotBoxes; ++i)
+    if (i < boxes)
+      cp_async_bulk_tensor(ring.data() + i * kBoxBytes, x_map, (first_box + i) * kBoxK, tile.token,
+                           ring.full());
+}
+
+// The activation loader. `warp` counts from the first of its kCopyWarps.
+DEVICE void load_activations(const Parameters& parameters, int warp, int lane) {
+  const Problem& problem = parameters.problem;
+  if (warp == 0) ActivationRing::open();
+  else sync_opening();
+  const bool elected = kBulkActivations && elect_sync(), copies = elected || kLanesCopy;
+  if (!copies && !Epilogue::kPrefetches) return;
+  if constexpr (kBulkActivations) prefetch_tensormap(parameters.x_map);
+
+  ActivationRing ring;
+  for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
+    const Tile tile = schedule.tile();
+    const Rows rows(problem, tile, warp, lane);
+    const int end_box = tile.end_block * kBlockBoxes;
+    const int release_box = schedule.release_block(tile) * kBlockBoxes;
+    griddepcontrol_wait();
+#pragma unroll 1
+    for (int box = tile.first_block * kBlockBoxes; box < end_box; box += kSlotBoxes) {
+      const int boxes = kParts == 1 ? kSlotBoxes : min(kSlotBoxes, end_box - box);
+      if (copies) ring.wait_empty();
+      if constexpr (!kBulkActivations) rows.copy_values(ring, box, boxes);
+      else if (elected) copy_boxes(ring, parameters.x_map, tile, box, boxes);
+      if constexpr (kBlockScales) rows.copy_scales(ring, box, boxes);
+      if constexpr (kLanesCopy) cp_async_mbarrier_arrive(ring.full());
+      ring.advance();
+      if (warp == 0) Epilogue::prefetch<kSlotBoxes * kBoxK>(problem, tile, (end_box - box) * kBoxK);
+      if (box >= release_box) griddepcontrol_launch_dependents();
+    }
+  }
+  if constexpr (kLanesCopy) cp_async_wait_all();
+}

@@ -1,0 +1,59 @@
+"""What every way of turning codes into weights has in common."""
+
+from abc import ABC, abstractmethod
+
+from packmul.kernels.decoder import groups
+from packmul.layouts.placement import Piece
+from packmul.layouts.records import Record
+
+
+class Method(ABC):
+    """Its code sees `step`, `group` and `channel`, which are constants once unrolled."""
+
+    operations = 1  # for each register, beyond the shifts and masks that fetch its codes
+    group_operations = 3
+    headers: tuple[str, ...] = ()
+    table_bytes = 0  # of shared memory
+
+    lift = 0
+    """Weights come out too small by 2 to this power, which the finished sums get back."""
+
+    def __init__(self, record: Record) -> None:
+        self.record, self.format = record, record.scheme.format
+        self.targets = [record.placement.targets(channel) for channel in (0, 1)]
+
+    def arrays(self) -> list[groups.Array]:
+        return [groups.load_section(*item) for item in self.record.sections.items()]
+
+    def fill(self) -> list[str]:
+        """Of the table, if there is one."""
+        return []
+
+    def scale(self) -> str:
+        """What is left for the sums, or what `scale_pair` rounds."""
+        if "scales" not in self.record.sections:
+            return "1"
+        return groups.two_level(self.record, "scales", "outer_scales", "group")
+
+    def before_step(self) -> list[str]:
+        return []
+
+    @abstractmethod
+    def weights(self, register: int) -> str:
+        """For one of the registers that a lane fills from a record."""
+
+    def pieces(self, register: int) -> list[Piece]:
+        return self.record.placement.pieces(register, self.targets[register % 2])
+
+    def codes(self, register: int, ones: int = 0) -> str:
+        """A register's codes at their targets, with `ones` around them."""
+        text = self.in_every_cell(ones) if ones else ""
+        for word, shift, bits in self.pieces(register):
+            moved = f" >> {shift}" if shift > 0 else f" << {-shift}" if shift else ""
+            source, mask = f"codes[{word}]{moved}", self.in_every_cell(bits)
+            text = f"and_or({source}, {mask}, {text})" if text else f"{source} & {mask}"
+        return text
+
+    def in_every_cell(self, bits: int) -> str:
+        placement = self.record.placement
+        return "0x" + f"{bits:0{placement.cell_bits // 4}x}" * placement.cells

@@ -1,0 +1,91 @@
+"""Generates the CUDA that turns codes into 8-bit weights, four at a time.
+
+The weights are exact, and lack their scales, which go to the sums.
+"""
+
+import torch
+
+from packmul.formats import FloatFormat, IntegerFormat
+from packmul.kernels.decoder.method import Method
+from packmul.layouts.placement import Piece
+from packmul.layouts.records import Record
+
+_E4M3_BIAS = 7
+_E4M3_UNIT = -9  # its patterns 0 to 16 are the multiples of 2 to this power
+
+
+def is_e5m2(record: Record) -> bool:
+    """The one format that is not multiplied in the activations' own type."""
+    format = record.scheme.format
+    return isinstance(format, FloatFormat) and format.exponent_bias > _E4M3_BIAS
+
+
+class Quads(Method):
+    """What the methods for 8-bit weights share."""
+
+    def pieces(self, register: int) -> list[Piece]:
+        return [] if self.format.bits == 8 else super().pieces(register)
+
+    def codes(self, register: int, ones: int = 0) -> str:
+        return f"codes[{register}]" if self.format.bits == 8 else super().codes(register, ones)
+
+    def zero(self, register: int) -> str:
+        assert isinstance(self.format, IntegerFormat)
+        if not self.record.scheme.has_zeros:
+            return self.in_every_cell(self.format.default_zero)
+        return f"prmt(zeros[group / 2], 0, 0x1111 * (group % 2 * 2 + {register % 2}))"
+
+
+class Floats(Quads):
+    """With its bits in the right places, a smaller float is an e4m3, subnormals included."""
+
+    operations = 0
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        assert isinstance(self.format, FloatFormat)
+        self.lift = 0 if is_e5m2(record) else _E4M3_BIAS - self.format.exponent_bias
+
+    def weights(self, register: int) -> str:
+        return self.codes(register)
+
+
+class Fp8Integers(Quads):
+    """A small whole number is an e4m3 as it stands, so only its sign must be set apart."""
+
+    operations = 3
+    lift = -_E4M3_UNIT
+
+    def weights(self, register: int) -> str:
+        return f"signed_distances({self.codes(register)}, {self.zero(register)})"
+
+
+class Int8Differences(Quads):
+    """`code - zero` for codes of up to 7 bits. Adding 128 keeps a borrow inside its byte."""
+
+    operations = 2
+
+    def weights(self, register: int) -> str:
+        return f"({self.codes(register)}) + (0x80808080 - {self.zero(register)}) ^ 0x80808080"
+
+
+class Int8Centred(Quads):
+    """At the top of a byte, flipping a code's highest bit subtracts the default zero."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self.lift = self.format.bits - 8
+        self.targets = [list(range(-self.lift, 8))] * 2
+
+    def weights(self, register: int) -> str:
+        return f"({self.codes(register)}) ^ 0x80808080"
+
+
+def choose_method(record: Record, x_dtype: torch.dtype) -> Method:
+    scheme, format = record.scheme, record.scheme.format
+    if not isinstance(format, IntegerFormat):
+        return Floats(record)
+    if x_dtype != torch.int8:
+        return Fp8Integers(record)
+    centred = not scheme.has_zeros and 2 * format.default_zero == 1 << format.bits
+    return Int8Centred(record) if centred else Int8Differences(record)

@@ -1,0 +1,124 @@
+// Rounds 16-bit activations to 8 bits, with the same bits as formats/activations.py.
+//
+// A block takes one token, and a thread eight values at a time. It keeps its first kHeld vectors in
+// registers while the token's largest value is found, and reads any others twice.
+#pragma once
+#include "bytes.cuh"
+#include "ptx/global.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+#include "ptx/warp.cuh"
+
+// Packed by `QUANTIZING` in quantize.py.
+struct Quantizing {
+  const u8* x;
+  u8* codes;
+  float* scales;  // [block of K][token]
+  const float* static_scale;  // or null
+  i64 x_pitch, code_pitch;  // in bytes
+  u32 vectors, code_vectors;  // in a row; codes are padded with zeros
+};
+
+struct Vector {
+  u32 pairs[4] = {};
+
+  DEVICE float operator[](int i) const { return Input::widen(pairs[i / 2] >> 16 * (i % 2)); }
+
+  // As bits, sizes compare like integers, and a NaN is the largest.
+  DEVICE u32 largest_sizes(u32 so_far) const {
+#pragma unroll
+    for (u32 pair : pairs) so_far = Input::max_nan(so_far, pair & 0x7fff7fff);
+    return so_far;
+  }
+};
+
+DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
+
+class Scale {
+  float reciprocal;
+
+ public:
+  float value;
+
+  DEVICE Scale(u32 largest_size, const float* static_scale) {
+    const float size = Input::widen(largest_size);
+    if constexpr (kStatic) value = size != size ? size : *static_scale;
+    else value = max_nan(__fdiv_rn(size, kLargest), 0x1p-126f);
+    reciprocal = __frcp_rn(value);
+  }
+
+  DEVICE void encode(const Vector& vector, u32 (&codes)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float run[] = {quotient(vector[4 * i]), quotient(vector[4 * i + 1]),
+                           quotient(vector[4 * i + 2]), quotient(vector[4 * i + 3])};
+      codes[i] = reciprocal > 0 ? Code::pack_nearest(run) : 0;  // not if it is NaN or infinite
+    }
+  }
+
+ private:
+  // One correction with the exact remainder makes it the correctly rounded one.
+  DEVICE float quotient(float x) const {
+    float rough = x * reciprocal;
+    if constexpr (kStatic) {
+      if (fabsf(rough) >= kLargest) return copysignf(kLargest, x);
+    }
+    return fmaf(fmaf(rough, -value, x), reciprocal, rough);
+  }
+};
+
+DEVICE u32 largest_in_block(u32 size) {
+  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
+  const int lane = threadIdx.x % 32;
+  size = redux_max(size);
+  if (lane == 0) of_warps[threadIdx.x / 32] = size;
+  __syncthreads();
+  return redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
+}
+
+// A block of K is sixteen vectors, and so half a warp.
+DEVICE u32 largest_in_half_warp(u32 size) {
+#pragma unroll
+  for (int distance = 1; distance < 16; distance *= 2)
+    size = max(size, __shfl_xor_sync(~0u, size, distance));
+  return size;
+}
+
+extern "C" __global__ void __launch_bounds__(1024)
+    packmul_quantize(const __grid_constant__ Quantizing job) {
+  const u32 token = blockIdx.x, lap = kHeld * blockDim.x;
+  auto load = [&](Vector (&vectors)[kHeld], u32 first) {
+#pragma unroll
+    for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {
+      vectors[i] = {};
+      ld_global_if<16, false>(at < job.vectors, vectors[i].pairs, job.x + token * job.x_pitch + 16ll * at);
+    }
+  };
+  griddepcontrol_launch_dependents();  // the matmul fetches its first weights meanwhile
+  griddepcontrol_wait();
+
+  Vector vectors[kHeld];
+  u32 sizes = 0;
+  for (u32 first = kBlockScales ? 0 : (job.vectors - 1) / lap * lap;; first -= lap) {
+    load(vectors, first);
+#pragma unroll
+    for (const Vector& vector : vectors) sizes = vector.largest_sizes(sizes);
+    if (first == 0) break;
+  }
+  Scale scale(kBlockScales ? 0 : largest_in_block(larger_half(sizes)), job.static_scale);
+  if (!kBlockScales && threadIdx.x == 0) job.scales[token] = scale.value;
+
+  for (u32 first = 0; first < job.code_vectors; first += lap) {
+    if (first > 0) load(vectors, first);
+#pragma unroll
+    for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {
+      if constexpr (kBlockScales) {
+        scale = Scale(largest_in_half_warp(larger_half(vectors[i].largest_sizes(0))), nullptr);
+        if (at % 16 == 0 && at < job.vectors) job.scales[u64(at / 16) * gridDim.x + token] = scale.value;
+      }
+      u32 codes[2];
+      scale.encode(vectors[i], codes);
+      st_global_if<8>(at < job.code_vectors, job.codes + token * job.code_pitch + 8ll * at, codes);
+    }
+  }
+}

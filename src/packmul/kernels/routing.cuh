@@ -1,0 +1,47 @@
+// Which expert each row of a grouped matmul belongs to. sort.cuh works that out on the device.
+#pragma once
+#include "ptx/types.cuh"
+
+// Expert ids or offsets, as the user gave them. They may hold anything.
+struct Indices {
+  const void* data;
+  i64 bytes;  // of each: 4 or 8
+
+  DEVICE i64 operator[](u32 i) const {
+    return bytes == 8 ? static_cast<const i64*>(data)[i] : static_cast<const int*>(data)[i];
+  }
+};
+
+constexpr int kNoExpert = -1;
+
+DEVICE int expert_of(i64 id, int experts) { return u64(id) < experts ? id : kNoExpert; }
+
+// Adjacent rows of one expert, no more than a tile holds.
+struct alignas(16) Piece {
+  int row, rows, expert;
+  int is_whole;  // the expert has no other
+};
+
+struct Pieces {
+  int count;
+  Piece list[1];  // the longest first
+};
+
+// Packed by `ROUTING` in routing.py.
+struct Routing {
+  const Pieces* pieces;  // or null: then each row is a piece of its own, and goes by its id
+  const int* sources;    // for each row, the one of x that it reads; or null for `row / top_k`
+  Indices ids;
+  i64 expert_bytes;  // from one expert's records and factors to the next one's
+  int experts, top_k;
+
+  DEVICE int count_pieces(int rows) const { return pieces ? pieces->count : rows; }
+
+  DEVICE Piece piece(int index) const {
+    if (pieces) return pieces->list[index];
+    const int expert = expert_of(ids[index], experts);
+    return {.row = index, .rows = expert != kNoExpert, .expert = expert, .is_whole = false};
+  }
+
+  DEVICE int source(int row) const { return sources ? sources[row] : u32(row) / top_k; }
+};

@@ -1,0 +1,47 @@
+"""Describes routing.cuh and sort.cuh: how the rows of a grouped matmul find their experts."""
+
+import struct
+from typing import NamedTuple
+
+from packmul.hardware import Hardware
+from packmul.kernels.kernel import LENGTH_STEP, headers
+from packmul.runtime import LaunchShape, Program
+
+ROUTING = struct.Struct("2Q Qq q 2i")
+"""`Routing`: pieces, sources; ids and their size; an expert's bytes; experts, top_k."""
+SORTING = struct.Struct("Qq 2Q 4i Q2i Q2i")
+"""`Sorting`: indices and their size; places, sources; rows, experts, top_k, share; two lists."""
+NO_ROUTING = bytes(ROUTING.size)
+
+PIECE_WORDS = 4  # a list has one more entry, for its count
+_WARPS = 16
+_GROUP_BYTES = 16
+
+
+class Grouping(NamedTuple):
+    """What the host knows of a grouped matmul's rows."""
+
+    experts: int
+    sorted: bool = True  # if not, each row is a piece of its own
+
+
+def most_pieces(m: int, tile_tokens: int, grouping: Grouping | None) -> int:
+    """That `m` rows can fall into, whatever their routing."""
+    if grouping is None:
+        return -(-m // tile_tokens)
+    if not grouping.sorted:
+        return m
+    groups = min(m, grouping.experts + 1)  # offsets may leave rows over
+    return (m + groups * (tile_tokens - 1)) // tile_tokens
+
+
+def sort_program() -> Program:
+    source = f'constexpr int kWarps = {_WARPS}, kLengthStep = {LENGTH_STEP};\n#include "sort.cuh"\n'
+    return Program("packmul_sort", source, headers())
+
+
+def sort_shape(hardware: Hardware, ids: int, experts: int) -> LaunchShape:
+    """Every block reads all ids, so more blocks only share the scattered writes."""
+    blocks = max(2, min(-(-ids // (32 * _WARPS)), hardware.sms // 4)) if ids else 1
+    shared_bytes = _GROUP_BYTES * (experts + 1)
+    return LaunchShape(blocks, 32 * _WARPS, shared_bytes, dependent=hardware.has_bulk_copies)
