@@ -43,6 +43,8 @@ def test_random_blocks_decode_as_the_gguf_package_does(tmp_path, kind):
         ("llama", {}, {"split_max_tensors": 8}),
         ("qwen2", {}, {}),
         ("qwen3", {"head_dim": 16}, {}),
+        ("mixtral", {}, {}),
+        ("qwen3_moe", {"norm_topk_prob": True}, {}),
     ],
 )
 def test_a_file_alone_gives_the_model(tmp_path, architecture, settings, options):
@@ -53,6 +55,7 @@ def test_a_file_alone_gives_the_model(tmp_path, architecture, settings, options)
     loaded = pm.load(tmp_path, "cpu", dtype=torch.float32)
     assert type(loaded) is type(model)
     assert isinstance(loaded.model.layers[1].self_attn.k_proj, pm.Linear)
+    assert not [w for w in loaded.parameters() if w.dim() == 3 and not isinstance(w, pm.Weight)]
     tied = model.config.tie_word_embeddings
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
     assert isinstance(loaded.lm_head, pm.Linear) != tied
@@ -100,6 +103,7 @@ def test_a_damaged_file_is_named(tmp_path, damage, message):
 )
 def test_what_is_not_implemented_is_named(tmp_path, name, shape, kind, architecture, message):
     tensors = {f"{name}.weight": (integers(1, math.prod(shape)).view(shape).numpy(), kind)}
-    write_gguf(tmp_path / "a.gguf", tensors, {"attention.head_count": 2}, architecture)
+    metadata = {"attention.head_count": 2, "expert_count": 3}
+    write_gguf(tmp_path / "a.gguf", tensors, metadata, architecture)
     with pytest.raises(ValueError, match=rf"a\.gguf.*{message}"):
         pm.load_weights(tmp_path)

@@ -11,8 +11,6 @@ import packmul as pm
 from tests.checkpoints import folders
 from tests.checkpoints.folders import assert_equal, integers, normal, write
 
-pytestmark = folders.ignore_activations
-
 
 def words(fields, bits, minus=0):
     """Each row as one long number, lowest field first, cut into int32."""
@@ -130,8 +128,7 @@ def test_block_fp8_with_partial_blocks(tmp_path, dtype):
     values = scales.float() if dtype.itemsize > 1 else 2 ** (exponents.float() - 127)
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     write(tmp_path, settings, {"a.weight": codes, "a.weight_scale_inv": scales})
-    with pytest.warns(UserWarning, match="activations stay in 16 bits"):
-        weights = pm.load_weights(tmp_path)
+    weights = pm.load_weights(tmp_path)
     assert_equal(weights["a.weight"], codes.float() * values.kron(torch.ones(128, 128))[:192, :272])
 
 
@@ -147,10 +144,7 @@ def test_fp8_with_one_scale_says_what_it_drops(tmp_path, settings, scale):
     codes = normal(8, 24, dtype=torch.float8_e4m3fn)
     tensors = {name: torch.tensor(0.3) for name in (f"a.{scale}", "a.input_scale", "a.k_scale")}
     write(tmp_path, settings, tensors | {"a.weight": codes})
-    with (
-        pytest.warns(UserWarning, match="activations stay in 16 bits"),
-        pytest.warns(UserWarning, match="the cache stays in 16 bits"),
-    ):
+    with pytest.warns(UserWarning, match="the cache stays in 16 bits"):
         (w,) = pm.load_weights(tmp_path).values()
     assert_equal(w, codes.float() * 0.3)
 
@@ -163,13 +157,8 @@ def test_gpt_oss_experts(tmp_path):
     expected = mxfp4.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).cpu().mT
     experts = weights[name]
     assert weights.keys() == {name, f"{name}_bias"}
-    assert (experts.shape, len(experts), experts.nbytes) == ((3, 8, 96), 3, 3 * experts[0].nbytes)
+    assert (type(experts), experts.shape) == (pm.Weight, (3, 8, 96))
     assert_equal(experts, expected)
-    assert_equal(experts[1:].to(torch.float16), expected[1:])
-    assert_equal(experts[2], expected[2])
-    folders.edit_config(tmp_path, model_type="gpt_oss")
-    with pytest.raises(ValueError, match="quantized experts, which packmul cannot run in a model"):
-        pm.load(tmp_path, "cpu")
 
 
 @pytest.mark.parametrize("kind", ["bitlinear", "autobitlinear"])

@@ -1,6 +1,7 @@
 """Files that the producers wrote themselves."""
 
 import json
+import re
 import warnings
 from unittest import mock
 
@@ -21,11 +22,16 @@ from tests.checkpoints.samples import (
     whole,
 )
 from tests.models import tiny
+from tests.models.test_load import assert_same_model
 
 pytestmark = folders.ignore_activations
 
 SAFETENSORS = [name for name in NAMES if not name.startswith("gguf")]
-WITH_ACTIVATIONS = ["ct-fp8-block", "ct-fp8-dynamic", "ct-w8a8-int", "modelopt-nvfp4"]
+ACTIVATIONS = {
+    "ct-fp8-block": "fp8 activations with a scale for each 128",
+    "ct-fp8-dynamic": "fp8 activations with a scale for each token",
+    "ct-w8a8-int": "int8 activations with a scale for each token",
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -35,12 +41,14 @@ def test_weights_are_exactly_the_producers(name):
         weights = pm.load_weights(whole(name))
     assert_as_its_producer_decodes(weights, name, everything=True)
     notes = ["activations stay in 16 bits" in str(warning.message) for warning in caught]
-    assert notes == [True] * (name in WITH_ACTIVATIONS)
+    assert notes == [True] * (name == "modelopt-nvfp4")
+    kinds = {str(w._layout.scheme.activations) for w in weights.values() if type(w) is pm.Weight}
+    assert kinds == {ACTIVATIONS.get(name, "None")}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_computes_as_its_dequantized_self(name):
-    model = pm.load(whole(name), "cpu", dtype=torch.float32)
+    model = pm.load(whole(name), "cpu", dtype=torch.float32, activations=None)
     weights = dict(model.named_parameters(remove_duplicate=False))
     assert_as_its_producer_decodes(weights, name, everything=True)
     twin = transformers.LlamaForCausalLM(model.config).float().eval()
@@ -55,7 +63,7 @@ def test_a_whole_model_computes_as_its_dequantized_self(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_run_on_the_gpu(cuda, name):
-    weights = pm.load_weights(whole(name), cuda)
+    weights = pm.load_weights(whole(name), cuda, activations=None)
     assert_as_its_producer_decodes(weights, name, everything=True)
     for key, w in weights.items():
         if isinstance(w, pm.Weight) and key.startswith("model.layers.0."):
@@ -78,7 +86,7 @@ def test_a_model_computes_with_them_and_saves_them_without_loss(dense, name, tmp
     dense.config.save_pretrained(folder)
     folders.edit_config(folder, quantization_config=settings)
 
-    model = pm.load(folder, "cpu")
+    model = pm.load(folder, "cpu", activations=None)
     assert isinstance(model.get_submodule(DOWN), pm.Linear)
     assert_as_its_producer_decodes(dict(model.named_parameters()), name)
     twin = transformers.LlamaForCausalLM(dense.config).eval()
@@ -100,6 +108,47 @@ def test_a_model_computes_with_them_and_saves_them_without_loss(dense, name, tmp
 )
 def test_scales_stay_as_stored_and_default_zeros_are_dropped(name, text):
     assert text in repr(pm.load_weights(sample(name))[f"{DOWN}.weight"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        ("mixtral", "awq-gemm-4bit"),
+        ("mixtral", "bnb-nf4-dq"),
+        ("mixtral", "ct-w8a8-int"),
+        ("mixtral", "gptq-4bit-actorder"),
+        ("qwen3_moe", "ct-fp8-block"),
+        ("qwen3_moe", "ct-nvfp4a16"),
+        ("qwen3_moe", "ct-w4a16-asym"),
+        ("qwen3_moe", "gptq-4bit-asym-v1"),
+        ("qwen3_moe", "modelopt-nvfp4"),
+    ],
+)
+def test_their_layers_serve_as_experts(architecture, name, tmp_path):
+    """The MLPs of the producer's two layers become the two experts of one."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_local_experts": 2}
+    sizes |= {"num_hidden_layers": 1, "moe_intermediate_size": 512}
+    tiny.build(architecture, torch.float32, **sizes).save_pretrained(tmp_path)
+    block, roles = "mlp", {role: role for role in ("gate_proj", "up_proj", "down_proj")}
+    if architecture == "mixtral":
+        block, roles = "block_sparse_moe", dict(zip(roles, ["w1", "w3", "w2"], strict=True))
+    changes = {key: None for key in load_file(tmp_path / "model.safetensors") if "experts" in key}
+    for key, tensor in load_file(whole(name) / "model.safetensors").items():
+        if match := re.fullmatch(r"model\.layers\.(\d)\.mlp\.(\w+)\.(.*)", key):
+            expert, role, part = match.groups()
+            changes[f"model.layers.0.{block}.experts.{expert}.{roles[role]}.{part}"] = tensor
+    folders.edit_tensors(tmp_path, changes)
+    folders.edit_config(tmp_path, quantization_config=folders.settings_of(whole(name)))
+
+    model = pm.load(tmp_path, "cpu")
+    pm.save(model, tmp_path / "saved")
+    assert_same_model(pm.load(tmp_path / "saved", "cpu"), model)
+    experts, weights = model.model.layers[0].mlp.experts, pm.load_weights(tmp_path)
+    gate_up, down = experts.gate_up.dequantize(), experts.down.dequantize()
+    for role, found in zip(roles.values(), [gate_up[:, 0::2], gate_up[:, 1::2], down], strict=True):
+        keys = [f"model.layers.0.{block}.experts.{e}.{role}.weight" for e in range(2)]
+        assert found.equal(torch.stack([weights[key].dequantize() for key in keys]))
+    assert str(experts.down._layout.scheme.activations) == ACTIVATIONS.get(name, "None")
 
 
 def shout(value, keep_keys=False):

@@ -41,6 +41,14 @@ def test_it_saves_the_quantized_model_with_its_tokenizer(quantize, model, tmp_pa
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "dense" / name).read_bytes()
 
 
+def test_the_folder_keeps_the_activations(quantize, model):
+    status, out, err = quantize("dense", "out", "--activations", "fp8", "--activation-scale", ".01")
+    assert status == 0, err
+    assert out.startswith("Wrote out: int4, fp8 activations with a static scale, 0.1 MB")
+    expected = pm.quantize_model(model, "int4", activations="fp8", activation_scale=0.01)
+    assert_same_model(pm.load("out", "cpu"), expected)
+
+
 def test_it_overwrites_only_by_force(quantize, model):
     assert quantize("dense", "out")[0] == 0
     status, _, err = quantize("dense", "out", "--format", "nf4")

@@ -42,7 +42,12 @@ def continuation(model, prompt):
 
 @pytest.mark.parametrize(
     ("architecture", "template", "prompt"),
-    [("llama", None, "w1 w2"), ("llama", CHAT, "user w1 w2 assistant"), ("t5", None, "w1 w2")],
+    [
+        ("llama", None, "w1 w2"),
+        ("llama", CHAT, "user w1 w2 assistant"),
+        ("t5", None, "w1 w2"),
+        ("qwen3_moe", None, "w1 w2"),
+    ],
 )
 def test_it_prints_the_quantized_models_greedy_answer(
     run, tmp_path, architecture, template, prompt
@@ -71,6 +76,10 @@ def test_it_reports_memory_before_and_after(run, tmp_path, format, after):
             ["--group-size", "100"],
             "--group-size is '100'; it must be auto, row or a multiple of 16",
         ),
+        (["--activations", "bf16"], "--activations is 'bf16'; it must be auto, none, fp8 or int8"),
+        (["--activations", "fp8", "--format", "dense"], "--activations is 'fp8', which needs"),
+        (["--activations", "fp8", "--activation-scale", "0"], "--activation-scale is '0'; it must"),
+        (["--activation-scale", "group"], "--activation-scale is 'group', which needs --activ"),
         (["--prompt", " "], "--prompt is empty"),
         (["--device", "gpu"], "device is 'gpu'"),
         (["--prompt", "w1 " * 64], "the prompt's 64 tokens .* context of 64"),
@@ -106,6 +115,16 @@ def test_a_quantized_checkpoint_runs_as_it_is(run, tmp_path):
     assert out.split() == continuation(model, "w1 w2")
     assert "(as stored, on cpu)" in err
     assert "is already quantized; leave out --format" in run("--format", "int4")[2]
+
+
+def test_it_says_which_activations_run(run, tmp_path):
+    model = save(tmp_path)
+    err = run("--activations", "int8", "--activation-scale", "group")[2]
+    assert "(int4, int8 activations with a scale for each 128, on cpu)" in err
+    pm.quantize_model(model, "int4", activations="fp8", skip="o_proj")
+    pm.save(pm.quantize_model(model, "int4"), tmp_path, overwrite=True)
+    assert "each token for 12 of 14 weights, 16-bit activations for 2 of 14 weights" in run()[2]
+    assert "(as stored, on cpu)" in run("--activations", "none")[2]
 
 
 def test_a_gguf_file_runs_with_the_tokenizer_inside_it(run, tmp_path):

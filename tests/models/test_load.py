@@ -44,7 +44,7 @@ def assert_same_model(found, expected):
     assert tiny.logits(found).equal(tiny.logits(expected))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "mixtral", "t5"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "mixtral", "gpt_oss", "t5"])
 def test_loading_gives_what_quantize_model_gives(architecture, tmp_path):
     model = tiny.build(architecture)
     model.save_pretrained(tmp_path, max_shard_size="50KB")

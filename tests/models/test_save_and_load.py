@@ -24,7 +24,7 @@ def saved(folder, architecture="llama", format="int4", **settings):
 
 
 @pytest.mark.parametrize("format", ["int4", "nf4"])
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "mixtral", "t5"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bert", "mixtral", "gpt_oss", "t5"])
 def test_a_model_comes_back_as_it_was(tmp_path, architecture, format):
     model = saved(tmp_path, architecture, format)
     loaded = pm.load(tmp_path, "cpu")
@@ -52,8 +52,9 @@ def test_a_quantized_head_outranks_the_tie(tmp_path):
     assert_same_model(pm.load(tmp_path, "cpu"), model)
 
 
-def test_tensors_get_the_names_that_the_architecture_is_published_with(tmp_path):
-    tiny.build("mixtral").save_pretrained(tmp_path / "dense")
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_tensors_get_the_names_that_the_architecture_is_published_with(tmp_path, architecture):
+    tiny.build(architecture).save_pretrained(tmp_path / "dense")
     pm.save(pm.load(tmp_path / "dense", "cpu", format="int4"), tmp_path / "packed")
     expected = load_file(tmp_path / "dense/model.safetensors").keys()
     assert pm.load_weights(tmp_path / "packed").keys() == expected
@@ -132,13 +133,6 @@ def quantize_to_fp8(model, folder, suffixes):
     folders.edit_config(folder, quantization_config={"quant_method": "fp8"})
 
 
-def test_quantized_experts_are_refused(tmp_path):
-    quantize_to_fp8(tiny.build("mixtral"), tmp_path, ("w1.weight", "w2.weight", "w3.weight"))
-    with pytest.raises(ValueError, match=r"experts\.0\.w.* packmul cannot run that in a model yet"):
-        pm.load(tmp_path, "cpu")
-
-
-@folders.ignore_activations
 def test_a_layer_with_its_own_forward_is_dequantized_with_a_warning(tmp_path):
     quantize_to_fp8(tiny.build("mixtral"), tmp_path, ("gate.weight",))
     with pytest.warns(UserWarning, match="Router layers .* so their weights are dequantized"):

@@ -1,10 +1,13 @@
 """Tiny transformers models with random weights, saved as real checkpoints are."""
 
+import copy
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+import packmul as pm
 
 WORDS = ["<unk>", "user", "assistant", *(f"w{i}" for i in range(61))]
 IDS = torch.tensor([[3, 14, 15, 9, 26]])
@@ -18,13 +21,16 @@ _SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+_MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 1}
 _ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", {"intermediate_size": 96}),
     "qwen2": ("Qwen2ForCausalLM", {"intermediate_size": 96}),
     "qwen3": ("Qwen3ForCausalLM", {"intermediate_size": 96}),
     "gpt2": ("GPT2LMHeadModel", {}),
     "bert": ("BertForMaskedLM", {"intermediate_size": 96}),
-    "mixtral": ("MixtralForCausalLM", {"intermediate_size": 32, "num_key_value_heads": 1}),
+    "mixtral": ("MixtralForCausalLM", {"intermediate_size": 32, **_MIXTURE}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", {"moe_intermediate_size": 32, **_MIXTURE}),
+    "gpt_oss": ("GptOssForCausalLM", {"intermediate_size": 96, "head_dim": 32, **_MIXTURE}),
     "t5": (
         "T5ForConditionalGeneration",
         {"d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0},
@@ -37,7 +43,31 @@ def build(architecture: str = "llama", dtype: torch.dtype = torch.bfloat16, **se
     kind = getattr(transformers, name)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        return kind._from_config(kind.config_class(**_SIZES | own | settings), dtype=dtype).eval()
+        model = kind._from_config(kind.config_class(**_SIZES | own | settings), dtype=dtype)
+        for name, values in model.named_parameters():
+            if name.endswith("_proj_bias"):  # those of experts, which start as zeros
+                torch.nn.init.normal_(values, std=model.config.initializer_range)
+    return model.eval()
+
+
+@torch.no_grad()
+def dequantized(model, dtype: torch.dtype = torch.float32):
+    """A model of transformers' own modules with the same values, on the CPU."""
+    twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype).eval()
+    state = {}
+    for name, values in [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]:
+        values = values.dequantize(dtype) if isinstance(values, pm.Weight) else values
+        path, _, own = name.rpartition(".")
+        if isinstance(model.get_submodule(path), pm.MoE):
+            experts = twin.get_submodule(path)
+            if "gate_up" in own and experts.has_gate and experts.is_concatenated:
+                values = torch.cat([values[:, 0::2], values[:, 1::2]], 1)
+            values = values.mT if experts.is_transposed and "bias" not in own else values
+            own = own.replace("up", "up_proj").replace("down", "down_proj")
+            name = f"{path}.{own if experts.has_gate else own.removeprefix('gate_')}"
+        state[name] = values
+    twin.load_state_dict({name: state[name] for name in twin.state_dict()})
+    return twin
 
 
 def save_tokenizer(folder: Path, chat_template: str | None = None) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION
-from packmul.formats import FLOAT_DTYPES, FORMATS, Outer, Quantized, Scheme
+from packmul.formats import (
+    ACTIVATION_GROUP,
+    FLOAT_DTYPES,
+    FORMATS,
+    Activations,
+    Outer,
+    Quantized,
+    Scheme,
+)
 from packmul.formats.bits import pack_bits
-from packmul.formats.scheme import GROUP_MULTIPLE
 from packmul.weight import Weight
 
 _VERSION = "0.21.0"  # whose layouts these are: from 0.18 on, odd widths straddle words
@@ -29,24 +37,31 @@ _FIXED_LAYOUTS = {
 }
 
 
-def can_export(w: Weight) -> bool:
-    """Whether compressed-tensors holds `w` exactly, and its present version reads it."""
-    scheme, k = w._layout.scheme, w.shape[1]
+def can_export(w: Weight, step: int = 1) -> bool:
+    """Whether compressed-tensors holds each matrix exactly, and its present version reads it.
+
+    With a `step` of 2, the even and the odd rows are matrices of their own.
+    """
+    scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None:
         return False
     if scheme in _FIXED_LAYOUTS:
-        return k % (scheme.group_size or k) == 0 and (scheme != _NVFP4 or _has_one_divisor(w))
+        return k % (scheme.group_size or k) == 0 and (scheme != _NVFP4 or _has_one_divisor(w, step))
     return (
         scheme.format in (*_INTEGERS, FORMATS["fp8"])
         and scheme.scale_dtype in FLOAT_DTYPES
         and (scheme.zero_kind, scheme.outer) == ("integer", None)
-        and (scheme.group_size is None or k % GROUP_MULTIPLE == 0)
+        and (scheme.group_size is None or k % w._layout.scheme.group_multiple == 0)
     )
 
 
-def _has_one_divisor(w: Weight) -> bool:
-    parts = [block.outer_scales for block in w._blocks()]
-    return len(torch.cat([part for part in parts if part is not None]).unique()) == 1
+def _has_one_divisor(w: Weight, step: int) -> bool:
+    for matrix in w._matrices():
+        parts = [block.outer_scales for block in matrix if block.outer_scales is not None]
+        divisors = torch.cat(parts).view(-1, step)
+        if (divisors != divisors[0]).any():
+            return False
+    return True
 
 
 class Exporter:
@@ -57,7 +72,8 @@ class Exporter:
         self._group_sizes: dict[str, int] = {}
 
     def export(self, module: str, w: Weight) -> dict[str, Tensor]:
-        scheme, (n, k) = w._layout.scheme, w.shape
+        scheme, (n, k) = replace(w._layout.scheme, activations=None), w.shape
+        activations = w._layout.scheme.activations
         bits, width = scheme.format.bits, scheme.group_size
         whole = Quantized.cat(
             [
@@ -79,7 +95,10 @@ class Exporter:
             "group_size": width,
             "dynamic": False,
         }
-        if scheme.format in _INTEGERS:
+        if scheme.format == FORMATS["int8"] and activations is not None:
+            # Engines look for their W8A8 kernels under this format alone.
+            layout, parts = "int-quantized", {"": (stream ^ 0x80).view(torch.int8)}
+        elif scheme.format in _INTEGERS:
             layout = "pack-quantized"
             parts = {"_packed": _words(stream), "_shape": torch.tensor([n, k], device="cpu")}
             if zeros is not None:
@@ -95,9 +114,15 @@ class Exporter:
             arguments["scale_dtype"] = str(scales.dtype)
         elif layout == "float-quantized":
             scales = _without_repeats(scales, arguments)
-        self._targets[json.dumps({"weights": arguments, "format": layout})].append(module)
+        group = {"weights": arguments, "format": layout}
+        if activations is not None:
+            group["input_activations"] = _input_arguments(activations)
+        self._targets[json.dumps(group)].append(module)
         parts["_scale"] = scales
-        return {f"{module}.weight{suffix}": part.contiguous() for suffix, part in parts.items()}
+        tensors = {f"{module}.weight{suffix}": part.contiguous() for suffix, part in parts.items()}
+        if w._x_scale is not None:
+            tensors[f"{module}.input_scale"] = w._x_scale.to("cpu", copy=True)
+        return tensors
 
     def config(self, dense_layers: Iterable[str]) -> dict[str, Any]:
         groups = [
@@ -116,6 +141,18 @@ class Exporter:
         if self._group_sizes:
             config["packmul"] = {"version": EXTENSION_VERSION, "group_sizes": self._group_sizes}
         return config
+
+
+def _input_arguments(activations: Activations) -> dict[str, Any]:
+    is_static = activations.scaling == "static"
+    return {
+        "num_bits": 8,
+        "type": "int" if activations.dtype == torch.int8 else "float",
+        "symmetric": True,
+        "strategy": "tensor" if is_static else activations.scaling,
+        "group_size": ACTIVATION_GROUP if activations.scaling == "group" else None,
+        "dynamic": not is_static,
+    }
 
 
 def _words(stream: Tensor) -> Tensor:

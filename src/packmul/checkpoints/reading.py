@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul.checkpoints.contents import Contents, Experts, Plain
+from packmul.checkpoints.contents import Contents, Plain
 from packmul.checkpoints.devices import get_device
 from packmul.checkpoints.gguf import GgufModel
 from packmul.checkpoints.readers import READERS, native
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.source import Source
 from packmul.checkpoints.tensors import INDEX, WEIGHTS, Tensors, open_safetensors
+from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import FLOAT_DTYPES, dtype_name
 
 CONFIG = "config.json"
@@ -28,13 +29,17 @@ SIDE_CONFIGS = {
 _QUANTIZED_PARTS = (
     ".qweight", ".qzeros", ".g_idx", ".weight_packed", ".weight_scale", ".weight_scale_inv",
     ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx",
-    ".weight_codes", ".weight.absmax", "_proj_blocks", "_proj_scales",
+    ".weight_codes", ".weight.absmax", "_proj_blocks", "_proj_scales", "_proj_codes",
 )  # fmt: skip
 
 
 def load_weights(
-    source: str | os.PathLike[str], device: str | int | torch.device = "cpu"
-) -> dict[str, Tensor | Experts]:
+    source: str | os.PathLike[str],
+    device: str | int | torch.device = "cpu",
+    *,
+    activations: str | None = "auto",
+    activation_scale: ScaleChoice = "auto",
+) -> dict[str, Tensor]:
     """Reads a checkpoint without building its model.
 
     A quantized matrix comes as a `Weight` under the name of the dense one, and any other tensor
@@ -43,16 +48,21 @@ def load_weights(
     Args:
         source: A folder, a hub id, or a safetensors or GGUF file.
         device: Where to put the tensors.
+        activations: `"auto"` follows the checkpoint, and None keeps `x` in 16 bits. `"fp8"` or
+            `"int8"` applies to every quantized weight, and raises if one cannot take it.
+        activation_scale: With those two, as for `quantize`. `"auto"` is the checkpoint's where it
+            has that type, and otherwise `"token"`.
     """
-    target = get_device(device)
+    target, choice = get_device(device), Choice.parse(activations, activation_scale)
     checkpoint = Checkpoint(Source.at(source))
     contents = checkpoint.open()
-    dtype = checkpoint.stored_dtype(contents)
-    contents.warn(checkpoint.source)
-    return {
-        name: item.read().to(target) if isinstance(item, Plain) else item.read(dtype, target)
+    unpacker = Unpacker(contents, checkpoint.stored_dtype(contents), target, choice)
+    weights = {
+        name: item.read().to(target) if isinstance(item, Plain) else unpacker.weight(item)
         for name, item in contents.items.items()
     }
+    contents.warn(checkpoint.source, activations=not choice.forced)
+    return weights
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -56,6 +56,12 @@ class Entry:
         if count != tensor.nbytes:
             raise ValueError(f"{self.path} is truncated: it ends inside {self.name}")
         return tensor
+
+    def expert(self, index: int) -> "Entry":
+        """One index of the first dimension, as a matrix."""
+        rows, width = self.shape[1], math.prod(self.shape[2:])
+        offset = self.offset + index * rows * width * self.dtype.itemsize
+        return replace(self, name=f"{self.name}[{index}]", offset=offset, shape=(rows, width))
 
     def check_shape(self, *shapes: Sequence[int], cause: str = "the config") -> "Entry":
         if self.shape not in map(tuple, shapes):

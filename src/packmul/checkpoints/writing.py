@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -20,10 +20,22 @@ from packmul.weight.state import to_state
 SHARD_BYTES = 2 << 30
 
 
+class Piece(NamedTuple):
+    """One expert's matrix, which is copied out only when it is written."""
+
+    whole: Weight
+    expert: int
+    start: int
+    step: int  # 2 for a gate or an up projection, whose rows alternate
+
+    def read(self) -> Tensor:
+        return self.whole[self.expert, self.start :: self.step]
+
+
 def write_checkpoint(
     folder: Path,
     config: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor | Piece],
     dense_layers: Iterable[str],
 ) -> str | None:
     """Returns the `quant_method`, or None if nothing is quantized.
@@ -31,11 +43,12 @@ def write_checkpoint(
     It is compressed-tensors if that holds every weight. `dense_layers` names the linear layers
     that an engine must not expect to be quantized.
     """
-    weights = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Weight)}
-    exportable = all(name.endswith(".weight") and can_export(w) for name, w in weights.items())
+    weights = {name: w for name, w in tensors.items() if isinstance(w, Weight | Piece)}
+    exportable = all(name.endswith(".weight") and _can_export(w) for name, w in weights.items())
     exporter = Exporter()
 
-    def parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    def parts(name: str, tensor: Tensor | Piece) -> dict[str, Tensor]:
+        tensor = tensor.read() if isinstance(tensor, Piece) else tensor
         if not isinstance(tensor, Weight):
             # A copy, as safetensors refuses tensors that share memory.
             layout = torch.contiguous_format
@@ -51,6 +64,12 @@ def write_checkpoint(
         folder / CONFIG, {**config, **({"quantization_config": settings} if weights else {})}
     )
     return str(settings["quant_method"]) if weights else None
+
+
+def _can_export(w: Weight | Piece) -> bool:
+    if isinstance(w, Weight):
+        return w.dim() == 2 and can_export(w)
+    return (w.expert, w.start) != (0, 0) or can_export(w.whole, w.step)  # the first stands for all
 
 
 def _write_shards(folder: Path, layers: Iterable[dict[str, Tensor]]) -> None:

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_format
+from packmul.formats.activations import get_static_scale
 from packmul.weight.checks import MAX_DIMENSION
 from packmul.weight.create import make_scheme
 
@@ -18,6 +19,15 @@ Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
 Activations = Annotated[str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}.")]
+Rounding = Annotated[
+    str,
+    typer.Option(
+        help="fp8 or int8 rounds each layer's input; none keeps 16 bits; auto is as stored."
+    ),
+]
+RoundingScale = Annotated[
+    str, typer.Option(help="With fp8 or int8: auto, token, group, or one static number.")
+]
 BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Give a token the same bits in any batch.")
 ]
@@ -39,6 +49,25 @@ def parse_activations(text: str) -> torch.dtype:
     if (name := _ALIASES.get(text, text)) not in _DTYPES:
         raise ValueError(f"--activations is {text!r}; it must be one of {', '.join(_DTYPES)}")
     return _DTYPES[name]
+
+
+def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
+    """`load`'s keywords for `--activations` and `--activation-scale`."""
+    if activations not in ("auto", "none", "fp8", "int8"):
+        raise ValueError(f"--activations is {activations!r}; it must be auto, none, fp8 or int8")
+    if scale != "auto" and activations in ("auto", "none"):
+        raise ValueError(f"--activation-scale is {scale!r}, which needs --activations fp8 or int8")
+    value: str | float = scale
+    if scale not in ("auto", "token", "group"):
+        try:
+            value = get_static_scale("", float(scale)).item()
+        except ValueError:
+            raise ValueError(
+                f"--activation-scale is {scale!r}; "
+                "it must be auto, token, group or a positive number"
+            ) from None
+    name = None if activations == "none" else activations
+    return {"activations": name, "activation_scale": value}
 
 
 def parse_scheme(format: str, group_size: str, zeros: bool, dtype: torch.dtype) -> Scheme:

@@ -9,6 +9,7 @@ from packmul.checkpoints import Source
 from packmul.checkpoints.staging import check_target
 from packmul.cli import options
 from packmul.formats import FORMATS
+from packmul.models.convert import describe_activations
 from packmul.models.loading import load
 from packmul.models.saving import write_model
 
@@ -26,6 +27,8 @@ def quantize(
     format: options.Format = "int4",
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
+    activations: options.Rounding = "auto",
+    activation_scale: options.RoundingScale = "auto",
     skip: Annotated[
         list[str] | None, typer.Option(help="A module to leave dense. May be repeated.")
     ] = None,
@@ -35,15 +38,17 @@ def quantize(
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
     if format not in FORMATS:
         raise ValueError(f"--format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    keywords = options.parse_rounding(activations, activation_scale)
     groups, source = options.parse_group_size(group_size), Source.at(model)
     if out.expanduser().resolve() == Path(source.place).resolve():
         raise ValueError(f"OUT is the folder of {model}, whose dense weights would be lost")
     target = check_target(out, force, "--force")
-    loaded = load(
-        model, device, format=format, group_size=groups, symmetric=not zeros, skip=skip or ()
-    )
+    keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
+    loaded = load(model, device, format=format, **keywords)
     companions = [path for name in _COMPANIONS if (path := source.find(name, rare=True))]
     method = write_model(loaded, target, companions)
     size = sum(path.stat().st_size for path in target.glob("model*.safetensors"))
     kind = {None: "dense", "packmul": "in packmul's own format"}.get(method, f"as {method}")
+    if rounding := describe_activations(loaded):
+        format = f"{format}, {rounding}"
     typer.echo(f"Wrote {out}: {format}, {size / 1e6:,.1f} MB, {kind}")

@@ -5,8 +5,16 @@ from typing import Annotated
 import typer
 
 from packmul.checkpoints import Checkpoint, Source
-from packmul.cli.options import Device, Groups, parse_group_size
+from packmul.cli.options import (
+    Device,
+    Groups,
+    Rounding,
+    RoundingScale,
+    parse_group_size,
+    parse_rounding,
+)
 from packmul.formats import FORMATS
+from packmul.models.convert import describe_activations
 from packmul.models.loading import get_device, load, require_transformers
 
 
@@ -22,12 +30,16 @@ def run(
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     group_size: Groups = "auto",
+    activations: Rounding = "auto",
+    activation_scale: RoundingScale = "auto",
     device: Device = None,
 ) -> None:
     """Load a language model, quantizing it if it is dense, and stream its answer to a prompt."""
     if format not in (None, "dense", *FORMATS):
         raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
-    groups = parse_group_size(group_size)
+    groups, keywords = parse_group_size(group_size), parse_rounding(activations, activation_scale)
+    if format == "dense" and activations in ("fp8", "int8"):
+        raise ValueError(f"--activations is {activations!r}, which needs quantized weights")
     if not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     target = get_device(device)
@@ -39,12 +51,14 @@ def run(
     if checkpoint.open().is_quantized:
         if format is not None or groups != "auto":
             raise ValueError(f"{model} is already quantized; leave out --format and --group-size")
-        format, loaded = "as stored", load(model, target)
+        format, loaded = "as stored", load(model, target, **keywords)
     elif format == "dense":
         loaded = load(model, target)
     else:
         format = format or "int4"
-        loaded = load(model, target, format=format, group_size=groups)
+        loaded = load(model, target, format=format, group_size=groups, **keywords)
+    if rounding := describe_activations(loaded):
+        format = f"{format}, {rounding}"
 
     # The answer alone goes to stdout, so that it can be piped.
     answer = generation.generate(

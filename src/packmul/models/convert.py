@@ -1,21 +1,25 @@
-"""`quantize_model`: finds a model's linear layers, and converts them in place."""
+"""`quantize_model`: finds a model's linear layers and experts, and converts them in place."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from packmul.formats import Codebook, GroupSize, ZeroKind
+from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind, get_activations
+from packmul.models.experts import Experts, holds_experts, routers_of
 from packmul.nn import Linear
+from packmul.ops.interleave import interleave
 from packmul.weight import Weight, quantize
 from packmul.weight.checks import check_flag
 from packmul.weight.create import make_scheme
+from packmul.weight.streams import naming_expert
 
 Model = TypeVar("Model", bound=Module)
 
@@ -28,35 +32,62 @@ def quantize_model(
     symmetric: bool = True,
     zero_kind: ZeroKind = "integer",
     scale_dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    activation_scale: ActivationScale = "token",
     skip: str | Iterable[str] = (),
     batch_invariant: bool = False,
 ) -> Model:
-    """Turns the model's linear layers into `Linear`, in place, and returns it.
+    """Turns the model's linear layers into `Linear` and its experts into `MoE`, in place.
 
-    A language model's head, layers tied to an embedding, and subclasses of `torch.nn.Linear` stay
-    dense. If this raises, the model is unchanged.
+    A language model's head, routers, layers tied to an embedding, and subclasses of
+    `torch.nn.Linear` stay dense. It returns the model, which is unchanged if this raises.
 
     Args:
         model: Any module.
         format, group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
+        activations, activation_scale: As for `quantize`.
         skip: Names of modules to leave dense, with all that they contain. A name may be the last
             parts of a full one (`"mlp.down_proj"`), and may hold shell wildcards (`"layers.0.*"`).
         batch_invariant: Gives a token the same bits in any batch.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    recipe = Recipe.parse(
-        format, group_size, symmetric, skip, batch_invariant, zero_kind, scale_dtype
+    recipe = Recipe(
+        format,
+        group_size,
+        symmetric,
+        zero_kind,
+        scale_dtype,
+        activations,
+        activation_scale,
+        parse_skip(skip),
     )
-    layers = recipe.select(model)
+    check_flag("batch_invariant", batch_invariant)
+    layers, mixtures = recipe.select(model)
     # Every weight is made before any layer changes. Layers that shared one still do.
-    weights: dict[int, Parameter] = {}
+    made: dict[Tensor, Parameter] = {}
     for name, layer in layers.items():
-        if id(layer.weight) not in weights:
-            weights[id(layer.weight)] = recipe.quantize(name, layer, cast(Tensor, layer.weight))
-    for layer, weight in [(layer, weights[id(layer.weight)]) for layer in layers.values()]:
-        recipe.convert(layer, weight)
+        if (dense := cast(Tensor, layer.weight)) not in made:
+            made[dense] = recipe.quantize(join(name, "weight"), layer, dense)
+    for name, experts in mixtures.items():
+        for own, dense in experts.weights.items():
+            if dense not in made:
+                matrices = (experts.arrangement.matrices(own, each) for each in dense.detach())
+                made[dense] = recipe.quantize_experts(join(name, own), matrices)
+    for layer in layers.values():
+        convert_layer(layer, made[cast(Tensor, layer.weight)], batch_invariant)
+    for experts in mixtures.values():
+        gate_up, down = (made[dense] for dense in experts.weights.values())
+        experts.convert(gate_up, down, batch_invariant)
     return model
+
+
+def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
+    single = isinstance(skip, str) or not isinstance(skip, Iterable)
+    patterns = (cast(str, skip),) if single else tuple(skip)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"skip is {skip!r}; it must be a module's name, or a list of names")
+    return patterns
 
 
 @dataclass(frozen=True)
@@ -66,78 +97,134 @@ class Recipe:
     format: str | Codebook
     group_size: GroupSize
     symmetric: bool
-    skip: tuple[str, ...]
-    batch_invariant: bool
     zero_kind: ZeroKind
     scale_dtype: torch.dtype | None
+    activations: str | None
+    activation_scale: ActivationScale
+    skip: tuple[str, ...]
 
-    @staticmethod
-    def parse(
-        format: str | Codebook,
-        group_size: GroupSize,
-        symmetric: bool,
-        skip: str | Iterable[str],
-        batch_invariant: bool,
-        zero_kind: ZeroKind = "integer",
-        scale_dtype: torch.dtype | None = None,
-    ) -> "Recipe":
-        make_scheme(format, group_size, torch.float32, symmetric, zero_kind, scale_dtype)
-        check_flag("batch_invariant", batch_invariant)
-        single = isinstance(skip, str) or not isinstance(skip, Iterable)
-        patterns = (cast(str, skip),) if single else tuple(skip)
-        if not all(isinstance(pattern, str) for pattern in patterns):
-            raise TypeError(f"skip is {skip!r}; it must be a module's name, or a list of names")
-        return Recipe(
-            format, group_size, symmetric, patterns, batch_invariant, zero_kind, scale_dtype
-        )
+    def __post_init__(self) -> None:
+        kind, _ = get_activations(self.activations, self.activation_scale)
+        options = self.symmetric, self.zero_kind, self.scale_dtype, kind
+        make_scheme(self.format, self.group_size, torch.float32, *options)
 
-    def select(self, model: Module) -> dict[str, Module]:
-        """The layers to convert, each under its first name."""
-        modules = dict(model.named_modules(remove_duplicate=False))
-        spared = {id(_head(module)) for module in modules.values()}
-        for pattern in self.skip:
-            named = [m for name, m in modules.items() if _matches(name, pattern)]
-            if not named:
-                raise ValueError(f"skip holds {pattern!r}, which names no module of the model")
-            spared.update(id(inner) for module in named for inner in module.modules())
+    def select(self, model: Module) -> tuple[dict[str, Module], dict[str, Experts]]:
+        """The linear layers and the experts to convert, each under its first name."""
+        modules, spared = dict(model.named_modules()), self._spared(model)
+        layers: dict[str, Module] = {}
+        mixtures: dict[str, Experts] = {}
+        unknown: dict[str, str] = {}  # by class
+        for name, module in modules.items():
+            if id(module) in spared:
+                continue
+            if _is_plain_layer(module):
+                layers[name] = module
+            elif holds_experts(module) and (experts := Experts.of(module)):
+                mixtures[name] = experts
+            elif holds_experts(module):
+                unknown.setdefault(type(module).__name__, name)
+        for kind, name in unknown.items():
+            warnings.warn(
+                f"{name or 'the model'} and any other {kind} stay dense: "
+                "packmul cannot reproduce what those experts compute",
+                stacklevel=3,
+            )
 
         # A weight that anything else holds stays dense anyway, so quantizing would add a copy.
-        kinds = defaultdict(set)
-        for module in modules.values():
-            chosen = _is_plain_layer(module) and id(module) not in spared
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                kinds[id(parameter)].add(type(module) if chosen and name == "weight" else None)
-        layers = {
-            name: module
-            for name, module in model.named_modules()
-            if _is_plain_layer(module) and kinds[id(module.weight)] == {type(module)}
-        }
-        if not layers:
+        uses: dict[Tensor, set[object]] = defaultdict(set)
+        for name, module in modules.items():
+            for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                use: object = type(module) if name in layers and own == "weight" else None
+                uses[parameter].add((own, mixtures[name].arrangement) if name in mixtures else use)
+
+        def are_free(*weights: Any) -> bool:
+            return all(len(uses[weight]) == 1 for weight in weights)
+
+        layers = {name: layer for name, layer in layers.items() if are_free(layer.weight)}
+        mixtures = {name: m for name, m in mixtures.items() if are_free(*m.weights.values())}
+        if not layers and not mixtures:
             warnings.warn("the model has no dense linear layer left to quantize", stacklevel=3)
-        return layers
+        return layers, mixtures
 
     def quantize(self, name: str, layer: Module, dense: Tensor) -> Parameter:
-        try:
-            if dense.is_meta:
-                raise ValueError("it is on the meta device, so it has no data")
-            matrix = dense.T if _is_conv1d(layer) else dense
-            weight = quantize(
-                matrix,
-                self.format,
-                group_size=self.group_size,
-                symmetric=self.symmetric,
-                zero_kind=self.zero_kind,
-                scale_dtype=self.scale_dtype,
-            )
-        except (TypeError, ValueError) as error:
-            place = f"{name}.weight" if name else "weight"
-            raise type(error)(f"cannot quantize {place}: {error}") from None
+        with _naming(name):
+            weight = self._matrix(dense.T if _is_conv1d(layer) else dense)
         return Parameter(weight, requires_grad=False)
 
-    def convert(self, layer: Module, weight: Parameter) -> None:
-        # Changing the class, not the object, keeps hooks and every reference to the layer.
-        layer.__class__ = Linear
-        cast(Linear, layer)._adopt(weight, self.batch_invariant)
+    def quantize_experts(self, name: str, experts: Iterable[tuple[Tensor, ...]]) -> Parameter:
+        """Takes one expert at a time: a matrix, or a gate and an up projection."""
+        weights: list[Tensor] = []
+        with _naming(name):
+            for index, parts in enumerate(experts):
+                with naming_expert(index, [1]):
+                    weights.append(self._expert(parts))
+        return Parameter(torch.stack(weights), requires_grad=False)
+
+    def _expert(self, parts: tuple[Tensor, ...]) -> Weight:
+        if len(parts) == 1:
+            return self._matrix(parts[0])
+        # Other engines want one scale for both where there is one a tensor, but no shared blocks.
+        if isinstance(self.group_size, tuple | list):
+            return interleave(*map(self._matrix, parts))
+        return self._matrix(interleave(*parts))
+
+    def _matrix(self, dense: Tensor) -> Weight:
+        if dense.is_meta:
+            raise ValueError("it is on the meta device, so it has no data")
+        return quantize(
+            dense,
+            self.format,
+            group_size=self.group_size,
+            symmetric=self.symmetric,
+            zero_kind=self.zero_kind,
+            scale_dtype=self.scale_dtype,
+            activations=self.activations,
+            activation_scale=self.activation_scale,
+        )
+
+    def _spared(self, model: Module) -> set[int]:
+        """The ids of the modules to leave alone."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        roots = [router for module in modules.values() for router in routers_of(module)]
+        for pattern in self.skip:
+            if not (named := [m for name, m in modules.items() if _matches(name, pattern)]):
+                raise ValueError(f"skip holds {pattern!r}, which names no module of the model")
+            roots += named
+        heads = {id(_head(module)) for module in modules.values()}
+        return heads | {id(inner) for root in roots for inner in root.modules()}
+
+
+def convert_layer(layer: Module, weight: Tensor, batch_invariant: bool) -> None:
+    # Changing the class, not the object, keeps hooks and every reference to the layer.
+    layer.__class__ = Linear
+    cast(Linear, layer)._adopt(weight, batch_invariant)
+
+
+def describe_activations(model: Module) -> str | None:
+    """What the model's quantized weights round their inputs to. None if none of them does."""
+    kinds = Counter(
+        w._layout.scheme.activations for w in model.parameters() if isinstance(w, Weight)
+    )
+    if not any(kinds):
+        return None
+    if len(kinds) == 1:
+        return str(next(iter(kinds)))
+    return ", ".join(
+        f"{kind or '16-bit activations'} for {count} of {kinds.total()} weights"
+        for kind, count in kinds.most_common()
+    )
+
+
+def join(module: str, parameter: str) -> str:
+    return f"{module}.{parameter}" if module else parameter
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot quantize {name}: {error}") from None
 
 
 def _is_plain_layer(module: Module) -> bool:

@@ -12,10 +12,11 @@ import torch
 
 from packmul import runtime
 from packmul.checkpoints import Checkpoint, Source
-from packmul.checkpoints.contents import Contents, Packed, PackedExperts
+from packmul.checkpoints.contents import Contents, Packed
 from packmul.checkpoints.devices import get_device as get_device
+from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import Codebook, GroupSize, ZeroKind
-from packmul.models.convert import Recipe
+from packmul.models.convert import Recipe, parse_skip
 from packmul.weight.checks import check_flag, check_float
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def load(
     symmetric: bool = True,
     zero_kind: ZeroKind = "integer",
     scale_dtype: torch.dtype | None = None,
+    activations: str | None = "auto",
+    activation_scale: ScaleChoice = "auto",
     skip: str | Iterable[str] = (),
     batch_invariant: bool = False,
     dtype: torch.dtype | None = None,
@@ -46,14 +49,14 @@ def load(
         device: The default is the current GPU if there is one, else the CPU.
         format: As for `quantize`. None leaves the model as it is stored.
         group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
+        activations, activation_scale: As for `load_weights`. A dense model's own are 16 bits.
         skip, batch_invariant: As for `quantize_model`.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
     """
-    recipe = None
+    recipe, choice = None, Choice.parse(activations, activation_scale)
     if format is not None:
-        recipe = Recipe.parse(
-            format, group_size, symmetric, skip, batch_invariant, zero_kind, scale_dtype
-        )
+        options = group_size, symmetric, zero_kind, scale_dtype
+        recipe = Recipe(format, *options, *choice.keywords(), parse_skip(skip))
     elif skip or (group_size, symmetric, zero_kind, scale_dtype) != ("auto", True, "integer", None):
         raise ValueError(
             "format is None, but group_size, symmetric, zero_kind, scale_dtype and skip need one"
@@ -71,7 +74,7 @@ def load(
     checkpoint = Checkpoint(Source.at(source))
     config = read_config(checkpoint)
     kind, contents = model_class(config), checkpoint.open()
-    _check_runnable(checkpoint, contents, recipe, batch_invariant)
+    _check_runnable(checkpoint, contents, recipe, batch_invariant, choice)
     if dtype is None:
         dtype = checkpoint.stored_dtype(contents) if checkpoint.gguf is None else torch.bfloat16
         dtype = torch.bfloat16 if on_gpu and dtype == torch.float32 else dtype
@@ -82,8 +85,9 @@ def load(
         n.endswith("lm_head.weight") and isinstance(i, Packed) for n, i in contents.items.items()
     ):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    model = build_model(kind, config, Job(contents, recipe, batch_invariant, dtype, device))
-    contents.warn(checkpoint.source)
+    job = Job(Unpacker(contents, dtype, device, choice), recipe, batch_invariant)
+    model = build_model(kind, config, job)
+    contents.warn(checkpoint.source, activations=not choice.forced)
     model.name_or_path = model.config.name_or_path = str(checkpoint.source)
     if model.can_generate() and checkpoint.source.find("generation_config.json"):
         settings = checkpoint.source.read_json("generation_config.json")
@@ -92,18 +96,17 @@ def load(
 
 
 def _check_runnable(
-    checkpoint: Checkpoint, contents: Contents, recipe: Recipe | None, batch_invariant: bool
+    checkpoint: Checkpoint,
+    contents: Contents,
+    recipe: Recipe | None,
+    batch_invariant: bool,
+    choice: Choice,
 ) -> None:
-    for item in contents.items.values():
-        if isinstance(item, PackedExperts):
-            raise ValueError(
-                f"{item.origin} holds quantized experts, which packmul cannot run in a model yet; "
-                "load_weights reads them"
-            )
     if recipe is not None and contents.is_quantized:
         raise ValueError(f"{checkpoint.source} is already quantized; load it without a format")
-    if batch_invariant and recipe is None and not contents.is_quantized:
-        raise ValueError(f"{checkpoint.source} is dense, so batch_invariant needs a format")
+    if (batch_invariant or choice.kind) and recipe is None and not contents.is_quantized:
+        argument = "activations" if choice.kind else "batch_invariant"
+        raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")
 
 
 def require_transformers() -> None:

@@ -4,17 +4,19 @@ import copy
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from shutil import copyfile
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from packmul.checkpoints.staging import check_target, staged
-from packmul.checkpoints.writing import write_checkpoint
+from packmul.checkpoints.writing import Piece, write_checkpoint
+from packmul.models.experts import Arrangement, routers_of
+from packmul.nn import MoE
 from packmul.weight import Weight
 from packmul.weight.checks import check_flag
 
@@ -39,18 +41,22 @@ def write_model(model: Module, target: Path, copies: Iterable[Path] = ()) -> str
     if getattr(model, "peft_config", None):
         raise ValueError("model has PEFT adapters; save them with PEFT, and the model without them")
     tensors = _tensors(model)
+    # Other engines' routers are linear layers, though transformers' are not.
+    routers = {router for module in model.modules() for router in routers_of(module)}
     layers = {
         f"{name}.weight"
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, torch.nn.Linear) and not isinstance(module.weight, Weight)
+        if (isinstance(module, torch.nn.Linear) or module in routers)
+        and not isinstance(getattr(module, "weight", None), Weight | None)
     }
     dense_layers = {key.removesuffix(".weight") for key in layers}
     config: dict[str, Any] = {}
-    generation = None
+    generation, experts = None, {}
     transformers = sys.modules.get("transformers")
     if transformers is not None and isinstance(model, transformers.PreTrainedModel):
         config = _config(model)
         generation = model.generation_config if model.can_generate() else None
+        experts = _take_experts(model, tensors)
         tensors = _without_ties(model, tensors)
         ids = {id(tensors[key]) for key in layers if key in tensors}
         tensors = _as_published(model, tensors)
@@ -61,7 +67,7 @@ def write_model(model: Module, target: Path, copies: Iterable[Path] = ()) -> str
             copyfile(path, stage / path.name)
         if generation is not None:
             generation.to_json_file(stage / "generation_config.json")
-        return write_checkpoint(stage, config, tensors, sorted(dense_layers))
+        return write_checkpoint(stage, config, tensors | experts, sorted(dense_layers))
 
 
 def _tensors(model: Module) -> dict[str, Tensor]:
@@ -92,6 +98,46 @@ def _without_ties(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         for name, tensor in tensors.items()
         if name not in ties or ties[name] == name or tensors.get(ties[name]) is not tensor
     }
+
+
+def _take_experts(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor | Piece]:
+    """Removes the weights of each `MoE`, and gives its biases transformers' names and order."""
+    taken: dict[str, Tensor | Piece] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if not isinstance(module, MoE) or (arrangement := Arrangement.of(module)) is None:
+            continue
+        for (ours, bias), own in zip(module._BIAS_OF.items(), arrangement.names, strict=True):
+            weight = cast(Weight, tensors.pop(f"{path}.{ours}"))
+            taken |= _published_experts(model, f"{path}.{own}", weight, arrangement.parts(own))
+            if (values := tensors.pop(f"{path}.{bias}", None)) is not None:
+                tensors[f"{path}.{own}_bias"] = arrangement.restore(own, values.detach())
+    return taken
+
+
+def _published_experts(
+    model: Any, name: str, weight: Weight, parts: int
+) -> Mapping[str, Tensor | Piece]:
+    """A matrix for each expert and projection if that is how they are published, else the whole.
+
+    A small tensor of distinct numbers goes through transformers' conversion, and shows what went
+    where.
+    """
+    from transformers.core_model_loading import revert_weight_conversion
+
+    cells = torch.arange(len(weight) * parts * 6, device="cpu").view(-1, 2, 3)
+    whole = cells.view(len(weight), -1, 3)
+    try:
+        published = revert_weight_conversion(model, {name: whole})
+    except (AttributeError, IndexError, RuntimeError, ValueError):  # it needs the dense parameter
+        return {name: weight}
+    if len(published) == 1 and next(iter(published.values())) is whole:
+        return dict.fromkeys(published, weight)
+    places = {key: int(cell.min()) // 6 for key, cell in published.items() if cell.shape == (2, 3)}
+    if sorted(places.values()) != [*range(len(cells))] or not all(
+        key in places and cell.equal(cells[places[key]]) for key, cell in published.items()
+    ):
+        return {name: weight}
+    return {key: Piece(weight, *divmod(place, parts), parts) for key, place in places.items()}
 
 
 def _as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,14 +4,13 @@ transformers knows how every architecture's tensors are named, merged and tied. 
 below as a quantization method, and then reads one tensor at a time.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self, cast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.pytorch_utils import Conv1D
@@ -19,38 +18,44 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from packmul.checkpoints.contents import Contents, Packed, Plain
+from packmul.checkpoints.contents import Packed, PackedExperts, Plain
 from packmul.checkpoints.heap import release_temporaries
-from packmul.models.convert import Recipe
-from packmul.nn import Linear
+from packmul.checkpoints.unpacking import SIXTEEN_BITS, Unpacker
+from packmul.models.convert import Recipe, convert_layer, join
+from packmul.models.deferred import AbortError, Deferred, Item, Single, Stacked, Unread, refuse
+from packmul.models.experts import Arrangement, Experts, holds_experts
+from packmul.weight import Weight
 
 _METHOD = "packmul-load"
 
 
 @dataclass(frozen=True)
 class Job:
-    contents: Contents
+    unpacker: Unpacker
     recipe: Recipe | None  # for a dense checkpoint
     batch_invariant: bool
-    dtype: torch.dtype
-    device: torch.device
 
 
 def build_model(kind: type[PreTrainedModel], config: PreTrainedConfig, job: Job) -> PreTrainedModel:
-    items = job.contents.items
+    contents = job.unpacker.contents
+    items, packs = contents.items, job.recipe is not None or contents.is_quantized
+    # A layer's experts can be many GB, of which the loader would make two more copies.
+    unread = {
+        name: Unread(item, packs and "experts" in name.split(".")) for name, item in items.items()
+    }
     try:
         model, report = cast(Any, kind).from_pretrained(
             None,
             config=config,
-            state_dict={name: _Unread(item) for name, item in items.items()},
-            dtype=job.dtype,
+            state_dict=unread,
+            dtype=job.unpacker.dtype,
             quantization_config=_Settings(job),
             output_loading_info=True,
             # By default, either could make transformers fetch code from the hub.
             use_kernels=False,
             attn_implementation=None,
         )
-    except _AbortError as abort:
+    except AbortError as abort:
         raise abort.error from None
     # transformers would carry on with random values. Encoders are often saved without a pooler.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key.split(".")):
@@ -60,67 +65,17 @@ def build_model(kind: type[PreTrainedModel], config: PreTrainedConfig, job: Job)
         )
     _check_unused(items, report["unexpected_keys"])
     model.hf_quantizer.finish(model)
-    return cast(PreTrainedModel, model.to(job.device))
+    return cast(PreTrainedModel, model.to(job.unpacker.device))
 
 
 def _check_unused(items: dict[str, Any], unused: Iterable[str]) -> None:
     """Some producers give every quantized layer a bias, which is harmless only if it is zero."""
     for name in sorted(unused):
         item, layer = items.get(name), items.get(f"{name.removesuffix('.bias')}.weight")
-        if isinstance(item, Packed) or (
+        if isinstance(item, Packed | PackedExperts) or (
             isinstance(item, Plain) and isinstance(layer, Packed) and item.read().any()
         ):
             raise ValueError(f"config.json leaves no place in the model for {item.origin}")
-
-
-class _AbortError(BaseException):
-    """Carries an error out of the loader, which would log an Exception and read on."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-@dataclass(frozen=True)
-class _Unread:
-    """The loader indexes this when a tensor's turn has come."""
-
-    item: Any
-
-    def __getitem__(self, _: object) -> "Tensor | _Sealed":
-        if isinstance(self.item, Packed):
-            return _Sealed(self.item)
-        try:
-            return cast(Tensor, self.item.read())
-        except Exception as error:
-            raise _AbortError(error) from None
-
-
-class _Sealed:
-    """Carries a quantized matrix through the loader, which may rename it and nothing else."""
-
-    def __init__(self, packed: Packed) -> None:
-        self.packed = packed
-
-    def to(self, **_: object) -> Self:
-        return self
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self.refuse()
-
-    @classmethod
-    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        leaves = tree_leaves((args, kwargs))
-        next(leaf for leaf in leaves if isinstance(leaf, cls)).refuse()
-
-    def refuse(self) -> NoReturn:
-        raise _AbortError(
-            ValueError(
-                f"{self.packed.origin} is quantized, and transformers merges or splits it, as it "
-                "does experts. packmul cannot run that in a model yet; load_weights reads it"
-            )
-        )
 
 
 @register_quantization_config(_METHOD)
@@ -146,17 +101,25 @@ class _Quantizer(HfQuantizer, ConversionOps):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.job, self.model = self.quantization_config.job, model
-        recipe = self.job.recipe
+        recipe, self.unpacker = self.job.recipe, self.job.unpacker
+        layers, mixtures = recipe.select(model) if recipe else ({}, {})
+        if self.unpacker.contents.is_quantized:
+            found = {n: Experts.of(m) for n, m in model.named_modules() if holds_experts(m)}
+            mixtures = {name: experts for name, experts in found.items() if experts}
         # The skeleton is not tied yet, so `select` cannot see which weights will be shared.
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        layers = recipe.select(model) if recipe else {}
         self.layers: dict[str, Module] = {
             f"{name}.weight": layer
             for name, layer in layers.items()
             if f"{name}.weight" not in tied
         }
+        self.mixtures = {
+            name: experts
+            for name, experts in mixtures.items()
+            if tied.isdisjoint(join(name, own) for own in experts.weights)
+        }
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self.weights: dict[str, Parameter] = {}
+        self.weights: dict[str, Tensor] = {}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return True  # so that `convert` sees every tensor
@@ -171,49 +134,105 @@ class _Quantizer(HfQuantizer, ConversionOps):
                 for name, value in input_dict.items()
             }
         except Exception as error:
-            raise _AbortError(error) from None
+            raise AbortError(error) from None
 
-    def _take(self, name: str, value: Tensor | _Sealed) -> Tensor:
-        if isinstance(value, _Sealed):
-            return self._take_packed(name, value.packed)
-        job, item = self.job, self.job.contents.items.get(name)
-        _check_shape(item.origin if item else name, value.shape, self.shapes.get(name, value.shape))
+    def _take(self, name: str, value: Tensor | Deferred) -> Tensor:
+        if isinstance(value, Deferred) and (packed := value.quantized_item):
+            return self._take_packed(name, value, packed)
+        recipe, dtype = self.job.recipe, self.unpacker.dtype
+        path, _, own = name.rpartition(".")
+        item = self.unpacker.contents.items.get(name)
+        shape = self.shapes.get(name, value.shape)
+        _check_shape(item.origin if item else name, value.shape, shape)
+        experts = self.mixtures.get(path)
         # Another dtype means that the model insists on float32 for this layer.
-        if job.recipe is None or name not in self.layers or value.dtype != job.dtype:
-            return value
-        self.weights[name] = job.recipe.quantize(
-            name.removesuffix(".weight"), self.layers[name], value.to(job.device)
-        )
-        release_temporaries(value.numel())
-        # The layer stays an empty dense one until transformers has initialised and tied the rest.
-        return value.to("meta")
+        packs = recipe is not None and value.dtype == dtype
+        if recipe and packs and experts and own in experts.weights:
+            matrices = self._dense_experts(experts.arrangement, own, value)
+            self.weights[name] = recipe.quantize_experts(name, matrices)
+        else:
+            dense = value.read() if isinstance(value, Deferred) else value
+            if not (recipe and packs and name in self.layers):
+                return dense
+            dense = dense.to(self.unpacker.device)
+            self.weights[name] = recipe.quantize(name, self.layers[name], dense)
+        release_temporaries(shape.numel())
+        return self._placeholder(name)
 
-    def _take_packed(self, name: str, packed: Packed) -> Tensor:
-        job, shape = self.job, self.shapes[name]
-        path, _, parameter = name.rpartition(".")
-        layer = self.model.get_submodule(path)
-        is_linear = type(layer) in (torch.nn.Linear, Conv1D) and parameter == "weight"
-        weight = packed.read(job.dtype, job.device if is_linear else torch.device("cpu"))
-        _check_shape(packed.origin, weight.shape, shape[::-1] if type(layer) is Conv1D else shape)
-        if is_linear:
-            self.layers[name], self.weights[name] = layer, Parameter(weight, requires_grad=False)
-            return torch.empty(shape, dtype=job.dtype, device="meta")
+    def _dense_experts(
+        self, arrangement: Arrangement, name: str, value: Tensor | Deferred
+    ) -> Iterator[tuple[Tensor, ...]]:
+        for index in range(value.shape[0]):
+            expert = value.expert(index) if isinstance(value, Deferred) else value[index]
+            yield arrangement.matrices(name, expert.to(self.unpacker.device))
+
+    def _take_packed(self, name: str, value: Deferred, first: Packed | PackedExperts) -> Tensor:
+        path, _, own = name.rpartition(".")
+        layer, shape = self.model.get_submodule(path), self.shapes[name]
+        arrangement = Arrangement.of(layer) if len(shape) == 3 else None
+        is_linear = type(layer) in (torch.nn.Linear, Conv1D) and own == "weight"
+        stays_packed = is_linear or path in self.mixtures
+        unpacker = self.unpacker
+        if not stays_packed:
+            unpacker = replace(unpacker, device=torch.device("cpu"), choice=SIXTEEN_BITS)
+        if isinstance(value, Stacked):
+            if arrangement is None or len(value.experts[0]) != arrangement.parts(own):
+                refuse(first)
+            weight = unpacker.experts([[*map(_quantized, parts)] for parts in value.experts])
+        else:
+            if cast(Single, value).is_packed_experts and arrangement is None:
+                refuse(first)
+            weight = unpacker.weight(first)
+        expected = shape[::-1] if type(layer) is Conv1D else shape
+        expected = arrangement.shape(shape) if arrangement else expected
+        origin = f"the stack of {first.origin}" if isinstance(value, Stacked) else first.origin
+        _check_shape(origin, weight.shape, expected)
+        if stays_packed:
+            self.layers |= {name: layer} if is_linear else {}
+            self.weights[name] = weight
+            return self._placeholder(name)
         if not isinstance(layer, torch.nn.Embedding):
-            job.contents.note(
+            unpacker.contents.note(
                 f"its {type(layer).__name__} layers compute in their own way, "
                 "so their weights are dequantized"
             )
-        return weight.dequantize()
+        return arrangement.restore(own, weight.dequantize()) if arrangement else weight.dequantize()
+
+    def _placeholder(self, name: str) -> Tensor:
+        """The layer stays an empty dense one until transformers has initialised the rest."""
+        return torch.empty(self.shapes[name], dtype=self.unpacker.dtype, device="meta")
+
+    def _install_experts(self, path: str, experts: Experts) -> None:
+        found = {own: self.weights.get(join(path, own)) for own in experts.weights}
+        gate_up, down = found.values()
+        if gate_up is not None and down is not None:
+            experts.convert(gate_up, down, self.job.batch_invariant)
+            return
+        for own, weight in found.items():
+            if isinstance(weight, Weight):
+                self.unpacker.contents.note(
+                    "some experts have only one projection quantized, so it is dequantized"
+                )
+                dense = experts.arrangement.restore(own, weight.dequantize())
+                experts.module.register_parameter(own, Parameter(dense))
 
     def finish(self, model: Any) -> None:
         """Installs the weights, and leaves an ordinary model, as `quantize_model` would."""
-        for name, weight in self.weights.items():
-            self.layers[name].__class__ = Linear
-            cast(Linear, self.layers[name])._adopt(weight, self.job.batch_invariant)
+        for name, layer in self.layers.items():
+            if name in self.weights:
+                convert_layer(layer, self.weights[name], self.job.batch_invariant)
+        for path, experts in self.mixtures.items():
+            self._install_experts(path, experts)
         del self.model
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         for module in model.modules():
             vars(module).pop("is_quantized", None)
+
+
+def _quantized(item: Item) -> Packed:
+    if not isinstance(item, Packed):
+        raise ValueError(f"{item.origin} is dense, but other experts of its layer are quantized")
+    return item
 
 
 def _check_shape(tensor: object, found: torch.Size, expected: torch.Size) -> None:

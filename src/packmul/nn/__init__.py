@@ -1,5 +1,6 @@
 """Modules that hold quantized weights."""
 
 from packmul.nn.linear import Linear
+from packmul.nn.moe import MoE
 
-__all__ = ["Linear"]
+__all__ = ["Linear", "MoE"]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.source import Source
 from packmul.checkpoints.tensors import Entry
 
-_ARCHITECTURES = ["llama", "qwen2", "qwen3"]
+_ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe"]
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -30,6 +31,12 @@ _LAYER_MODULES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+# For each architecture, the block that holds its router and experts, and their projections.
+_EXPERTS = {
+    "llama": ("block_sparse_moe", {"gate": "w1", "up": "w3", "down": "w2"}),
+    "qwen3moe": ("mlp", {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}),
+}
+_MIXTURE = re.compile(r"blk\.([0-9]+)\.ffn_(?:gate_inp|(gate|up|down)_exps)\.weight")
 _ROPE_FACTORS = "rope_freqs.weight"
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(\.gguf)$", re.IGNORECASE)
 
@@ -56,12 +63,13 @@ class GgufModel:
     def contents(self) -> Contents:
         contents = Contents()
         for name, info in self.tensors.items():
-            contents.items[_translate(name)] = self._item(info)
+            if self.architecture in _EXPERTS and (match := _MIXTURE.fullmatch(name)):
+                contents.items |= self._mixture(info, match[1], match[2])
+            else:
+                contents.items[_translate(name)] = self._item(info)
         return contents
 
     def config(self) -> dict[str, Any]:
-        if self.metadata.get(self._key("expert_count")):
-            self.metadata.refuse(self._key("expert_count"), "packmul cannot run experts yet")
         if "token_embd.weight" not in self.tensors:
             raise ValueError(f"{self.path} lacks the tensor token_embd.weight")
         hidden, heads = self._size("embedding_length"), self._size("attention.head_count")
@@ -86,6 +94,49 @@ class GgufModel:
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "bos_token_id": self.metadata.get("tokenizer.ggml.bos_token_id"),
             "eos_token_id": self.metadata.get("tokenizer.ggml.eos_token_id"),
+        } | self._experts_config()
+
+    def _experts_config(self) -> dict[str, Any]:
+        if self.architecture != "qwen3moe" and not self.metadata.get(self._key("expert_count")):
+            return {}
+        if self.architecture not in _EXPERTS:
+            self.metadata.refuse(
+                self._key("expert_count"), f"packmul reads the experts of {' and '.join(_EXPERTS)}"
+            )
+        count, top_k = self._size("expert_count"), self._size("expert_used_count")
+        fields = {"num_experts_per_tok": top_k, "num_local_experts": count}
+        if self.architecture == "llama":
+            return {**fields, "model_type": "mixtral"}
+        return {
+            **fields,
+            "model_type": "qwen3_moe",
+            "moe_intermediate_size": self._size("expert_feed_forward_length"),
+            "norm_topk_prob": True,  # the file has no key for it: llama.cpp always does
+        }
+
+    def _mixture(
+        self, info: TensorInfo, layer: str, projection: str | None
+    ) -> dict[str, Plain | Packed]:
+        """A router, or else each expert of a projection, under a name of its own."""
+        block, names = _EXPERTS[self.architecture]
+        prefix = f"model.layers.{layer}.{block}"
+        if projection is None:
+            return {f"{prefix}.gate.weight": self._item(info)}
+        count = self._size("expert_count")
+        if len(info.shape) != 3 or info.shape[0] != count or 0 in info.shape:
+            raise ValueError(
+                f"{info.name} in {info.path} has shape {list(info.shape)}; "
+                f"its metadata calls for {count} matrices"
+            )
+        _, n, k = info.shape
+        rows = _entry(replace(info, shape=(count * n, k)))
+        entries = map(replace(rows, shape=(count, n, rows.shape[1])).expert, range(count))
+        format = BLOCK_FORMATS.get(info.type)
+        return {
+            f"{prefix}.experts.{expert}.{names[projection]}.weight": (
+                Plain(entry) if format is None else _weight(entry, format, None)
+            )
+            for expert, entry in enumerate(entries)
         }
 
     def _key(self, name: str) -> str:

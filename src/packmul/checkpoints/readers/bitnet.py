@@ -11,10 +11,11 @@ import torch
 from packmul.checkpoints.contents import Contents, Matrix, Packed, Plain
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Outer, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Outer, Quantized, Scheme
 from packmul.layouts.base import row_ranges
 
 _SMALLEST_MEAN = 1e-5  # transformers' floor
+_ACTIVATIONS = Activations(torch.int8, "token")
 
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
@@ -24,7 +25,6 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     mode = settings.choice("quantization_mode", among=["offline", "online"], default="offline")
     if settings.flag("use_rms_norm", False):
         settings.refuse("use_rms_norm", "packmul does not implement a norm inside the layer")
-    contents.note_activations()
     if (kind, mode) == ("autobitlinear", "online"):
         for module in _online_layers(settings, tensors):
             contents.items[f"{module}.weight"] = _rounded(tensors.take(f"{module}.weight", dims=2))
@@ -56,7 +56,7 @@ def _packed(codes: Entry, scale: Entry, divides: bool) -> Packed:
 
         return Matrix(scheme, 4 * quarter, k, rows)
 
-    return Packed(codes, open)
+    return Packed(codes, open, _ACTIVATIONS)
 
 
 def _scaled(bias: Entry, scale: Entry) -> Plain:
@@ -94,4 +94,4 @@ def _rounded(dense: Entry) -> Packed:
 
         return Matrix(Scheme(FORMATS["ternary"], None, torch.float32, False), n, k, rows)
 
-    return Packed(dense, open)
+    return Packed(dense, open, _ACTIVATIONS)

@@ -1,7 +1,8 @@
 """Pieces of layout that several producers share."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,16 +10,17 @@ from torch import Tensor
 from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Format, Outer, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Format, Outer, Quantized, Scheme
 from packmul.formats.bits import unpack_bits
 from packmul.formats.scheme import GROUP_MULTIPLE
 
 FP8_FORMATS = {torch.float8_e4m3fn: FORMATS["fp8"], torch.float8_e5m2: FORMATS["fp8_e5m2"]}
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
+_INPUT_SCALES = (".input_scale", ".activation_scale")
 _ACTIVATION_SCALES = (
-    ".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale",
-    ".output_scale", ".output_zero_point",
+    *_INPUT_SCALES, ".input_global_scale", ".input_zero_point", ".output_scale",
+    ".output_zero_point",
 )  # fmt: skip
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
 
@@ -139,8 +141,24 @@ def take_float(tensors: Tensors, name: str) -> Entry:
     return tensors.take(name, *FLOAT_DTYPES)
 
 
+def with_activations(
+    packed: Packed, kind: Activations | None, module: str, tensors: Tensors, contents: Contents
+) -> Packed:
+    """Records how the producer rounds a module's input, and takes the tensors of that."""
+    if kind is None:
+        return packed
+    scales = [take_float(tensors, module + end) for end in _INPUT_SCALES if module + end in tensors]
+    tensors.entries.pop(f"{module}.input_zero_point", None)  # older writers kept these zeros
+    if kind.scaling != "static":
+        return replace(packed, activations=kind)
+    if len(scales) != 1 or math.prod(scales[0].shape) != 1:
+        contents.note_activations("are static, but not every layer has exactly one input_scale")
+        return packed
+    return replace(packed, activations=kind, x_scale=scales[0])
+
+
 def drop_runtime_scales(tensors: Tensors, contents: Contents) -> None:
-    """Removes the scales of activations and of the KV cache, and makes a note of them."""
+    """Removes the scales of the KV cache and those left of activations, and makes a note."""
     for name in [*tensors.entries]:
         if name.endswith(_ACTIVATION_SCALES):
             tensors.take(name)

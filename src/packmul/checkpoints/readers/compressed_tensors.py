@@ -15,7 +15,7 @@ from packmul.checkpoints.readers import common
 from packmul.checkpoints.readers.common import Grid, ceil_div, take_float, unpack
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized
+from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations, Quantized
 
 EXTENSION_VERSION = 1
 
@@ -35,19 +35,41 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         sparsity.choice("format", among=["dense"])
     if settings.get("kv_cache_scheme"):
         contents.note_cache()
-    common.drop_runtime_scales(tensors, contents)
     groups = list(settings.section("config_groups").sections().values())
-    if any(group.get("input_activations") or group.get("output_activations") for group in groups):
-        contents.note_activations()
+    for group in groups:
+        is_honoured = group.get("weights") and _activations(group)
+        if group.get("output_activations") or (group.get("input_activations") and not is_honoured):
+            contents.note_activations()
     targets = _Targets([group for group in groups if group.get("weights")], settings)
     extension = settings.section("packmul")
     extension.choice("version", among=[EXTENSION_VERSION], default=EXTENSION_VERSION)
     wider = extension.section("group_sizes")
     for module in tensors.modules_with(".weight_scale"):
-        packed = _Module(settings, targets.group_of(module), tensors, module).weight()
+        group = targets.group_of(module)
+        packed = _Module(settings, group, tensors, module).weight()
         if module in wider.fields:
             packed = _widened(packed, wider.integer(module.lower()))
-        contents.items[f"{module}.weight"] = packed
+        contents.items[f"{module}.weight"] = common.with_activations(
+            packed, _activations(group), module, tensors, contents
+        )
+    common.drop_runtime_scales(tensors, contents)
+
+
+def _activations(group: Settings) -> Activations | None:
+    """None unless the group rounds its inputs in one of our ways."""
+    inputs = group.section("input_activations")
+    kind, size = str(inputs.get("type") or "int").lower(), inputs.get("group_size")
+    dtype = {"int": torch.int8, "float": torch.float8_e4m3fn}.get(kind)
+    is_usual = inputs.get("num_bits") in (8, None) and inputs.get("symmetric") in (True, None)
+    if not inputs.fields or dtype is None or not is_usual:
+        return None
+    strategy = str(inputs.get("strategy") or ("tensor" if size is None else "group")).lower()
+    if not inputs.get("dynamic"):
+        return Activations(dtype, "static") if strategy == "tensor" else None
+    # A scale for each token is finer than one for the batch, and keeps tokens independent.
+    if strategy in ("token", "tensor"):
+        return Activations(dtype, "token")
+    return Activations(dtype, "group") if (strategy, size) == ("group", ACTIVATION_GROUP) else None
 
 
 class _Targets:

@@ -12,9 +12,13 @@ from packmul.checkpoints.readers import common
 from packmul.checkpoints.readers.common import Grid
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS
+from packmul.formats import FLOAT_DTYPES, FORMATS, Activations
 
 _ALGORITHMS = ["nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token"]
+_ACTIVATIONS = {
+    "fp8": Activations(torch.float8_e4m3fn, "static"),
+    "fp8_per_channel_per_token": Activations(torch.float8_e4m3fn, "token"),
+}
 
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
@@ -26,17 +30,20 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
             f"{tensors.place} has {smoothed[0]}.pre_quant_scale, a scale for each input, "
             "which packmul does not implement"
         )
-    if not algorithm.startswith("w4a16"):
+    if algorithm == "nvfp4":
         contents.note_activations()
     if settings.get("kv_cache_quant_algo", "kv_cache_scheme"):
         contents.note_cache()
-    common.drop_runtime_scales(tensors, contents)
     for module in tensors.modules_with(".weight_scale"):
-        contents.items[f"{module}.weight"] = (
+        packed = (
             _nvfp4(settings, tensors, module)
             if algorithm.endswith("nvfp4")
             else _fp8(tensors, module, by_row=algorithm != "fp8")
         )
+        contents.items[f"{module}.weight"] = common.with_activations(
+            packed, _ACTIVATIONS.get(algorithm), module, tensors, contents
+        )
+    common.drop_runtime_scales(tensors, contents)
 
 
 def _nvfp4(settings: Settings, tensors: Tensors, module: str) -> Packed:

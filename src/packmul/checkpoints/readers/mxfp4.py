@@ -4,15 +4,12 @@ NAME_blocks  uint8 [E, N, K / 32, 16]
 NAME_scales  E8M0  [E, N, K / 32]
 """
 
-import math
-from dataclasses import replace
-
 import torch
 
 from packmul.checkpoints.contents import Contents, PackedExperts
 from packmul.checkpoints.readers.common import E8M0_DTYPES, Grid, float_weight
 from packmul.checkpoints.settings import Settings
-from packmul.checkpoints.tensors import Entry, Tensors
+from packmul.checkpoints.tensors import Tensors
 from packmul.formats import FORMATS
 
 
@@ -25,14 +22,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         scales.check_shape([count, n, groups], cause=blocks.name)
         grid = Grid(n, 32 * groups, 1, 32)
         experts = [
-            float_weight(FORMATS["mxfp4"], _expert(blocks, e), grid, _expert(scales, e))
+            float_weight(FORMATS["mxfp4"], blocks.expert(e), grid, scales.expert(e))
             for e in range(count)
         ]
         contents.items[name] = PackedExperts(blocks, experts)
-
-
-def _expert(entry: Entry, index: int) -> Entry:
-    """One expert's bytes, as a matrix."""
-    n, row_bytes = entry.shape[1], math.prod(entry.shape[2:])
-    offset = entry.offset + index * n * row_bytes
-    return replace(entry, name=f"{entry.name}[{index}]", offset=offset, shape=(n, row_bytes))

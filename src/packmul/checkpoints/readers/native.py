@@ -11,8 +11,9 @@ VERSION = 1
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     settings.choice("version", among=[VERSION])
-    for name in tensors.modules_with("weight_header"):
-        contents.items[f"{name}weight"] = _weight(tensors, f"{name}weight_")
+    for name in tensors.modules_with("_header"):
+        if name.endswith("weight") or f"{name}_codes" in tensors:
+            contents.items[name] = _weight(tensors, f"{name}_")
 
 
 def _weight(tensors: Tensors, prefix: str) -> Packed:

@@ -1,0 +1,119 @@
+"""transformers' modules of experts: what they hold, and turning one into a `MoE`.
+
+Such a module has two 3-D parameters, and flags that say how they are laid out. A `MoE` always has
+`[E, N, K]`, with the rows of gate and up alternating.
+"""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from packmul.epilogues.matching import Function
+from packmul.models.gating import find_epilogue
+from packmul.nn import MoE
+from packmul.ops.interleave import interleave
+
+DOWN = "down_proj"
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+_TOP_K = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a module lays out its parameters. A `MoE` that was such a module keeps the flags."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool
+
+    @staticmethod
+    def of(module: Module) -> "Arrangement | None":
+        flags: list[Any] = [vars(module).get(flag) for flag in _FLAGS]
+        return Arrangement(*flags) if all(isinstance(flag, bool) for flag in flags) else None
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Those of the parameters that become `gate_up` and `down`."""
+        return "gate_up_proj" if self.has_gate else "up_proj", DOWN
+
+    def parts(self, name: str) -> int:
+        """2 where all of an expert's gate comes before its up projection."""
+        return 2 if name != DOWN and self.has_gate and self.is_concatenated else 1
+
+    def shape(self, own: torch.Size) -> torch.Size:
+        """A parameter's shape in a `MoE`."""
+        return torch.Size([own[0], own[2], own[1]]) if self.is_transposed else own
+
+    def matrices(self, name: str, expert: Tensor) -> tuple[Tensor, ...]:
+        """One expert of a parameter as `[N, K]` views: gate and up, or the whole."""
+        return (expert.T if self.is_transposed else expert).chunk(self.parts(name))
+
+    def restore(self, name: str, values: Tensor) -> Tensor:
+        """A `MoE`'s dense weight or bias, in the module's own layout."""
+        if self.parts(name) == 2:
+            values = torch.cat([values[:, 0::2], values[:, 1::2]], 1)
+        return values.mT.contiguous() if self.is_transposed and values.dim() == 3 else values
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A module that a `MoE` can stand in for."""
+
+    module: Module
+    arrangement: Arrangement
+    epilogue: Function
+
+    @staticmethod
+    def of(module: Module) -> "Experts | None":
+        arrangement = Arrangement.of(module)
+        # transformers wraps `forward`. A subclass that overrides it may compute anything.
+        if arrangement is None or not hasattr(type(module).forward, "__wrapped__"):
+            return None
+        names = arrangement.names
+        biases = [f"{name}_bias" for name in names if arrangement.has_bias]
+        held = dict(module.named_parameters(remove_duplicate=False))
+        if held.keys() != {*names, *biases} or getattr(module, "has_post_expert_norm", False):
+            return None
+        if not all(type(held[name]) is Parameter and held[name].numel() for name in held):
+            return None
+        epilogue = find_epilogue(module)
+        return None if epilogue is None else Experts(module, arrangement, epilogue)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: getattr(self.module, name) for name in self.arrangement.names}
+
+    def convert(self, gate_up: Tensor, down: Tensor, batch_invariant: bool) -> None:
+        module, (first, _) = self.module, self.arrangement.names
+        bias, down_bias = (module._parameters.get(f"{name}_bias") for name in (first, DOWN))
+        if bias is not None and self.arrangement.parts(first) == 2:
+            gate, up = bias.detach().chunk(2, 1)
+            bias = Parameter(interleave(gate, up, dim=-1), bias.requires_grad)
+        counts = (getattr(getattr(module, "config", None), key, None) for key in _TOP_K)
+        top_k = next((count for count in counts if type(count) is int and count > 0), None)
+        # Changing the class, not the object, keeps hooks and every reference to the module.
+        module._parameters.clear()
+        module._modules.clear()  # the activation function
+        module.__class__ = MoE
+        cast(MoE, module)._adopt(
+            (gate_up, down), (bias, down_bias), self.epilogue, batch_invariant, top_k
+        )
+
+
+def holds_experts(module: Module) -> bool:
+    """Whether it has dense experts in one tensor, in transformers' usual way or another."""
+    if isinstance(module, MoE):
+        return False
+    is_named = Arrangement.of(module) is not None or "Experts" in type(module).__name__
+    return is_named and any(p.dim() == 3 for p in module.parameters(recurse=False))
+
+
+def routers_of(block: Module) -> list[Module]:
+    """They are tiny, and a rounding error there sends a token to another expert."""
+    children = dict(block.named_children())
+    return [children[name] for name in _ROUTERS if name in children and "experts" in children]
