@@ -4,7 +4,7 @@ from packmul.checkpoints import load_weights
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.formats import Codebook
 from packmul.models import load, quantize_model, save, tune, warmup
-from packmul.nn import Linear
+from packmul.nn import Linear, MoE
 from packmul.ops.explain import explain
 from packmul.ops.grouped import grouped_linear
 from packmul.ops.interleave import interleave
@@ -15,6 +15,7 @@ from packmul.weight import Weight, pack, quantize
 __all__ = [
     "Codebook",
     "Linear",
+    "MoE",
     "Weight",
     "clamped_swiglu",
     "explain",
