@@ -93,7 +93,7 @@ class SimulatedGpu(Gpu):
             shape=shape[::-1],
             strides=[row_bytes],
             box=box[::-1],
-            swizzle=128,
+            swizzle=box[1] * itemsize,
         )
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:

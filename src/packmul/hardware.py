@@ -6,6 +6,14 @@ OLDEST_CAPABILITY = (8, 0)
 MAX_CLUSTER = 8  # the largest size that every GPU with clusters accepts
 RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every block
 
+TCGEN05, SCALED_TCGEN05, SCALED_MMA = "tcgen05", "block-scaled tcgen05", "block-scaled mma.sync"
+_BLACKWELL_FEATURES = {
+    (10, 0): (TCGEN05, SCALED_TCGEN05),
+    (10, 3): (TCGEN05, SCALED_TCGEN05),
+    (12, 0): (SCALED_MMA,),
+    (12, 1): (SCALED_MMA,),
+}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -20,6 +28,8 @@ class Hardware:
 
     A cluster cannot leave its GPC, and GPCs differ in size, so this is less than `sms // size`.
     """
+    untrusted: frozenset[str] = frozenset()
+    """Those of the `unproven` features that must not be used."""
 
     def __post_init__(self) -> None:
         if self.capability < OLDEST_CAPABILITY:
@@ -39,6 +49,18 @@ class Hardware:
     @property
     def has_wgmma(self) -> bool:
         return self.capability == (9, 0)
+
+    @property
+    def unproven(self) -> tuple[str, ...]:
+        """Its features for which our code has only ever been simulated."""
+        return _BLACKWELL_FEATURES.get(self.capability, ())
+
+    def offers(self, feature: str) -> bool:
+        return feature in self.unproven and feature not in self.untrusted
+
+    @property
+    def has_block_scaled_mma(self) -> bool:
+        return self.offers(SCALED_MMA)
 
     @property
     def has_fp8(self) -> bool:
@@ -88,6 +110,8 @@ NAMED = {
             "H100", (9, 0), 132, 228 << 10, 1.98e9, 3.35e12, (132, 66, 39, 30, 22, 17, 15, 15)
         ),
         Hardware("B200", (10, 0), 148, 228 << 10, 1.97e9, 7.7e12, _capacity(*[18] * 6, 20, 20)),
+        Hardware("B300", (10, 3), 148, 228 << 10, 2.03e9, 7.7e12, _capacity(*[18] * 6, 20, 20)),
         Hardware("RTX 5090", (12, 0), 170, 100 << 10, 2.41e9, 1.79e12, _capacity(*[16] * 10, 10)),
+        Hardware("GB10", (12, 1), 48, 100 << 10, 2.42e9, 0.273e12, _capacity(*[12] * 4)),
     )
 }

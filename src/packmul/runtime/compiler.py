@@ -13,6 +13,8 @@ from packmul.runtime import cache
 
 _ENTRY_FORMAT = 1  # of a cache entry's payload; part of the key
 _OLDEST_NVRTC = (13, 0)
+# Their own instructions need an `a` target, whose code runs on no other GPU.
+_SPECIFIC = ((9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Program:
 
 class Binary(NamedTuple):
     name: str
-    capability: tuple[int, int]  # that the cubin is for; the PTX serves later GPUs too
+    capability: tuple[int, int]  # that the cubin is for; the PTX of a plain target serves later GPUs
     cubin: bytes
     ptx: str
     log: str  # with ptxas's report of registers and spills
@@ -85,7 +87,7 @@ def build(program: Program, capability: tuple[int, int]) -> Binary:
     compiler = find_compiler()
     major, minor = target = max(known for known in compiler.capabilities if known <= capability)
     options = [
-        f"--gpu-architecture=sm_{major}{minor}{'a' if capability == (9, 0) else ''}",
+        f"--gpu-architecture=sm_{major}{minor}{'a' if capability in _SPECIFIC else ''}",
         "--std=c++20",
         "--generate-line-info",
         "--diag-suppress=177",  # not every kernel uses every constant

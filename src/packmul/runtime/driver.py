@@ -29,7 +29,8 @@ _WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR
 
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {1: 0, 2: 1}  # by size
-_NO_INTERLEAVE, _SWIZZLE_128B, _PROMOTE_256B, _FILL_ZERO = 0, 3, 3, 0
+_SWIZZLES = {64: 2, 128: 3}  # by the bytes that they span
+_NO_INTERLEAVE, _PROMOTE_256B, _FILL_ZERO = 0, 3, 0
 _UNIT_STEPS = struct.pack("2I", 1, 1)
 
 
@@ -96,7 +97,7 @@ class CudaGpu(Gpu):
             struct.pack("2I", box[1], box[0]),
             _UNIT_STEPS,
             _NO_INTERLEAVE,
-            _SWIZZLE_128B,
+            _SWIZZLES[box[1] * itemsize],
             _PROMOTE_256B,
             _FILL_ZERO,
         )

@@ -38,9 +38,10 @@ class Gpu(ABC):
         box: tuple[int, int],
         itemsize: int,
     ) -> bytes:
-        """Describes a matrix of 8- or 16-bit values to the copy engine, with the 128-byte swizzle.
+        """Describes a matrix of 8- or 16-bit values to the copy engine.
 
-        `shape` and `box` are (rows, columns). Whatever a box takes from outside the matrix is 0.
+        `shape` and `box` are (rows, columns). A row of a box has 64 or 128 bytes, and the swizzle
+        of that size. Whatever a box takes from outside the matrix is 0.
         """
 
     @abstractmethod
