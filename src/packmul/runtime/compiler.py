@@ -28,7 +28,7 @@ class Program:
 
 class Binary(NamedTuple):
     name: str
-    capability: tuple[int, int]  # that the cubin is for; the PTX of a plain target serves later GPUs
+    capability: tuple[int, int]  # of the cubin; the PTX of a plain target serves later GPUs too
     cubin: bytes
     ptx: str
     log: str  # with ptxas's report of registers and spills
