@@ -212,6 +212,8 @@ def _integers() -> Iterator[Probe]:
     yield scalar("mad.wide.u32", "u64", "u32", "u32", "u64")
     for a, b in product(("s32", "u32"), repeat=2):
         yield scalar(f"dp4a.{a}.{b}", *["b32"] * 4)
+    for form in ("u32.u32", "u32.u32.add", "s32.s32", "u32.s32", "s32.u32.add"):
+        yield scalar(f"vabsdiff4.u32.{form}", *["b32"] * 4)
     for opcode in ("shl.b16", "shl.b32", "shl.b64", "shr.u32", "shr.s16", "shr.s32", "shr.s64"):
         yield scalar(opcode, opcode[4:], opcode[4:], "count")
     for direction, mode in product("lr", ("wrap", "clamp")):

@@ -25,7 +25,7 @@ def _exchanges() -> Iterator[Probe]:
         )
         yield _on_words(f"vote.{mode}", body, 3)
     yield _on_words("vote.ballot", "setp.lt.s32 %p0, %r1, 0; vote.sync.ballot.b32 %r8, !%p0, -1;")
-    for form in ("add.u32", "min.s32", "max.u32", "xor.b32"):
+    for form in ("add.u32", "add.s32", "min.s32", "max.s32", "max.u32", "xor.b32"):
         yield _on_words(f"redux.{form}", f"redux.sync.{form} %r8, %r1, -1;")
     yield _on_words("match.any", "and.b32 %r1, %r1, 7; match.any.sync.b32 %r8, %r1, -1;")
     yield _on_words("elect", "elect.sync _|%p0, -1; selp.b32 %r8, 1, 0, %p0;")
