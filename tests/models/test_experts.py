@@ -19,6 +19,7 @@ from tests.models import tiny
 from tests.models.test_load import assert_same_model
 from tests.models.test_save_and_load import quantize_to_fp8
 from tests.weight.memory import peak_bytes
+from tests.weight.samples import on_each_device
 
 FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss"]
 EXPERTS = "model.layers.0.mlp.experts"
@@ -42,6 +43,16 @@ def test_a_model_matches_its_dequantized_self(target, family):
     assert isinstance(model.get_submodule(EXPERTS), pm.MoE)
     expected = tiny.logits(tiny.dequantized(model))
     torch.testing.assert_close(tiny.logits(model).float(), expected, rtol=0, atol=0.04)
+
+
+@on_each_device
+def test_a_model_with_8_bit_activations_stays_near_its_dequantized_self(target):
+    model = build("qwen3_moe", torch.float16, num_local_experts=2).to(target.device)
+    pm.quantize_model(
+        model, "int4", activations="int8", skip="self_attn" if target.simulated else ()
+    )
+    expected = tiny.logits(tiny.dequantized(model))
+    assert (tiny.logits(model) - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
