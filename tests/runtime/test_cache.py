@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -111,3 +112,10 @@ print([os.waitpid(child, 0)[1] for child in children])
 def test_an_error_carries_the_compilers_log():
     with pytest.raises(RuntimeError, match=r"could not compile broken(.|\n)*nonsense"):
         build(Program("broken", "nonsense;"), (8, 0))
+
+
+def test_only_the_first_compile_runs_alone(monkeypatch):
+    monkeypatch.setattr(compiler, "_has_compiled", threading.Event())
+    for alone in (True, False):
+        with compiler._alone_if_first():
+            assert compiler._first_compile.locked() == alone

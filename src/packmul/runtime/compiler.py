@@ -1,10 +1,13 @@
 """Compiles CUDA C++ with NVRTC. Needs neither a GPU nor a driver."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import re
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,6 +18,10 @@ _ENTRY_FORMAT = 1  # of a cache entry's payload; part of the key
 _OLDEST_NVRTC = (13, 0)
 # Their own instructions need an `a` target, whose code runs on no other GPU.
 _SPECIFIC = ((9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
+
+# NVRTC loads its library of built-ins as it first compiles, and a second thread can make that fail.
+_first_compile = threading.Lock()
+_has_compiled = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -122,13 +129,25 @@ def _compile(program: Program, options: list[str]) -> bytes:
         return bytes(buffer)
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [o.encode() for o in options])
+        with _alone_if_first():
+            encoded = [option.encode() for option in options]
+            (status,) = nvrtc.nvrtcCompileProgram(handle, len(encoded), encoded)
         log = fetch("ProgramLog").rstrip(b"\0")
         if status:
             raise RuntimeError(f"NVRTC could not compile {program.name}:\n{log.decode()}")
         return b"\0".join([log, fetch("PTX").rstrip(b"\0"), fetch("CUBIN")])
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
+
+
+@contextlib.contextmanager
+def _alone_if_first() -> Iterator[None]:
+    with _first_compile:
+        if not _has_compiled.is_set():
+            yield
+            _has_compiled.set()
+            return
+    yield
 
 
 def _nvrtc() -> ModuleType:
