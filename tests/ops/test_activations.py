@@ -256,6 +256,17 @@ def test_large_shapes_are_right_and_repeat(cuda, activations, scale, m):
     assert alone.equal(among)
 
 
+@pytest.mark.parametrize("tile", ["128 channels=128", "128 channels=192", "256 channels=128"])
+def test_a_slot_is_not_refilled_under_its_readers(cuda, tile):
+    """8-bit weights go from shared memory straight into a wgmma, which keeps that memory busy."""
+    w = pm.quantize(normal(4096, 4096, dtype=BF16).to(cuda), "fp8", activations="fp8")
+    if not pm.runtime.gpu_for(cuda).hardware.has_wgmma:
+        pytest.skip("wgmma needs sm_90")
+    x = normal(4096, 4096, dtype=BF16).to(cuda)
+    first, *others = (pm.linear(x, w, config=f"wgmma tokens={tile} persistent") for _ in range(40))
+    assert all(map(first.equal, others))
+
+
 def test_bad_arguments_are_named():
     experts = Experts(1, N, K)
     plain, w = experts.pack("cpu")[0], experts.pack("cpu", activations="fp8")[0]

@@ -102,6 +102,13 @@ class TestSorted:
         x, ids, weights = layer.inputs(12, 100)
         layer.check_exact(x, ids.masked_fill(ids + weights < 2.6, -1), weights, out_dtype=F32)
 
+    def test_tokens_may_be_copied_instead_of_gathered(self, kernel_target, monkeypatch):
+        monkeypatch.setattr(moe_gpu, "_SPREAD_CHANNELS", 0)
+        monkeypatch.setattr(moe_gpu, "_SPREAD_ROWS", 0)
+        layer = Layer(kernel_target.device, hidden=133)
+        x, ids, weights = layer.inputs(9, 2)
+        layer.check_exact(x, ids - 1, weights)
+
     def test_the_two_matmuls_may_have_different_tiles(self, kernel_target):
         layer = Layer(kernel_target.device, 2)
         config = "mma tokens=8 channels=32 parts=4", "mma tokens=32 channels=32 persistent"
@@ -228,9 +235,9 @@ def test_one_captured_graph_serves_any_routing(cuda, tokens):
         assert y.cpu().equal(layer.expected(x, routing, weights)[0].float())
 
 
-@pytest.mark.parametrize(("count", "tokens", "top_k"), [(512, 3000, 10), (8, 5000, 2), (60, 37, 4)])
+@pytest.mark.parametrize(("count", "tokens", "top_k"), [(512, 3000, 10), (8, 1500, 2), (60, 37, 4)])
 def test_large_layers_are_right_and_repeat(cuda, count, tokens, top_k):
-    layer = Layer(cuda, count, hidden=328, inner=200)
+    layer = Layer(cuda, count, hidden=328, inner=2056 if count == 8 else 200)
     x, ids, weights = layer.inputs(tokens, top_k)
     layer.check_exact(x, ids.square() // count, weights, out_dtype=F32)
     inputs = normal(tokens, layer.hidden, dtype=BF16).to(cuda), ids.to(cuda), weights.to(cuda)

@@ -4,8 +4,8 @@
 // reads as it lies and ldmatrix reads without bank conflicts. If each block of K has scales of its
 // own, they lie beside the ring, as [slot][part][token].
 //
-// A dense matmul's wgmma is fed by tensor copies. Otherwise kCopyWarps warps use cp.async, which
-// can gather. Either way, columns past the edge of x are zeroed, since they reach real sums. Rows
+// wgmma is fed by tensor copies, unless rows must be gathered. Otherwise kCopyWarps warps use
+// cp.async. Either way, columns past the edge of x are zeroed, since they reach real sums. Rows
 // past the tile's last may hold anything: they reach only tokens that are never stored.
 #pragma once
 #include EPILOGUE
@@ -19,7 +19,9 @@ static_assert(kSlotBoxes == kParts * kBlockBoxes || (kSlotBoxes == 1 && kParts =
 static_assert(kActivationsOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
 
 // Of the 16 bytes that are number `chunk` in a row of a box.
-DEVICE u32 swizzled_offset(u32 row, u32 chunk) { return row * kBoxRowBytes + (chunk ^ row % 8) * 16; }
+DEVICE u32 swizzled_offset(u32 row, u32 chunk) {
+  return row * kBoxRowBytes + (chunk ^ row % 8) * 16;
+}
 
 // Where a part's boxes and its block's scales begin in the ring's current slot.
 DEVICE u32 boxes_of(const ActivationRing& ring, int part) {
@@ -59,11 +61,14 @@ class Rows {
 #pragma unroll
     for (int lap = 0; lap < kLaps; ++lap) {
       if (lap % 4 == 0 && lap > 0 && lap * kLapRows >= tile.tokens) break;
-      const int source = __shfl_sync(~0u, sources[lap / 8], lap % 8, 8);
+      const int row = first_row + lap * kLapRows;
+      const int source =
+          kGathers ? __shfl_sync(~0u, sources[lap / 8], lap % 8, 8) : tile.token + row;
+      const bool inside = kGathers ? source != -1 : row < tile.tokens;
       const u8* values = x + u64(u32(source)) * problem.x_pitch;
 #pragma unroll
       for (int i = 0; i < kSlotBoxes; ++i)
-        cp_async_if(source != -1 && (kParts == 1 || i < boxes),
+        cp_async_if(inside && (kParts == 1 || i < boxes),
                     corners[lap % 2] + lap / 2 * 2 * kLapRows * kBoxRowBytes + i * kBoxBytes,
                     values + i * kBoxRowBytes, column >= problem.k - i * kBoxK);
     }
@@ -81,14 +86,18 @@ class Rows {
   }
 };
 
+// A tensor copy takes kCopyTokens rows: the whole tile's, unless pieces may be much shorter.
 DEVICE void copy_boxes(const ActivationRing& ring, const TensorMap& x_map, const Tile& tile,
                        int first_box, int boxes) {
-  mbarrier_arrive_expect_tx(ring.full(), boxes * kBoxBytes);
+  const int tokens = kGrouped ? ceil_div(tile.tokens, kCopyTokens) * kCopyTokens : kTileTokens;
+  mbarrier_arrive_expect_tx(ring.full(), boxes * tokens * kBoxRowBytes);
 #pragma unroll
-  for (int i = 0; i < kSlotBoxes; ++i)
-    if (i < boxes)
-      cp_async_bulk_tensor(ring.data() + i * kBoxBytes, x_map, (first_box + i) * kBoxK, tile.token,
-                           ring.full());
+  for (int token = 0; token < kTileTokens; token += kCopyTokens)
+#pragma unroll
+    for (int i = 0; i < kSlotBoxes; ++i)
+      if (token < tokens && i < boxes)
+        cp_async_bulk_tensor(ring.data() + i * kBoxBytes + token * kBoxRowBytes, x_map,
+                             (first_box + i) * kBoxK, tile.token + token, ring.full());
 }
 
 // The activation loader. `warp` counts from the first of its kCopyWarps.

@@ -20,7 +20,8 @@ template <int kTokens, int... kLonger>
 DEVICE void multiply_fitted(Accumulators& acc, const Tile& tile, const Thread& me,
                             WeightRing& weights, ActivationRing& activations) {
   if constexpr (sizeof...(kLonger) > 0)
-    if (tile.tokens > kTokens) return multiply_fitted<kLonger...>(acc, tile, me, weights, activations);
+    if (tile.tokens > kTokens)
+      return multiply_fitted<kLonger...>(acc, tile, me, weights, activations);
   multiply_tile<kTokens>(acc, tile, me, weights, activations);
 }
 

@@ -1,4 +1,4 @@
-// The one-byte types of activations, operands and outputs, with the interface of those in ptx/types.cuh.
+// The one-byte types of activations, operands and outputs, like those in ptx/types.cuh.
 #pragma once
 #include "ptx/math.cuh"
 

@@ -1,5 +1,5 @@
-// The last kernel of a mixture of experts: weights each token's fp32 results, adds them in the order
-// of its ids, and rounds once. A thread takes four channels of one token.
+// The last kernel of a mixture of experts: weights each token's fp32 results, adds them in the
+// order of its ids, and rounds once. A thread takes four channels of one token.
 #pragma once
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
@@ -49,8 +49,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = places[i] >= 0 ? Weight::widen(weights[i]) : 0;  // even if it is NaN
-      sum = {fmaf(weight, F32::widen(terms[i][0]), sum.x), fmaf(weight, F32::widen(terms[i][1]), sum.y),
-             fmaf(weight, F32::widen(terms[i][2]), sum.z), fmaf(weight, F32::widen(terms[i][3]), sum.w)};
+      auto add = [&](int channel, float to) {
+        return fmaf(weight, F32::widen(terms[i][channel]), to);
+      };
+      sum = {add(0, sum.x), add(1, sum.y), add(2, sum.z), add(3, sum.w)};
     }
   }
   store_run<Output, kAlignedOutput>(job.y + i64(token) * job.n + 4 * run, sum, job.n - 4 * run);

@@ -26,9 +26,9 @@ class Epilogue {
   // Comes after the main loop, before the first chunk is staged.
   DEVICE void prepare() {}
 
-  // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(token, channel)` gives a
-  // run of channels, counting from the chunk's corner. The blocks of a cluster take tokens in turn,
-  // and may ask only for their own; within a block, threads take runs in turn.
+  // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(round, token, channel)`
+  // gives a run of channels, counting from the chunk's corner. The blocks of a cluster take tokens
+  // in turn, and may ask only for their own; within a block, threads take runs in turn.
   template <class Sums>
   DEVICE void drain(int first_token, Sums sums) {
     constexpr int kRowRuns = kTileChannels / kRunChannels;
@@ -48,7 +48,7 @@ class Epilogue {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
       if (kWholeRounds || token_of(round) < kChunkTokens)
-        runs[round] = sums(token_of(round), channel_of(round));
+        runs[round] = sums(round, token_of(round), channel_of(round));
 
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -65,8 +65,10 @@ class Epilogue {
   // Follows the tile's last chunk.
   DEVICE void close() {}
 
-  // With kDirect, these two take the place of the three above. A cursor walks down two adjacent
+  // With kDirect, what follows takes the place of the three above. A cursor walks down two adjacent
   // channels of an aligned y, from a token and a channel of the tile.
+  static constexpr bool kStoresPairs = true;
+
   struct Cursor {
     u64 address;
     int tokens_left;

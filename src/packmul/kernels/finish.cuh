@@ -7,7 +7,7 @@
 // A block with a single tile stages all of it over its drained rings. A persistent block is already
 // loading its next tile, so it has a small area of its own.
 //
-// Where nothing has to be added up or traced, fragments may instead go straight to y (kDirect).
+// Where nothing has to be added up, fragments may skip that trip (kDirect).
 #pragma once
 #include EPILOGUE  // epilogue.cuh, or fused.cuh for a traced function
 #include "ptx/memory.cuh"
@@ -24,6 +24,8 @@ constexpr u32 kStagingPartBytes = kChunkTokens * kStagingRowBytes;
 constexpr float kLift = Decoder::kLift;
 
 class Finisher {
+  static constexpr bool kEarlyScales = kTileTokens <= 64;  // longer tiles lack the registers
+
   const Problem& problem;
   const Tile& tile;
   const Thread& me;
@@ -47,13 +49,7 @@ class Finisher {
     griddepcontrol_wait();
     epilogue.open();
     if (!has_expert) return;
-#pragma unroll
-    for (int token = 0; token < kTileTokens; token += 32)
-      if (kTokenScales && token + me.lane < tile.tokens) {
-        const i64 at = tile.source(problem, token + me.lane) * problem.x_scales.token_step;
-        ld_global(x_scales[token / 32], problem.x_scales.data + at);
-      }
-
+    if constexpr (kEarlyScales) load_x_scales();
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
@@ -64,11 +60,22 @@ class Finisher {
   }
 
   DEVICE void finish(const Accumulators& acc) {
-    if constexpr (kDirect) store_directly(acc, epilogue);
+    if constexpr (!kEarlyScales) load_x_scales();
+    if constexpr (kDirect && Epilogue::kStoresPairs) store_directly(acc, epilogue);
+    else if constexpr (kDirect) exchange_and_drain(acc);
     else stage_and_drain(acc);
   }
 
  private:
+  DEVICE void load_x_scales() {
+#pragma unroll
+    for (int token = 0; token < kTileTokens; token += 32)
+      if (kTokenScales && token + me.lane < tile.tokens && tile.expert != kNoExpert) {
+        const i64 at = tile.source(problem, token + me.lane) * problem.x_scales.token_step;
+        ld_global(x_scales[token / 32], problem.x_scales.data + at);
+      }
+  }
+
   // The finished sums of this thread's two channels, for the `i`-th of its two tokens in an octet.
   DEVICE float2 finished(const Accumulators& acc, int s, int octet, int i) const {
     float lift = kLift;
@@ -93,6 +100,24 @@ class Finisher {
     }
   }
 
+  // Lanes 4 apart hold adjacent pairs of channels, for the same two tokens. They trade, so that
+  // each has a run of four channels for one token.
+  DEVICE void exchange_and_drain(const Accumulators& acc) {
+    const bool second = me.lane & 4;
+    epilogue.prepare();
+#pragma unroll
+    for (int token = 0; token < kTileTokens; token += kChunkTokens) {
+      if (token > 0 && token >= tile.tokens) break;
+      epilogue.drain(token, [&](int round, int, int) {
+        const int octet = token / 8 + round;
+        const float2 a = finished(acc, 0, octet, 0), b = finished(acc, 0, octet, 1);
+        const float x = __shfl_xor_sync(~0u, second ? a.x : b.x, 4);
+        const float y = __shfl_xor_sync(~0u, second ? a.y : b.y, 4);
+        return second ? float4{x, y, b.x, b.y} : float4{a.x, a.y, x, y};
+      });
+    }
+  }
+
   DEVICE void stage_and_drain(const Accumulators& acc) {
     epilogue.prepare();
 #pragma unroll
@@ -107,7 +132,7 @@ class Finisher {
         barrier_cluster_arrive();
         barrier_cluster_wait();
       }
-      epilogue.drain(token, [](int token, int channel) { return sum_staged(token, channel); });
+      epilogue.drain(token, [](int, int token, int channel) { return sum_staged(token, channel); });
     }
     epilogue.close();
     if constexpr (kSplit > 1) {  // a block must outlive the reads of its shared memory

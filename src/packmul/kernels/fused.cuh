@@ -34,6 +34,8 @@ class Epilogue {
  public:
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
+  static constexpr bool kStoresPairs = false;
+
   // Persistent blocks begin their tiles together, and asking for whole tiles then is 1% slower than
   // not prefetching at all. Other blocks lose up to 20% if their loader has this to do as well.
   static constexpr bool kPrefetches = kPersistent && Formula::kPrefetches;
@@ -50,7 +52,7 @@ class Epilogue {
 
   DEVICE void open() {
     if constexpr (kEarly) load_first();
-    else if (threadIdx.x < kRowRuns && place(0).wanted)
+    else if (own_token() < kSplit && place(0).wanted)
       Formula::prefetch_row(problem.arguments, place(0));
     if constexpr (!kPersistent && Formula::kPrefetches)
       prefetch_lines(problem, tile, threadIdx.x, kTileLines, kMathThreads);
@@ -70,7 +72,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kRunChannels; i += 4)
         if (in_chunk(round)) {
-          const float4 four = sums(round * kRoundTokens + own_token(), own_channel() + i);
+          const float4 four = sums(round, round * kRoundTokens + own_token(), own_channel() + i);
           float* values = runs[round].values + i;
           values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
         }
@@ -91,9 +93,14 @@ class Epilogue {
   }
 
  private:
-  // Of this thread's run in a tile's first round.
-  static DEVICE int own_token() { return threadIdx.x / kRowRuns * kSplit + split_rank(); }
-  static DEVICE int own_channel() { return threadIdx.x % kRowRuns * kRunChannels; }
+  // Of this thread's run in a tile's first round. With kDirect it follows from the fragments.
+  static DEVICE int own_token() {
+    if constexpr (kDirect) return threadIdx.x % 4 * 2 + threadIdx.x / 4 % 2;
+    return threadIdx.x / kRowRuns * kSplit + split_rank();
+  }
+  static DEVICE int own_channel() {
+    return (kDirect ? threadIdx.x / 8 : threadIdx.x % kRowRuns) * kRunChannels;
+  }
 
   static DEVICE bool in_chunk(int round) {
     const int left = kChunkTokens - round % kChunkRounds * kRoundTokens;

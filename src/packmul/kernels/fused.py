@@ -10,7 +10,7 @@ from packmul.epilogues.graph import Extent
 from packmul.epilogues.source import Formula
 from packmul.hardware import Hardware
 from packmul.kernels.config import Config
-from packmul.kernels.epilogue import Epilogue
+from packmul.kernels.epilogue import RUN_CHANNELS, Epilogue
 from packmul.kernels.kernel import headers
 from packmul.layouts.records import STRIP_CHANNELS
 from packmul.runtime import LaunchShape, Program
@@ -55,7 +55,10 @@ class FusedEpilogue(Epilogue):
         return None
 
     def takes_fragments(self) -> bool:
-        return False
+        """Operands that vary by token are read faster in the long rows that staging gives."""
+        graph = self.formula.graph
+        is_local = graph.run_channels == RUN_CHANNELS >= graph.group_span and not graph.reductions
+        return is_local and not self.formula.load_registers(by_token=True)
 
     def counts_pieces(self) -> bool:
         return any(extent.over_tokens for extent in self._extents)

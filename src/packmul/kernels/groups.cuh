@@ -7,7 +7,8 @@
 // Adds one group's sums for kTokens tokens to a strip's accumulators. `x_scales` is the address of
 // the first token's scale, if blocks have them.
 template <int kTokens>
-DEVICE void add_group(float* acc, const MmaSum* sums, const Decoder& record, int step, u32 x_scales) {
+DEVICE void add_group(float* acc, const MmaSum* sums, const Decoder& record, int step,
+                      u32 x_scales) {
   const float scales[] = {record.scale(step, 0), record.scale(step, 1)};
 #pragma unroll
   for (int octet = 0; octet < kTokens / 8; ++octet) {

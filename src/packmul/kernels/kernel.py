@@ -1,6 +1,7 @@
 """What the pipelines have in common: resources, source and launch."""
 
 import functools
+import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -56,6 +57,7 @@ class Types(NamedTuple):
     wide_scales: bool = False
     x_scales: Literal["token", "block"] | None = None  # for an 8-bit x: what each one covers
     grouped: bool = False
+    gathers: bool = False  # the routing says which row of x each row reads
 
 
 class Compiled(ABC):
@@ -118,6 +120,12 @@ class Kernel(Compiled):
         return 1
 
     @property
+    def copy_tokens(self) -> int:
+        """Of one tensor copy."""
+        tokens = self.config.tokens
+        return math.gcd(tokens, 32) if self.types.grouped else tokens
+
+    @property
     def threads(self) -> int:
         return 32 * (self.math_warps + 1 + self.copy_warps)
 
@@ -130,16 +138,20 @@ class Kernel(Compiled):
 
     @property
     def stores_directly(self) -> bool:
-        """Whether sums go from their fragments to y, without being staged."""
-        config, epilogue = self.config, self.types.epilogue
-        alone = config.parts == config.split == 1
-        return alone and epilogue.takes_fragments() and epilogue.out == torch.float32
+        """Whether sums go from their fragments to y, without being staged.
+
+        On an H100 it gains up to 9% where a tile's main loop is short: for experts, and in 8 bits.
+        """
+        config, types = self.config, self.types
+        is_short = types.grouped or types.x_scales is not None
+        is_alone = config.parts == config.split == config.strips == 1
+        return is_short and is_alone and types.epilogue.takes_fragments()
 
     @property
     def registers_needed(self) -> int:
         """By a math thread: an upper estimate, so that what passes compiles without spills."""
         types, config = self.types, self.config
-        held = 4 * types.grouped + (types.x_scales == "token") * -(-config.tokens // 32)
+        held = 4 * types.grouped + 2 * (types.x_scales == "token" and config.tokens <= 64)
         return self._loop_registers() + types.epilogue.registers(config) + held
 
     @property
@@ -187,7 +199,7 @@ class Kernel(Compiled):
     def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
         launch = gpu.launcher(self.binary(), self.launch_shape(pieces, n))
         itemsize = self.types.x.itemsize
-        box = self.config.tokens, BOX_BYTES // itemsize
+        box = self.copy_tokens, BOX_BYTES // itemsize
 
         @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
         def x_map(x: int, pitch: int) -> bytes:
@@ -243,6 +255,8 @@ class Kernel(Compiled):
             "kTokenScales": self.types.x_scales == "token",
             "kBlockScales": self.types.x_scales == "block",
             "kGrouped": self.types.grouped,
+            "kGathers": self.types.gathers,
+            "kCopyTokens": self.copy_tokens,
             "kDirect": self.stores_directly,
             "kOccupancy": config.occupancy,
             "kThreads": self.threads,

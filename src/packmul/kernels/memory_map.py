@@ -85,7 +85,7 @@ def plan_memory(
     """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that."""
     row_bytes = 4 * config.channels + 16  # padded against bank conflicts
     chunk_tokens = config.tokens
-    if config.persistent:
+    if config.persistent or direct:
         fitting = _STAGING_BYTES // (config.parts * row_bytes)
         chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
         chunk_tokens = max(chunks, default=8)

@@ -87,15 +87,16 @@ DEVICE u32 largest_in_half_warp(u32 size) {
 extern "C" __global__ void __launch_bounds__(1024)
     packmul_quantize(const __grid_constant__ Quantizing job) {
   const u32 token = blockIdx.x, lap = kHeld * blockDim.x;
+  const u8* x = job.x + token * job.x_pitch;
   auto load = [&](Vector (&vectors)[kHeld], u32 first) {
 #pragma unroll
     for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {
       vectors[i] = {};
-      ld_global_if<16, false>(at < job.vectors, vectors[i].pairs, job.x + token * job.x_pitch + 16ll * at);
+      ld_global_if<16, false>(at < job.vectors, vectors[i].pairs, x + 16ll * at);
     }
   };
-  griddepcontrol_launch_dependents();  // the matmul fetches its first weights meanwhile
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();  // not sooner, or the matmul's blocks land unevenly
 
   Vector vectors[kHeld];
   u32 sizes = 0;
@@ -114,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {
       if constexpr (kBlockScales) {
         scale = Scale(largest_in_half_warp(larger_half(vectors[i].largest_sizes(0))), nullptr);
-        if (at % 16 == 0 && at < job.vectors) job.scales[u64(at / 16) * gridDim.x + token] = scale.value;
+        if (at % 16 == 0 && at < job.vectors)
+          job.scales[u64(at / 16) * gridDim.x + token] = scale.value;
       }
       u32 codes[2];
       scale.encode(vectors[i], codes);

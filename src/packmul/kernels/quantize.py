@@ -34,4 +34,6 @@ def quantize_program(x: torch.dtype, activations: Activations) -> Program:
 def quantize_shape(hardware: Hardware, m: int, k: int) -> LaunchShape:
     warps = -(-k // (32 * _HELD_VECTORS * VECTOR_VALUES))
     threads = min(32 * warps, _MAX_THREADS)
-    return LaunchShape(m, threads, shared_bytes=4 * 32, dependent=hardware.has_bulk_copies)
+    # Launched early, many blocks would crowd onto the few SMs that the previous kernel leaves idle.
+    dependent = hardware.has_bulk_copies and m <= hardware.sms // 2
+    return LaunchShape(m, threads, shared_bytes=4 * 32, dependent=dependent)

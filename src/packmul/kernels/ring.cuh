@@ -14,9 +14,9 @@
 constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 32 * (1 + kCopyWarps);
 
 // Called by every warp that opens no ring, before it touches one.
-DEVICE void sync_opening() { bar_sync<kOpeningBarrier, kOpeningThreads>(); }
+DEVICE void sync_opening() { bar_sync<kOpeningThreads>(kOpeningBarrier); }
 
-DEVICE void sync_math_warps() { bar_sync<kOpeningBarrier + 1, kMathThreads>(); }
+DEVICE void sync_math_warps() { bar_sync<kMathThreads>(kOpeningBarrier + 1); }
 
 // One warp's position in a ring.
 template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, int kArrivals>
@@ -39,7 +39,7 @@ class Ring {
       fence_proxy_async();
     }
     __syncwarp();
-    bar_arrive<kOpeningBarrier, kOpeningThreads>();
+    bar_arrive<kOpeningThreads>(kOpeningBarrier);
   }
 
   DEVICE int index() const { return slot; }

@@ -20,7 +20,7 @@ struct Tile {
 
   // The row of x behind one of the tile's tokens.
   DEVICE int source(const Problem& problem, int i) const {
-    return kGrouped ? problem.routing.source(token + i) : token + i;
+    return kGathers ? problem.routing.source(token + i) : token + i;
   }
 
   // This expert's copy of something in the packed weights.

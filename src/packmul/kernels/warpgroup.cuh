@@ -10,7 +10,7 @@ static_assert(kParts == 1 || !kPersistent, "a part with no block in the last slo
 // Returns the descriptor of this warpgroup's part of the ring's current slot, once that is full.
 DEVICE u64 await_slot(const ActivationRing& activations, const Thread& me) {
   activations.wait_full();
-  if constexpr (!kBulkActivations) fence_proxy_async();  // cp.async writes as an ordinary store does
+  if constexpr (!kBulkActivations) fence_proxy_async();  // cp.async writes like an ordinary store
   return swizzled_descriptor(boxes_of(activations, me.part));
 }
 

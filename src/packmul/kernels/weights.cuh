@@ -62,7 +62,8 @@ DEVICE void load_weights(const Problem& problem, int lane) {
         } else {
 #pragma unroll
           for (u32 at = 0; at < kPartBytes; at += 16 * 32)
-            if (at + 16 * lane < bytes) cp_async(destination + 16 * lane + at, source + 16 * lane + at);
+            if (at + 16 * lane < bytes)
+              cp_async(destination + 16 * lane + at, source + 16 * lane + at);
         }
       }
       if constexpr (!kBulkWeights) cp_async_mbarrier_arrive(ring.full());
@@ -73,7 +74,8 @@ DEVICE void load_weights(const Problem& problem, int lane) {
 }
 
 // Reads a math warp's records from the ring's current slot.
-DEVICE void read_records(Decoder (&records)[kWarpStrips], const WeightRing& ring, const Thread& me) {
+DEVICE void read_records(Decoder (&records)[kWarpStrips], const WeightRing& ring,
+                         const Thread& me) {
   const u32 first = ring.data() + me.part * kPartBytes + me.strip * Decoder::kRecordBytes;
 #pragma unroll
   for (int s = 0; s < kWarpStrips; ++s) records[s].load(first + s * Decoder::kRecordBytes, me.lane);

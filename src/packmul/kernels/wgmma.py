@@ -15,7 +15,7 @@ class WarpgroupKernel(Kernel):
 
     @property
     def bulk_activations(self) -> bool:
-        return not self.types.grouped
+        return not self.types.gathers
 
     @property
     def copy_warps(self) -> int:
@@ -101,7 +101,7 @@ class WarpgroupKernel(Kernel):
 class WgmmaKernel(WarpgroupKernel):
     @property
     def drains(self) -> bool:
-        return self.types.grouped
+        return len(self.lengths) > 1
 
     @functools.cached_property
     def batch_steps(self) -> int:
@@ -142,24 +142,29 @@ class Wgmma8Kernel(WarpgroupKernel):
         return max(size for size in self._slicings() if self._fits(size, ahead=False))
 
     @functools.cached_property
-    def decodes_ahead(self) -> bool:
+    def reads_ahead(self) -> bool:
         return self._fits(self.slice_tokens, ahead=True)
 
     def _slicings(self) -> list[int]:
-        """Under 64 tokens, a wgmma takes longer to read its weights than to multiply them."""
-        tokens = self.config.tokens
-        sizes = [16 * -(-tokens // (16 * count)) for count in (2, 3, 4)]
-        return [tokens, *(size for size in sizes if size >= 48)]
+        """Shorter slices than these cost more in waits than a longer tile gains."""
+        tokens, is_long = self.config.tokens, self.config.tokens >= 128
+        return [tokens, 16 * -(-tokens // 32)] if is_long and self.record.groups == 1 else [tokens]
 
     def _fits(self, slice_tokens: int, ahead: bool) -> bool:
         more = self._loop_registers(slice_tokens, ahead) - self._loop_registers()
         return self.registers_needed + more <= self.registers_available
 
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
-        sums = (self.config.tokens + (slice_tokens or min(self._slicings()))) // 2
-        # Codes of 8 bits are their own fragments.
-        record = self.decoder.registers + 16 * (self.record.scheme.format.bits < 8)
-        return sums + record + 18 * ahead + 4 * (self.types.x_scales == "block") + 25
+        buffers = min(2, self.record.groups)  # ptxas scales one group's sums under the next's wgmma
+        sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings()))) // 2
+        # Codes of 8 bits are their own fragments. Others leave their registers to the next codes.
+        fragments = 16 * (ahead or self.record.scheme.format.bits < 8)
+        scales = 4 * (self.record.groups - 1) + 6 * (self.types.x_scales == "block")
+        return sums + self.decoder.registers + fragments + scales + self._other_registers()
+
+    def _other_registers(self) -> int:
+        """Few, as a long tile's bookkeeping fits the uniform registers. A short one's does not."""
+        return (8 if self.record.scheme.format.bits == 8 else 13) + 6 * (self.config.tokens <= 32)
 
     def _registers_wanted(self) -> int:
         most = self._loop_registers(self.config.tokens, ahead=True)
@@ -183,5 +188,5 @@ class Wgmma8Kernel(WarpgroupKernel):
         return {
             **super()._constants(),
             "kSliceTokens": self.slice_tokens,
-            "kDecodesAhead": self.decodes_ahead,
+            "kReadsAhead": self.reads_ahead,
         }

@@ -12,7 +12,8 @@ DEVICE u32 widen_pair(u32 word, int half) {
   if constexpr (kE5M2) return high;
   const u32 size = (high & 0x7f007f00) >> 1;
   const u32 nan = (size + 0x00800080) & 0x40004000;  // only all ones carry into the spare bit
-  return F16::mul(high & 0x80008000 | size | nan, 0x5c005c00 /* 2**8, the gap between the biases */);
+  constexpr u32 kRebias = 0x5c005c00;  // 2**8
+  return F16::mul(high & 0x80008000 | size | nan, kRebias);
 }
 
 DEVICE void mma(float* d, const u32* a, const u32* b) {

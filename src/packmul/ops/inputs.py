@@ -39,8 +39,8 @@ def request_for(
         x = activations.dtype
         x_scales = "block" if (x_groups or activations.groups(layout.k)) > 1 else "token"
     bias = bias or (torch.bfloat16 if x_scales else x)
-    grouped = grouping is not None
-    types = Types(layout.scheme, x, bias, epilogue, layout.wide_scales, x_scales, grouped)
+    grouped = grouping is not None, grouping is not None and grouping.gathers
+    types = Types(layout.scheme, x, bias, epilogue, layout.wide_scales, x_scales, *grouped)
     k = padded(layout.k, x.itemsize)
     return planner.Request(hardware, types, m, layout.n, k, batch_invariant, grouping)
 

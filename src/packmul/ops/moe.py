@@ -184,9 +184,9 @@ def _outline(
         raise ValueError(outline)
     if not (outline.single and outline.keeps_tokens_apart):
         raise ValueError("epilogue must return one tensor, with a row for each row of acc")
-    if (row := outline.row_shapes[0]) != (down._cell.k,):
+    if (row := list(outline.row_shapes[0])) != [down._cell.k]:
         raise ValueError(
-            f"epilogue makes rows of shape {list(row)} from gate_up {list(gate_up.shape)}; "
+            f"epilogue makes rows of shape {row} from gate_up {list(gate_up.shape)}; "
             f"for down {list(down.shape)} they must be [{down._cell.k}]"
         )
     if outline.dtypes[0] not in (None, dtype_name(x)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from packmul import planner, runtime
 from packmul.epilogues.matching import Operand
 from packmul.hardware import Hardware
-from packmul.kernels import Config, Epilogue
+from packmul.kernels import Epilogue
 from packmul.kernels.combine import COMBINING, combine_program, combine_shape
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.kernels.routing import Grouping
@@ -18,10 +18,12 @@ from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
 from packmul.ops import bindings, calls, gpu
 from packmul.ops.inputs import Inputs, request_for
-from packmul.ops.routing import route
+from packmul.ops.routing import route, spread
 from packmul.weight.checks import MAX_DIMENSION
 
 _SORT_SECONDS = 2.5e-6  # that sort.cuh adds to a short layer on an H100
+# There, gathering costs a busy matmul about 12%. Copying x first costs as much with fewer channels.
+_SPREAD_CHANNELS, _SPREAD_ROWS = 4096, 96
 
 
 class Matmul(NamedTuple):
@@ -68,26 +70,29 @@ def run(
     key = card, binding, experts, top_k, first.key, second.key, dtypes, batch_invariant
     plan: _Plan | None = calls.find(key)
     if plan is None:
-        hardware = card.hardware
-        grouping = grouping_for(hardware, tokens, top_k, experts, first.layout, second.layout)
-        chosen: list[Config] = []
-        for matmul, epilogue in ((first, binding.epilogue), (second, down_epilogue(n))):
-            types = x.dtype, None if matmul.bias is None else matmul.bias.dtype, epilogue
-            request = request_for(hardware, matmul.layout, rows, *types, batch_invariant, grouping)
-            chosen.append(planner.plan(request, matmul.config).kernel.config)
+        hardware, matmuls = card.hardware, (first, second)
+        asked = requests(
+            hardware, tokens, top_k, *matmuls, x.dtype, binding.epilogue, batch_invariant
+        )
+        pairs = zip(asked, matmuls, strict=True)
+        chosen = [planner.plan(request, matmul.config).kernel.config for request, matmul in pairs]
+        grouping = asked[0].grouping
+        assert grouping is not None
         program = combine_program(weights.dtype, out_dtype, n, top_k)
         combine = calls.helper(card, program, combine_shape(hardware, tokens, n))
         configs, tiles = (str(chosen[0]), str(chosen[1])), (chosen[0].tokens, chosen[1].tokens)
         plan = calls.keep(key, _Plan(grouping, configs, tiles, combine))
 
     ids, weights = ids.contiguous(), weights.contiguous()
-    gathering, in_place, places = route(card, ids, plan.grouping, plan.tiles)
-    inputs = Inputs(x, first.data, first.layout, first.bias, first.x_scale, gathering)
+    upward, downward, places = route(card, ids, plan.grouping, plan.tiles)
+    if not plan.grouping.gathers:
+        x = spread(card, x, places, top_k)
+    inputs = Inputs(x, first.data, first.layout, first.bias, first.x_scale, upward)
     (h,) = binding.run(inputs, operands, None, batch_invariant, plan.configs[0])
 
     columns = n + -n % RUN_CHANNELS
     results = torch.empty(rows, columns, dtype=torch.float32, device=x.device)
-    inputs = Inputs(h, second.data, second.layout, second.bias, second.x_scale, in_place)
+    inputs = Inputs(h, second.data, second.layout, second.bias, second.x_scale, downward)
     gpu.multiply(inputs, results, columns, batch_invariant, plan.configs[1])
 
     y = torch.empty(tokens, n, dtype=out_dtype, device=x.device)
@@ -96,17 +101,38 @@ def run(
     return y
 
 
-def down_epilogue(n: int) -> Epilogue:
-    return Epilogue(torch.float32, aligned=n % RUN_CHANNELS == 0)
+def requests(
+    hardware: Hardware,
+    tokens: int,
+    top_k: int,
+    first: Matmul,
+    second: Matmul,
+    x: torch.dtype,
+    epilogue: Epilogue,
+    batch_invariant: bool,
+) -> list[planner.Request]:
+    """What the two matmuls ask the planner."""
+    grouping = _grouping(hardware, tokens, top_k, len(first.data), first.layout, second.layout)
+    unrounded = Epilogue(torch.float32, aligned=second.layout.n % RUN_CHANNELS == 0)
+    stages = (first, epilogue, grouping), (second, unrounded, grouping._replace(gathers=False))
+    asked = []
+    for (_, layout, bias, *_), finish, own in stages:
+        types = x, None if bias is None else bias.dtype, finish
+        asked.append(request_for(hardware, layout, tokens * top_k, *types, batch_invariant, own))
+    return asked
 
 
-def grouping_for(
-    hardware: Hardware, tokens: int, top_k: int, experts: int, *layouts: Layout
+def _grouping(
+    hardware: Hardware, tokens: int, top_k: int, experts: int, gate_up: Layout, down: Layout
 ) -> Grouping:
-    """Without the sort, an expert is read once for each of its rows. With few that costs less."""
+    """That of the first matmul."""
+    # Without the sort, an expert is read once for each of its rows. With few, that costs less.
     distinct = experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
-    repeated_bytes = (tokens * top_k - distinct) * sum(layout.nbytes for layout in layouts)
-    return Grouping(experts, sorted=repeated_bytes > _SORT_SECONDS * hardware.memory_bytes_per_s)
+    repeated_bytes = (tokens * top_k - distinct) * (gate_up.nbytes + down.nbytes)
+    if repeated_bytes <= _SORT_SECONDS * hardware.memory_bytes_per_s:
+        return Grouping(experts, sorted=False, gathers=True)
+    is_busy = tokens * top_k >= _SPREAD_ROWS * experts and gate_up.n >= _SPREAD_CHANNELS
+    return Grouping(experts, gathers=not (is_busy and hardware.has_wgmma))
 
 
 @torch.library.custom_op("packmul::moe", mutates_args=())

@@ -10,12 +10,16 @@ from packmul.kernels.routing import (
     PIECE_WORDS,
     ROUTING,
     SORTING,
+    SPREADING,
     Grouping,
     most_pieces,
     sort_program,
     sort_shape,
+    spread_program,
+    spread_shape,
 )
 from packmul.ops import calls
+from packmul.ops.strides import COPY_BYTES, aligned_rows, padded
 from packmul.runtime import Gpu
 
 _WORD_BYTES = 4
@@ -76,13 +80,13 @@ class ByIds(NamedTuple):
 def route(
     gpu: Gpu, ids: Tensor, grouping: Grouping, tiles: tuple[int, int]
 ) -> tuple[ByIds, ByIds, int]:
-    """For the two matmuls of a layer, of which the first gathers x.
+    """For the two matmuls of a layer. `grouping` is the first one's; the second never gathers.
 
     Also returns the address of each id's row, or 0 if rows stay in the order of the ids.
     """
-    rows, top_k = ids.numel(), ids.shape[-1]
+    rows, top_k, in_order = ids.numel(), ids.shape[-1], grouping._replace(gathers=False)
     if not grouping.sorted:
-        return ByIds(rows, grouping, ids, top_k), ByIds(rows, grouping, ids, 1), 0
+        return ByIds(rows, grouping, ids, top_k), ByIds(rows, in_order, ids, 1), 0
 
     words = [PIECE_WORDS * (1 + most_pieces(rows, tile, grouping)) for tile in tiles]
     workspace = ids.new_empty(sum(words) + 2 * rows, dtype=torch.int32)
@@ -95,9 +99,22 @@ def route(
     sort(SORTING.pack(ids.data_ptr(), ids.itemsize, places, sources, *sizes, *lists))
     return (
         ByIds(rows, grouping, ids, top_k, workspace, first, sources),
-        ByIds(rows, grouping, ids, 1, workspace, second),
+        ByIds(rows, in_order, ids, 1, workspace, second),
         places,
     )
+
+
+def spread(gpu: Gpu, x: Tensor, places: int, top_k: int) -> Tensor:
+    """A copy of its token for each row. Those that no id was given are left as they are."""
+    tokens, k = x.shape
+    x, columns = aligned_rows(x, tokens, k), padded(k, x.itemsize)
+    vectors = columns * x.itemsize // COPY_BYTES
+    if (launch := calls.find(key := (gpu, spread, tokens, vectors))) is None:
+        shape = spread_shape(gpu.hardware, tokens, vectors)
+        launch = calls.keep(key, calls.helper(gpu, spread_program(), shape))
+    rows, pitch = x.new_empty(tokens * top_k, columns), x.stride(0) * x.itemsize
+    launch(SPREADING.pack(x.data_ptr(), rows.data_ptr(), places, pitch, vectors, top_k))
+    return rows if columns == k else rows[:, :k]
 
 
 def _sorter(gpu: Gpu, ids: int, experts: int) -> tuple[Callable[[bytes], None], int]:

@@ -13,6 +13,11 @@ def bucket(m: int) -> int:
     return m + -m % step
 
 
+def row_bucket(m: int) -> int:
+    """The same for the rows of a grouped call. Their routing matters more than their number."""
+    return m + -m % (1 << max(3, (m - 1).bit_length() - 3))
+
+
 def buckets(max_tokens: int) -> Iterator[int]:
     """Every bucket that 1 to `max_tokens` tokens fall in."""
     m = 0

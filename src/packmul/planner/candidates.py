@@ -19,7 +19,7 @@ _SCRATCH_CHANNELS = 8192
 _SCRATCH_MIN_TOKENS = 128
 
 TOKEN_TILES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
-_GROUPED_TILES = (8, 16, 32, 64, 96, 128, 160, 192, 256)
+_GROUPED_TILES = (16, 32, 64, 96, 128, 160)  # longer ones gain little, and take 10 s to compile
 
 
 def _token_tiles(request: Request) -> list[int]:
@@ -28,8 +28,8 @@ def _token_tiles(request: Request) -> list[int]:
         return [8]
     if grouping is not None:  # from an average expert's rows to a busy one's
         average = m / grouping.experts
-        fitting = [tile for tile in _GROUPED_TILES if min(average, 64) <= tile < 2 * m]
-        return [tile for tile in fitting if tile <= max(16 * average, 32)] or [8]
+        fitting = [tile for tile in _GROUPED_TILES if min(average, 64) <= tile < 2 * m + 16]
+        return [tile for tile in fitting if tile <= max(16 * average, 32)]
     # For each number of pieces, the smallest tile that covers the tokens in so many.
     smallest = {-(-m // tile): tile for tile in reversed(TOKEN_TILES)}
     # Every piece decodes the weights again, so many small ones never pay.

@@ -10,7 +10,6 @@ import torch
 from packmul.kernels import Config, Epilogue, Infeasible, describe
 from packmul.kernels.kernel import require
 from packmul.planner import table
-from packmul.planner.buckets import bucket
 from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate
 from packmul.planner.request import Request
@@ -40,7 +39,7 @@ class Arithmetic(NamedTuple):
 
 def plan(request: Request, config: str | None = None) -> Plan:
     """May compile, to see that the estimated best is sound."""
-    request = request._replace(m=bucket(request.m))
+    request = request.bucketed()
     if config is not None:
         try:
             return Plan(_checked(Config.parse(config), request), "config")
@@ -56,7 +55,7 @@ def plan(request: Request, config: str | None = None) -> Plan:
 
 def favourite(request: Request) -> Candidate:
     """What `plan` tries first. Compiles nothing."""
-    request = request._replace(m=bucket(request.m))
+    request = request.bucketed()
     return _tuned(request) or ranking(request)[0]
 
 
@@ -75,9 +74,9 @@ def ranking(request: Request) -> tuple[Candidate, ...]:
 def invariant_arithmetic(request: Request) -> Arithmetic:
     """Depends on the weight and the GPU alone."""
     dtype = torch.bfloat16
-    types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype))
+    types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
     types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
-    grouping = request.grouping and request.grouping._replace(sorted=True)
+    grouping = request.grouping and request.grouping._replace(sorted=True, gathers=False)
     typical = request._replace(types=types, m=0, batch_invariant=False, grouping=grouping)
     return _best_compromise(typical)
 

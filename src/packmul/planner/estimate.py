@@ -30,27 +30,33 @@ class Costs:
     wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
     wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
     wgmma_latency: float = 260  # of those instructions, for a warp alone
+    drain: float = 270  # more, if it waits for its wgmma after each round
     short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
-    wgmma8_issue: float = 60
-    wgmma8_latency: float = 200
+    wgmma8_slowdown: float = 1.29  # with 8-bit activations
+    wgmma8_wait: float = 105  # for each group's sums
+    wgmma8_issue: float = 140
+    wgmma8_latency: float = 48
     mma_slowdown: float = 1.2
     mma_issue: float = 150
     mma_latency: float = 200
     ldmatrix: float = 2.4  # for each warp and token
     copy_bytes: float = 14  # that one warp moves in a clock with cp.async
+    gather_bytes: float = 30  # and that the warps of an SM move, if they gather
+    gathered: float = 0.0096  # that each such byte takes from the math warps
     l2_bytes: float = 21  # of weights that the L2 supplies in a clock, for each SM
     x_share: float = 0.27  # what a byte of x counts beside that: many SMs ask for it together
     memory_share: float = 1.05  # of the nominal bandwidth; the soft maximum takes some back
     weight_latency: float = 1500
+    expert_latency: float = 3700  # the same for experts, whose tiles begin with a look-up
     x_latency: float = 530
     start: float = 3500  # of a block, until its first round
-    routing: float = 1200  # that a grouped block needs first, to find its tile
     finish: float = 860  # of a tile
+    finish_directly: float = 1370  # if its sums are not staged
     warp: float = 16  # for each math warp of an SM, once a tile
     cluster: float = 160  # for meeting the other blocks
     staged: float = 0.1  # for each sum that is staged
     stored: float = 0.056  # for each that is stored
-    stored_directly: float = 0.08
+    stored_directly: float = 0.062  # for each byte of y, if sums are not staged
     shared_across: float = 0.25  # for each that crosses to another block
     overlap: float = 680  # saved if all of the next kernel finds room at once
     partial_overlap: float = 230  # or some of it
@@ -95,10 +101,11 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
     room = hardware.clusters(config.split) * config.split * config.occupancy
     full_waves, rest = divmod(blocks, room)
 
-    clocks = costs.start if config.persistent else 0
-    for waves, size in ((full_waves, room), (1, rest)):
+    clocks, share = costs.start if config.persistent else 0, 1 - rest / blocks
+    for waves, size, span in ((full_waves, room, (0, share)), (1, rest, (share, 1))):
         if waves and size:
-            clocks += waves * _wave_clocks(kernel, request, work, size, costs)
+            wave = _wave_clocks(kernel, request, work, work.length(*span), size, costs)
+            clocks += waves * (wave if config.persistent else wave + costs.start)
     if 2 * blocks <= hardware.sms * config.occupancy:
         clocks -= costs.overlap
     elif blocks <= 0.9 * room:
@@ -107,35 +114,37 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
 
 
 def _wave_clocks(
-    kernel: Kernel, request: Request, work: Workload, blocks: int, costs: Costs
+    kernel: Kernel, request: Request, work: Workload, tokens: float, blocks: int, costs: Costs
 ) -> float:
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
     resident = -(-blocks // (hardware.clusters(config.split) * config.split))
     weight_bytes = memory.weights.slot_bytes
-    x_bytes = kernel.types.x.itemsize * work.length * BLOCK_K * config.parts
+    x_bytes = kernel.types.x.itemsize * tokens * BLOCK_K * config.parts
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
     new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
+    latency = costs.expert_latency if kernel.types.grouped else costs.weight_latency
 
     round_clocks = _soft_max(
         costs.sharpness,
-        *_sm_clocks(kernel, work.length, resident, costs),
+        *_sm_clocks(kernel, tokens, resident, costs),
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
-        costs.weight_latency / memory.weights.slots,
+        resident * x_bytes / costs.gather_bytes * kernel.types.gathers,
+        latency / memory.weights.slots,
         costs.x_latency * BLOCK_K * config.parts / memory.activations.depth,
     )
+    round_clocks += costs.gathered * resident * x_bytes * kernel.types.gathers
     per_sum = costs.staged * config.parts + costs.stored / config.split
     per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
     if kernel.stores_directly:
-        per_sum = costs.stored_directly
+        per_sum = costs.stored_directly * kernel.types.epilogue.out.itemsize
     return (
-        (0 if config.persistent else costs.start + costs.routing * kernel.types.grouped)
-        + -(-request.k_blocks // (config.split * config.parts)) * round_clocks
-        + costs.finish
-        + costs.warp * kernel.math_warps * resident
+        -(-request.k_blocks // (config.split * config.parts)) * round_clocks
+        + (costs.finish_directly if kernel.stores_directly else costs.finish)
+        + costs.warp * kernel.math_warps * resident * (not kernel.stores_directly)
         + costs.cluster * (config.split > 1)
-        + per_sum * resident * work.length * config.channels
+        + per_sum * resident * tokens * config.channels
     )
 
 
@@ -153,13 +162,15 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
+        latency = costs.wgmma_latency + decode + kernel.drains * (costs.drain + multiply)
         issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
-        return warps * issue, costs.wgmma_latency + decode
+        return warps * issue, latency
     if isinstance(kernel, Wgmma8Kernel):
-        multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
+        multiply = costs.wgmma8_slowdown * products / hardware.tensor_rate
         issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
         waits = kernel.record.groups * -(-tokens // kernel.slice_tokens)
-        return warps * issue, costs.wgmma8_latency * waits + decode + multiply
+        alone = costs.wgmma8_latency + costs.wgmma8_wait * waits + decode + multiply
+        return warps * issue, alone
 
     assert isinstance(kernel, MmaKernel)
     multiply = costs.mma_slowdown * products / hardware.mma_rate

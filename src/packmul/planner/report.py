@@ -4,7 +4,6 @@ import re
 
 from packmul.kernels import Compiled, Kernel
 from packmul.kernels.routing import most_pieces
-from packmul.planner.buckets import bucket
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
@@ -21,7 +20,7 @@ _BASES = {
 
 def report(request: Request, plan: Plan) -> str:
     hardware, types, m, n, k, batch_invariant, grouping = request
-    kernel, planned = plan.kernel, request._replace(m=bucket(m))
+    kernel, planned = plan.kernel, request.bucketed()
     # The model knows nothing of the clock dropping under load, which the limit includes.
     floor = limit(request)
     drop = max(1, max(floor) / estimate(ranking(planned)[0], planned))

@@ -6,6 +6,7 @@ from packmul.hardware import Hardware
 from packmul.kernels import Types
 from packmul.kernels.routing import Grouping
 from packmul.layouts.records import BLOCK_K
+from packmul.planner.buckets import bucket, row_bucket
 
 
 class Request(NamedTuple):
@@ -16,6 +17,13 @@ class Request(NamedTuple):
     k: int
     batch_invariant: bool = False
     grouping: Grouping | None = None  # if the types are grouped; then `m` counts rows
+
+    def bucketed(self) -> "Request":
+        """What is planned in its place."""
+        m, grouping = self.m, self.grouping
+        if grouping is None:
+            return self._replace(m=bucket(m))
+        return self._replace(m=row_bucket(m) if grouping.sorted or m > 32 else m)
 
     @property
     def k_blocks(self) -> int:

@@ -120,6 +120,7 @@ def entry_name(request: Request) -> str:
         words.append(f"x scaled by {types.x_scales}")
     if (grouping := request.grouping) is not None:
         words.append(f"{grouping.experts} experts" + ("" if grouping.sorted else ", unsorted"))
+        words[-1] += ", gathered" if grouping.gathers else ""
     if type(types.epilogue) is not Epilogue:
         words.append(
             f"epilogue {hashlib.sha256(types.epilogue.source().encode()).hexdigest()[:16]}"

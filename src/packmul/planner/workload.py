@@ -1,46 +1,73 @@
 """The tiles that a call falls into. For a grouped call it is a guess, as its routing is unknown."""
 
 import functools
+import math
 import random
 from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from packmul.kernels.kernel import LENGTH_STEP
 from packmul.kernels.routing import Grouping
 
-_MAX_DRAWS = 1 << 15
+_MAX_DRAWS = 1 << 14
+_SKEW = 0.8  # the r-th most popular expert is chosen with a weight of r to the minus this
 
 
-class Workload(NamedTuple):
-    pieces: int
-    length: float  # of a piece's MMAs, in tokens, on average
+class Uneven(NamedTuple):
+    totals: tuple[int, ...]  # entry i is the length of the i longest pieces' MMAs, in tokens
     matrices: int  # that are read
 
+    @property
+    def pieces(self) -> int:
+        return len(self.totals) - 1
 
-@functools.lru_cache(maxsize=4096)
-def workloads(m: int, tile_tokens: int, grouping: Grouping | None) -> tuple[Workload, ...]:
-    """Cases that are about equally likely."""
-    if grouping is None:
-        return (Workload(-(-m // tile_tokens), tile_tokens, 1),)
-    if not grouping.sorted:
-        return (Workload(m, 8, min(m, grouping.experts)),)
-    return tuple(_cut(rows, tile_tokens) for rows in _typical_rows(m, grouping.experts))
+    def length(self, start: float, stop: float) -> float:
+        """The average of the pieces between two shares of the list."""
+        first, end = int(start * self.pieces), math.ceil(stop * self.pieces)
+        return (self.totals[end] - self.totals[first]) / (end - first)
+
+
+class Even(NamedTuple):
+    pieces: int
+    tokens: int
+    matrices: int
+
+    def length(self, start: float, stop: float) -> float:
+        return self.tokens
+
+
+Workload = Even | Uneven
 
 
 @functools.lru_cache(maxsize=256)
-def _typical_rows(m: int, experts: int) -> list[Counter[int]]:
-    """How many experts have so many rows: if all are equally popular, and if by Zipf's law."""
-    draws, cases = min(m, _MAX_DRAWS), []
-    for popularity in (None, [1 / rank for rank in range(1, experts + 1)]):
-        chosen = Counter(random.Random(0).choices(range(experts), popularity, k=draws))
-        cases.append(Counter(count * m // draws for count in chosen.values()))
+def workloads(m: int, tile_tokens: int, grouping: Grouping | None) -> tuple[Workload, ...]:
+    """Cases that are about equally likely."""
+    if grouping is None:
+        return (Even(-(-m // tile_tokens), tile_tokens, 1),)
+    if not grouping.sorted:
+        return (Even(m, 8, min(m, grouping.experts)),)
+    return tuple(cut(rows, tile_tokens) for rows in _typical_rows(m, grouping.experts))
+
+
+def cut(expert_rows: Sequence[int], tile_tokens: int) -> Uneven:
+    """As sort.cuh does, for experts that each have some rows."""
+    step, lengths = min(tile_tokens, LENGTH_STEP), []
+    for rows in expert_rows:
+        pieces = -(-rows // tile_tokens)
+        length = step * -(-rows // (pieces * step))
+        last = rows - (pieces - 1) * length
+        lengths += [length] * (pieces - 1) + [8 if last <= 8 else last + -last % step]
+    return Uneven(tuple(accumulate(sorted(lengths, reverse=True), initial=0)), len(expert_rows))
+
+
+@functools.lru_cache(maxsize=256)
+def _typical_rows(m: int, experts: int) -> list[list[int]]:
+    """If all experts are equally popular, and if they are not. Few experts need more samples."""
+    draws, generator, cases = min(m, _MAX_DRAWS), random.Random(0), []
+    skewed = [rank**-_SKEW for rank in range(1, experts + 1)]
+    for popularity in (None, skewed) * (1 if experts > 32 else 2):
+        chosen = Counter(generator.choices(range(experts), popularity, k=draws))
+        cases.append([count * m // draws for count in chosen.values()])
     return cases
-
-
-def _cut(experts_by_rows: Counter[int], tile_tokens: int) -> Workload:
-    """As sort.cuh does."""
-    pieces = length = 0
-    for rows, experts in experts_by_rows.items():
-        pieces += experts * -(-rows // tile_tokens)
-        length += experts * (rows + -rows % (8 if rows <= 8 else min(tile_tokens, LENGTH_STEP)))
-    return Workload(pieces, length / pieces, experts_by_rows.total())

@@ -56,7 +56,7 @@ DEVICE u32 vabsdiff4(u32 a, u32 b) {
   return d;
 }
 
-// `a - b` for bytes under 128, each as a sign and a size. 127 + b - a reaches 128 just if a < b.
+// `a - b` for bytes under 128, each as a sign and a size. a + 128 - b is under 128 just if a < b.
 DEVICE u32 signed_distances(u32 a, u32 b) {
-  return and_or(0x7f7f7f7f + b - a, 0x80808080, vabsdiff4(a, b));
+  return lop3<(~kLopA & kLopB) | kLopC>(a + (0x80808080 - b), 0x80808080, vabsdiff4(a, b));
 }

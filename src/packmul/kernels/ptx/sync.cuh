@@ -37,13 +37,13 @@ DEVICE void fence_proxy_async() {
 #endif
 }
 
-template <int kId, int kThreads>
-DEVICE void bar_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+template <int kThreads>
+DEVICE void bar_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
-template <int kId, int kThreads>
-DEVICE void bar_arrive() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+template <int kThreads>
+DEVICE void bar_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
 // The cluster barrier orders nothing by itself. Its own release form would wait for global memory
