@@ -4,8 +4,12 @@ import pytest
 import torch
 
 from packmul import planner
+from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Types, describe
+from packmul.kernels.routing import Grouping
+from packmul.layouts.records import RecordLayout
+from packmul.ops.inputs import request_for
 from packmul.runtime import build
 from packmul.weight.create import make_scheme
 
@@ -65,3 +69,27 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
     binary = build(starved, (9, 0))
     assert not binary.is_clean
     assert complaint in binary.log
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "activations", "m", "experts"),
+    [
+        ("sm_90", "int4", "fp8", 64, 0),
+        ("sm_90", "int4", "fp8", 4096, 0),
+        ("sm_90", "fp8", "fp8", 4096, 0),
+        ("sm_90", "mxfp4", "fp8", 4096, 0),
+        ("sm_90", "int8", "int8", 4096, 0),
+        ("sm_89", "int4", "fp8", 512, 0),
+        ("sm_80", "int8", "int8", 512, 0),
+        ("sm_90", "int4", None, 8192, 128),
+        ("sm_90", "mxfp4", None, 512, 32),
+        ("sm_80", "int4", None, 512, 32),
+    ],
+)
+def test_favourites_in_8_bits_and_for_experts(arch, format, activations, m, experts):
+    scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
+    grouping = Grouping(experts, gathers=True) if experts else None
+    layout = RecordLayout(scheme, 4096, 4096)
+    request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
+    binary = planner.favourite(request).binary()
+    assert binary.is_clean, binary.log

@@ -8,9 +8,11 @@ import torch
 
 import packmul as pm
 from packmul.hardware import NAMED
-from packmul.models import tuning
+from packmul.kernels import Config
+from packmul.models import sites, trials, tuning
 from packmul.ops.timing import Timing
 from packmul.runtime import compiler
+from tests.experts import Experts
 from tests.reference import assert_close, normal, random_codes
 
 DTYPE = torch.bfloat16
@@ -51,6 +53,34 @@ def test_nothing_compiles_after_warmup(simulate, empty_cache):
     assert not (empty_cache / "tuning").exists()
 
 
+def small_layer(device, **options):
+    gate_up, down = Experts(3, 64, 128, size=1 / 8), Experts(3, 128, 32)
+    weights = gate_up.pack(device, **options), down.pack(device, **options)
+    return pm.MoE(*weights, gate_up.bias.to(device), top_k=2)
+
+
+def test_nothing_compiles_for_experts_after_warmup(simulate, empty_cache):
+    simulate(replace(NAMED["sm_90"], name="a card that has seen no experts"))
+    layer, x = small_layer("cpu", activations="int8"), normal(2, 128, dtype=DTYPE)
+    pm.warmup(layer, max_tokens=2)
+    pm.warmup(layer.down, max_tokens=2)
+    with mock.patch.object(compiler, "_compile", side_effect=AssertionError), torch.no_grad():
+        assert layer(x, torch.tensor([[0, 1], [2, 1]]), torch.ones(2, 2)).shape == (2, 128)
+        assert pm.grouped_linear(x[:, :32], layer.down, torch.tensor([1, 1, 2])).shape == (2, 128)
+    layer.top_k = None
+    with pytest.raises(ValueError, match="top_k is None"):
+        pm.warmup(layer)
+
+
+def test_warmup_covers_every_token_count(simulate):
+    simulate("sm_90")
+    layer = small_layer("cpu")
+    for site in sites.find_sites(
+        torch.nn.Sequential(layer, pm.Linear(layer.down[0])), *[None] * 2, (), False
+    ):
+        assert {site.request(m) for m in range(1, 701)} == set(site.requests(700))
+
+
 def test_the_cpu_has_nothing_to_warm_up_or_tune(empty_cache):
     w = random_codes(16, 128, DTYPE).pack("cpu")
     pm.warmup(w)
@@ -65,7 +95,7 @@ def scripted_timer(monkeypatch):
     timer = mock.Mock()
     timer.time.side_effect = [Timing(seconds, seconds) for seconds in (3.0, 2.0, 1.0)]
     monkeypatch.setattr(tuning, "Timer", lambda device: timer)
-    monkeypatch.setattr(tuning, "cold_copies", lambda nbytes, device: 1)
+    monkeypatch.setattr(trials, "cold_copies", lambda nbytes, device: 1)
     monkeypatch.setattr(tuning, "_CONTENDERS", 3)
 
 
@@ -99,7 +129,7 @@ def test_a_wrong_kernel_cannot_win(simulate, empty_cache, scripted_timer, monkey
         y[0, 5] += 1000 * (len(configs) == 3)
         return y
 
-    monkeypatch.setattr(tuning, "linear", linear)
+    monkeypatch.setattr(trials, "linear", linear)
     with pytest.warns(UserWarning, match="is wrong"):
         (result,) = pm.tune(random_codes(64, 256, DTYPE).pack("cpu"), [1])
     assert result.config == configs[1]
@@ -117,6 +147,29 @@ def test_tuning_on_a_gpu(cuda, empty_cache, monkeypatch, fused):
     assert explanation.config == results[1].config
     assert "tuning measured" in explanation
     assert_close(pm.linear(x, w), x, codes.dense())
+
+
+def test_each_matmul_of_a_layer_of_experts_is_tuned(simulate, empty_cache, scripted_timer):
+    gpu, layer = simulate("sm_90").gpu, small_layer("cpu")
+    tuning.Timer(None).time.side_effect = [Timing(t, t) for t in (2.0, 1.0) * 2]
+    with mock.patch.object(tuning, "_CONTENDERS", 2), torch.no_grad():
+        first, second = pm.tune(layer, tokens=[1])
+        layer(normal(1, 128, dtype=DTYPE), torch.tensor([[0, 1]]), torch.ones(1, 2))
+    assert (first.shape, second.shape) == ((64, 128), (128, 32))
+    for result, launch in zip((first, second), gpu.launches[-3:-1], strict=True):
+        assert result.config != result.estimated_config
+        config = Config.parse(result.config)
+        assert launch.shape.threads // 32 - 2 == config.channels * config.parts // 16
+
+
+@pytest.mark.filterwarnings("error:.*is wrong")
+@pytest.mark.parametrize("activations", [None, "fp8"])
+def test_tuning_experts_on_a_gpu(cuda, empty_cache, monkeypatch, activations):
+    monkeypatch.setattr(tuning, "_CONTENDERS", 2)
+    layer = small_layer(cuda, activations=activations)
+    assert [result.tokens for result in pm.tune(layer, [3])] == [3, 3]
+    (result,) = pm.tune(layer.down, [9])
+    assert pm.explain(torch.ones(9, 32, dtype=DTYPE), layer.down).config == result.config
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The planner's choices, made from the facts of named cards."""
 
+import random
 from dataclasses import replace
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from packmul import planner
 from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Kernel
+from packmul.kernels.routing import Grouping, most_pieces
+from packmul.planner import workload
 from packmul.planner.choose import Arithmetic
 from tests.kernels.test_compile import HUNGRIEST, USUAL
 
@@ -24,10 +28,6 @@ def test_a_bucket_is_near_above_and_its_own_bucket(m):
     top = planner.bucket(m)
     assert m <= top <= max(m + 15, m * 9 // 8)
     assert planner.bucket(top) == top
-
-
-def test_buckets_cover_every_count():
-    assert list(planner.buckets(5000)) == sorted({planner.bucket(m) for m in range(1, 5001)})
 
 
 @given(st.sampled_from(list(NAMED)), st.sampled_from([USUAL, HUNGRIEST]), sizes, sizes, sizes)
@@ -95,3 +95,13 @@ def test_a_kernel_that_spills_gives_way():
     spilling = first.binary()._replace(log="8 bytes spill stores")
     with mock.patch.object(first, "binary", return_value=spilling):
         assert planner.plan(request).kernel is second
+
+
+@pytest.mark.parametrize("experts", [1, 8, 512])
+def test_no_routing_makes_more_pieces_than_there_is_room_for(experts):
+    generator = random.Random(0)
+    for _ in range(300):
+        m, tile = generator.randint(1, 3000), generator.choice([8, 16, 24, 96, 160])
+        ends = sorted(generator.choices(range(m + 1), k=experts))
+        rows = [end - start for start, end in pairwise([0, *ends, m]) if end > start]
+        assert workload.cut(rows, tile).pieces <= most_pieces(m, tile, Grouping(experts))

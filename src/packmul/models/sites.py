@@ -1,23 +1,31 @@
 """The distinct matmuls of a weight or a model: what there is to compile or to tune."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from packmul import planner, runtime
 from packmul.epilogues.matching import Function, Operand
+from packmul.kernels.combine import combine_program
+from packmul.kernels.quantize import quantize_program
+from packmul.kernels.routing import sort_program, spread_program
+from packmul.nn import MoE
+from packmul.ops import moe_gpu
 from packmul.ops.explain import request_of
-from packmul.ops.fused import resized_operands
+from packmul.ops.fused import fused_epilogue, resized_operands
+from packmul.planner.buckets import row_bucket
+from packmul.runtime import Program
 from packmul.weight import Weight
 from packmul.weight.checks import MAX_DIMENSION, check_flag
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_EXACT_ROWS = 32  # up to which a layer of experts may plan each token count by itself
 
 
-class Site(NamedTuple):
-    """A call of `linear`, apart from its tokens."""
+class MatmulSite(NamedTuple):
+    """A call of `linear` or `grouped_linear`, apart from its tokens."""
 
     weight: Weight
     bias: Tensor | None
@@ -26,21 +34,85 @@ class Site(NamedTuple):
     epilogue: Function | None = None
     operands: Sequence[Operand] = ()
 
-    @property
-    def gpu(self) -> runtime.Gpu | None:
-        return runtime.gpu_for(self.weight.device)
-
     def operands_for(self, m: int) -> Sequence[Operand]:
         if self.epilogue is None and not len(self.operands):
             return ()
         return resized_operands(self.weight, self.epilogue, self.operands, m)
 
     def request(self, m: int) -> planner.Request:
-        assert self.gpu is not None
         x = torch.empty(m, self.weight.shape[-1], dtype=self.dtype, device="meta")
         call = x, self.weight, self.bias, self.epilogue, self.operands_for(m)
-        request = request_of(self.gpu.hardware, *call, batch_invariant=self.batch_invariant)
-        return request._replace(m=planner.bucket(m))
+        card = _gpu(self).hardware
+        return request_of(card, *call, batch_invariant=self.batch_invariant).bucketed()
+
+    def requests(self, max_tokens: int) -> Iterator[planner.Request]:
+        # For one token, an operand with a value for each is a scalar, and needs its own kernel.
+        yield self.request(1)
+        several, m = self.request(2) if max_tokens > 1 else None, 1
+        while several is not None and m < max_tokens:
+            request = several._replace(m=m + 1).bucketed()
+            m = request.m
+            yield request
+
+    def programs(self) -> list[Program]:
+        """The small kernels that come before the matmul."""
+        return [*_quantizer(self), *([sort_program()] if self.weight.dim() == 3 else [])]
+
+    def identity(self) -> tuple[object, ...]:
+        bias_dtype = self.dtype if self.bias is None else self.bias.dtype
+        return self.weight._layout, self.weight._lead, bias_dtype
+
+
+class LayerSite(NamedTuple):
+    """One of the two matmuls in a call of `moe`."""
+
+    layer: MoE
+    stage: int
+    dtype: torch.dtype
+    batch_invariant: bool
+
+    @property
+    def weight(self) -> Weight:
+        return self.layer.down if self.stage else self.layer.gate_up
+
+    @property
+    def top_k(self) -> int:
+        if self.layer.top_k is None:
+            raise ValueError("a MoE's top_k is None; set it, since the kernels depend on it")
+        return self.layer.top_k
+
+    def request(self, m: int) -> planner.Request:
+        layer, rows = self.layer, torch.empty(m * self.top_k, 1, device="meta")
+        gate = fused_epilogue(rows, layer.gate_up.shape[1], layer.epilogue, (), self.dtype)
+        first = moe_gpu.Matmul.of(layer.gate_up, layer.gate_up_bias)
+        second = moe_gpu.Matmul.of(layer.down, layer.down_bias)
+        call = m, self.top_k, first, second, self.dtype, gate, self.batch_invariant
+        return moe_gpu.requests(_gpu(self).hardware, *call)[self.stage].bucketed()
+
+    def requests(self, max_tokens: int) -> Iterator[planner.Request]:
+        # How the rows are routed may change within a bucket, so both of its ends count.
+        first = 1
+        while first <= max_tokens:
+            rows = first * self.top_k
+            last = first if rows <= _EXACT_ROWS else row_bucket(rows) // self.top_k
+            yield from {self.request(first), self.request(min(last, max_tokens))}
+            first = last + 1
+
+    def programs(self) -> list[Program]:
+        n = self.layer.down.shape[1]
+        combiners = [
+            combine_program(w, self.dtype, n, self.top_k) for w in (self.dtype, torch.float32)
+        ]
+        return [*_quantizer(self), sort_program(), spread_program(), *combiners]
+
+    def identity(self) -> tuple[object, ...]:
+        layer = self.layer
+        biases = [bias is not None and bias.dtype for bias in (layer.gate_up_bias, layer.down_bias)]
+        weights = layer.gate_up._layout, layer.down._layout, len(layer.down)
+        return self.stage, *weights, *biases, layer.epilogue, layer.top_k
+
+
+Site = MatmulSite | LayerSite
 
 
 def find_sites(
@@ -56,22 +128,15 @@ def find_sites(
         raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
     if dtype is not None and dtype not in _HALF_DTYPES:
         raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, torch.bfloat16 or None")
+    sites: list[Site]
     if isinstance(target, Weight):
-        sites = [Site(target, None, dtype or target.dtype, batch_invariant, epilogue, operands)]
+        sites = [
+            MatmulSite(target, None, dtype or target.dtype, batch_invariant, epilogue, operands)
+        ]
     elif isinstance(target, torch.nn.Module):
         if epilogue is not None or operands:
             raise TypeError("epilogue and operands are for a bare weight; target is a module")
-        sites = [
-            Site(
-                weight,
-                getattr(layer, "bias", None),
-                dtype or weight.dtype,
-                batch_invariant or getattr(layer, "batch_invariant", False),
-            )
-            for layer in target.modules()
-            for weight in layer.parameters(recurse=False)
-            if isinstance(weight, Weight)
-        ]
+        sites = [site for layer in target.modules() for site in _of(layer, dtype, batch_invariant)]
         if not sites:
             raise ValueError("target has no quantized layer; see quantize_model")
     else:
@@ -79,7 +144,11 @@ def find_sites(
             f"target is a {type(target).__name__}; it must be a packmul Weight or a module"
         )
 
-    distinct = {_identity(site): site for site in sites if site.gpu is not None}
+    distinct = {
+        (gpu, site.dtype, site.batch_invariant, site.identity()): site
+        for site in sites
+        if (gpu := runtime.gpu_for(site.weight.device)) is not None
+    }
     for site in distinct.values():
         if site.dtype not in _HALF_DTYPES:
             raise TypeError(
@@ -93,6 +162,23 @@ def check_tokens(name: str, m: object) -> None:
         raise ValueError(f"{name} is {m!r}; it must be a whole number from 1 to {MAX_DIMENSION}")
 
 
-def _identity(site: Site) -> tuple[object, ...]:
-    bias_dtype = site.dtype if site.bias is None else site.bias.dtype
-    return site.gpu, site.weight._layout, site.dtype, bias_dtype, site.batch_invariant
+def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool) -> list[Site]:
+    invariant = batch_invariant or getattr(layer, "batch_invariant", False)
+    if isinstance(layer, MoE):
+        return [LayerSite(layer, stage, dtype or layer.down.dtype, invariant) for stage in (0, 1)]
+    return [
+        MatmulSite(weight, getattr(layer, "bias", None), dtype or weight.dtype, invariant)
+        for weight in layer.parameters(recurse=False)
+        if isinstance(weight, Weight)
+    ]
+
+
+def _gpu(site: Site) -> runtime.Gpu:
+    gpu = runtime.gpu_for(site.weight.device)
+    assert gpu is not None
+    return gpu
+
+
+def _quantizer(site: Site) -> list[Program]:
+    activations = site.weight._layout.scheme.activations
+    return [] if activations is None else [quantize_program(site.dtype, activations)]

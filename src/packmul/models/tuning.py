@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 
 from packmul import planner
-from packmul.epilogues.matching import Function, Operand, promoted_dtype
-from packmul.formats import decode
+from packmul.epilogues.matching import Function, Operand
 from packmul.models.progress import track
 from packmul.models.sites import Site, check_tokens, find_sites
+from packmul.models.trials import trial
 from packmul.models.warming import compile_all
 from packmul.ops import calls
 from packmul.ops.fused import Result
-from packmul.ops.linear import linear
-from packmul.ops.timing import Timer, cold_copies
+from packmul.ops.timing import Timer
 from packmul.planner import table
 from packmul.weight import Weight
-from packmul.weight.order import gather
 
 _CONTENDERS = 10
 _HOPELESS = 1.5  # times the best estimate
@@ -29,7 +27,10 @@ TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 
 class Tuned(NamedTuple):
-    """Times are in seconds: the geometric mean of a chained and a spaced call."""
+    """Times are in seconds: the geometric mean of a chained and a spaced call.
+
+    For a matmul of a `MoE`, they are those of the whole layer.
+    """
 
     shape: tuple[int, int]
     tokens: int
@@ -63,8 +64,11 @@ def tune(
         raise ValueError("target is not on a GPU; tuning chooses between GPU kernels")
     table.check_writable()
 
-    counts = list({planner.bucket(m): m for m in sorted(counts)}.values())
-    cases = [(site, m, site.request(m)) for site in sites for m in counts]
+    cases = [
+        (site, m, request)
+        for site in sites
+        for request, m in {site.request(m): m for m in sorted(counts)}.items()
+    ]
     compile_all(kernel for _, _, request in cases for kernel in _contenders(request))
     results = []
     for site, m, request in track(cases, "Tuning"):
@@ -76,7 +80,7 @@ def tune(
         entry = {table.entry_name(request): best.config}
         table.add(table.Table(table.gpu_name(request.hardware), entry))
         calls.forget()
-        n, k = site.weight.shape
+        *_, n, k = site.weight.shape
         results.append(
             Tuned((n, k), m, str(best.config), times[best], str(estimated.config), times[estimated])
         )
@@ -93,49 +97,18 @@ def _measure(
     site: Site, m: int, kernels: list[planner.Candidate]
 ) -> dict[planner.Candidate, float]:
     """The seconds of each kernel that gives the right result."""
-    w, device, operands = site.weight, site.weight.device, site.operands_for(m)
-    generator = torch.Generator(device).manual_seed(0)
-    x = torch.randn(m, w.shape[1], generator=generator, device=device, dtype=site.dtype)
-    expected = _expected(site, x, operands)
-    copies = [w, *(w.clone() for _ in range(cold_copies(w.nbytes, device) - 1))]
-    # An epilogue may round to 8 bits or step at a threshold, which moves a few elements far.
-    outliers = 0 if site.epilogue is None else 0.01
-    timer, times = Timer(device), {}
+    w, (runs, expected, outliers) = site.weight, trial(site, m)
+    timer, times = Timer(w.device), {}
     for kernel in kernels:
-        call = functools.partial(
-            linear,
-            x,
-            bias=site.bias,
-            epilogue=site.epilogue,
-            operands=operands,
-            batch_invariant=site.batch_invariant,
-            config=str(kernel.config),
-        )
-        if _agree(call(w), expected, outliers):
-            chained, spaced = timer.time([functools.partial(call, copy) for copy in copies])
+        configured = [functools.partial(run, config=str(kernel.config)) for run in runs]
+        if _agree(configured[0](), expected, outliers):
+            chained, spaced = timer.time(configured)
             times[kernel] = (chained * max(spaced, chained / 2)) ** 0.5
         else:
             warnings.warn(f"packmul: '{kernel.config}' is wrong for {w!r}, M = {m}", stacklevel=3)
     if not times:
         raise RuntimeError(f"no kernel gave the right result for {w!r}; see `packmul doctor`")
     return times
-
-
-def _expected(site: Site, x: Tensor, operands: Sequence[Operand]) -> Result:
-    scheme, tokens = site.weight._layout.scheme, x.float()
-    if site.weight._order is not None:
-        tokens = gather(tokens, *site.weight._order)
-    blocks = site.weight._blocks()
-    acc = torch.cat([tokens @ decode(scheme, rows, torch.float32).T for rows in blocks], 1)
-    if site.bias is not None:
-        acc += site.bias
-    if site.epilogue is None:
-        return acc
-    promoted = [
-        torch.as_tensor(each, dtype=promoted_dtype(each), device=x.device) for each in operands
-    ]
-    result: Result = site.epilogue(acc, *promoted)
-    return result
 
 
 def _agree(got: Result, expected: Result, outliers: float) -> bool:

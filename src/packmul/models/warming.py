@@ -29,6 +29,7 @@ def warmup(
 
     Args:
         target: A weight, or a module with quantized layers. What is not on a GPU needs nothing.
+            For bare experts, the tokens are the rows of `grouped_linear`.
         max_tokens: For decoding alone, the largest batch.
         dtype: x's. The default is each weight's.
         epilogue: For a bare weight, as in `linear`.
@@ -36,19 +37,17 @@ def warmup(
         batch_invariant: As in `linear`. A layer's own setting counts too.
     """
     check_tokens("max_tokens", max_tokens)
-    requests = []
-    for site in find_sites(target, dtype, epilogue, operands, batch_invariant):
-        # For one token, an operand with a value for each is a scalar, and needs its own kernel.
-        requests.append(site.request(1))
-        if max_tokens > 1:
-            several = site.request(2)
-            requests += [several._replace(m=m) for m in planner.buckets(max_tokens)]
+    sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
+    requests = [request for site in sites for request in site.requests(max_tokens)]
     compile_all(map(planner.favourite, requests))
     for request in requests:  # a favourite that spills has a successor to compile
         planner.plan(request)
     for types, card in {(request.types, request.hardware) for request in requests}:
         for program in types.epilogue.programs():
             build(program, card.capability)
+    for site in sites:
+        for program in site.programs():
+            build(program, site.request(1).hardware.capability)
 
 
 def compile_all(kernels: Iterable[planner.Candidate]) -> None:

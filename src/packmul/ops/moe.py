@@ -74,19 +74,18 @@ def moe(
     tensors = [each for each in given if isinstance(each, Tensor)]
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     in_order = gate_up._columns is None and down._columns is None
-    layout, down_layout = gate_up._cell.layout, down._cell.layout
     tokens = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     ids, weights = expert_ids, expert_weights
     if x.dim() != 2:
         ids, weights = (each.reshape(len(tokens), each.shape[-1]) for each in (ids, weights))
 
-    if type(layout) is not RecordLayout or needs_grad or not in_order:
+    if type(gate_up._cell.layout) is not RecordLayout or needs_grad or not in_order:
         multiply = functools.partial(grouped_linear, batch_invariant=batch_invariant)
-        rows, offsets, places = _sorted(tokens, ids, len(gate_up._packed))
+        rows, offsets, places = sort_rows(tokens, ids, len(gate_up._packed))
         gated = functools.partial(multiply, epilogue=epilogue, operands=operands)
         h = gated(rows, gate_up, offsets, gate_up_bias, config=configs[0])
         results = multiply(h, down, offsets, down_bias, out_dtype=torch.float32, config=configs[1])
-        y = _combined(results[places], ids, weights, len(gate_up._packed)).to(out_dtype)
+        y = combine_rows(results[places], ids, weights, len(gate_up._packed)).to(out_dtype)
     elif is_traced() or any(type(each) not in _PLAIN for each in (*tensors, gate_up._packed)):
         y = moe_gpu.operator(
             tokens,
@@ -100,16 +99,15 @@ def moe(
             batch_invariant,
         )
     else:
-        assert type(down_layout) is RecordLayout
-        first = moe_gpu.Matmul(gate_up._packed, layout, gate_up_bias, gate_up._x_scale, configs[0])
-        second = moe_gpu.Matmul(down._packed, down_layout, down_bias, down._x_scale, configs[1])
+        first = moe_gpu.Matmul.of(gate_up, gate_up_bias, configs[0])
+        second = moe_gpu.Matmul.of(down, down_bias, configs[1])
         y = moe_gpu.run(
             tokens, ids, weights, first, second, graph, operands, out_dtype, batch_invariant
         )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _sorted(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """A row of x for each id, in the order of the experts; their offsets; and each id's row."""
     keys = ids.long().masked_fill((ids < 0) | (ids >= experts), experts).flatten()
     keys, order = keys.sort(stable=True)
@@ -119,7 +117,7 @@ def _sorted(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tenso
     return rows, offsets, order.argsort().view(ids.shape)
 
 
-def _combined(results: Tensor, ids: Tensor, weights: Tensor, experts: int) -> Tensor:
+def combine_rows(results: Tensor, ids: Tensor, weights: Tensor, experts: int) -> Tensor:
     """`[T, top_k, H]` -> `[T, H]`, where the results of ids out of range are zero."""
     weights = weights.float().masked_fill((ids < 0) | (ids >= experts), 0)
     y = results.new_zeros(results.shape[0], results.shape[2])

@@ -19,6 +19,7 @@ from packmul.layouts.text import layout_from_text
 from packmul.ops import bindings, calls, gpu
 from packmul.ops.inputs import Inputs, request_for
 from packmul.ops.routing import route, spread
+from packmul.weight import Weight
 from packmul.weight.checks import MAX_DIMENSION
 
 _SORT_SECONDS = 2.5e-6  # that sort.cuh adds to a short layer on an H100
@@ -32,6 +33,10 @@ class Matmul(NamedTuple):
     bias: Tensor | None
     x_scale: Tensor | None
     config: str | None
+
+    @staticmethod
+    def of(w: Weight, bias: Tensor | None, config: str | None = None) -> "Matmul":
+        return Matmul(w._packed, cast(RecordLayout, w._cell.layout), bias, w._x_scale, config)
 
     @property
     def key(self) -> tuple[object, ...]:

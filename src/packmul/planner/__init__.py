@@ -1,6 +1,6 @@
 """Chooses the kernel for a call, without timing anything."""
 
-from packmul.planner.buckets import bucket, buckets
+from packmul.planner.buckets import bucket
 from packmul.planner.candidates import Candidate
 from packmul.planner.choose import Plan, favourite, plan, ranking
 from packmul.planner.estimate import estimate, limit
@@ -11,7 +11,6 @@ __all__ = [
     "Plan",
     "Request",
     "bucket",
-    "buckets",
     "estimate",
     "favourite",
     "limit",

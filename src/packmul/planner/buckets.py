@@ -1,7 +1,5 @@
 """Token counts that share a plan."""
 
-from collections.abc import Iterator
-
 
 def bucket(m: int) -> int:
     """The largest token count that is planned like `m`.
@@ -16,11 +14,3 @@ def bucket(m: int) -> int:
 def row_bucket(m: int) -> int:
     """The same for the rows of a grouped call. Their routing matters more than their number."""
     return m + -m % (1 << max(3, (m - 1).bit_length() - 3))
-
-
-def buckets(max_tokens: int) -> Iterator[int]:
-    """Every bucket that 1 to `max_tokens` tokens fall in."""
-    m = 0
-    while m < max_tokens:
-        m = bucket(m + 1)
-        yield m
