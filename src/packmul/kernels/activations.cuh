@@ -1,8 +1,9 @@
 // The way of the activations: from global memory into their ring.
 //
 // A slot is a row of boxes, each [token][128 bytes of K] with the 128-byte swizzle, which wgmma
-// reads as it lies and ldmatrix reads without bank conflicts. If each block of K has scales of its
-// own, they lie beside the ring, as [slot][part][token].
+// reads as it lies and ldmatrix reads without bank conflicts. A block of FP4 has only 64 bytes, and
+// so have its rows and their swizzle. If each block of K has scales of its own, they lie beside the
+// ring, as [slot][part][word][token].
 //
 // wgmma is fed by tensor copies, unless rows must be gathered. Otherwise kCopyWarps warps use
 // cp.async. Either way, columns past the edge of x are zeroed, since they reach real sums. Rows
@@ -12,7 +13,8 @@
 #include "ring.cuh"
 #include "schedule.cuh"
 
-constexpr u32 kBoxRowBytes = 128, kBoxBytes = kTileTokens * kBoxRowBytes;
+constexpr u32 kBoxRowBytes = kInputBits == 4 ? 64 : 128, kBoxBytes = kTileTokens * kBoxRowBytes;
+constexpr int kElementK = kInputBits == 4 ? 2 : 1;  // values in one `Input::Bits`
 constexpr int kBoxSteps = kBoxRowBytes / kStepBytes, kBoxK = kBoxSteps * kStepK;
 constexpr int kBlockBoxes = kBlockK / kBoxK, kSlotBoxes = kActivationSlotBytes / kBoxBytes;
 static_assert(kSlotBoxes == kParts * kBlockBoxes || (kSlotBoxes == 1 && kParts == 1));
@@ -20,7 +22,7 @@ static_assert(kActivationsOffset % 1024 == 0, "the swizzle repeats every 1024 by
 
 // Of the 16 bytes that are number `chunk` in a row of a box.
 DEVICE u32 swizzled_offset(u32 row, u32 chunk) {
-  return row * kBoxRowBytes + (chunk ^ row % 8) * 16;
+  return row * kBoxRowBytes + (chunk ^ row % 8 / (128 / kBoxRowBytes)) * 16;
 }
 
 // Where a part's boxes and its block's scales begin in the ring's current slot.
@@ -28,32 +30,35 @@ DEVICE u32 boxes_of(const ActivationRing& ring, int part) {
   return ring.data() + part * kBlockBoxes * kBoxBytes;
 }
 DEVICE u32 scales_of(const ActivationRing& ring, int part) {
-  return shared_base() + kInputScalesOffset + (ring.index() * kParts + part) * 4 * kTileTokens;
+  return shared_base() + kInputScalesOffset +
+         (ring.index() * kParts + part) * 4 * kScaleWords * kTileTokens;
 }
 
-// One warp's share of a tile's rows. It takes four at a time, with eight lanes for each.
+// One warp's share of a tile's rows. It takes several at a time, with a lane for each 16 bytes.
 class Rows {
-  static constexpr int kLapRows = 4 * kCopyWarps, kLaps = ceil_div(kTileTokens, kLapRows);
-  static constexpr int kHeld = ceil_div(kLaps, 8);
+  static constexpr int kRowLanes = kBoxRowBytes / 16, kWarpRows = 32 / kRowLanes;
+  static constexpr int kLapRows = kWarpRows * kCopyWarps, kLaps = ceil_div(kTileTokens, kLapRows);
+  static constexpr int kHeld = ceil_div(kLaps, kRowLanes);
 
   const Problem& problem;
   const Tile& tile;
   const int first_row, chunk;
-  int sources[kHeld];  // the eight lanes hold those of eight laps; -1 past the last row
+  int sources[kHeld];  // a row's lanes hold those of as many laps; -1 past the last row
 
-  DEVICE int held_row(int i) const { return first_row + (8 * i + chunk) * kLapRows; }
+  DEVICE int held_row(int i) const { return first_row + (kRowLanes * i + chunk) * kLapRows; }
 
  public:
   DEVICE Rows(const Problem& problem, const Tile& tile, int warp, int lane)
-      : problem(problem), tile(tile), first_row(4 * warp + lane / 8), chunk(lane % 8) {
+      : problem(problem), tile(tile), first_row(kWarpRows * warp + lane / kRowLanes),
+        chunk(lane % kRowLanes) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       sources[i] = held_row(i) < tile.tokens ? tile.source(problem, held_row(i)) : -1;
   }
 
   DEVICE void copy_values(const ActivationRing& ring, int first_box, int boxes) const {
-    const int column = first_box * kBoxK + chunk * (kBoxK / 8);
-    const u8* x = problem.x + i64(column) * sizeof(Input::Bits);
+    const int column = first_box * kBoxK + chunk * (kBoxK / kRowLanes);
+    const u8* x = problem.x + i64(column / kElementK) * sizeof(Input::Bits);
     asm("" : "+l"(x));  // or its terms are added again for every row
     const u32 corners[] = {ring.data() + swizzled_offset(first_row, chunk),  // the swizzle repeats
                            ring.data() + swizzled_offset(first_row + kLapRows, chunk)};
@@ -62,8 +67,9 @@ class Rows {
     for (int lap = 0; lap < kLaps; ++lap) {
       if (lap % 4 == 0 && lap > 0 && lap * kLapRows >= tile.tokens) break;
       const int row = first_row + lap * kLapRows;
-      const int source =
-          kGathers ? __shfl_sync(~0u, sources[lap / 8], lap % 8, 8) : tile.token + row;
+      const int source = kGathers
+                             ? __shfl_sync(~0u, sources[lap / kRowLanes], lap % kRowLanes, kRowLanes)
+                             : tile.token + row;
       const bool inside = kGathers ? source != -1 : row < tile.tokens;
       const u8* values = x + u64(u32(source)) * problem.x_pitch;
 #pragma unroll
@@ -80,9 +86,12 @@ class Rows {
     for (int part = 0; part < kParts; ++part)
 #pragma unroll
       for (int i = 0; i < kHeld; ++i)
-        if (part < blocks && sources[i] != -1)
-          cp_async_b32(scales_of(ring, part) + 4 * held_row(i),
-                       data + sources[i] * token_step + (first_block + part) * block_step);
+#pragma unroll
+        for (int word = 0; word < kScaleWords; ++word)
+          if (part < blocks && sources[i] != -1)
+            cp_async_b32(scales_of(ring, part) + 4 * (word * kTileTokens + held_row(i)),
+                         data + sources[i] * token_step +
+                             (kTokenScales + (first_block + part) * kScaleWords + word) * block_step);
   }
 };
 
@@ -97,7 +106,7 @@ DEVICE void copy_boxes(const ActivationRing& ring, const TensorMap& x_map, const
     for (int i = 0; i < kSlotBoxes; ++i)
       if (token < tokens && i < boxes)
         cp_async_bulk_tensor(ring.data() + i * kBoxBytes + token * kBoxRowBytes, x_map,
-                             (first_box + i) * kBoxK, tile.token + token, ring.full());
+                             (first_box + i) * (kBoxK / kElementK), tile.token + token, ring.full());
 }
 
 // The activation loader. `warp` counts from the first of its kCopyWarps.

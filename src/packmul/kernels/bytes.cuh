@@ -50,6 +50,11 @@ struct F8E5M2 {
   }
 };
 
+// Two to a byte, the earlier in the low nibble.
+struct F4E2M1 {
+  using Bits = u8;
+};
+
 // Integers round towards zero.
 template <class Integer>
 struct Byte {

@@ -31,6 +31,7 @@ INPUT_TYPES = {
     torch.bfloat16: ("BF16", "bf16"),
     torch.float8_e4m3fn: ("F8E4M3", "e4m3"),
     torch.int8: ("S8", "s8"),
+    torch.float4_e2m1fn_x2: ("F4E2M1", "e2m1"),
 }
 """Their names in CUDA and in PTX."""
 
@@ -38,6 +39,10 @@ _TENSOR_MAP_BYTES = 128
 _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
+
+InputScales = Literal["token", "block", "micro"]
+"""Of a quantized x: a float32 for each token or each block of K, or the bytes that a block-scaled
+MMA takes, one for each group of the weights."""
 
 Launch = Callable[[bytes, int, int], None]
 """Takes a packed `Problem`, and x's address and pitch in bytes."""
@@ -55,9 +60,18 @@ class Types(NamedTuple):
     bias: torch.dtype
     epilogue: Epilogue
     wide_scales: bool = False
-    x_scales: Literal["token", "block"] | None = None  # for an 8-bit x: what each one covers
+    x_scales: InputScales | None = None
     grouped: bool = False
     gathers: bool = False  # the routing says which row of x each row reads
+    x_outer: bool = False  # each token has a second level of scale, as in NVFP4
+
+    @property
+    def x_bits(self) -> int:
+        return 4 if self.x == torch.float4_e2m1fn_x2 else 8 * self.x.itemsize
+
+    @property
+    def has_token_scales(self) -> bool:
+        return self.x_scales == "token" or self.x_outer
 
 
 class Compiled(ABC):
@@ -108,7 +122,14 @@ class Kernel(Compiled):
 
     @property
     def scales_sums(self) -> bool:
-        return self.config.scale_sums or self.types.x_scales is not None
+        return self.config.scale_sums or self.types.x_scales in ("token", "block")
+
+    @property
+    def scale_words(self) -> int:
+        """Of 32 bits, that hold a token's scales for one block of K."""
+        if self.types.x_scales == "micro":
+            return self.record.groups // 4
+        return int(self.types.x_scales == "block")
 
     @property
     def bulk_activations(self) -> bool:
@@ -151,7 +172,7 @@ class Kernel(Compiled):
     def registers_needed(self) -> int:
         """By a math thread: an upper estimate, so that what passes compiles without spills."""
         types, config = self.types, self.config
-        held = 4 * types.grouped + 2 * (types.x_scales == "token" and config.tokens <= 64)
+        held = 4 * types.grouped + 2 * (types.has_token_scales and config.tokens <= 64)
         return self._loop_registers() + types.epilogue.registers(config) + held
 
     @property
@@ -198,14 +219,15 @@ class Kernel(Compiled):
 
     def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
         launch = gpu.launcher(self.binary(), self.launch_shape(pieces, n))
-        itemsize = self.types.x.itemsize
-        box = self.copy_tokens, BOX_BYTES // itemsize
+        itemsize, bits = self.types.x.itemsize, self.types.x_bits
+        shape = m, k * bits // (8 * itemsize)
+        box = self.copy_tokens, min(BOX_BYTES, BLOCK_K * bits // 8) // itemsize
 
         @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
         def x_map(x: int, pitch: int) -> bytes:
             if not self.bulk_activations:
                 return bytes(_TENSOR_MAP_BYTES)
-            return gpu.tensor_map(x, (m, k), pitch, box, itemsize)
+            return gpu.tensor_map(x, shape, pitch, box, itemsize)
 
         return lambda problem, x, pitch: launch(
             x_map(x, pitch) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
@@ -252,8 +274,10 @@ class Kernel(Compiled):
             "kSplit": config.split,
             "kPersistent": config.persistent,
             "kScaleSums": self.scales_sums,
-            "kTokenScales": self.types.x_scales == "token",
-            "kBlockScales": self.types.x_scales == "block",
+            "kInputBits": self.types.x_bits,
+            "kTokenScales": self.types.has_token_scales,
+            "kBlockScales": self.scale_words > 0,
+            "kScaleWords": self.scale_words,
             "kGrouped": self.types.grouped,
             "kGathers": self.types.gathers,
             "kCopyTokens": self.copy_tokens,
@@ -292,9 +316,9 @@ class Kernel(Compiled):
         config = self.config
         slot_k = self._slot_k()
         activations = Ring(
-            config.tokens * slot_k * self.types.x.itemsize,
+            config.tokens * slot_k * self.types.x_bits // 8,
             slot_k,
-            scale_bytes=4 * config.tokens * config.parts * (self.types.x_scales == "block"),
+            scale_bytes=4 * config.tokens * config.parts * self.scale_words,
         )
         records = config.parts * config.channels // STRIP_CHANNELS
         weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)

@@ -6,9 +6,10 @@
 // The units of the packed layout (layouts/records.py). A record is one strip by one block, and a
 // step is the K of one MMA.
 constexpr int kStripChannels = 16, kBlockK = 128, kStepBytes = 32;
-constexpr int kStepK = kStepBytes / sizeof(Input::Bits), kBlockSteps = kBlockK / kStepK;
+constexpr int kStepK = 8 * kStepBytes / kInputBits, kBlockSteps = kBlockK / kStepK;
 
-// What 8-bit activations must be multiplied by: one for each token, or for each of its blocks of K.
+// What quantized activations must be multiplied by. A token has a float if kTokenScales, and then
+// kScaleWords words for each block of K: a float, or four bytes for a block-scaled MMA.
 struct InputScales {
   const float* data;
   i64 token_step, block_step;

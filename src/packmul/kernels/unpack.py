@@ -25,6 +25,7 @@ class UnpackKernel(Compiled):
         require(config.channels % STRIP_CHANNELS == 0, "channels must be a multiple of 16")
         require(type(types.epilogue) is Epilogue, "cublas cannot fuse an epilogue")
         require(not types.grouped and not types.x_scales, "cublas is for dense 16-bit matmuls")
+        require(not types.x_outer, "cublas cannot scale each token")
         require(not types.wide_scales, "these scales need scale_sums")
         self._decoder = decoder(types.scheme, types.x)
         self._record_bytes = Record(types.scheme).nbytes

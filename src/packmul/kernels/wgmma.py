@@ -55,6 +55,7 @@ class WarpgroupKernel(Kernel):
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
         require(config.parts == 1 or not config.persistent, "a persistent block has one part")
+        require(self.types.x_scales != "micro", "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         self._check_registers()
         # ptxas checks each instruction against the share that a thread has before any donation.
