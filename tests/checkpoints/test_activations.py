@@ -18,6 +18,12 @@ FP8 = {"a.weight": normal(8, 256, dtype=torch.float8_e4m3fn), "a.weight_scale": 
 BLOCKS = FP8 | {"a.weight_scale": torch.ones(1, 2)}
 INT8 = FP8 | {"a.weight": integers(256, 8, 256).view(torch.int8)}
 SCALE = {"a.input_scale": torch.tensor([0.25], dtype=torch.bfloat16)}
+NIBBLES = integers(256, 8, 128)
+NV_SCALES = {"a.weight_scale": torch.ones(8, 16).to(torch.float8_e4m3fn)}
+MX_SCALES = {"a.weight_scale": torch.full((8, 8), 127, dtype=torch.uint8)}
+NVFP4 = NV_SCALES | {"a.weight_packed": NIBBLES, "a.weight_global_scale": torch.ones(1)}
+MODELOPT = NV_SCALES | {"a.weight": NIBBLES, "a.weight_scale_2": torch.ones(())}
+MX, NV_STATIC = "with a scale for each 32", "nvfp4 with a scale for each 16 under a static scale"
 DEEPSEEK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
@@ -25,6 +31,13 @@ def compressed(weights="float", **inputs):
     group = {"targets": ["Linear"], "weights": {"type": weights, "strategy": "tensor"}}
     group["input_activations"] = {"num_bits": 8, "type": weights, "symmetric": True} | inputs
     layout = f"{weights}-quantized"
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"g": group}}
+
+
+def block_scaled(layout, bits, **inputs):
+    both = {"type": "float", "num_bits": bits, "strategy": "group", "group_size": 32}
+    both |= {"strategy": "tensor_group", "group_size": 16} if layout.startswith("nv") else {}
+    group = {"targets": ["Linear"], "weights": both, "input_activations": both | inputs}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"g": group}}
 
 
@@ -54,6 +67,22 @@ def activations_of(folder, **keywords):
         ({"quant_method": "fp8", "activation_scheme": "static"}, FP8 | SCALE, f"fp8 {STATIC}"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, FP8 | SCALE, f"fp8 {STATIC}"),
         ({"quant_method": "bitnet"}, FP8 | {"a.weight": integers(3, 2, 256)}, f"int8 {TOKEN}"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, MODELOPT | SCALE, NV_STATIC),
+        (
+            block_scaled("nvfp4-pack-quantized", 4, dynamic="local"),
+            NVFP4 | {"a.input_global_scale": torch.tensor([4.0])},
+            NV_STATIC,
+        ),
+        (
+            block_scaled("mxfp4-pack-quantized", 4, dynamic=True, scale_dtype="torch.uint8"),
+            MX_SCALES | {"a.weight_packed": NIBBLES},
+            f"mxfp4 {MX}",
+        ),
+        (
+            block_scaled("mxfp8-quantized", 8, dynamic=True, scale_dtype="torch.uint8"),
+            FP8 | MX_SCALES,
+            f"mxfp8 {MX}",
+        ),
     ],
 )
 def test_the_checkpoints_choice_holds_unless_the_caller_says_none(
@@ -103,6 +132,10 @@ def test_a_static_scale_must_be_positive(tmp_path):
         ("mixtral", "fp8", "fp8", 0.25),
         ("mixtral", "int4", "int8", "group"),
         ("gpt_oss", "mxfp4", "fp8", "token"),
+        ("llama", "mxfp4", "mxfp8", "token"),
+        ("llama", "nvfp4", "nvfp4", "token"),
+        ("llama", "nvfp4", "nvfp4", 0.003),  # which no float32 is the reciprocal of
+        ("mixtral", "nvfp4", "nvfp4", 2**-9),
     ],
 )
 def test_a_model_keeps_the_choice_through_save_and_load(
@@ -145,9 +178,25 @@ def test_compressed_tensors_rounds_the_activations_as_we_do(tmp_path, format, ac
 
 
 @pytest.mark.parametrize(
+    ("name", "scale"), [("nvfp4", 2**-9), ("mxfp8", "token"), ("mxfp4", "token")]
+)
+def test_compressed_tensors_reads_block_scaled_activations(tmp_path, name, scale):
+    pytest.importorskip("compressed_tensors")
+    model = tiny.build(dtype=torch.bfloat16, hidden_size=128, intermediate_size=256)
+    pm.save(pm.quantize_model(model, name, activations=name, activation_scale=scale), tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tiny.logits(theirs)  # which decompresses it, into bfloat16
+    # With these largest values, its rule for an MX scale agrees with ours.
+    path, x = "model.layers.0.mlp.down_proj", normal(1, 3, 256).clamp(-1.4, 1.4)
+    ours, found = model.get_submodule(path), theirs.get_submodule(path).float()(x)
+    rounding = (ours(x) - x @ ours.weight.dequantize(torch.float32).T).norm()
+    assert (ours(x) - found).norm() < rounding / 20
+
+
+@pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"activations": "fp4"}, "activations is 'fp4'; it must be 'auto', None, 'fp8' or 'int8'"),
+        ({"activations": "fp4"}, "activations is 'fp4'; it must be 'auto', None, 'fp8', 'int8', "),
         ({"activation_scale": "group"}, "activation_scale is 'group', which needs activations="),
         ({"activations": "fp8", "activation_scale": "row"}, "activation_scale is 'row'"),
         ({"activations": "fp8", "format": "nf4"}, "cannot hold the values of nf4"),

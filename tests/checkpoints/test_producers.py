@@ -31,6 +31,7 @@ ACTIVATIONS = {
     "ct-fp8-block": "fp8 activations with a scale for each 128",
     "ct-fp8-dynamic": "fp8 activations with a scale for each token",
     "ct-w8a8-int": "int8 activations with a scale for each token",
+    "modelopt-nvfp4": "nvfp4 activations with a scale for each 16 under a static scale",
 }
 
 
@@ -40,8 +41,7 @@ def test_weights_are_exactly_the_producers(name):
         warnings.simplefilter("always")
         weights = pm.load_weights(whole(name))
     assert_as_its_producer_decodes(weights, name, everything=True)
-    notes = ["activations stay in 16 bits" in str(warning.message) for warning in caught]
-    assert notes == [True] * (name == "modelopt-nvfp4")
+    assert not caught
     kinds = {str(w._layout.scheme.activations) for w in weights.values() if type(w) is pm.Weight}
     assert kinds == {ACTIVATIONS.get(name, "None")}
 

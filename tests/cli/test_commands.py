@@ -12,7 +12,7 @@ import torch
 import packmul as pm
 from packmul import cli
 from packmul.bench.results import Cell, Results
-from packmul.formats import FORMATS, Quantized, Scheme
+from packmul.formats import Quantized
 from packmul.layouts import pictures
 from packmul.layouts.records import RecordLayout
 from packmul.models import tuning
@@ -46,19 +46,51 @@ def test_explain(packmul):
     summary = packmul(line)
     for part in ("M = 20", "N = 4096", "int8", "float16", "sm_89", "Runners-up", "barriers"):
         assert part in summary
-    assert "packmul_mma(" in packmul(line, "--source")
+    assert "packmul_mma\n" in packmul(line, "--source")
     assert ".target sm_89" in packmul(line, "--ptx")
 
 
-@pytest.mark.parametrize("format", ["int3", "int4", "fp4", "nf4", "int8"])
-def test_the_picture_shows_where_the_packer_puts_a_code(format):
-    scheme = Scheme(FORMATS[format], 128, torch.bfloat16, False)
+@pytest.mark.parametrize(
+    ("format", "activations", "arch", "instruction"),
+    [
+        ("int4", "fp8", "sm_89", "m16n8k32.row.col.f32.e4m3.e4m3"),
+        ("int8", "int8", "sm_80", "m16n8k32.row.col.s32.s8.s8"),
+        ("mxfp4", "mxfp8", "sm_121", "kind::mxf8f6f4.block_scale"),
+        ("nvfp4", "nvfp4", "sm_80", "m16n8k16.row.col.f32.bf16.bf16"),
+    ],
+)
+def test_explain_with_rounded_activations(packmul, format, activations, arch, instruction):
+    line = f"explain --shape 512x512 --format {format} --activations {activations} --arch {arch}"
+    assert f"makes {activations} activations" in packmul(line)
+    assert instruction in packmul(line, "--ptx")
+
+
+@pytest.mark.parametrize("command", ["explain --shape 64x64", "layout"])
+def test_activations_must_suit_the_format(packmul, command):
+    assert "like 'nvfp4'" in packmul(f"{command} --activations nvfp4", status=1)
+    assert "bf16, fp16, fp8, int8, mxfp8" in packmul(f"{command} --activations fp4", status=1)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations"),
+    [
+        *((format, None) for format in ("int3", "int4", "fp4", "nf4", "int8")),
+        ("int4", "fp8"),
+        ("mxfp4", "mxfp8"),
+        ("nvfp4", "nvfp4"),
+    ],
+)
+def test_the_picture_shows_where_the_packer_puts_a_code(format, activations):
+    scheme = pm.quantize(torch.ones(1, 128), format, activations=activations)._layout.scheme
+    ones = [
+        torch.ones(16, columns).to(dtype) for columns, dtype in scheme.group_parts(128).values()
+    ]
     layout, where = RecordLayout(scheme, 16, 128), pictures.places(scheme)
     assert len(set(where.values())) == 16 * 128
     for position in list(where)[::97]:
         codes, data = torch.zeros(16, 128).byte(), torch.zeros(layout.nbytes).byte()
         codes[position] = 1
-        layout.write(data, 0, Quantized(codes, torch.ones(16, 1).bfloat16()))
+        layout.write(data, 0, Quantized(codes, ones[0], None, *ones[1:]))
         lane, word, bit = where[position]
         chunks = data[: layout.record.code_bytes].view(torch.int32).split(128)
         assert chunks[word // 4].view(32, -1)[lane, word % 4] >> bit & 1
@@ -66,6 +98,7 @@ def test_the_picture_shows_where_the_packer_puts_a_code(format):
 
 def test_layout(packmul):
     assert {"T31", "zeros", "bytes 0 to 511"} <= set(texts(packmul("layout --zeros")))
+    assert "0:28" in texts(packmul("layout --format nvfp4 --activations nvfp4"))
     packmul("layout --format int8 -o tile.tex")
     assert Path("tile.tex").read_text().count(r"\filldraw") == 16 * 32 + 5
     assert "--force overwrites" in packmul("layout -o tile.tex", status=1)

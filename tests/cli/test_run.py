@@ -76,7 +76,7 @@ def test_it_reports_memory_before_and_after(run, tmp_path, format, after):
             ["--group-size", "100"],
             "--group-size is '100'; it must be auto, row or a multiple of 16",
         ),
-        (["--activations", "bf16"], "--activations is 'bf16'; it must be auto, none, fp8 or int8"),
+        (["--activations", "bf16"], "--activations is 'bf16'; it must be auto, none, fp8, int8, "),
         (["--activations", "fp8", "--format", "dense"], "--activations is 'fp8', which needs"),
         (["--activations", "fp8", "--activation-scale", "0"], "--activation-scale is '0'; it must"),
         (["--activation-scale", "group"], "--activation-scale is 'group', which needs --activ"),

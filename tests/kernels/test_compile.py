@@ -93,3 +93,25 @@ def test_favourites_in_8_bits_and_for_experts(arch, format, activations, m, expe
     request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     binary = planner.favourite(request).binary()
     assert binary.is_clean, binary.log
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "name", "m", "grouping"),
+    [
+        ("sm_120", "nvfp4", "nvfp4", 4096, None),
+        ("sm_120", "mxfp8", "mxfp8", 4096, None),
+        ("sm_120", "mxfp4", "mxfp8", 2048, Grouping(32)),
+        ("sm_121", "mxfp4", "mxfp4", 64, None),
+        ("sm_121", "nvfp4", "nvfp4", 1, None),
+    ],
+)
+def test_block_scaled_favourites(arch, format, name, m, grouping):
+    scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(name)[0])
+    layout = RecordLayout.on(NAMED[arch], scheme, 8192, 8192)
+    kernel = planner.favourite(
+        request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
+    )
+    assert kernel.config.pipeline == "mma_scaled"
+    assert kernel.memory.nbytes <= 99 << 10
+    assert f".target {arch}a" in kernel.binary().ptx
+    assert kernel.binary().is_clean, kernel.binary().log

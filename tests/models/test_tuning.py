@@ -12,6 +12,7 @@ from packmul.kernels import Config
 from packmul.models import sites, trials, tuning
 from packmul.ops.timing import Timing
 from packmul.runtime import compiler
+from tests.block_scaled import Operand
 from tests.experts import Experts
 from tests.reference import assert_close, normal, random_codes
 
@@ -70,6 +71,17 @@ def test_nothing_compiles_for_experts_after_warmup(simulate, empty_cache):
     layer.top_k = None
     with pytest.raises(ValueError, match="top_k is None"):
         pm.warmup(layer)
+
+
+@pytest.mark.filterwarnings("error:.*is wrong")
+def test_block_scaled_weights_warm_up_and_tune(simulate, empty_cache, scripted_timer):
+    simulate(replace(NAMED["sm_120"], name="a card that has seen no NVFP4"))
+    w = Operand("nvfp4", 64, 256).as_weight("cpu")
+    pm.warmup(w, max_tokens=1)
+    with mock.patch.object(compiler, "_compile", side_effect=AssertionError):
+        assert pm.linear(normal(1, 256, dtype=DTYPE), w).shape == (1, 64)
+    (result,) = pm.tune(w, [1])
+    assert result.config.startswith("mma_scaled ")
 
 
 def test_warmup_covers_every_token_count(simulate):

@@ -130,7 +130,7 @@ def test_a_format_is_taken_if_the_8_bit_type_holds_its_values(format, symmetric,
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"activations": "mxfp8"}, ValueError, "activations is 'mxfp8'; .* None, 'fp8' or 'int8'"),
+        ({"activations": "fp4"}, ValueError, "activations is 'fp4'; .* None or one of 'fp8', "),
         ({"activations": E4M3}, ValueError, "activations is torch.float8_e4m3fn"),
         ({"activations": None}, ValueError, "activation_scale is 0.25, which needs activations="),
         ({"activation_scale": "static"}, ValueError, "is 'static'; it must be 'token', 'group', a"),

@@ -41,6 +41,7 @@ class Packed:
     open: Callable[[], Matrix | Stored]
     activations: Activations | None = None  # the producer's choice; a `Stored` holds its own
     x_scale: Entry | None = None  # if those are static
+    x_scale_divides: bool = False
 
 
 @dataclass(frozen=True)

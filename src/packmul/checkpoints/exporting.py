@@ -43,7 +43,7 @@ def can_export(w: Weight, step: int = 1) -> bool:
     With a `step` of 2, the even and the odd rows are matrices of their own.
     """
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
-    if w._order is not None:
+    if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
         return False
     if scheme in _FIXED_LAYOUTS:
         return k % (scheme.group_size or k) == 0 and (scheme != _NVFP4 or _has_one_divisor(w, step))
@@ -53,6 +53,16 @@ def can_export(w: Weight, step: int = 1) -> bool:
         and (scheme.zero_kind, scheme.outer) == ("integer", None)
         and (scheme.group_size is None or k % w._layout.scheme.group_multiple == 0)
     )
+
+
+def _has_outer_activations(w: Weight) -> bool:
+    activations = w._layout.scheme.activations
+    return activations is not None and activations.has_outer
+
+
+def _has_input_divisor(w: Weight) -> bool:
+    """NVFP4's second level must be static, and come back from its reciprocal."""
+    return w._x_scale is not None and w._x_scale.reciprocal().reciprocal().equal(w._x_scale)
 
 
 def _has_one_divisor(w: Weight, step: int) -> bool:
@@ -120,7 +130,9 @@ class Exporter:
         self._targets[json.dumps(group)].append(module)
         parts["_scale"] = scales
         tensors = {f"{module}.weight{suffix}": part.contiguous() for suffix, part in parts.items()}
-        if w._x_scale is not None:
+        if w._x_scale is not None and _has_outer_activations(w):
+            tensors[f"{module}.input_global_scale"] = w._x_scale.cpu().reciprocal()
+        elif w._x_scale is not None:
             tensors[f"{module}.input_scale"] = w._x_scale.to("cpu", copy=True)
         return tensors
 
@@ -144,6 +156,17 @@ class Exporter:
 
 
 def _input_arguments(activations: Activations) -> dict[str, Any]:
+    if activations.block:
+        is_nvfp4 = activations.has_outer
+        return {
+            "num_bits": 8 if activations.dtype == torch.float8_e4m3fn else 4,
+            "type": "float",
+            "symmetric": True,
+            "strategy": "tensor_group" if is_nvfp4 else "group",
+            "group_size": activations.block,
+            "dynamic": "local" if is_nvfp4 else True,
+            "scale_dtype": str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8),
+        }
     is_static = activations.scaling == "static"
     return {
         "num_bits": 8,

@@ -48,9 +48,9 @@ def load_weights(
     Args:
         source: A folder, a hub id, or a safetensors or GGUF file.
         device: Where to put the tensors.
-        activations: `"auto"` follows the checkpoint, and None keeps `x` in 16 bits. `"fp8"` or
-            `"int8"` applies to every quantized weight, and raises if one cannot take it.
-        activation_scale: With those two, as for `quantize`. `"auto"` is the checkpoint's where it
+        activations: `"auto"` follows the checkpoint, and None keeps `x` in 16 bits. A type, as for
+            `quantize`, applies to every quantized weight, and raises if one cannot take it.
+        activation_scale: With a type, as for `quantize`. `"auto"` is the checkpoint's where it
             has that type, and otherwise `"token"`.
     """
     target, choice = get_device(device), Choice.parse(activations, activation_scale)

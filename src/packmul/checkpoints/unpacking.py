@@ -10,6 +10,7 @@ from torch import Tensor
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts
 from packmul.checkpoints.heap import release_temporaries
 from packmul.formats import Activations, ActivationScale, get_activations
+from packmul.formats.activations import ACTIVATION_KINDS
 from packmul.ops.interleave import interleave
 from packmul.weight import Weight
 from packmul.weight.state import Stored
@@ -28,14 +29,14 @@ class Choice:
 
     @staticmethod
     def parse(activations: object, activation_scale: object) -> "Choice":
-        if activations not in ("auto", None, "fp8", "int8"):
-            raise ValueError(
-                f"activations is {activations!r}; it must be 'auto', None, 'fp8' or 'int8'"
-            )
+        if activations not in ("auto", None, *ACTIVATION_KINDS):
+            names = ", ".join(map(repr, ACTIVATION_KINDS))
+            raise ValueError(f"activations is {activations!r}; it must be 'auto', None, {names}")
         unsaid = isinstance(activation_scale, str) and activation_scale == "auto"
         if activations in ("auto", None) and not unsaid:
             raise ValueError(
-                f"activation_scale is {activation_scale!r}, which needs activations='fp8' or 'int8'"
+                f"activation_scale is {activation_scale!r}, "
+                "which needs activations='fp8', 'int8' or 'nvfp4'"
             )
         if activations == "auto":
             return Choice()
@@ -52,7 +53,7 @@ class Choice:
 
     def overrides(self, own: Activations | None) -> bool:
         if self.keeps_scaling and own and self.kind:
-            return own.dtype != self.kind.dtype
+            return own.name != self.kind.name
         return self.forced
 
 
@@ -116,5 +117,9 @@ class Unpacker:
 
 def _static_scale(items: Sequence[Packed]) -> Tensor | None:
     """A weight has one. The largest clips nothing that any of its parts was calibrated for."""
-    scales = [item.x_scale.read().float().view(1) for item in items if item.x_scale is not None]
+    scales = []
+    for item in items:
+        if item.x_scale is not None:
+            number = item.x_scale.read().float().view(1)
+            scales.append(number.reciprocal() if item.x_scale_divides else number)
     return torch.cat(scales).amax(0, keepdim=True) if scales else None

@@ -11,7 +11,7 @@ from packmul.kernels import Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.layouts.records import RecordLayout
 from packmul.models.loading import get_device
-from packmul.ops.explain import DEFAULT_ARCH
+from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report, whole_source
 
@@ -22,7 +22,7 @@ def explain(
     format: options.Format = "int4",
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
-    activations: options.Activations = "bf16",
+    activations: options.AnyActivations = "bf16",
     arch: Annotated[
         str | None,
         typer.Option(help=f"{', '.join(hardware.NAMED)}. Default: this GPU, or {DEFAULT_ARCH}."),
@@ -42,16 +42,18 @@ def explain(
     if len(shapes) * len(counts) > 1:
         raise ValueError("explain takes one --shape and one count of --tokens")
     [(n, k)], [m] = shapes, counts
-    dtype = options.parse_activations(activations)
-    scheme = options.parse_scheme(format, group_size, zeros, dtype)
+    dtype, kind = options.parse_any_activations(activations)
+    scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
     gpu = runtime.gpu_for(get_device(None)) if arch is None and torch.cuda.is_available() else None
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
     epilogue = Epilogue(dtype, aligned=n % RUN_CHANNELS == 0)
-    layout = RecordLayout(scheme, n, k)
+    layout = RecordLayout.on(card, scheme, n, k)
     request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)
     if source:
         typer.echo(whole_source(plan.kernel.program()))
+    elif ptx:
+        typer.echo(plan.kernel.binary().ptx)
     else:
-        typer.echo(plan.kernel.binary().ptx if ptx else report(request, plan))
+        typer.echo(rounding_steps(layout, comes_quantized=False) + report(request, plan))

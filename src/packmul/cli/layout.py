@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from packmul.cli import options
@@ -14,6 +13,7 @@ def layout(
     format: options.Format = "int4",
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
+    activations: options.AnyActivations = "bf16",
     latex: Annotated[bool, typer.Option("--latex", help="Write LaTeX, not SVG.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .svg or .tex file. Default: print.")
@@ -21,7 +21,8 @@ def layout(
     force: options.Force = False,
 ) -> None:
     """Draw a packed tile, and which thread holds which value."""
-    scheme = options.parse_scheme(format, group_size, zeros, torch.bfloat16)
+    dtype, kind = options.parse_any_activations(activations)
+    scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
     if output is None:
         typer.echo(pictures.latex(scheme) if latex else pictures.svg(scheme), nl=False)
         return

@@ -7,26 +7,31 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from packmul import formats
 from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_format
-from packmul.formats.activations import get_static_scale
+from packmul.formats.activations import ACTIVATION_KINDS, get_static_scale
 from packmul.weight.checks import MAX_DIMENSION
 from packmul.weight.create import make_scheme
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _ALIASES = {"bfloat16": "bf16", "float16": "fp16"}
+_ROUNDINGS = ", ".join(ACTIVATION_KINDS)
 
 Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
 Activations = Annotated[str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}.")]
+AnyActivations = Annotated[
+    str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}, {_ROUNDINGS}.")
+]
 Rounding = Annotated[
     str,
     typer.Option(
-        help="fp8 or int8 rounds each layer's input; none keeps 16 bits; auto is as stored."
+        help=f"{_ROUNDINGS}: rounds each layer's input. none keeps 16 bits; auto is as stored."
     ),
 ]
 RoundingScale = Annotated[
-    str, typer.Option(help="With fp8 or int8: auto, token, group, or one static number.")
+    str, typer.Option(help="With fp8, int8 or nvfp4: auto, token, group, or one static number.")
 ]
 BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Give a token the same bits in any batch.")
@@ -51,12 +56,24 @@ def parse_activations(text: str) -> torch.dtype:
     return _DTYPES[name]
 
 
+def parse_any_activations(text: str) -> tuple[torch.dtype, formats.Activations | None]:
+    """The dtype of x, and what the weight rounds it to."""
+    if text in ACTIVATION_KINDS:
+        return torch.bfloat16, formats.get_activations(text)[0]
+    if (name := _ALIASES.get(text, text)) not in _DTYPES:
+        names = f"{', '.join(_DTYPES)}, {_ROUNDINGS}"
+        raise ValueError(f"--activations is {text!r}; it must be one of {names}")
+    return _DTYPES[name], None
+
+
 def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
     """`load`'s keywords for `--activations` and `--activation-scale`."""
-    if activations not in ("auto", "none", "fp8", "int8"):
-        raise ValueError(f"--activations is {activations!r}; it must be auto, none, fp8 or int8")
+    if activations not in ("auto", "none", *ACTIVATION_KINDS):
+        raise ValueError(f"--activations is {activations!r}; it must be auto, none, {_ROUNDINGS}")
     if scale != "auto" and activations in ("auto", "none"):
-        raise ValueError(f"--activation-scale is {scale!r}, which needs --activations fp8 or int8")
+        raise ValueError(
+            f"--activation-scale is {scale!r}, which needs --activations fp8, int8 or nvfp4"
+        )
     value: str | float = scale
     if scale not in ("auto", "token", "group"):
         try:
@@ -70,10 +87,16 @@ def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
     return {"activations": name, "activation_scale": value}
 
 
-def parse_scheme(format: str, group_size: str, zeros: bool, dtype: torch.dtype) -> Scheme:
+def parse_scheme(
+    format: str,
+    group_size: str,
+    zeros: bool,
+    dtype: torch.dtype,
+    kind: formats.Activations | None = None,
+) -> Scheme:
     if zeros and not isinstance(get_format(format), IntegerFormat):
         raise ValueError(f"--zeros is given, but {format} is no integer format")
-    return make_scheme(format, parse_group_size(group_size), dtype, symmetric=not zeros)
+    return make_scheme(format, parse_group_size(group_size), dtype, not zeros, activations=kind)
 
 
 def parse_counts(option: str, text: str) -> list[int]:

@@ -38,7 +38,7 @@ def run(
     if format not in (None, "dense", *FORMATS):
         raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
     groups, keywords = parse_group_size(group_size), parse_rounding(activations, activation_scale)
-    if format == "dense" and activations in ("fp8", "int8"):
+    if format == "dense" and activations not in ("auto", "none"):
         raise ValueError(f"--activations is {activations!r}, which needs quantized weights")
     if not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")

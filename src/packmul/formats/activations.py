@@ -1,4 +1,4 @@
-"""8-bit activations: how a weight wants `x` rounded, and the reference for that rounding."""
+"""How a weight wants `x` rounded, and the reference for 8 bits. block_scaled.py has the other."""
 
 import math
 from numbers import Real
@@ -11,7 +11,18 @@ from torch.nn.functional import pad
 ACTIVATION_GROUP = 128
 """Columns of `x` that share a scale, where scaling is by group."""
 
-ACTIVATION_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+FP4 = torch.float4_e2m1fn_x2
+ACTIVATION_KINDS = {
+    "fp8": (torch.float8_e4m3fn, 0),
+    "int8": (torch.int8, 0),
+    "mxfp8": (torch.float8_e4m3fn, 32),
+    "mxfp4": (FP4, 32),
+    "nvfp4": (FP4, 16),
+}
+"""The dtype of their codes, and their `block`."""
+
+_NAMES = {kind: name for name, kind in ACTIVATION_KINDS.items()}
+_LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127, FP4: 6}
 SMALLEST_SCALE = 2.0**-126
 """float32's smallest normal number, and the scale of a row of zeros."""
 
@@ -23,29 +34,50 @@ ActivationScale = Literal["token", "group"] | float | Tensor
 class Activations(NamedTuple):
     """What `x` is rounded to before it meets a weight. A static scale is the weight's data."""
 
-    dtype: torch.dtype  # float8_e4m3fn or int8
-    scaling: Scaling
+    dtype: torch.dtype  # float8_e4m3fn, int8 or float4_e2m1fn_x2
+    scaling: Scaling  # for MX always "group"; for NVFP4, that of the second level
+    block: int = 0  # columns under each of the one-byte scales that a block-scaled MMA applies
+
+    @staticmethod
+    def named(name: str, scaling: Scaling) -> "Activations":
+        dtype, block = ACTIVATION_KINDS[name]
+        activations = Activations(dtype, scaling, block)
+        if block and (scaling == "group") == activations.has_outer:
+            raise ValueError(f"scaling is {scaling!r}, which {name} activations do not have")
+        return activations
 
     @property
     def name(self) -> str:
-        return "int8" if self.dtype == torch.int8 else "fp8"
+        return _NAMES[self.dtype, self.block]
+
+    @property
+    def has_outer(self) -> bool:
+        """Whether a float32 for each token multiplies the scales of its blocks."""
+        return self.block == 16
+
+    @property
+    def block_scale_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.has_outer else torch.float8_e8m0fnu
 
     @property
     def largest(self) -> int:
         """The greatest magnitude of a code."""
-        return 127 if self.dtype == torch.int8 else 448
+        return _LARGEST[self.dtype]
 
     def groups(self, k: int) -> int:
         """Scales in a row of `k` columns."""
-        return -(-k // ACTIVATION_GROUP) if self.scaling == "group" else 1
+        if self.block or self.scaling == "group":
+            return -(-k // (self.block or ACTIVATION_GROUP))
+        return 1
 
     def __str__(self) -> str:
         scales = {
             "token": "a scale for each token",
-            "group": f"a scale for each {ACTIVATION_GROUP}",
+            "group": f"a scale for each {self.block or ACTIVATION_GROUP}",
             "static": "a static scale",
         }
-        return f"{self.name} activations with {scales[self.scaling]}"
+        inner = f"a scale for each {self.block} under " if self.has_outer else ""
+        return f"{self.name} activations with {inner}{scales[self.scaling]}"
 
 
 def get_activations(
@@ -56,18 +88,27 @@ def get_activations(
     if activations is None:
         if named != "token":
             raise ValueError(
-                f"activation_scale is {activation_scale!r}, which needs activations='fp8' or 'int8'"
+                f"activation_scale is {activation_scale!r}, "
+                "which needs activations='fp8', 'int8' or 'nvfp4'"
             )
         return None, None
-    if not isinstance(activations, str) or activations not in ACTIVATION_DTYPES:
-        raise ValueError(f"activations is {activations!r}; it must be None, 'fp8' or 'int8'")
-    dtype = ACTIVATION_DTYPES[activations]
-    if named in ("token", "group"):
-        return Activations(dtype, "token" if named == "token" else "group"), None
-    allowed = "'token', 'group', a number, or a tensor of one element"
-    return Activations(dtype, "static"), get_static_scale(
-        "activation_scale", activation_scale, allowed
-    )
+    if not isinstance(activations, str) or activations not in ACTIVATION_KINDS:
+        names = ", ".join(map(repr, ACTIVATION_KINDS))
+        raise ValueError(f"activations is {activations!r}; it must be None or one of {names}")
+    if activations.startswith("mx"):
+        if named not in ("token", "group"):
+            raise ValueError(
+                f"activation_scale is {activation_scale!r}; {activations} has only the scales of "
+                "its blocks, so it must be left out"
+            )
+        return Activations.named(activations, "group"), None
+    scalings: tuple[Scaling, ...] = ("token",) if activations == "nvfp4" else ("token", "group")
+    for scaling in scalings:
+        if named == scaling:
+            return Activations.named(activations, scaling), None
+    allowed = f"{', '.join(map(repr, scalings))}, a number, or a tensor of one element"
+    scale = get_static_scale("activation_scale", activation_scale, allowed)
+    return Activations.named(activations, "static"), scale
 
 
 def get_static_scale(
@@ -122,7 +163,7 @@ def quantize_rows(
 
 def widen_rows(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """`codes * scales`, multiplied in float32 (float64 if that is `dtype`) and then rounded."""
-    working = torch.promote_types(dtype, torch.float32)
+    working = dtype if dtype == torch.float64 else torch.float32
     values = _by_group(codes.to(working), scales.shape[1]) * scales.to(working)[..., None]
     return values.flatten(1)[:, : codes.shape[1]].to(dtype).contiguous()
 

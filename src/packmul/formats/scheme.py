@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from packmul.formats.activations import Activations
+from packmul.formats.activations import FP4, Activations
 from packmul.formats.numbers import FloatFormat, Format, IntegerFormat
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -68,7 +68,9 @@ class Scheme:
         if self.has_zeros:
             self._check_zeros()
         self._check_outer()
-        if self.activations is not None:
+        if self.activations is not None and self.activations.block:
+            self._check_block_scaled(self.activations)
+        elif self.activations is not None:
             self._check_activations(self.activations)
 
     def _check_zeros(self) -> None:
@@ -137,10 +139,32 @@ class Scheme:
                 f"be a multiple of {BYTE_GROUP_MULTIPLE}, or None"
             )
 
+    def _check_block_scaled(self, activations: Activations) -> None:
+        """The MMA takes the same kind of scale, for the same columns, from both operands."""
+        format, has_nibbles = self.format, activations.dtype == FP4
+        found = self.group_size, self.scale_dtype
+        wanted = activations.block, activations.block_scale_dtype
+        fits = isinstance(format, FloatFormat) and (format.bits == 4 or not has_nibbles)
+        if not fits or found != wanted:
+            usual = repr(activations.name) if has_nibbles else "'mxfp8' and 'mxfp4'"
+            raise ValueError(
+                f"activations is {activations.name!r}, but the weight is {format.name} with "
+                f"group_size={self.group_size} and {dtype_name(self.scale_dtype)} scales; it must "
+                f"have {'4-bit ' * has_nibbles}floats, group_size={wanted[0]} and "
+                f"{dtype_name(wanted[1])} scales, like {usual}"
+            )
+
+    @property
+    def is_block_scaled(self) -> bool:
+        """Whether x is rounded to a format with the same groups and scales as the weight's."""
+        return self.activations is not None and self.activations.block > 0
+
     @property
     def group_multiple(self) -> int:
         """What the size of a group must be a multiple of."""
-        return GROUP_MULTIPLE if self.activations is None else BYTE_GROUP_MULTIPLE
+        if self.activations is None:
+            return GROUP_MULTIPLE
+        return self.activations.block or BYTE_GROUP_MULTIPLE
 
     @property
     def zero_dtype(self) -> torch.dtype:

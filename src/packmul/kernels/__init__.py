@@ -7,6 +7,7 @@ from packmul.kernels.config import Config
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.kernel import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
+from packmul.kernels.scaled import ScaledMmaKernel, WideningMmaKernel
 from packmul.kernels.unpack import UnpackKernel
 from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 
@@ -28,6 +29,7 @@ KERNEL_VERSION = 1
 
 PIPELINES: dict[str, type[Kernel | UnpackKernel]] = {
     "mma": MmaKernel,
+    "mma_scaled": ScaledMmaKernel,
     "wgmma": WgmmaKernel,
     "cublas": UnpackKernel,
 }
@@ -40,4 +42,6 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
     if config.pipeline == "wgmma" and types.x_scales:
         return Wgmma8Kernel(config, types, hardware)
+    if config.pipeline == "mma" and types.x_scales == "micro":
+        return WideningMmaKernel(config, types, hardware)
     return PIPELINES[config.pipeline](config, types, hardware)

@@ -67,9 +67,9 @@ class Rows {
     for (int lap = 0; lap < kLaps; ++lap) {
       if (lap % 4 == 0 && lap > 0 && lap * kLapRows >= tile.tokens) break;
       const int row = first_row + lap * kLapRows;
-      const int source = kGathers
-                             ? __shfl_sync(~0u, sources[lap / kRowLanes], lap % kRowLanes, kRowLanes)
-                             : tile.token + row;
+      const int held = sources[lap / kRowLanes];
+      const int source =
+          kGathers ? __shfl_sync(~0u, held, lap % kRowLanes, kRowLanes) : tile.token + row;
       const bool inside = kGathers ? source != -1 : row < tile.tokens;
       const u8* values = x + u64(u32(source)) * problem.x_pitch;
 #pragma unroll
@@ -89,9 +89,10 @@ class Rows {
 #pragma unroll
         for (int word = 0; word < kScaleWords; ++word)
           if (part < blocks && sources[i] != -1)
-            cp_async_b32(scales_of(ring, part) + 4 * (word * kTileTokens + held_row(i)),
-                         data + sources[i] * token_step +
-                             (kTokenScales + (first_block + part) * kScaleWords + word) * block_step);
+            cp_async_b32(
+                scales_of(ring, part) + 4 * (word * kTileTokens + held_row(i)),
+                data + sources[i] * token_step +
+                    (kTokenScales + (first_block + part) * kScaleWords + word) * block_step);
   }
 };
 
@@ -106,7 +107,8 @@ DEVICE void copy_boxes(const ActivationRing& ring, const TensorMap& x_map, const
     for (int i = 0; i < kSlotBoxes; ++i)
       if (token < tokens && i < boxes)
         cp_async_bulk_tensor(ring.data() + i * kBoxBytes + token * kBoxRowBytes, x_map,
-                             (first_box + i) * (kBoxK / kElementK), tile.token + token, ring.full());
+                             (first_box + i) * (kBoxK / kElementK), tile.token + token,
+                             ring.full());
 }
 
 // The activation loader. `warp` counts from the first of its kCopyWarps.

@@ -14,6 +14,10 @@ DEVICE void {name}(MmaSum* d, const u32* a, const u32* b) {{
 """
 
 
+def plain_instruction(name: str, k: int, sums: str, a: str, b: str) -> str:
+    return _INSTRUCTION.format(name=name, k=k, sum=sums, a=a, b=b, r="f" if sums == "f32" else "r")
+
+
 class MmaKernel(Kernel):
     NAME = "mma"
 
@@ -37,9 +41,8 @@ class MmaKernel(Kernel):
         sums, a, b = self._operand_types()
         if self.widens_fp8:
             return (
-                _INSTRUCTION.format(name="mma_f16", k=16, sum=sums, a="f16", b="f16", r="f")
+                plain_instruction("mma_f16", 16, sums, "f16", "f16")
                 + f"constexpr bool kE5M2Weights = {str(a == 'e5m2').lower()};\n"
                 + '#include "widen.cuh"\n'
             )
-        k, register = 32 // self.types.x.itemsize, "f" if sums == "f32" else "r"
-        return _INSTRUCTION.format(name="mma", k=k, sum=sums, a=a, b=b, r=register)
+        return plain_instruction("mma", 32 // self.types.x.itemsize, sums, a, b)

@@ -5,34 +5,8 @@
 #pragma once
 #include "bytes.cuh"
 #include "ptx/global.cuh"
-#include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
-#include "ptx/warp.cuh"
-
-// Packed by `QUANTIZING` in quantize.py.
-struct Quantizing {
-  const u8* x;
-  u8* codes;
-  float* scales;  // [block of K][token]
-  const float* static_scale;  // or null
-  i64 x_pitch, code_pitch;  // in bytes
-  u32 vectors, code_vectors;  // in a row; codes are padded with zeros
-};
-
-struct Vector {
-  u32 pairs[4] = {};
-
-  DEVICE float operator[](int i) const { return Input::widen(pairs[i / 2] >> 16 * (i % 2)); }
-
-  // As bits, sizes compare like integers, and a NaN is the largest.
-  DEVICE u32 largest_sizes(u32 so_far) const {
-#pragma unroll
-    for (u32 pair : pairs) so_far = Input::max_nan(so_far, pair & 0x7fff7fff);
-    return so_far;
-  }
-};
-
-DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
+#include "vectors.cuh"
 
 class Scale {
   float reciprocal;
@@ -67,23 +41,6 @@ class Scale {
   }
 };
 
-DEVICE u32 largest_in_block(u32 size) {
-  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
-  const int lane = threadIdx.x % 32;
-  size = redux_max(size);
-  if (lane == 0) of_warps[threadIdx.x / 32] = size;
-  __syncthreads();
-  return redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
-}
-
-// A block of K is sixteen vectors, and so half a warp.
-DEVICE u32 largest_in_half_warp(u32 size) {
-#pragma unroll
-  for (int distance = 1; distance < 16; distance *= 2)
-    size = max(size, __shfl_xor_sync(~0u, size, distance));
-  return size;
-}
-
 extern "C" __global__ void __launch_bounds__(1024)
     packmul_quantize(const __grid_constant__ Quantizing job) {
   const u32 token = blockIdx.x, lap = kHeld * blockDim.x;
@@ -113,8 +70,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     if (first > 0) load(vectors, first);
 #pragma unroll
     for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {
-      if constexpr (kBlockScales) {
-        scale = Scale(largest_in_half_warp(larger_half(vectors[i].largest_sizes(0))), nullptr);
+      if constexpr (kBlockScales) {  // a block of K is sixteen vectors
+        scale = Scale(largest_in_lanes<16>(larger_half(vectors[i].largest_sizes(0))), nullptr);
         if (at % 16 == 0 && at < job.vectors)
           job.scales[u64(at / 16) * gridDim.x + token] = scale.value;
       }

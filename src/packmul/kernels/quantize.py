@@ -13,7 +13,7 @@ QUANTIZING = struct.Struct("4Q 2q 2I")
 """`Quantizing`: x, codes, scales, the static scale; the two pitches; the two rows' vectors."""
 
 VECTOR_VALUES = 8
-_HELD_VECTORS = 4
+HELD_VECTORS = 4
 _MAX_THREADS = 1024
 
 
@@ -23,7 +23,7 @@ def quantize_program(x: torch.dtype, activations: Activations) -> Program:
         f"using Input = {INPUT_TYPES[x][0]};",
         f"using Code = {INPUT_TYPES[activations.dtype][0]};",
         f"constexpr float kLargest = {activations.largest};",
-        f"constexpr int kHeld = {_HELD_VECTORS};",
+        f"constexpr int kHeld = {HELD_VECTORS};",
         f"constexpr bool kBlockScales = {str(activations.scaling == 'group').lower()};",
         f"constexpr bool kStatic = {str(activations.scaling == 'static').lower()};",
         '#include "quantize.cuh"\n',
@@ -32,7 +32,7 @@ def quantize_program(x: torch.dtype, activations: Activations) -> Program:
 
 
 def quantize_shape(hardware: Hardware, m: int, k: int) -> LaunchShape:
-    warps = -(-k // (32 * _HELD_VECTORS * VECTOR_VALUES))
+    warps = -(-k // (32 * HELD_VECTORS * VECTOR_VALUES))
     threads = min(32 * warps, _MAX_THREADS)
     # Launched early, many blocks would crowd onto the few SMs that the previous kernel leaves idle.
     dependent = hardware.has_bulk_copies and m <= hardware.sms // 2

@@ -60,6 +60,8 @@ def scale_unit(scheme: Scheme) -> float:
     """The same for e4m3 scales, which are too narrow to hand a power of two over themselves."""
     if scheme.scale_dtype != torch.float8_e4m3fn or not has_group_scales(scheme):
         return 1.0
+    if scheme.is_block_scaled:  # the MMA applies them as they are
+        return 1.0
     return 2.0 ** max(0, _E4M3_EXPONENT + headroom(scheme.format) - TOP_EXPONENT)
 
 

@@ -1,6 +1,6 @@
 """Where in a lane's words each bit of each code lies.
 
-A word has two 16-bit *cells*, or four of 8 bits if the activations have. A fragment register takes
+A word has two 16-bit *cells*, or narrower ones if the activations are. A fragment register takes
 one code for each, from the same place in every cell of the lane's words. A decoder wants a code's
 bits at certain places in its cell, its *targets*. So codes are stored, wherever there is room, in
 the pattern of their targets, and one shift and one mask deliver a whole register. Those for which
@@ -59,9 +59,9 @@ class Placement:
     def targets(self, channel: int, mantissa_bits: int = _BF16_MANTISSA_BITS) -> list[int]:
         """For each bit of a code, from the lowest. 16-bit cells are laid out to suit bf16."""
         format = self.format
+        if self.cell_bits == format.bits:
+            return list(range(format.bits))
         if self.cell_bits == 8:
-            if format.bits == 8:
-                return list(range(8))
             channel, mantissa_bits = 0, _E4M3_MANTISSA_BITS
         # The sign goes on the sign, and the exponent's end on the exponent's.
         if isinstance(format, FloatFormat):

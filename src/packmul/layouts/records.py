@@ -4,8 +4,8 @@ The unit is a *record*: a strip of 16 channels by a block of 128 of K, with its 
 Records are ordered `[block][strip]`, so any run of channels in one block is one contiguous copy,
 whatever the width of a kernel's tile. One fp32 factor for each channel follows the last record.
 
-A record holds operand A of eight m16k16 MMAs (*steps*), or of four m16k32 if the activations have 8
-bits, already dealt out to the lanes of a warp:
+A record holds operand A of eight m16k16 MMAs (*steps*), of four m16k32 if the activations have 8
+bits, or of two m16k64 if they have 4, already dealt out to the lanes of a warp:
 
     codes          [chunk][lane 32][word 4]     a lane fetches a chunk with one load; the last
                                                 chunk has two words if the width is odd
@@ -19,13 +19,13 @@ A group that is longer than a block, or does not divide one, is stored as severa
 Lane `4 * pair + c` owns channels `2 * pair` and `2 * pair + 1`, which the MMA takes for its rows
 `pair` and `pair + 8`. Adjacent channels thus meet in one thread's accumulators. The lane's
 fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2) + 2 c` and at
-`k + 1`; with 8-bit activations, at the four from `32 s + 16 (r / 2) + 4 c` on. placement.py says
-where in the lane's words a register's codes lie. For a table format, the channel and `k % 2` trade
-places, which brings the two codes of a register into one byte.
+`k + 1`; with 8-bit activations, at the four from `32 s + 16 (r / 2) + 4 c` on, and with 4-bit
+ones at eight. placement.py says where in the lane's words a register's codes lie. For a table
+format, the channel and `k % 2` trade places, which brings a register's two codes into one byte.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,12 +34,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packmul.formats import Format, Quantized, Scheme
+from packmul.formats.activations import FP4
+from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, Hardware
 from packmul.layouts import factors
 from packmul.layouts.base import Layout
 from packmul.layouts.placement import Placement
 
 STRIP_CHANNELS = 16
 BLOCK_K = 128
+
+# 4-bit operands need no decoding, so their bytes are only reordered: from
+# `[strip, pair, channel, block, step, r / 2, c, byte]` to `[block, strip, step, lane, r, byte]`.
+_PAIR_DEALING = 3, 0, 4, 1, 6, 5, 2, 7
 
 
 class Section(NamedTuple):
@@ -67,7 +73,9 @@ class Record:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.scheme.format, 16 if self.scheme.activations is None else 8)
+        activations = self.scheme.activations
+        bits = 16 if activations is None else 4 if activations.dtype == FP4 else 8
+        return Placement(self.scheme.format, bits)
 
     @property
     def steps(self) -> int:
@@ -104,6 +112,15 @@ class RecordLayout(Layout):
     wide_scales: bool = False
     """Some row's scales span more than fp16 can, so they must be applied to fp32 sums."""
 
+    widens_x: bool = False
+    """Block-scaled activations reach the kernel as bf16, which holds their rounded values exactly.
+    The records are then those of a weight that leaves x as it comes."""
+
+    @staticmethod
+    def on(hardware: Hardware, scheme: Scheme, n: int, k: int) -> "RecordLayout":
+        native = hardware.offers(SCALED_MMA) or hardware.offers(SCALED_TCGEN05)
+        return RecordLayout(scheme, n, k, widens_x=scheme.is_block_scaled and not native)
+
     @cached_property
     def key(self) -> str:
         """Equal for equal layouts, and far quicker to look up."""
@@ -111,7 +128,7 @@ class RecordLayout(Layout):
 
     @cached_property
     def record(self) -> Record:
-        return Record(self.scheme)
+        return Record(replace(self.scheme, activations=None) if self.widens_x else self.scheme)
 
     @property
     def strips(self) -> int:
@@ -132,18 +149,19 @@ class RecordLayout(Layout):
     @property
     def _row_values(self) -> int:
         """A factor that is a rounded product is followed by its terms, for `read`."""
-        if factors.has_row_outer(self.scheme):
+        scheme = self.record.scheme
+        if factors.has_row_outer(scheme):
             return 3
-        return (
-            2 if factors.is_table(self.scheme.format) or factors.scale_unit(self.scheme) > 1 else 1
-        )
+        return 2 if factors.is_table(scheme.format) or factors.scale_unit(scheme) > 1 else 1
 
     def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
-        scheme, record, count = self.scheme, self.record, len(rows.codes)
+        scheme, record, count = self.record.scheme, self.record, len(rows.codes)
         records, row_values = self._views(data, start, start + count)
         spare_rows = row_values.shape[1] - count
 
-        if factors.has_group_scales(scheme):
+        if scheme.is_block_scaled:  # the MMA applies the scales as they are, with fp32's range
+            own, wide = torch.ones(count, dtype=torch.float32, device=data.device), None
+        elif factors.has_group_scales(scheme):
             rows, own, wide = factors.split_scales(scheme, rows)
         else:
             own, wide = rows.scales[:, 0].float(), None
@@ -168,7 +186,7 @@ class RecordLayout(Layout):
         return wide is not None and bool(wide.any())
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
-        scheme, record, count = self.scheme, self.record, stop - start
+        scheme, record, count = self.record.scheme, self.record, stop - start
         records, row_values = self._views(data, start, stop)
         own = row_values[min(1, self._row_values - 1), :count]
 
@@ -206,6 +224,9 @@ def _deal_codes(codes: Tensor, record: Record) -> Tensor:
     """`[channel, k]` -> `[block, strip, byte]`."""
     placement, cells = record.placement, record.placement.cells
     strips, blocks = len(codes) // STRIP_CHANNELS, codes.shape[1] // BLOCK_K
+    if placement.cell_bits == 4:
+        pairs = codes[:, 0::2] | codes[:, 1::2] << 4
+        return pairs.reshape(strips, 8, 2, blocks, 2, 2, 4, 4).permute(_PAIR_DEALING).flatten(2)
     by_k = codes.reshape(strips, 8, 2, blocks, record.steps, 2, 4, cells)
     registers = by_k.permute(_dealing(placement.format))
     by_cell = placement.to_bytes(registers.reshape(blocks, strips, 32, cells, -1))
@@ -217,6 +238,10 @@ def _gather_codes(dealt: Tensor, record: Record) -> Tensor:
     """The inverse of `_deal_codes`."""
     placement, cells = record.placement, record.placement.cells
     blocks, strips, _ = dealt.shape
+    if placement.cell_bits == 4:
+        by_k = dealt.reshape(blocks, strips, 2, 8, 4, 2, 2, 4)
+        pairs = by_k.movedim(tuple(range(8)), _PAIR_DEALING)
+        return torch.stack([pairs & 15, pairs >> 4], -1).reshape(strips * STRIP_CHANNELS, -1)
     chunks = [chunk.unflatten(2, (32, -1, cells, 4 // cells)) for chunk in dealt.split(512, 2)]
     registers = placement.to_codes(torch.cat(chunks, 3).transpose(3, 4).flatten(4))
     by_k = registers.reshape(blocks, strips, 8, 4, cells, record.steps, 2, 2)

@@ -26,7 +26,7 @@ def layout_to_text(layout: Layout) -> str:
     if outer is not None:
         values["outer"] = outer.group_size, dtype_name(outer.dtype), outer.divides
     if scheme.activations is not None:
-        values["activations"] = dtype_name(scheme.activations.dtype), scheme.activations.scaling
+        values["activations"] = scheme.activations.name, scheme.activations.scaling
     if FORMATS.get(format.name) != format:
         values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}
@@ -45,7 +45,6 @@ def layout_from_text(text: str) -> Layout:
         size, dtype, divides = values.pop("outer")
         outer = Outer(size, getattr(torch, dtype), divides)
     if "activations" in values:
-        dtype, scaling = values.pop("activations")
-        plain["activations"] = Activations(getattr(torch, dtype), scaling)
+        plain["activations"] = Activations.named(*values.pop("activations"))
     scheme = Scheme(format, scale_dtype=getattr(torch, scale_dtype), outer=outer, **plain)
     return _KINDS[kind](scheme, **values)

@@ -10,7 +10,9 @@ from packmul import planner, runtime
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.combine import combine_program
 from packmul.kernels.quantize import quantize_program
+from packmul.kernels.quantize_blocks import block_program
 from packmul.kernels.routing import sort_program, spread_program
+from packmul.layouts.records import RecordLayout
 from packmul.nn import MoE
 from packmul.ops import moe_gpu
 from packmul.ops.explain import request_of
@@ -180,5 +182,10 @@ def _gpu(site: Site) -> runtime.Gpu:
 
 
 def _quantizer(site: Site) -> list[Program]:
-    activations = site.weight._layout.scheme.activations
-    return [] if activations is None else [quantize_program(site.dtype, activations)]
+    layout = site.weight._layout
+    assert isinstance(layout, RecordLayout)
+    if (activations := layout.scheme.activations) is None:
+        return []
+    if activations.block:
+        return [block_program(_gpu(site).hardware, site.dtype, activations, layout.widens_x)]
+    return [quantize_program(site.dtype, activations)]

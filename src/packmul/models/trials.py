@@ -9,9 +9,8 @@ from torch import Tensor
 
 from packmul.epilogues.matching import Function, Operand, promoted_dtype
 from packmul.formats import decode
-from packmul.formats.activations import quantize_rows, widen_rows
 from packmul.models.sites import LayerSite, MatmulSite, Site
-from packmul.ops.cpu import expert_rows
+from packmul.ops.cpu import expert_rows, rounded
 from packmul.ops.fused import Result
 from packmul.ops.grouped import grouped_linear
 from packmul.ops.linear import linear
@@ -102,8 +101,7 @@ def _product(x: Tensor, w: Weight, bias: Tensor | None, offsets: Tensor | None =
             continue
         if matrix.order is not None:
             rows = gather(rows, *matrix.order)
-        if scheme.activations is not None:
-            rows = widen_rows(*quantize_rows(rows, scheme.activations, w._x_scale), torch.float32)
+        rows = rounded(rows, w._layout, w._x_scale)
         blocks = (decode(scheme, block, torch.float32) for block in matrix)
         parts.append(torch.cat([rows.float() @ block.T for block in blocks], 1))
         if bias is not None:

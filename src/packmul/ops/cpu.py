@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from packmul.formats import FORMATS, Scheme, decode
 from packmul.formats.activations import quantize_rows, widen_rows
+from packmul.formats.block_scaled import BlockScaled, quantize_blocks, widen_blocks
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
 
@@ -36,12 +37,7 @@ def linear(
     x_scales: Tensor | None,
     offsets: Tensor | None,
 ) -> Tensor:
-    tokens = x.reshape(-1, layout.k)
-    if (activations := layout.scheme.activations) is not None:
-        if x.itemsize > 1:
-            tokens, x_scales = quantize_rows(tokens, activations, x_scales)
-        assert x_scales is not None
-        tokens = widen_rows(tokens, x_scales, working_dtype(layout))
+    tokens = rounded(x.reshape(-1, x.shape[-1]), layout, x_scales)
     if offsets is None:
         y = _multiply(tokens, data, layout, bias, out_dtype, batch_invariant)
     else:
@@ -49,6 +45,19 @@ def linear(
         for span, matrix, own in spans(data, layout, bias, offsets, len(tokens)):
             y[span] = _multiply(tokens[span], matrix, layout, own, out_dtype, batch_invariant)
     return y.view(*x.shape[:-1], layout.n)
+
+
+def rounded(x: Tensor, layout: Layout, x_scales: Tensor | None) -> Tensor:
+    """The values that meet the weight."""
+    if (activations := layout.scheme.activations) is None:
+        return x
+    if x.itemsize > 1:
+        quantize = quantize_blocks if activations.block else quantize_rows
+        x, x_scales = quantize(x, activations, x_scales)
+    assert x_scales is not None
+    if activations.block:
+        return widen_blocks(BlockScaled(x, x_scales), activations, layout.k, working_dtype(layout))
+    return widen_rows(x, x_scales, working_dtype(layout))
 
 
 def expert_rows(offsets: Tensor, m: int) -> list[slice]:

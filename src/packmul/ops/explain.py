@@ -18,7 +18,7 @@ from packmul.ops import cpu
 from packmul.ops.bindings import check_invariance
 from packmul.ops.fused import fused_epilogue
 from packmul.ops.inputs import request_for
-from packmul.ops.linear import autocast, check_unusual_x
+from packmul.ops.linear import XScales, autocast, check_unusual_x, check_width
 from packmul.ops.strides import lies_aligned
 from packmul.planner.report import report, whole_source
 from packmul.weight import Weight, checks
@@ -50,7 +50,7 @@ def explain(
     epilogue: Function | None = None,
     operands: Sequence[Operand] = (),
     out_dtype: torch.dtype | None = None,
-    x_scales: Tensor | None = None,
+    x_scales: XScales = None,
     batch_invariant: bool = False,
     config: str | None = None,
     arch: str | None = None,
@@ -64,10 +64,8 @@ def explain(
             weight's GPU, or `"sm_90"` if it is on none.
     """
     checks.check_weight("w", w)
-    layout, k = w._layout, w.shape[-1]
-    if not checks.check_dense("x", x).dim() or x.shape[-1] != k:
-        raise ValueError(f"x has shape {list(x.shape)}; for this weight it must be [..., {k}]")
-    x = autocast(x)
+    check_width(checks.check_dense("x", x), w)
+    layout, x = w._layout, autocast(x)
     x_scales = check_unusual_x(x, w, x_scales)
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
@@ -82,13 +80,12 @@ def explain(
     else:
         card = gpu.hardware
 
-    m, preface = x.numel() // k, ""
+    m, preface = x.numel() // x.shape[-1], ""
     if w._order is not None:
         preface = f"Act-order: torch first gathers x into the {layout.k} stored columns.\n"
-    elif m and not lies_aligned(x, k):
+    elif m and not lies_aligned(x, x.shape[-1]):
         preface = "x is first copied, as its rows are not dense and 16-byte aligned.\n"
-    if layout.scheme.activations is not None and x.itemsize > 1:
-        preface += f"A kernel before it makes {layout.scheme.activations}.\n"
+    preface += rounding_steps(_layout_on(card, w), x.itemsize == 1)
     if w.dim() == 3:
         preface += "A kernel before it cuts each expert's rows into pieces that fit a tile.\n"
     tensors = [each for each in (x, bias, *operands) if isinstance(each, Tensor)]
@@ -117,6 +114,26 @@ def explain(
     return text
 
 
+def rounding_steps(layout: RecordLayout, comes_quantized: bool) -> str:
+    """What happens to x on its way to the matmul, in whole lines."""
+    activations, text = layout.scheme.activations, ""
+    if activations is not None and not comes_quantized:
+        text = f"A kernel before it makes {activations}.\n"
+    if layout.widens_x:
+        how = "that kernel writes" if text else "a kernel before it writes"
+        text += f"This GPU offers no block-scaled MMA, so {how} x's values in bfloat16.\n"
+    return text
+
+
+def _layout_on(card: hardware.Hardware, w: Weight) -> RecordLayout:
+    """The weight's own if it serves that card. Another's `wide_scales` is yet to be found."""
+    own, gpu = w._layout, runtime.gpu_for(w.device)
+    stays = not own.scheme.is_block_scaled or (gpu is not None and gpu.hardware == card)
+    if isinstance(own, RecordLayout) and stays:
+        return own
+    return RecordLayout.on(card, own.scheme, own.n, own.k)
+
+
 def request_of(
     card: hardware.Hardware,
     x: Tensor,
@@ -129,14 +146,14 @@ def request_of(
     x_groups: int | None = None,
 ) -> planner.Request:
     """What this call would ask the planner on that GPU, wherever the tensors are now."""
-    layout = w._layout
+    layout = _layout_on(card, w)
     out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
     checks.check_float("out_dtype", out_dtype)
     finish = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
     if epilogue is not None or len(operands):
         finish = fused_epilogue(x, layout.n, epilogue, operands, out_dtype)
-    if not isinstance(layout, RecordLayout) and not w.is_meta:
-        wide = any(has_wide_scales(layout.scheme, block) for block in w._blocks())
+    if layout is not w._layout and not layout.record.scheme.is_block_scaled and not w.is_meta:
+        wide = any(has_wide_scales(layout.record.scheme, block) for block in w._blocks())
         layout = replace(layout, wide_scales=wide)
     m, bias_dtype = max(x.numel() // x.shape[-1], 1), None if bias is None else bias.dtype
     grouping = Grouping(len(w)) if w.dim() == 3 else None

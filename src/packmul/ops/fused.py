@@ -111,7 +111,7 @@ def _through_torch(
     bindings.check_invariance(outline.keeps_tokens_apart, batch_invariant)
     pairs = zip(operands, readings, strict=True)
     tensors = [as_tensor(fold(operand, how, lead), x) for operand, how in pairs]
-    tokens, options = x.reshape(-1, layout.k), (batch_invariant, config, x_scales, offsets)
+    tokens, options = x.reshape(-1, x.shape[-1]), (batch_invariant, config, x_scales, offsets)
     if route == "fused":
         results = operators.fused_linear(
             tokens, data, w._cell.text, bias, outline.text, tensors, out_dtype, *options

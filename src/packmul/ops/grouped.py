@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul.ops.linear import checked_linear
+from packmul.ops.linear import XScales, checked_linear
 from packmul.weight import Weight
 from packmul.weight.checks import check_dense, check_weight
 
@@ -21,7 +21,7 @@ def grouped_linear(
     operands: Sequence[Tensor | float] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    x_scales: Tensor | None = None,
+    x_scales: XScales = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Any:

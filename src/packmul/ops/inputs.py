@@ -13,7 +13,7 @@ from packmul.kernels.kernel import PRODUCT
 from packmul.kernels.routing import NO_ROUTING, Grouping
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
-from packmul.ops import calls
+from packmul.ops import block_scaled, calls
 from packmul.ops.quantizing import quantize_rows
 from packmul.ops.routing import Routing
 from packmul.ops.scratch import ScratchCall
@@ -42,7 +42,20 @@ def request_for(
     grouped = grouping is not None, grouping is not None and grouping.gathers
     types = Types(layout.scheme, x, bias, epilogue, layout.wide_scales, x_scales, *grouped)
     k = padded(layout.k, x.itemsize)
+    if layout.scheme.is_block_scaled:
+        types, k = _block_scaled(types, layout)
     return planner.Request(hardware, types, m, layout.n, k, batch_invariant, grouping)
+
+
+def _block_scaled(types: Types, layout: Layout) -> tuple[Types, int]:
+    """The types that the kernel sees, and its padded K."""
+    activations = layout.scheme.activations
+    assert activations is not None
+    assert isinstance(layout, RecordLayout)
+    types = types._replace(scheme=layout.record.scheme, x_outer=activations.has_outer)
+    if layout.widens_x:
+        return types._replace(x=torch.bfloat16, x_scales=None), padded(layout.k, 2)
+    return types._replace(x_scales="micro"), block_scaled.padded_k(activations, layout.k)
 
 
 class Inputs:
@@ -62,16 +75,20 @@ class Inputs:
         x_scales: Tensor | None = None,
         routing: Routing | None = None,
     ) -> None:
-        """`x_scales` is `[M, groups]` for an 8-bit x, and otherwise the static scale, if any."""
+        """`x_scales` is as operators.py describes it."""
         gpu, k, itemsize = runtime.gpu_for(data.device), layout.k, x.itemsize
         assert gpu is not None
-        rows, pitch = x.numel() // k, k * itemsize
-        if not x.is_contiguous() or (x.data_ptr() | pitch) % COPY_BYTES:
-            x = aligned_rows(x, rows, k)
-            pitch = x.stride(0) * itemsize
-        if (activations := layout.scheme.activations) is not None and itemsize > 1:
-            x, x_scales = quantize_rows(gpu, x, rows, k, pitch, activations, x_scales)
-            pitch = x.stride(0)
+        if (activations := layout.scheme.activations) is not None and activations.block:
+            x, x_scales = block_scaled.kernel_rows(gpu, x, layout, x_scales)
+            rows, pitch = len(x), x.stride(0) * x.itemsize
+        else:
+            rows, pitch = x.numel() // k, k * itemsize
+            if not x.is_contiguous() or (x.data_ptr() | pitch) % COPY_BYTES:
+                x = aligned_rows(x, rows, k)
+                pitch = x.stride(0) * itemsize
+            if activations is not None and itemsize > 1:
+                x, x_scales = quantize_rows(gpu, x, rows, k, pitch, activations, x_scales)
+                pitch = x.stride(0)
 
         self.gpu, self.data, self.layout, self.routing = gpu, data, layout, routing
         self.x, self.x_pitch, self.x_scales = x, pitch, x_scales

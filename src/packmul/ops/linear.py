@@ -10,12 +10,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES
+from packmul.formats.activations import FP4
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
-from packmul.ops import fused, operators
+from packmul.ops import block_scaled, fused, operators
 from packmul.weight.checks import check_dense, check_flag, check_float, check_operand, check_weight
 from packmul.weight.order import gather
 from packmul.weight.tensor import Weight, implements
+
+XScales = Tensor | tuple[Tensor, Tensor] | None
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SEQUENCES = (tuple, list)
@@ -30,7 +33,7 @@ def linear(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    x_scales: Tensor | None = None,
+    x_scales: XScales = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Tensor: ...
@@ -46,7 +49,7 @@ def linear(
     operands: Sequence[Tensor | float] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    x_scales: Tensor | None = None,
+    x_scales: XScales = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Any: ...
@@ -61,7 +64,7 @@ def linear(
     operands: Sequence[Tensor | float] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    x_scales: Tensor | None = None,
+    x_scales: XScales = None,
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> Any:
@@ -69,15 +72,17 @@ def linear(
 
     Args:
         x: `[..., K]` with any strides, in float16 or bfloat16; on the CPU also float32. A weight
-            with 8-bit activations rounds it to them, or takes it in their dtype, with `x_scales`.
+            with `activations` rounds it to them, or takes it in their dtype, with `x_scales`.
+            In FP4 that is `[..., ceil(K / 2)]`.
         w: An `[N, K]` weight on x's device. Its dtype need not be x's.
         bias: `[N]` in float16, bfloat16 or float32.
         epilogue: A torch function of the float32 `[M, N]` result, to run in the same kernel. It
             returns a tensor or a tuple of them, and so does the call. See docs/epilogues.md.
         operands: The epilogue's further arguments, tensors or numbers.
         out: Where to write the result, if there is one. Not for calls that need gradients.
-        out_dtype: float16, bfloat16 or float32. The default is x's dtype, or w's for an 8-bit x.
+        out_dtype: float16, bfloat16 or float32. The default is x's dtype, or w's for a quantized x.
         x_scales: What an 8-bit x is multiplied by: one number, one a token, or one per 128 of K.
+            For MX and NVFP4, the scales of its blocks: see docs/formats.md.
         batch_invariant: Gives a token the same bits in any batch.
         config: Forces a GPU kernel configuration, named as `explain` prints it.
     """
@@ -89,7 +94,7 @@ def checked_linear(
     x: Tensor,
     w: Weight,
     bias: Tensor | None,
-    x_scales: Tensor | None,
+    x_scales: XScales,
     offsets: Tensor | None,
     epilogue: Callable[..., Any] | None,
     operands: Sequence[Tensor | float],
@@ -114,7 +119,7 @@ def checked_linear(
 
     shape, dtype, device = x.shape, x.dtype, data.device
     if not shape or shape[-1] != k:
-        raise ValueError(f"x has shape {list(shape)}; for this weight it must be [..., {k}]")
+        check_width(x, w)
     if x.device != device:
         raise ValueError(f"x is on {x.device}; it must be on the weight's device, {device}")
     needs_grad = x.requires_grad
@@ -122,6 +127,7 @@ def checked_linear(
         x_scales = w._x_scale
     else:
         x_scales = check_unusual_x(x, w, x_scales)
+        x = x.view(torch.uint8) if dtype == FP4 else x  # which torch can copy and trace
         needs_grad = needs_grad or (x_scales is not None and x_scales.requires_grad)
         direct = direct and (x_scales is None or type(x_scales) in _PLAIN)
         dtype = dtype if x.itemsize > 1 else w.dtype if w.dtype in FLOAT_DTYPES else torch.float32
@@ -181,10 +187,19 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def check_unusual_x(x: Tensor, w: Weight, x_scales: Tensor | None) -> Tensor | None:
-    """Returns the scales as operators take them: float32 `[M, groups]`, or the static one."""
+def check_width(x: Tensor, w: Weight) -> None:
+    """Leaves block-scaled codes to `check_unusual_x`."""
+    k, activations = w._cell.k, w._cell.layout.scheme.activations
+    if (not x.dim() or x.shape[-1] != k) and not block_scaled.holds_codes(x, activations):
+        raise ValueError(f"x has shape {list(x.shape)}; for this weight it must be [..., {k}]")
+
+
+def check_unusual_x(x: Tensor, w: Weight, x_scales: XScales) -> Tensor | None:
+    """Returns the scales as operators take them."""
     layout = w._cell.layout
     activations = layout.scheme.activations
+    if block_scaled.holds_codes(x, activations):
+        return block_scaled.check_codes(x, w, x_scales)
     if activations is None or x.dtype != activations.dtype:
         takes = "" if activations is None else f", or {activations.dtype} with x_scales"
         if x.dtype not in _HALF_DTYPES and isinstance(layout, RecordLayout):
@@ -198,15 +213,16 @@ def check_unusual_x(x: Tensor, w: Weight, x_scales: Tensor | None) -> Tensor | N
             )
         if x_scales is not None:
             raise TypeError(
-                f"x_scales is given, but x.dtype is {x.dtype}; it goes with an 8-bit x, and a "
-                "weight that was made with activations='fp8' or 'int8'"
+                f"x_scales is given, but x.dtype is {x.dtype}; it goes with a quantized x, and a "
+                "weight that was made with activations= for that type"
             )
         return w._x_scale
 
     x_scales = w._x_scale if x_scales is None else x_scales
     if x_scales is None:
         raise TypeError(f"x.dtype is {x.dtype}, so x_scales must say what it is multiplied by")
-    check_operand("x_scales", x_scales, list(check_dense("x_scales", x_scales).shape), x.device)
+    x_scales = check_dense("x_scales", x_scales)
+    check_operand("x_scales", x_scales, list(x_scales.shape), x.device)
     *lead, k = x.shape
     shape, m, groups = list(x_scales.shape), x.numel() // k, -(-k // ACTIVATION_GROUP)
     if shape in ([], [1], [1, 1]):

@@ -4,7 +4,8 @@ An operator takes the packed buffer and the text of its layout. Plain eager call
 `run`, because the dispatcher alone costs more than a small matmul.
 
 `x_scales` is `[M, groups]` for an 8-bit x, and otherwise a weight's static scale, if it has one.
-With `offsets`, the buffer and the bias have a row for each expert.
+An x that is block-scaled already comes with its `x_scales` as in `BlockScaled`. With `offsets`, the
+buffer and the bias have a row for each expert.
 """
 
 from collections.abc import Sequence
@@ -179,7 +180,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """Rounding x to 8 bits counts as the identity."""
+    """Rounding x counts as the identity."""
     data, offsets, *quantized = ctx.saved_tensors
     wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
     dx = dbias = dscales = None

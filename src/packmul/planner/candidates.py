@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -76,8 +77,9 @@ def _is_cramped(kernel: Candidate) -> bool:
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
     needs_scale_sums = types.wide_scales and not types.x_scales
-    if hardware.has_wgmma and not needs_scale_sums:
+    if hardware.has_wgmma and not needs_scale_sums and types.x_scales != "micro":
         return
+    name = "mma_scaled" if types.x_scales == "micro" and hardware.has_block_scaled_mma else "mma"
     # In bf16 a weight's scale comes free with its decoding.
     may_gain = tokens == 8 and types.x == torch.float16
     ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)
@@ -86,9 +88,10 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
     ):
         if 4 <= warps * parts <= 16:
             channels = 16 * warps * strips
-            yield Config(
-                "mma", tokens, channels, strips, parts, split, occupancy, scale_sums=scale_sums
-            )
+            config = Config(name, tokens, channels, strips, parts, split, occupancy)
+            yield replace(config, scale_sums=scale_sums)
+            if name == "mma_scaled" and parts == split == 1 and (tokens > 64 or types.grouped):
+                yield replace(config, persistent=True)
 
 
 def _wgmma_configs(types: Types, tokens: int) -> Iterator[Config]:

@@ -75,7 +75,8 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
     """Depends on the weight and the GPU alone."""
     dtype = torch.bfloat16
     types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
-    types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
+    if types.x_scales != "micro":
+        types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
     grouping = request.grouping and request.grouping._replace(sorted=True, gathers=False)
     typical = request._replace(types=types, m=0, batch_invariant=False, grouping=grouping)
     return _best_compromise(typical)

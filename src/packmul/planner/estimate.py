@@ -13,6 +13,7 @@ import torch
 
 from packmul.kernels import Kernel, UnpackKernel
 from packmul.kernels.mma import MmaKernel
+from packmul.kernels.scaled import WideningMmaKernel
 from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.planner.request import Request
@@ -78,8 +79,8 @@ def limit(request: Request) -> Limit:
     hardware, types, m, n, k, _, grouping = request
     weights = n * k * min(work.matrices for work in workloads(m, 8, grouping))
     moved = weights * Record(types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K)
-    moved += m * (2 * n + types.x.itemsize * k)
-    rate = hardware.tensor_rate * 2 / types.x.itemsize
+    moved += m * (2 * n + types.x_bits / 8 * k)
+    rate = hardware.tensor_rate * 16 / types.x_bits
     return Limit(
         moved / (_MEMORY_SHARE * hardware.memory_bytes_per_s),
         m * n * k / (_TENSOR_SHARE * rate * hardware.sms * hardware.clock_hz),
@@ -119,7 +120,7 @@ def _wave_clocks(
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
     resident = -(-blocks // (hardware.clusters(config.split) * config.split))
     weight_bytes = memory.weights.slot_bytes
-    x_bytes = kernel.types.x.itemsize * tokens * BLOCK_K * config.parts
+    x_bytes = kernel.types.x_bits / 8 * tokens * BLOCK_K * config.parts
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
     new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
@@ -158,7 +159,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
         decode += config.strips * kernel.record.groups * operations * tokens / 2
     # In terms of 16-bit ones, which take twice as long as those of 8 bits.
     products = config.strips * tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
-    products *= types.x.itemsize / 2
+    products *= types.x_bits / 16
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
@@ -176,13 +177,16 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     multiply = costs.mma_slowdown * products / hardware.mma_rate
     if kernel.widens_fp8:  # each register of either operand takes about 12 instructions
         multiply, decode = 2 * multiply, decode + 12 * (16 * config.strips + tokens)
-    copied = tokens * types.x.itemsize * BLOCK_K * config.parts
+    if isinstance(kernel, WideningMmaKernel):  # about 4 for each register that comes out
+        multiply, decode = multiply * 16 / types.x_bits, decode + 8 * (16 * config.strips + tokens)
+    copied = tokens * types.x_bits / 8 * BLOCK_K * config.parts
+    copied *= (not kernel.bulk_activations) / kernel.copy_warps
     if not hardware.has_bulk_copies:
         copied = max(copied, kernel.memory.weights.slot_bytes)
     return (
         warps * _soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
         costs.mma_latency + decode + multiply,
-        costs.ldmatrix * resident * kernel.math_warps * tokens * types.x.itemsize / 2,
+        costs.ldmatrix * resident * kernel.math_warps * tokens * types.x_bits / 16,
         copied / costs.copy_bytes,
     )
 

@@ -89,6 +89,8 @@ def check_scales(scheme: Scheme, rows: Quantized, first_row: int = 0, prefix: st
     for name, part in rows._asdict().items():
         if part is not None and part.is_floating_point():
             check_finite(prefix + name, part, first_row)
+    if scheme.is_block_scaled and scheme.scale_dtype == torch.float8_e4m3fn:
+        _check_unsigned(f"{prefix}scales", rows.scales, first_row)
     if rows.zeros is not None and scheme.zero_kind == "integer":
         check_codes(f"{prefix}zeros", rows.zeros, scheme.format)
     if scheme.outer is None or rows.outer_scales is None:
@@ -102,6 +104,15 @@ def check_scales(scheme: Scheme, rows: Quantized, first_row: int = 0, prefix: st
         and (offsets := group_zeros(scheme, rows, torch.float32)) is not None
     ):
         check_finite(f"({prefix}offsets * {prefix}outer_offsets)", offsets, first_row)
+
+
+def _check_unsigned(name: str, scales: Tensor, first_row: int) -> None:
+    if (negative := scales.view(torch.int8) < 0).any():
+        row, column = negative.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name}[{first_row + row}, {column}] is {scales[row, column].item()}; "
+            "with nvfp4 activations it must have no sign"
+        )
 
 
 def check_codes(name: str, codes: Tensor, format: Format, first_row: int = 0) -> None:

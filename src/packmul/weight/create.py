@@ -57,9 +57,10 @@ def quantize(
         zero_kind: With `symmetric=False`: an `"integer"` or `"float"` zero point, or an `"offset"`.
         scale_dtype: The default is the format's own, or else that of `dense`. float8_e4m3fn and
             int8 bring a second level of scales.
-        activations: `"fp8"` or `"int8"` makes every product round `x` to that type first.
+        activations: `"fp8"`, `"int8"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"` makes every product round
+            `x` to that type first.
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
-            positive number that serves all of `x`.
+            positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
     """
     checks.check_shape("dense", checks.check_dense("dense", dense).shape)
     checks.check_float("dense.dtype", dense.dtype)

@@ -16,7 +16,7 @@ from packmul.formats import (
     dtype_name,
     table_format,
 )
-from packmul.formats.activations import ACTIVATION_DTYPES, SCALINGS
+from packmul.formats.activations import ACTIVATION_KINDS, SCALINGS
 from packmul.weight import checks
 
 VERSION = 1
@@ -33,7 +33,7 @@ _OUTER_CHOICES: dict[str, list[object]] = {
     "divides": [False, True],
 }
 _ACTIVATION_CHOICES: dict[str, list[object]] = {
-    "format": [*ACTIVATION_DTYPES],
+    "format": [*ACTIVATION_KINDS],
     "scaling": [*SCALINGS],
 }
 
@@ -98,7 +98,7 @@ def _parse_fields(value: object) -> Header:
         outer = Outer(_group_size(level), getattr(torch, level["dtype"]), level["divides"])
     if "activations" in fields:
         kind = _object("activations", fields["activations"], _ACTIVATION_CHOICES, set())
-        activations = Activations(ACTIVATION_DTYPES[kind["format"]], kind["scaling"])
+        activations = Activations.named(kind["format"], kind["scaling"])
     scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
     scheme = Scheme(
         format, _group_size(fields), scale_dtype, bool(zeros), zeros, outer, activations

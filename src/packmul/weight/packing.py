@@ -62,9 +62,10 @@ def pack(
         outer_offsets: Multiply int8 offsets. Shaped like `outer_scales`.
         g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones. Experts
             may share it.
-        activations: `"fp8"` or `"int8"` makes every product round `x` to that type first.
+        activations: `"fp8"`, `"int8"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"` makes every product round
+            `x` to that type first.
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
-            positive number that serves all of `x`.
+            positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
     """
     checks.check_shape("codes", checks.check_dense("codes", codes).shape)
     if codes.dtype != torch.uint8:

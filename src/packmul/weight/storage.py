@@ -23,8 +23,8 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
         return RowLayout(scheme, n, k)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is '{device}'; it must be the CPU or a CUDA device")
-    if runtime.gpu_for(device) is not None:
-        return RecordLayout(scheme, n, k)
+    if (gpu := runtime.gpu_for(device)) is not None:
+        return RecordLayout.on(gpu.hardware, scheme, n, k)
     if suits_panels(scheme) and (width := native_width()):
         return PanelLayout(scheme, n, k, width)
     return RowLayout(scheme, n, k)

@@ -17,11 +17,9 @@ from packmul.formats.scheme import GROUP_MULTIPLE
 FP8_FORMATS = {torch.float8_e4m3fn: FORMATS["fp8"], torch.float8_e5m2: FORMATS["fp8_e5m2"]}
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
-_INPUT_SCALES = (".input_scale", ".activation_scale")
-_ACTIVATION_SCALES = (
-    *_INPUT_SCALES, ".input_global_scale", ".input_zero_point", ".output_scale",
-    ".output_zero_point",
-)  # fmt: skip
+_INPUT_DIVISOR = ".input_global_scale"
+_INPUT_SCALES = (".input_scale", ".activation_scale", _INPUT_DIVISOR)
+_ACTIVATION_SCALES = (*_INPUT_SCALES, ".input_zero_point", ".output_scale", ".output_zero_point")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
 
 
@@ -154,7 +152,8 @@ def with_activations(
     if len(scales) != 1 or math.prod(scales[0].shape) != 1:
         contents.note_activations("are static, but not every layer has exactly one input_scale")
         return packed
-    return replace(packed, activations=kind, x_scale=scales[0])
+    divides = scales[0].name.endswith(_INPUT_DIVISOR)
+    return replace(packed, activations=kind, x_scale=scales[0], x_scale_divides=divides)
 
 
 def drop_runtime_scales(tensors: Tensors, contents: Contents) -> None:

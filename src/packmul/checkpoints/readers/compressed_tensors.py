@@ -60,16 +60,34 @@ def _activations(group: Settings) -> Activations | None:
     inputs = group.section("input_activations")
     kind, size = str(inputs.get("type") or "int").lower(), inputs.get("group_size")
     dtype = {"int": torch.int8, "float": torch.float8_e4m3fn}.get(kind)
-    is_usual = inputs.get("num_bits") in (8, None) and inputs.get("symmetric") in (True, None)
-    if not inputs.fields or dtype is None or not is_usual:
+    if not inputs.fields or dtype is None or inputs.get("symmetric") not in (True, None):
         return None
     strategy = str(inputs.get("strategy") or ("tensor" if size is None else "group")).lower()
+    if kind == "float" and (block_scaled := _block_scaled(inputs, strategy)):
+        return block_scaled
+    if inputs.get("num_bits") not in (8, None):
+        return None
     if not inputs.get("dynamic"):
         return Activations(dtype, "static") if strategy == "tensor" else None
     # A scale for each token is finer than one for the batch, and keeps tokens independent.
     if strategy in ("token", "tensor"):
         return Activations(dtype, "token")
     return Activations(dtype, "group") if (strategy, size) == ("group", ACTIVATION_GROUP) else None
+
+
+def _block_scaled(inputs: Settings, strategy: str) -> Activations | None:
+    bits, size, dynamic = (
+        inputs.get("num_bits") or 8,
+        inputs.get("group_size"),
+        inputs.get("dynamic"),
+    )
+    if (strategy, bits, size) == ("tensor_group", 4, 16) and dynamic:
+        # With "local", only the blocks' scales are dynamic.
+        return Activations.named("nvfp4", "static" if str(dynamic).lower() == "local" else "token")
+    has_powers = str(inputs.get("scale_dtype")).endswith(("uint8", "e8m0fnu"))
+    if (strategy, size) == ("group", 32) and bits in (4, 8) and dynamic and has_powers:
+        return Activations.named("mxfp4" if bits == 4 else "mxfp8", "group")
+    return None
 
 
 class _Targets:

@@ -16,6 +16,7 @@ from packmul.formats import FLOAT_DTYPES, FORMATS, Activations
 
 _ALGORITHMS = ["nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token"]
 _ACTIVATIONS = {
+    "nvfp4": Activations.named("nvfp4", "static"),
     "fp8": Activations(torch.float8_e4m3fn, "static"),
     "fp8_per_channel_per_token": Activations(torch.float8_e4m3fn, "token"),
 }
@@ -30,8 +31,6 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
             f"{tensors.place} has {smoothed[0]}.pre_quant_scale, a scale for each input, "
             "which packmul does not implement"
         )
-    if algorithm == "nvfp4":
-        contents.note_activations()
     if settings.get("kv_cache_quant_algo", "kv_cache_scheme"):
         contents.note_cache()
     for module in tensors.modules_with(".weight_scale"):

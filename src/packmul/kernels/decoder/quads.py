@@ -1,11 +1,12 @@
-"""Generates the CUDA that turns codes into 8-bit weights, four at a time.
+"""Generates the CUDA that turns codes into 8-bit weights, four at a time, or leaves them in 4 bits.
 
-The weights are exact, and lack their scales, which go to the sums.
+The weights are exact, and lack their scales, which go to the sums or to a block-scaled MMA.
 """
 
 import torch
 
 from packmul.formats import FloatFormat, IntegerFormat
+from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.method import Method
 from packmul.layouts.placement import Piece
 from packmul.layouts.records import Record
@@ -23,11 +24,15 @@ def is_e5m2(record: Record) -> bool:
 class Quads(Method):
     """What the methods for 8-bit weights share."""
 
+    @property
+    def fills_cells(self) -> bool:
+        return self.format.bits == self.record.placement.cell_bits
+
     def pieces(self, register: int) -> list[Piece]:
-        return [] if self.format.bits == 8 else super().pieces(register)
+        return [] if self.fills_cells else super().pieces(register)
 
     def codes(self, register: int, ones: int = 0) -> str:
-        return f"codes[{register}]" if self.format.bits == 8 else super().codes(register, ones)
+        return f"codes[{register}]" if self.fills_cells else super().codes(register, ones)
 
     def zero(self, register: int) -> str:
         assert isinstance(self.format, IntegerFormat)
@@ -44,10 +49,28 @@ class Floats(Quads):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         assert isinstance(self.format, FloatFormat)
-        self.lift = 0 if is_e5m2(record) else _E4M3_BIAS - self.format.exponent_bias
+        self.lift = 0 if self.fills_cells else _E4M3_BIAS - self.format.exponent_bias
 
     def weights(self, register: int) -> str:
         return self.codes(register)
+
+
+class BlockScaledFloats(Floats):
+    """The MMA wants a row's scales in words of four. `scales` has those of channel `lane % 2`."""
+
+    group_operations = 0
+
+    def arrays(self) -> list[groups.Array]:
+        both = groups.load_section("both", self.record.sections["scales"])
+        words = both.words // 2
+        own = [
+            f"scales[{i}] = prmt(both[{2 * i}], both[{2 * i + 1}], 0x6420 + lane % 2 * 0x1111);"
+            for i in range(words)
+        ]
+        return [groups.Array("scales", words, [f"u32 both[{both.words}];", *both.loads, *own])]
+
+    def scale(self) -> str:
+        return "1"
 
 
 class Fp8Integers(Quads):
@@ -83,6 +106,8 @@ class Int8Centred(Quads):
 
 def choose_method(record: Record, x_dtype: torch.dtype) -> Method:
     scheme, format = record.scheme, record.scheme.format
+    if scheme.is_block_scaled:
+        return BlockScaledFloats(record)
     if not isinstance(format, IntegerFormat):
         return Floats(record)
     if x_dtype != torch.int8:

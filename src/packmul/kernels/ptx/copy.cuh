@@ -40,9 +40,17 @@ DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
 }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// On sm120, a bulk copy that might go to another block compiles to a call into the driver, which
+// also makes ptxas ignore setmaxnreg.
+#if __CUDA_ARCH__ >= 1200
+#define OWN_SHARED "shared::cta"
+#else
+#define OWN_SHARED "shared::cluster"
+#endif
+
 DEVICE void cp_async_bulk(u32 destination, const void* source, u32 bytes, u32 barrier, u64 policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk." OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
       "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
@@ -51,7 +59,7 @@ DEVICE void cp_async_bulk(u32 destination, const void* source, u32 bytes, u32 ba
 DEVICE void cp_async_bulk_tensor(u32 destination, const TensorMap& map, int column, int row,
                                  u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      "cp.async.bulk.tensor.2d." OWN_SHARED ".global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(destination),
       "l"(&map), "r"(column), "r"(row), "r"(barrier)
       : "memory");

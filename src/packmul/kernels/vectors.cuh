@@ -1,0 +1,47 @@
+// What the kernels that round activations share: a thread takes eight 16-bit values at a time.
+#pragma once
+#include "ptx/memory.cuh"
+#include "ptx/warp.cuh"
+
+// Packed by `QUANTIZING` in quantize.py.
+struct Quantizing {
+  const u8* x;
+  u8* codes;
+  float* scales;  // [word][token], as `InputScales` in problem.cuh describes them
+  const float* static_scale;  // or null
+  i64 x_pitch, code_pitch;  // in bytes
+  u32 vectors, code_vectors;  // in a row; codes are padded with zeros
+};
+
+struct Vector {
+  u32 pairs[4] = {};
+
+  DEVICE float operator[](int i) const { return Input::widen(pairs[i / 2] >> 16 * (i % 2)); }
+
+  // As bits, sizes compare like integers, and a NaN is the largest.
+  DEVICE u32 largest_sizes(u32 so_far) const {
+#pragma unroll
+    for (u32 pair : pairs) so_far = Input::max_nan(so_far, pair & 0x7fff7fff);
+    return so_far;
+  }
+};
+
+DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
+
+DEVICE u32 largest_in_block(u32 size) {
+  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
+  const int lane = threadIdx.x % 32;
+  size = redux_max(size);
+  if (lane == 0) of_warps[threadIdx.x / 32] = size;
+  __syncthreads();
+  return redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
+}
+
+// Among so many adjacent lanes.
+template <int kLanes>
+DEVICE u32 largest_in_lanes(u32 size) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    size = max(size, __shfl_xor_sync(~0u, size, distance));
+  return size;
+}
