@@ -56,6 +56,7 @@ def test_it_overwrites_only_by_force(quantize, model):
     assert "in packmul's own format" in quantize("dense", "out", "--format", "nf4", "--force")[1]
     assert_same_model(pm.load("out", "cpu"), pm.quantize_model(model, "nf4"))
     assert "out is already quantized" in quantize("out", "again")[2]
+    assert "Wrote again: int8" in quantize("out", "again", "--format", "int8")[1]
 
 
 @pytest.mark.parametrize(

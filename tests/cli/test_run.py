@@ -114,7 +114,9 @@ def test_a_quantized_checkpoint_runs_as_it_is(run, tmp_path):
     assert status == 0, err
     assert out.split() == continuation(model, "w1 w2")
     assert "(as stored, on cpu)" in err
-    assert "is already quantized; leave out --format" in run("--format", "int4")[2]
+    assert "so --format cannot be dense" in run("--format", "dense")[2]
+    assert "so --group-size needs a --format" in run("--group-size", "32")[2]
+    assert "(int8, on cpu)" in run("--format", "int8", "--prompt", "w1 w2")[2]
 
 
 def test_it_says_which_activations_run(run, tmp_path):

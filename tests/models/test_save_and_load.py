@@ -110,10 +110,23 @@ def test_a_config_in_other_letter_case_loads_as_the_clean_one(tmp_path):
     assert_same_model(pm.load(tmp_path, "cpu"), model)
 
 
-def test_a_quantized_model_is_not_quantized_again(tmp_path):
-    saved(tmp_path)
-    with pytest.raises(ValueError, match="is already quantized; load it without a format"):
-        pm.load(tmp_path, "cpu", format="int8")
+@pytest.mark.parametrize(
+    ("architecture", "dense", "kept"),
+    [("gpt2", "c_fc", "c_attn"), ("gpt_oss", "q_proj", "o_proj"), ("mixtral", "q_proj", "experts")],
+)
+def test_a_format_quantizes_the_quantized_layers_again(tmp_path, architecture, dense, kept):
+    model = tiny.build(architecture, num_hidden_layers=1)
+    pm.save(pm.quantize_model(model, "mxfp4", activations="mxfp4", skip=dense), tmp_path)
+    merged = {"format": "fp4", "group_size": 128}
+    for activations, rounding in (("auto", None), ("fp8", "fp8")):
+        again = pm.load(tmp_path, "cpu", skip=kept, activations=activations, **merged)
+        for name, w in model.named_parameters():
+            found = again.get_parameter(name)
+            assert type(found) is type(w)
+            if isinstance(w, pm.Weight) and kept not in name:
+                w = pm.quantize(w.dequantize(), activations=rounding, **merged)
+                assert found._layout == w._layout
+            assert found.dequantize().equal(w.dequantize())
 
 
 def test_a_bias_that_the_model_lacks_must_be_zero(tmp_path):

@@ -123,7 +123,6 @@ def test_pack_names_a_bad_argument(change, error, message):
     ("change", "error", "message"),
     [
         ({"dense": torch.nn.Linear(2, 2)}, TypeError, "dense is a Linear"),
-        ({"dense": sample(2, 32).pack()}, TypeError, "dense is a Weight"),
         ({"dense": torch.eye(2).to_sparse()}, TypeError, "dense is sparse"),
         ({"dense": full(1, torch.int8)}, TypeError, "dense.dtype is torch.int8"),
         ({"dense": full(1, shape=(1, 2, 3, 4))}, ValueError, r"dense has shape \[1, 2, 3, 4\]"),
@@ -134,3 +133,22 @@ def test_pack_names_a_bad_argument(change, error, message):
 def test_quantize_names_a_bad_argument(change, error, message):
     with pytest.raises(error, match=message):
         pm.quantize(**{"dense": full(1), "format": "int4"} | change)
+
+
+@on_each_device
+@pytest.mark.parametrize("shape", [(70, 256), (3, 70, 256)], ids=str)
+@pytest.mark.parametrize("format", ["fp4", "nvfp4"])
+def test_a_weight_is_quantized_as_its_values_are(target, shape, format):
+    codes, scales = (randn(*shape).abs() * 5).clamp(max=15).byte(), randn(*shape[:-1], 2).bfloat16()
+    g_idx = torch.arange(256, device=target.device) % 2
+    w = pm.pack(codes.to(target.device), "int4", scales=scales.to(target.device), g_idx=g_idx)
+    again, expected = (pm.quantize(each, format) for each in (w, w.dequantize()))
+    assert (again.shape, again.dtype, again._layout) == (w.shape, w.dtype, expected._layout)
+    assert values_of(again).equal(values_of(expected))
+    assert pm.quantize(w.to("meta"), format).is_meta
+
+
+def test_quantizing_experts_again_never_holds_them_all_dense():
+    w = pm.quantize(randn(64, 1024).bfloat16().expand(32, -1, -1), "mxfp4")
+    alone = peak_bytes(w.device, lambda: pm.quantize(w[:1], "fp4"))
+    assert peak_bytes(w.device, lambda: pm.quantize(w, "fp4")) < alone + w.nbytes

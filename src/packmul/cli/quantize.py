@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from packmul.checkpoints import Source
+from packmul.checkpoints import Checkpoint, Source
 from packmul.checkpoints.staging import check_target
 from packmul.cli import options
 from packmul.formats import FORMATS
@@ -22,9 +22,11 @@ _COMPANIONS = (
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A dense model: a hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    format: options.Format = "int4",
+    format: Annotated[
+        str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default, for a dense model: int4.")
+    ] = None,
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
     activations: options.Rounding = "auto",
@@ -36,13 +38,16 @@ def quantize(
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in OUT.")] = False,
 ) -> None:
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
-    if format not in FORMATS:
+    if format not in (None, *FORMATS):
         raise ValueError(f"--format is {format!r}; it must be one of {', '.join(FORMATS)}")
     keywords = options.parse_rounding(activations, activation_scale)
     groups, source = options.parse_group_size(group_size), Source.at(model)
     if out.expanduser().resolve() == Path(source.place).resolve():
-        raise ValueError(f"OUT is the folder of {model}, whose dense weights would be lost")
+        raise ValueError(f"OUT is the folder of {model}, whose weights would be lost")
     target = check_target(out, force, "--force")
+    if format is None and Checkpoint(source).open().is_quantized:
+        raise ValueError(f"{model} is already quantized; to quantize it again, give a --format")
+    format = format or "int4"
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
     loaded = load(model, device, format=format, **keywords)
     companions = [path for name in _COMPANIONS if (path := source.find(name, rare=True))]

@@ -48,9 +48,11 @@ def run(
 
     checkpoint = Checkpoint(Source.at(model))
     tokenizer, ids = generation.prepare(checkpoint, prompt, max_new_tokens)
-    if checkpoint.open().is_quantized:
-        if format is not None or groups != "auto":
-            raise ValueError(f"{model} is already quantized; leave out --format and --group-size")
+    if format in (None, "dense") and checkpoint.open().is_quantized:
+        if format is not None:
+            raise ValueError(f"{model} is already quantized, so --format cannot be dense")
+        if groups != "auto":
+            raise ValueError(f"{model} is already quantized, so --group-size needs a --format")
         format, loaded = "as stored", load(model, target, **keywords)
     elif format == "dense":
         loaded = load(model, target)

@@ -110,7 +110,7 @@ class Recipe:
 
     def select(self, model: Module) -> tuple[dict[str, Module], dict[str, Experts]]:
         """The linear layers and the experts to convert, each under its first name."""
-        modules, spared = dict(model.named_modules()), self._spared(model)
+        modules, spared = dict(model.named_modules()), self.spared(model)
         layers: dict[str, Module] = {}
         mixtures: dict[str, Experts] = {}
         unknown: dict[str, str] = {}  # by class
@@ -151,6 +151,10 @@ class Recipe:
             weight = self._matrix(dense.T if _is_conv1d(layer) else dense)
         return Parameter(weight, requires_grad=False)
 
+    def requantize(self, name: str, weight: Weight) -> Weight:
+        with _naming(name):
+            return self._matrix(weight)
+
     def quantize_experts(self, name: str, experts: Iterable[tuple[Tensor, ...]]) -> Parameter:
         """Takes one expert at a time: a matrix, or a gate and an up projection."""
         weights: list[Tensor] = []
@@ -182,7 +186,7 @@ class Recipe:
             activation_scale=self.activation_scale,
         )
 
-    def _spared(self, model: Module) -> set[int]:
+    def spared(self, model: Module) -> set[int]:
         """The ids of the modules to leave alone."""
         modules = dict(model.named_modules(remove_duplicate=False))
         roots = [router for module in modules.values() for router in routers_of(module)]

@@ -40,16 +40,17 @@ def load(
     batch_invariant: bool = False,
     dtype: torch.dtype | None = None,
 ) -> "PreTrainedModel":
-    """Loads a transformers model: a quantized one as it is, a dense one as `format` says.
+    """Loads a transformers model, as it is stored or as `format` says.
 
     It reads only safetensors and GGUF, a layer at a time, and runs no code that comes with a model.
 
     Args:
         source: A folder, a hub id, or a GGUF file.
         device: The default is the current GPU if there is one, else the CPU.
-        format: As for `quantize`. None leaves the model as it is stored.
+        format: As for `quantize`. None leaves the model as it is stored. Of a quantized model, it
+            quantizes the quantized layers again, which adds to their error, and no others.
         group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
-        activations, activation_scale: As for `load_weights`. A dense model's own are 16 bits.
+        activations, activation_scale: As for `load_weights`. With a format, "auto" is 16 bits.
         skip, batch_invariant: As for `quantize_model`.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
     """
@@ -87,7 +88,7 @@ def load(
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     job = Job(Unpacker(contents, dtype, device, choice), recipe, batch_invariant)
     model = build_model(kind, config, job)
-    contents.warn(checkpoint.source, activations=not choice.forced)
+    contents.warn(checkpoint.source, activations=not choice.forced and recipe is None)
     model.name_or_path = model.config.name_or_path = str(checkpoint.source)
     if model.can_generate() and checkpoint.source.find("generation_config.json"):
         settings = checkpoint.source.read_json("generation_config.json")
@@ -102,8 +103,6 @@ def _check_runnable(
     batch_invariant: bool,
     choice: Choice,
 ) -> None:
-    if recipe is not None and contents.is_quantized:
-        raise ValueError(f"{checkpoint.source} is already quantized; load it without a format")
     if (batch_invariant or choice.kind) and recipe is None and not contents.is_quantized:
         argument = "activations" if choice.kind else "batch_invariant"
         raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")

@@ -32,7 +32,7 @@ _METHOD = "packmul-load"
 @dataclass(frozen=True)
 class Job:
     unpacker: Unpacker
-    recipe: Recipe | None  # for a dense checkpoint
+    recipe: Recipe | None  # for a dense checkpoint's layers, or a quantized one's quantized layers
     batch_invariant: bool
 
 
@@ -102,8 +102,11 @@ class _Quantizer(HfQuantizer, ConversionOps):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.job, self.model = self.quantization_config.job, model
         recipe, self.unpacker = self.job.recipe, self.job.unpacker
-        layers, mixtures = recipe.select(model) if recipe else ({}, {})
-        if self.unpacker.contents.is_quantized:
+        is_quantized = self.unpacker.contents.is_quantized
+        self.dense_recipe = None if is_quantized else recipe
+        self.spared = recipe.spared(model) if recipe else set()
+        layers, mixtures = self.dense_recipe.select(model) if self.dense_recipe else ({}, {})
+        if is_quantized:
             found = {n: Experts.of(m) for n, m in model.named_modules() if holds_experts(m)}
             mixtures = {name: experts for name, experts in found.items() if experts}
         # The skeleton is not tied yet, so `select` cannot see which weights will be shared.
@@ -139,7 +142,7 @@ class _Quantizer(HfQuantizer, ConversionOps):
     def _take(self, name: str, value: Tensor | Deferred) -> Tensor:
         if isinstance(value, Deferred) and (packed := value.quantized_item):
             return self._take_packed(name, value, packed)
-        recipe, dtype = self.job.recipe, self.unpacker.dtype
+        recipe, dtype = self.dense_recipe, self.unpacker.dtype
         path, _, own = name.rpartition(".")
         item = self.unpacker.contents.items.get(name)
         shape = self.shapes.get(name, value.shape)
@@ -172,9 +175,11 @@ class _Quantizer(HfQuantizer, ConversionOps):
         arrangement = Arrangement.of(layer) if len(shape) == 3 else None
         is_linear = type(layer) in (torch.nn.Linear, Conv1D) and own == "weight"
         stays_packed = is_linear or path in self.mixtures
-        unpacker = self.unpacker
+        unpacker, recipe = self.unpacker, None if id(layer) in self.spared else self.job.recipe
         if not stays_packed:
             unpacker = replace(unpacker, device=torch.device("cpu"), choice=SIXTEEN_BITS)
+        elif recipe:
+            unpacker = replace(unpacker, choice=SIXTEEN_BITS)
         if isinstance(value, Stacked):
             if arrangement is None or len(value.experts[0]) != arrangement.parts(own):
                 refuse(first)
@@ -189,7 +194,7 @@ class _Quantizer(HfQuantizer, ConversionOps):
         _check_shape(origin, weight.shape, expected)
         if stays_packed:
             self.layers |= {name: layer} if is_linear else {}
-            self.weights[name] = weight
+            self.weights[name] = recipe.requantize(name, weight) if recipe else weight
             return self._placeholder(name)
         if not isinstance(layer, torch.nn.Embedding):
             unpacker.contents.note(

@@ -9,7 +9,7 @@ from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind
 from packmul.nn.base import QuantizedModule, bias_for, copy_of
 from packmul.ops.linear import linear
 from packmul.weight import Weight, quantize
-from packmul.weight.checks import check_flag, check_weight
+from packmul.weight.checks import check_dense, check_flag, check_weight
 
 
 class Linear(QuantizedModule, torch.nn.Linear):
@@ -56,7 +56,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer is a {type(layer).__name__}; it must be a torch.nn.Linear")
         weight = quantize(
-            layer.weight,
+            check_dense("layer.weight", layer.weight),
             format,
             group_size=group_size,
             symmetric=symmetric,

@@ -27,7 +27,7 @@ from packmul.formats import (
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
 from packmul.weight.storage import allocate, choose_layout, fill
-from packmul.weight.streams import Source, each_matrix
+from packmul.weight.streams import Resident, Source, each_matrix
 from packmul.weight.tensor import LayoutCell, Weight
 
 OUTER_GROUP_SIZE = 256
@@ -49,7 +49,8 @@ def quantize(
 
     Args:
         dense: `[N, K]` or `[E, N, K]` in float16, bfloat16 or float32, without NaN or Inf. The
-            weight takes its device and dtype. Each expert is quantized as if it were alone.
+            weight takes its device and dtype. Each expert is quantized as if it were alone. Of a
+            `Weight` it takes the values that `dequantize` gives, one matrix at a time.
         format: A name such as `"int4"`, `"fp8"` or `"nf4"`, or a `Codebook`. See docs/formats.md.
         group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
             None for a row, `"tensor"` for a matrix, or `"auto"` for the format's usual size.
@@ -62,7 +63,9 @@ def quantize(
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
     """
-    checks.check_shape("dense", checks.check_dense("dense", dense).shape)
+    if not isinstance(dense, Weight):
+        checks.check_dense("dense", dense)
+    checks.check_shape("dense", dense.shape)
     checks.check_float("dense.dtype", dense.dtype)
     kind, x_scale = get_activations(activations, activation_scale)
     scheme = make_scheme(format, group_size, dense.dtype, symmetric, zero_kind, scale_dtype, kind)
@@ -71,7 +74,12 @@ def quantize(
     # The search is hundreds of small launches a range, so a GPU gets few, large ones.
     ranges = row_ranges(n, k, dense.device, gpu_parts=8, experts=math.prod(lead))
 
-    def blocks(matrix: Tensor) -> Iterator[Quantized]:
+    def blocks(source: Tensor | Resident) -> Iterator[Quantized]:
+        if isinstance(source, Tensor):
+            matrix = source
+        else:
+            matrix = torch.empty(n, k, dtype=dense.dtype, device=dense.device)
+            source.decode_into(matrix)
         for rows in ranges:
             checks.check_finite("dense", matrix[rows], rows.start)
         quantizer = Quantizer(scheme, matrix, group_rows)
@@ -81,7 +89,8 @@ def quantize(
             if len(block):
                 yield quantizer.rows(block)
 
-    matrices = [blocks(matrix) for matrix in each_matrix(dense.detach(), lead)]
+    sources = dense._matrices() if isinstance(dense, Weight) else each_matrix(dense.detach(), lead)
+    matrices = [blocks(source) for source in sources]
     x_scale = checks.check_x_scale(x_scale, scheme, dense.device)
     return assemble(Source(scheme, lead, n, k, matrices, None, x_scale), dense.dtype, dense.device)
 

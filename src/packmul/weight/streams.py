@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from packmul.formats import Quantized, Scheme
+from packmul.formats import Quantized, Scheme, decode
 from packmul.layouts.base import Layout, row_ranges
 from packmul.weight.order import Order, sort_columns
 
@@ -62,6 +63,14 @@ class Resident:
 
     def __iter__(self) -> Iterator[Quantized]:
         return map(self.read, self.ranges())
+
+    def decode_into(self, out: Tensor) -> None:
+        """Writes its values, with the columns in their logical order."""
+        working = torch.promote_types(out.dtype, torch.float32)
+        places = None if self.order is None else self.order.places()
+        for rows in self.ranges():
+            values = decode(self.layout.scheme, self.read(rows), working)
+            out[rows] = values if places is None else values.index_select(1, places)
 
 
 def each_matrix(values: Tensor, lead: Sequence[int]) -> list[Tensor]:

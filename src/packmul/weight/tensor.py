@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from packmul.formats import FLOAT_DTYPES, Quantized, decode
+from packmul.formats import FLOAT_DTYPES, Quantized
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
 from packmul.weight.order import Order
@@ -103,13 +103,10 @@ class Weight(Tensor):
         """The dense tensor in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
-        layout, lead, working = self._layout, self._lead, torch.promote_types(dtype, torch.float32)
+        layout, lead = self._layout, self._lead
         dense = torch.empty(*lead, layout.n, self._cell.k, dtype=dtype, device=self._packed.device)
         for matrix, out in zip(self._matrices(), each_matrix(dense, lead), strict=True):
-            places = None if matrix.order is None else matrix.order.places()
-            for rows in matrix.ranges():
-                values = decode(layout.scheme, matrix.read(rows), working)
-                out[rows] = values if places is None else values.index_select(1, places)
+            matrix.decode_into(out)
         return dense
 
     def __iter__(self) -> Iterator["Weight"]:
