@@ -26,8 +26,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 runs = (job.n - 1) / 4 + 1, token_blocks = (runs - 1) / kThreads + 1;
   const u32 token = blockIdx.x / token_blocks;
   const u32 run = blockIdx.x % token_blocks * kThreads + threadIdx.x;
-  griddepcontrol_launch_dependents();
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();  // not sooner, or the next kernel's blocks land unevenly
   if (run >= runs) return;
 
   float4 sum = {};

@@ -52,8 +52,11 @@ extern "C" __global__ void __launch_bounds__(1024)
       ld_global_if<16, false>(at < job.vectors, vectors[i].pairs, x + 16ll * at);
     }
   };
+  // With few tokens the matmul only waits for its weights, and should start on them at once. With
+  // more, its blocks must not land unevenly among those of a kernel that is still running.
+  if (gridDim.x <= 8) griddepcontrol_launch_dependents();
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();  // not sooner, or the matmul's blocks land unevenly
+  griddepcontrol_launch_dependents();
 
   Vector vectors[kHeld];
   u32 sizes = 0;

@@ -15,6 +15,7 @@ QUANTIZING = struct.Struct("4Q 2q 2I")
 VECTOR_VALUES = 8
 HELD_VECTORS = 4
 _MAX_THREADS = 1024
+_EARLY_TOKENS = 16  # on an H100, 64 gain 0.3 us on some shapes and lose 2 on others
 
 
 def quantize_program(x: torch.dtype, activations: Activations) -> Program:
@@ -35,5 +36,5 @@ def quantize_shape(hardware: Hardware, m: int, k: int) -> LaunchShape:
     warps = -(-k // (32 * HELD_VECTORS * VECTOR_VALUES))
     threads = min(32 * warps, _MAX_THREADS)
     # Launched early, many blocks would crowd onto the few SMs that the previous kernel leaves idle.
-    dependent = hardware.has_bulk_copies and m <= hardware.sms // 2
+    dependent = hardware.has_bulk_copies and m <= _EARLY_TOKENS
     return LaunchShape(m, threads, shared_bytes=4 * 32, dependent=dependent)

@@ -128,10 +128,10 @@ DEVICE void list_pieces(const Sorting::List& list, int experts, int warp, int la
 extern "C" __global__ void __launch_bounds__(kThreads)
     packmul_sort(const __grid_constant__ Sorting job) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  griddepcontrol_launch_dependents();
   for (int e = threadIdx.x; e <= job.experts; e += kThreads) groups()[e] = {};
   __syncthreads();
   griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   if (job.places) {
     count_ids(job);
