@@ -12,6 +12,7 @@ from packmul.layouts.records import RecordLayout
 from packmul.ops.inputs import request_for
 from packmul.runtime import build
 from packmul.weight.create import make_scheme
+from tests.kernels.sass import disassemble, overwritten_operands
 
 BF16, FP16 = torch.bfloat16, torch.float16
 USUAL = Types(make_scheme("int4", 128, BF16, True), BF16, BF16, Epilogue(BF16))
@@ -76,6 +77,7 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
     [
         ("sm_90", "int4", "fp8", 64, 0),
         ("sm_90", "int4", "fp8", 4096, 0),
+        ("sm_90", "fp8", "fp8", 64, 0),
         ("sm_90", "fp8", "fp8", 4096, 0),
         ("sm_90", "mxfp4", "fp8", 4096, 0),
         ("sm_90", "int8", "int8", 4096, 0),
@@ -86,13 +88,23 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
         ("sm_80", "int4", None, 512, 32),
     ],
 )
-def test_favourites_in_8_bits_and_for_experts(arch, format, activations, m, experts):
+def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activations, m, experts):
     scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
     grouping = Grouping(experts, gathers=True) if experts else None
     layout = RecordLayout(scheme, 4096, 4096)
     request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     binary = planner.favourite(request).binary()
     assert binary.is_clean, binary.log
+    instructions = disassemble(binary, tmp_path)
+    assert any("MMA" in line for line in instructions)
+    assert not overwritten_operands(instructions)
+
+
+def test_a_load_over_a_wgmma_in_flight_is_noticed():
+    multiply = "QGMMA.64x64x32.F32.E4M3.E4M3 R24, R56, gdesc[UR16], R24, gsb0"
+    load, wait = "LDS.128 R56, [R109+0x600]", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    assert overwritten_operands([multiply, load, wait]) == [load]
+    assert not overwritten_operands([multiply, wait, load])
 
 
 @pytest.mark.parametrize(

@@ -256,10 +256,12 @@ def test_large_shapes_are_right_and_repeat(cuda, activations, scale, m):
     assert alone.equal(among)
 
 
-@pytest.mark.parametrize("tile", ["128 channels=128", "128 channels=192", "256 channels=128"])
-def test_a_slot_is_not_refilled_under_its_readers(cuda, tile):
+@pytest.mark.parametrize("scale", ["token", "group"])
+@pytest.mark.parametrize("tile", ["64 channels=128", "128 channels=192", "256 channels=128"])
+def test_weights_are_not_replaced_under_their_readers(cuda, tile, scale):
     """8-bit weights go from shared memory straight into a wgmma, which keeps that memory busy."""
-    w = pm.quantize(normal(4096, 4096, dtype=BF16).to(cuda), "fp8", activations="fp8")
+    dense = normal(4096, 4096, dtype=BF16).to(cuda)
+    w = pm.quantize(dense, "fp8", activations="fp8", activation_scale=scale)
     if not pm.runtime.gpu_for(cuda).hardware.has_wgmma:
         pytest.skip("wgmma needs sm_90")
     x = normal(4096, 4096, dtype=BF16).to(cuda)

@@ -146,6 +146,10 @@ class Wgmma8Kernel(WarpgroupKernel):
     def reads_ahead(self) -> bool:
         return self._fits(self.slice_tokens, ahead=True)
 
+    @property
+    def _codes_are_fragments(self) -> bool:
+        return self.record.scheme.format.bits == 8 and self.types.x.is_floating_point
+
     def _slicings(self) -> list[int]:
         """Shorter slices than these cost more in waits than a longer tile gains."""
         tokens, is_long = self.config.tokens, self.config.tokens >= 128
@@ -158,7 +162,7 @@ class Wgmma8Kernel(WarpgroupKernel):
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
         buffers = min(2, self.record.groups)  # ptxas scales one group's sums under the next's wgmma
         sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings()))) // 2
-        # Codes of 8 bits are their own fragments. Others leave their registers to the next codes.
+        # Codes that have been decoded leave their registers to the next ones.
         fragments = 16 * (ahead or self.record.scheme.format.bits < 8)
         scales = 4 * (self.record.groups - 1) + 6 * (self.types.x_scales == "block")
         return sums + self.decoder.registers + fragments + scales + self._other_registers()
@@ -190,4 +194,5 @@ class Wgmma8Kernel(WarpgroupKernel):
             **super()._constants(),
             "kSliceTokens": self.slice_tokens,
             "kReadsAhead": self.reads_ahead,
+            "kCodesAreFragments": self._codes_are_fragments,
         }

@@ -57,15 +57,11 @@ template <int kTokens>
 DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
                           WeightRing& weights, ActivationRing& activations) {
   int block = tile.first_block + me.part;
-  HeldRecord next = {};  // if it were undefined, ptxas would reserve it throughout the kernel
-  auto read_ahead = [&] {
+  auto read_ahead = [&](HeldRecord& next) {
     if (kReadsAhead && block < tile.end_block) next.read(weights, me);
   };
-  read_ahead();
-#pragma unroll 1
-  while (block < tile.end_block) {
-    if constexpr (!kReadsAhead) next.read(weights, me);
-    HeldRecord record = next;
+  auto multiply_block = [&](HeldRecord& record, HeldRecord& next) {
+    if constexpr (!kReadsAhead) record.read(weights, me);
     u32 a[kBlockSteps][4];
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) {
@@ -74,13 +70,28 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
     }
 
     const u64 descriptor = await_slot(activations, me);
-    const u32 x_scales = scales_of(activations, me.part);
     block += kParts;
-    multiply_slices<kTokens>(acc[0], *record.decoder, a, descriptor, x_scales, read_ahead);
+    multiply_slices<kTokens>(acc[0], *record.decoder, a, descriptor,
+                             scales_of(activations, me.part), [&] { read_ahead(next); });
 
     // No sooner: an arrival can overtake a load from shared memory whose value is not yet used.
     mbarrier_arrive(record.slot_empty);
     mbarrier_arrive(activations.empty());
     activations.advance();
+  };
+
+  HeldRecord even = {}, odd = {};  // if undefined, ptxas would reserve them throughout the kernel
+  read_ahead(even);
+#pragma unroll 1
+  while (block < tile.end_block) {
+    multiply_block(even, odd);
+    // Codes that need no decoding are operands as they lie. ptxas would drop a copy of them, and
+    // then load the next ones over a wgmma in flight. So those take turns in two sets of registers.
+    if constexpr (kReadsAhead && kCodesAreFragments) {
+      if (block >= tile.end_block) break;
+      multiply_block(odd, even);
+    } else {
+      even = odd;
+    }
   }
 }

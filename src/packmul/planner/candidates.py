@@ -18,6 +18,7 @@ Candidate = Kernel | UnpackKernel
 _SCRATCH_BYTES = 128 << 20  # for the decoded weights, and again for their sums
 _SCRATCH_CHANNELS = 8192
 _SCRATCH_MIN_TOKENS = 128
+_MIN_ROUNDS = 4
 
 TOKEN_TILES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
 _GROUPED_TILES = (16, 32, 64, 96, 128, 160)  # longer ones gain little, and take 10 s to compile
@@ -42,8 +43,16 @@ def candidates(request: Request) -> list[Candidate]:
         kernel
         for tokens in _token_tiles(request)
         for kernel in _feasible(request.hardware, request.types, tokens)
-        if kernel.config.split <= request.k_blocks
+        if _suits_k(kernel.config, request)
     ] + _scratch(request)
+
+
+def _suits_k(config: Config, request: Request) -> bool:
+    """An expert's K is often so short that adding up its parts costs more than they save."""
+    ways = config.parts * config.split
+    if request.grouping is not None and config.pipeline == "wgmma" and ways > 1:
+        return _MIN_ROUNDS * ways <= request.k_blocks
+    return config.split <= request.k_blocks
 
 
 def _scratch(request: Request) -> list[Candidate]:
