@@ -13,11 +13,12 @@ import torch
 
 from packmul import runtime
 from packmul.hardware import Hardware
-from tests.simulated import SimulatedGpu, card, simulating
+from tests.simulated import SimulatedGpu, card, favouring_tcgen05, simulating
 
 _KERNEL_TARGETS = [
     pytest.param("sim-sm80", marks=pytest.mark.sim),
     pytest.param("sim-sm90", marks=pytest.mark.sim),
+    pytest.param("sim-sm100", marks=pytest.mark.sim),
     pytest.param("gpu", marks=pytest.mark.gpu),
     pytest.param("gpu-sm80", marks=pytest.mark.gpu),
 ]
@@ -45,6 +46,9 @@ class Target:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sim-seed", type=int, default=0, help="picks ptxsim's order of warps")
+    parser.addoption(
+        "--sim-sm100", action="store_true", help="runs the shared tests on a simulated sm100 too"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -54,7 +58,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("sim_sm100"):
+        items[:] = [item for item in items if "sim-sm100" not in item.name]
     for item in items:
         for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(_MARKER_OF_FIXTURE[fixture])
@@ -110,6 +116,7 @@ def _open(name: str, config: pytest.Config) -> Iterator[Target]:
         yield Target(torch.device("cpu"))
     elif name.startswith("sim-sm"):
         hardware = card(name.replace("sim-sm", "sm_"))
+        hardware = favouring_tcgen05(hardware) if name == "sim-sm100" else hardware
         with simulating(hardware, config.getoption("sim_seed")) as gpu:
             yield Target(torch.device("cpu"), gpu)
     else:

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -123,6 +123,15 @@ def card(arch: str, sms: int | None = None) -> Hardware:
         return hardware
     sizes = range(1, len(hardware.cluster_capacity) + 1)
     return replace(hardware, sms=sms, cluster_capacity=tuple(sms // size for size in sizes))
+
+
+class _SlowMma(Hardware):
+    mma_rate = 1
+
+
+def favouring_tcgen05(hardware: Hardware) -> Hardware:
+    """The same card, on which the planner leaves not even the small shapes of tests to `mma`."""
+    return _SlowMma(*astuple(hardware))
 
 
 @contextlib.contextmanager

@@ -30,6 +30,8 @@ class Hardware:
     """
     untrusted: frozenset[str] = frozenset()
     """Those of the `unproven` features that must not be used."""
+    bounds_waits: bool = False
+    """Kernels trap if a barrier keeps them waiting, which ruins the process's CUDA context."""
 
     def __post_init__(self) -> None:
         if self.capability < OLDEST_CAPABILITY:

@@ -106,6 +106,16 @@ def test_layout(packmul):
     assert Path("tile.tex").read_text() == packmul("layout --latex")
 
 
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [("", "kind::f16"), ("--format nvfp4 --activations nvfp4", "kind::mxf4nvf4.block_scale")],
+)
+def test_explain_for_blackwell(packmul, options, kind):
+    line = f"explain --arch sm_100 --tokens 256 --shape 8192x8192 {options}"
+    assert "Tensor memory" in packmul(line)
+    assert f"tcgen05.mma.cta_group::2.{kind}" in packmul(line, "--ptx")
+
+
 def test_doctor(packmul):
     report = packmul("doctor")
     assert "compiles" in report

@@ -5,6 +5,7 @@ import torch
 
 import packmul as pm
 from packmul.formats import FORMATS, Outer, Quantized, Scheme, TableFormat
+from packmul.hardware import TCGEN05
 from packmul.weight.create import from_blocks
 from tests.reference import HALF_DTYPES, seeded
 
@@ -89,7 +90,10 @@ def decoded(target, scheme, dtype, config=None):
     """What an identity brings out of the kernel, and the exact weights."""
     if config is None:
         config = "wgmma tokens=128 channels=64"
-        config = config if target.hardware.has_wgmma else "mma tokens=32 channels=16"
+        if target.hardware.offers(TCGEN05):
+            config = "tcgen05 tokens=128 channels=128 strips=2 persistent"
+        elif not target.hardware.has_wgmma:
+            config = "mma tokens=32 channels=16"
     rows = every_code(scheme)
     w = from_blocks(scheme, N, K, [rows], dtype, target.device)
     for stored, given in zip(next(w._blocks()), rows, strict=True):

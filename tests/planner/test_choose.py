@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packmul import planner
-from packmul.hardware import NAMED
+from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Kernel
 from packmul.kernels.routing import Grouping, most_pieces
 from packmul.planner import workload
@@ -54,11 +54,12 @@ def test_an_odd_count_gets_tiles_that_fit_it():
 
 
 def test_scratch_is_for_many_tokens_where_mma_is_slow():
-    def pipeline(arch, m):
-        return planner.favourite(planner.Request(NAMED[arch], USUAL, m, 8192, 8192)).config.pipeline
+    def pipeline(card, m):
+        return planner.favourite(planner.Request(card, USUAL, m, 8192, 8192)).config.pipeline
 
-    assert [pipeline("sm_100", m) for m in (1, 8192)] == ["mma", "cublas"]
-    assert pipeline("sm_90", 8192) == "wgmma"
+    without_tcgen05 = replace(NAMED["sm_100"], untrusted=frozenset([TCGEN05]))
+    assert [pipeline(without_tcgen05, m) for m in (1, 8192)] == ["mma", "cublas"]
+    assert [pipeline(card, 8192) for card in (H100, NAMED["sm_100"])] == ["wgmma", "tcgen05"]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])

@@ -4,38 +4,51 @@ import platform
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
+from typing import Annotated
 
 import torch
 import typer
 
 from packmul import planner, runtime
-from packmul.hardware import NAMED
+from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Epilogue, Types
 from packmul.ops.explain import DEFAULT_ARCH
 from packmul.ops.linear import linear
 from packmul.planner import table
 from packmul.runtime import cache
 from packmul.runtime.compiler import find_compiler, has_compiler
-from packmul.weight import pack
+from packmul.weight import pack, vetting
 from packmul.weight.create import make_scheme
 
 _TOKENS = (1, 20, 300)
 _SHAPE = 264, 1152
 
 
-def doctor() -> None:
+def doctor(
+    full: Annotated[
+        bool, typer.Option("--full", help="Repeat the trials of Blackwell's kernels, in detail.")
+    ] = False,
+) -> None:
     """Check the GPU, the driver, NVRTC and the cache, and multiply on every device."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    gpus = _gpus()
     _report("Versions", _versions)
     sound = [_report("Driver", _driver) if gpus else _report("GPU", _no_gpu)]
     # Without a GPU these two serve only `explain`.
     sound += [_report("NVRTC", _nvrtc) or not gpus, _report("Cache", _cache) or not gpus]
     for device in gpus:
         sound.append(_report(str(device), partial(_card, device)))
+        if full:
+            sound.append(_report("Hardware", partial(_hardware, device)))
+        for feature in _unproven(device):
+            sound.append(_report("Trial", partial(_trial, device, feature, full)))
     for device in (torch.device("cpu"), *gpus):
         sound.append(_report("Self-check", partial(_self_check, device)))
     if not all(sound):
         raise typer.Exit(1)
+
+
+def _gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 def _report(title: str, check: Callable[[], str]) -> bool:
@@ -84,12 +97,45 @@ def _cache() -> str:
     )
 
 
-def _card(device: torch.device) -> str:
+def _open(device: torch.device) -> runtime.Gpu:
     gpu = runtime.gpu_for(device)
     assert gpu is not None
-    name, hardware = table.gpu_name(gpu.hardware), gpu.hardware
-    pipeline = "wgmma" if hardware.has_wgmma else "mma"
+    return gpu
+
+
+def _card(device: torch.device) -> str:
+    hardware = _open(device).hardware
+    name = table.gpu_name(hardware)
+    pipeline = "wgmma" if hardware.has_wgmma else TCGEN05 if TCGEN05 in hardware.unproven else "mma"
     return f"{name}, {hardware.arch}: {pipeline} pipeline, {len(table.stored(name).entries)} tuned"
+
+
+def _hardware(device: torch.device) -> str:
+    gpu = _open(device)
+    card = gpu.hardware
+    return (
+        f"{card.sms} SMs with {card.shared_bytes >> 10} KB at {card.clock_hz / 1e9:.2f} GHz, "
+        f"{card.memory_bytes_per_s / 1e12:.2f} TB/s, room for {list(card.cluster_capacity)} "
+        f"clusters of each size, driver {gpu.driver}"
+    )
+
+
+def _unproven(device: torch.device) -> tuple[str, ...]:
+    try:
+        return _open(device).hardware.unproven
+    except Exception:  # which `_card` has reported
+        return ()
+
+
+def _trial(device: torch.device, feature: str, full: bool) -> str:
+    gpu = _open(device)
+    verdict = (None if full else vetting.remembered(gpu, feature)) or vetting.try_out(gpu, feature)
+    if full:
+        for finding in verdict.findings:
+            typer.echo(f"{'Case':12}{finding}")
+    if verdict.outcome != "passed":
+        raise RuntimeError(f"{feature} is not used: {verdict.findings[-1]}")
+    return f"{feature} agrees with mma in {len(verdict.findings)} cases"
 
 
 def _self_check(device: torch.device) -> str:

@@ -8,6 +8,7 @@ from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.kernel import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.mma import MmaKernel
 from packmul.kernels.scaled import ScaledMmaKernel, WideningMmaKernel
+from packmul.kernels.tcgen05 import Tcgen05Kernel
 from packmul.kernels.unpack import UnpackKernel
 from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 
@@ -31,6 +32,7 @@ PIPELINES: dict[str, type[Kernel | UnpackKernel]] = {
     "mma": MmaKernel,
     "mma_scaled": ScaledMmaKernel,
     "wgmma": WgmmaKernel,
+    "tcgen05": Tcgen05Kernel,
     "cublas": UnpackKernel,
 }
 
@@ -40,6 +42,8 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
     """Returns the kernel that `config` stands for, or raises `Infeasible` with the reason."""
     if config.pipeline not in PIPELINES:
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
+    if config.paired and config.pipeline != "tcgen05":
+        raise Infeasible("only the tcgen05 pipeline has pairs")
     if config.pipeline == "wgmma" and types.x_scales:
         return Wgmma8Kernel(config, types, hardware)
     if config.pipeline == "mma" and types.x_scales == "micro":

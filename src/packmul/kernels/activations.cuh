@@ -13,7 +13,8 @@
 #include "ring.cuh"
 #include "schedule.cuh"
 
-constexpr u32 kBoxRowBytes = kInputBits == 4 ? 64 : 128, kBoxBytes = kTileTokens * kBoxRowBytes;
+constexpr int kBoxTokens = kTileTokens / kPair;
+constexpr u32 kBoxRowBytes = kInputBits == 4 ? 64 : 128, kBoxBytes = kBoxTokens * kBoxRowBytes;
 constexpr int kElementK = kInputBits == 4 ? 2 : 1;  // values in one `Input::Bits`
 constexpr int kBoxSteps = kBoxRowBytes / kStepBytes, kBoxK = kBoxSteps * kStepK;
 constexpr int kBlockBoxes = kBlockK / kBoxK, kSlotBoxes = kActivationSlotBytes / kBoxBytes;
@@ -31,13 +32,20 @@ DEVICE u32 boxes_of(const ActivationRing& ring, int part) {
 }
 DEVICE u32 scales_of(const ActivationRing& ring, int part) {
   return shared_base() + kInputScalesOffset +
-         (ring.index() * kParts + part) * 4 * kScaleWords * kTileTokens;
+         (ring.index() * kParts + part) * 4 * kScaleWords * kScaleTokens;
+}
+
+// Of a token's word. tcgen05.cp takes 128 tokens at a time, as 32 rows of every 32nd.
+DEVICE u32 scale_offset(int word, int token) {
+  if constexpr (kTensorScales) token = token / 128 * 128 + token % 32 * 4 + token / 32 % 4;
+  return 4 * (word * kScaleTokens + token);
 }
 
 // One warp's share of a tile's rows. It takes several at a time, with a lane for each 16 bytes.
+template <int kTokens>
 class Rows {
   static constexpr int kRowLanes = kBoxRowBytes / 16, kWarpRows = 32 / kRowLanes;
-  static constexpr int kLapRows = kWarpRows * kCopyWarps, kLaps = ceil_div(kTileTokens, kLapRows);
+  static constexpr int kLapRows = kWarpRows * kCopyWarps, kLaps = ceil_div(kTokens, kLapRows);
   static constexpr int kHeld = ceil_div(kLaps, kRowLanes);
 
   const Problem& problem;
@@ -54,6 +62,12 @@ class Rows {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       sources[i] = held_row(i) < tile.tokens ? tile.source(problem, held_row(i)) : -1;
+  }
+
+  // Each block of a pair loads half of the values, but needs all of the scales.
+  DEVICE decltype(auto) whole(const Tile& whole_tile, int warp, int lane) const {
+    if constexpr (kPair == 1) return *this;
+    else return Rows<kTileTokens>(problem, whole_tile, warp, lane);
   }
 
   DEVICE void copy_values(const ActivationRing& ring, int first_box, int boxes) const {
@@ -90,7 +104,7 @@ class Rows {
         for (int word = 0; word < kScaleWords; ++word)
           if (part < blocks && sources[i] != -1)
             cp_async_b32(
-                scales_of(ring, part) + 4 * (word * kTileTokens + held_row(i)),
+                scales_of(ring, part) + scale_offset(word, held_row(i)),
                 data + sources[i] * token_step +
                     (kTokenScales + (first_block + part) * kScaleWords + word) * block_step);
   }
@@ -99,10 +113,10 @@ class Rows {
 // A tensor copy takes kCopyTokens rows: the whole tile's, unless pieces may be much shorter.
 DEVICE void copy_boxes(const ActivationRing& ring, const TensorMap& x_map, const Tile& tile,
                        int first_box, int boxes) {
-  const int tokens = kGrouped ? ceil_div(tile.tokens, kCopyTokens) * kCopyTokens : kTileTokens;
+  const int tokens = kGrouped ? ceil_div(tile.tokens, kCopyTokens) * kCopyTokens : kBoxTokens;
   mbarrier_arrive_expect_tx(ring.full(), boxes * tokens * kBoxRowBytes);
 #pragma unroll
-  for (int token = 0; token < kTileTokens; token += kCopyTokens)
+  for (int token = 0; token < kBoxTokens; token += kCopyTokens)
 #pragma unroll
     for (int i = 0; i < kSlotBoxes; ++i)
       if (token < tokens && i < boxes)
@@ -123,7 +137,9 @@ DEVICE void load_activations(const Parameters& parameters, int warp, int lane) {
   ActivationRing ring;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
-    const Rows rows(problem, tile, warp, lane);
+    const Tile& loaded = tile.loaded_part();
+    const Rows<kBoxTokens> rows(problem, loaded, warp, lane);
+    const auto& scaled_rows = rows.whole(tile, warp, lane);
     const int end_box = tile.end_block * kBlockBoxes;
     const int release_box = schedule.release_block(tile) * kBlockBoxes;
     griddepcontrol_wait();
@@ -132,8 +148,8 @@ DEVICE void load_activations(const Parameters& parameters, int warp, int lane) {
       const int boxes = kParts == 1 ? kSlotBoxes : min(kSlotBoxes, end_box - box);
       if (copies) ring.wait_empty();
       if constexpr (!kBulkActivations) rows.copy_values(ring, box, boxes);
-      else if (elected) copy_boxes(ring, parameters.x_map, tile, box, boxes);
-      if constexpr (kBlockScales) rows.copy_scales(ring, box, boxes);
+      else if (elected) copy_boxes(ring, parameters.x_map, loaded, box, boxes);
+      if constexpr (kBlockScales) scaled_rows.copy_scales(ring, box, boxes);
       if constexpr (kLanesCopy) cp_async_mbarrier_arrive(ring.full());
       ring.advance();
       if (warp == 0) Epilogue::prefetch<kSlotBoxes * kBoxK>(problem, tile, (end_box - box) * kBoxK);

@@ -16,6 +16,16 @@ class Config:
     occupancy: int = 1  # blocks that fit an SM; at 2, the next kernel can start beside this one
     persistent: bool = False  # a block takes many tiles
     scale_sums: bool = False  # group scales multiply fp32 sums, not weights
+    paired: bool = False  # two blocks, with adjacent channels, share their tokens and their MMAs
+
+    @property
+    def pair(self) -> int:
+        """The blocks behind one MMA."""
+        return 2 if self.paired else 1
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.pair
 
     def __str__(self) -> str:
         """For example `mma tokens=8 channels=32 parts=8 scale_sums`. Defaults are left out."""

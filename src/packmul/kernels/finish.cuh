@@ -59,11 +59,13 @@ class Finisher {
           ld_global(biases[s][i], problem.bias + i64(tile.expert) * problem.n + at);
   }
 
-  DEVICE void finish(const Accumulators& acc) {
+  // If the sums lie elsewhere, `fetch(s, token)` precedes the use of each octet of each strip.
+  template <class... Fetch>
+  DEVICE void finish(const Accumulators& acc, Fetch... fetch) {
     if constexpr (!kEarlyScales) load_x_scales();
     if constexpr (kDirect && Epilogue::kStoresPairs) store_directly(acc, epilogue);
     else if constexpr (kDirect) exchange_and_drain(acc);
-    else stage_and_drain(acc);
+    else stage_and_drain(acc, fetch...);
   }
 
  private:
@@ -118,13 +120,14 @@ class Finisher {
     }
   }
 
-  DEVICE void stage_and_drain(const Accumulators& acc) {
+  template <class... Fetch>
+  DEVICE void stage_and_drain(const Accumulators& acc, Fetch... fetch) {
     epilogue.prepare();
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += kChunkTokens) {
       if (token > 0 && token >= tile.tokens) break;
       sync_math_warps();  // nobody still reads the rings, or the previous chunk
-      stage(acc, token);
+      stage(acc, token, fetch...);
       if constexpr (kSplit == 1) {
         sync_math_warps();
       } else {
@@ -146,17 +149,20 @@ class Finisher {
            4 * channel;
   }
 
-  DEVICE void stage(const Accumulators& acc, int first_token) const {
+  template <class... Fetch>
+  DEVICE void stage(const Accumulators& acc, int first_token, Fetch... fetch) const {
     const int token = me.lane % 4 * 2;
     const u32 corner = staged_at(me.part, token, me.strip * kStripChannels + me.lane / 4 * 2);
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
 #pragma unroll
-      for (int octet = 0; octet < kChunkTokens / 8; ++octet)
+      for (int octet = 0; octet < kChunkTokens / 8; ++octet) {
+        (fetch(s, first_token + 8 * octet), ...);
 #pragma unroll
         for (int i = 0; i < 2; ++i)
           st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
                           finished(acc, s, first_token / 8 + octet, i));
+      }
   }
 
   static DEVICE float4 sum_staged(int token, int channel) {

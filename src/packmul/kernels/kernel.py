@@ -110,8 +110,8 @@ class Kernel(Compiled):
         require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
         require(config.split == 1 or not config.persistent, "a persistent block cannot be split")
         require(
-            config.split <= MAX_CLUSTER and hardware.clusters(config.split) > 0,
-            f"{hardware.name} has no clusters of {config.split} blocks",
+            config.cluster <= MAX_CLUSTER and hardware.clusters(config.cluster) > 0,
+            f"{hardware.name} has no clusters of {config.cluster} blocks",
         )
         require(
             self.threads <= min(1024, hardware.max_threads // config.occupancy),
@@ -143,12 +143,27 @@ class Kernel(Compiled):
     @property
     def copy_tokens(self) -> int:
         """Of one tensor copy."""
-        tokens = self.config.tokens
+        tokens = self.box_tokens
         return math.gcd(tokens, 32) if self.types.grouped else tokens
 
     @property
     def threads(self) -> int:
         return 32 * (self.math_warps + 1 + self.copy_warps)
+
+    @property
+    def box_tokens(self) -> int:
+        """That one block loads."""
+        return self.config.tokens // self.config.pair
+
+    @property
+    def scale_tokens(self) -> int:
+        """Whose scales a slot has room for."""
+        return self.config.tokens
+
+    @property
+    def token_step(self) -> int:
+        """Of which an MMA's length is a multiple."""
+        return 8
 
     @property
     def lengths(self) -> list[int]:
@@ -180,9 +195,10 @@ class Kernel(Compiled):
         return self._register_limit(self.threads)
 
     def program(self) -> Program:
-        types, split = self.types, self.config.split
+        types, cluster = self.types, self.config.cluster
         lines = [
             f"// {self.config}",
+            *["#define BOUNDED_WAITS"] * self.hardware.bounds_waits,
             '#include "bytes.cuh"',
             "",
             f"using Input = {INPUT_TYPES[types.x][0]};",
@@ -194,27 +210,28 @@ class Kernel(Compiled):
             ),
             f"#define TILE_LENGTHS {', '.join(map(str, self.lengths))}",
             f"#define KERNEL packmul_{self.NAME}",
-            f"#define CLUSTER_DIMS {f'__cluster_dims__({split})' if split > 1 else ''}",
+            f"#define CLUSTER_DIMS {f'__cluster_dims__({cluster})' if cluster > 1 else ''}",
             "",
             self.decoder.source,
             self._instruction_source(),
             types.epilogue.source(),
-            f'#include "{self._main_loop()}"',
-            '#include "block.cuh"\n',
+            *(f'#include "{header}"' for header in self._headers()),
+            "",
         ]
         return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
 
     def tiles(self, pieces: int, n: int) -> int:
-        return pieces * -(-n // self.config.channels)
+        config = self.config
+        return pieces * config.pair * -(-n // (config.pair * config.channels))
 
     def launch_shape(self, pieces: int, n: int) -> LaunchShape:
         """For at most so many pieces of rows."""
         config, hardware = self.config, self.hardware
         blocks = self.tiles(pieces, n) * config.split
         if config.persistent:
-            blocks = min(blocks, hardware.sms * config.occupancy)
+            blocks = min(blocks, hardware.clusters(config.pair) * config.pair * config.occupancy)
         return LaunchShape(
-            blocks, self.threads, self.memory.nbytes, config.split, hardware.has_bulk_copies
+            blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_bulk_copies
         )
 
     def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
@@ -239,6 +256,13 @@ class Kernel(Compiled):
             f"it needs about {self.registers_needed} registers a thread "
             f"and has {self.registers_available}",
         )
+
+    def _headers(self) -> tuple[str, ...]:
+        return self._main_loop(), "block.cuh"
+
+    def _own_shared_bytes(self) -> int:
+        """That the pipeline needs beside what all have."""
+        return 0
 
     def _main_loop(self) -> str:
         return f"{self.NAME}.cuh"
@@ -272,12 +296,16 @@ class Kernel(Compiled):
             "kWarpStrips": config.strips,
             "kParts": config.parts,
             "kSplit": config.split,
+            "kPair": config.pair,
+            "kMmaTokenStep": self.token_step,
             "kPersistent": config.persistent,
             "kScaleSums": self.scales_sums,
             "kInputBits": self.types.x_bits,
             "kTokenScales": self.types.has_token_scales,
             "kBlockScales": self.scale_words > 0,
             "kScaleWords": self.scale_words,
+            "kScaleTokens": self.scale_tokens,
+            "kTensorScales": False,
             "kGrouped": self.types.grouped,
             "kGathers": self.types.gathers,
             "kCopyTokens": self.copy_tokens,
@@ -285,6 +313,9 @@ class Kernel(Compiled):
             "kOccupancy": config.occupancy,
             "kThreads": self.threads,
             "kCopyWarps": self.copy_warps,
+            "kOpeningThreads": 32 * (self.math_warps + 1 + self.copy_warps),
+            "kWeightReleases": 32 * self.math_warps,
+            "kActivationReleases": 32 * self.math_warps,
             "kDonatesRegisters": False,
             "kMathRegisters": 0,
             "kLoaderRegisters": 0,
@@ -316,9 +347,9 @@ class Kernel(Compiled):
         config = self.config
         slot_k = self._slot_k()
         activations = Ring(
-            config.tokens * slot_k * self.types.x_bits // 8,
+            self.box_tokens * slot_k * self.types.x_bits // 8,
             slot_k,
-            scale_bytes=4 * config.tokens * config.parts * self.scale_words,
+            scale_bytes=4 * self.scale_tokens * config.parts * self.scale_words,
         )
         records = config.parts * config.channels // STRIP_CHANNELS
         weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)
@@ -333,6 +364,8 @@ class Kernel(Compiled):
             self.decoder.table_bytes,
             budget,
             self.stores_directly,
+            self._own_shared_bytes(),
+            self.token_step // config.pair,
         )
         require(
             memory.nbytes <= budget,

@@ -39,6 +39,7 @@ class MemoryMap:
     staging_overlays_rings: bool
     epilogue_bytes: int
     table_bytes: int  # the decoder's
+    own_bytes: int  # the pipeline's
 
     @property
     def weights_offset(self) -> int:
@@ -65,8 +66,12 @@ class MemoryMap:
         return self.x_scales_offset + self.activations.slots * self.activations.scale_bytes
 
     @property
-    def nbytes(self) -> int:
+    def own_offset(self) -> int:
         return self.barriers_offset + _BARRIER_BYTES * (self.activations.slots + self.weights.slots)
+
+    @property
+    def nbytes(self) -> int:
+        return self.own_offset + self.own_bytes
 
     @property
     def _rings_end(self) -> int:
@@ -81,20 +86,24 @@ def plan_memory(
     table_bytes: int,
     budget: int,
     direct: bool,
+    own_bytes: int,
+    chunk_step: int,
 ) -> MemoryMap:
     """Deepens the rings until `budget` bytes are spent. If even the least is more, returns that."""
     row_bytes = 4 * config.channels + 16  # padded against bank conflicts
     chunk_tokens = config.tokens
     if config.persistent or direct:
         fitting = _STAGING_BYTES // (config.parts * row_bytes)
-        chunks = (size for size in range(8, fitting + 1, 8) if config.tokens % size == 0)
-        chunk_tokens = max(chunks, default=8)
+        sizes = range(chunk_step, fitting + 1, chunk_step)
+        chunk_tokens = max((n for n in sizes if config.tokens % n == 0), default=chunk_step)
     staging_bytes = 0 if direct else config.parts * chunk_tokens * row_bytes
     epilogue_bytes += -epilogue_bytes % 16
 
     rings = [activations, weights]
     costs = [ring.slot_bytes + ring.scale_bytes + _BARRIER_BYTES for ring in rings]
-    reserved = epilogue_bytes + table_bytes + (staging_bytes if config.persistent else 0)
+    reserved = (
+        epilogue_bytes + table_bytes + own_bytes + (staging_bytes if config.persistent else 0)
+    )
     free = budget - reserved - MIN_SLOTS * sum(costs)
     slots = [MIN_SLOTS, MIN_SLOTS]
     while growing := [i for i in (0, 1) if costs[i] <= free and slots[i] < _MAX_SLOTS]:
@@ -110,4 +119,5 @@ def plan_memory(
         staging_overlays_rings=not config.persistent,
         epilogue_bytes=epilogue_bytes,
         table_bytes=table_bytes,
+        own_bytes=own_bytes,
     )

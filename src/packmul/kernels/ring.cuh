@@ -11,7 +11,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int kOpeningBarrier = 1, kOpeningThreads = kMathThreads + 32 * (1 + kCopyWarps);
+constexpr int kOpeningBarrier = 1;
 
 // Called by every warp that opens no ring, before it touches one.
 DEVICE void sync_opening() { bar_sync<kOpeningThreads>(kOpeningBarrier); }
@@ -19,7 +19,7 @@ DEVICE void sync_opening() { bar_sync<kOpeningThreads>(kOpeningBarrier); }
 DEVICE void sync_math_warps() { bar_sync<kMathThreads>(kOpeningBarrier + 1); }
 
 // One warp's position in a ring.
-template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, int kArrivals>
+template <u32 kOffset, int kSlots, u32 kSlotBytes, u32 kBarriers, int kArrivals, int kReleases>
 class Ring {
   int slot = 0;
   u32 lap = 0;  // modulo 2
@@ -28,14 +28,18 @@ class Ring {
   static DEVICE u32 empty_barrier(int slot) { return full_barrier(slot) + 8; }
 
  public:
+  static DEVICE void init() {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      mbarrier_init(full_barrier(slot), kArrivals);
+      mbarrier_init(empty_barrier(slot), kReleases);
+    }
+  }
+
   // Called by the ring's loader warp, which then starts without waiting for anybody.
   static DEVICE void open() {
     if (elect_sync()) {
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-        mbarrier_init(full_barrier(slot), kArrivals);
-        mbarrier_init(empty_barrier(slot), kMathThreads);
-      }
+      init();
       fence_proxy_async();
     }
     __syncwarp();
@@ -60,7 +64,8 @@ class Ring {
 constexpr bool kLanesCopy = !kBulkActivations || kBlockScales;
 constexpr int kActivationArrivals = kBulkActivations + kLanesCopy * 32 * kCopyWarps;
 
-using WeightRing =
-    Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset, kBulkWeights ? 1 : 32>;
+using WeightRing = Ring<kWeightsOffset, kWeightSlots, kWeightSlotBytes, kBarriersOffset,
+                        kBulkWeights ? 1 : 32, kWeightReleases>;
 using ActivationRing = Ring<kActivationsOffset, kActivationSlots, kActivationSlotBytes,
-                            kBarriersOffset + 16 * kWeightSlots, kActivationArrivals>;
+                            kBarriersOffset + 16 * kWeightSlots, kActivationArrivals,
+                            kActivationReleases>;

@@ -5,15 +5,17 @@
 //
 // The kSplit blocks of a cluster share a tile and divide K. A persistent block takes every
 // gridDim-th tile; any other takes one, if there are enough. Each warp role walks the same sequence
-// on its own.
+// on its own. The kPair blocks behind one tcgen05 MMA take adjacent tiles of the same piece.
 #pragma once
 #include "problem.cuh"
 #include "ptx/sync.cuh"
 
+DEVICE int pair_rank() { return blockIdx.x % kPair; }
+
 struct Tile {
   int piece;
   int token, tokens;  // the first row of y, and how many there are
-  int strip, strips;  // the first, and how many lie inside w
+  int strip, strips;  // the first, and how many lie inside w: none, for some odd blocks
   int first_block, end_block;  // equal if there is no expert
   int expert;
   bool reads_weights_once;
@@ -21,6 +23,20 @@ struct Tile {
   // The row of x behind one of the tile's tokens.
   DEVICE int source(const Problem& problem, int i) const {
     return kGathers ? problem.routing.source(token + i) : token + i;
+  }
+
+  DEVICE int mma_tokens() const { return ceil_div(max(tokens, 1), kMmaTokenStep) * kMmaTokenStep; }
+
+  // With just the tokens that this block loads.
+  DEVICE decltype(auto) loaded_part() const {
+    if constexpr (kPair == 1) {
+      return *this;
+    } else {
+      const int share = mma_tokens() / kPair, before = share * pair_rank();
+      Tile part = *this;
+      part.token += before, part.tokens = max(0, min(share, tokens - before));
+      return part;
+    }
   }
 
   // This expert's copy of something in the packed weights.
@@ -40,9 +56,9 @@ class Schedule {
 
   const Problem& problem;
   const u32 strips = (problem.n - 1) / kStripChannels + 1;
-  const u32 channel_tiles = (strips - 1) / kTileStrips + 1;
+  const u32 channel_tiles = (strips - 1) / (kPair * kTileStrips) + 1;
   const u32 pieces = count_pieces();
-  u32 index = blockIdx.x / kSplit;
+  u32 index = blockIdx.x / (kSplit * kPair);
   bool more = !kGrouped || index < pieces * channel_tiles;
 
  public:
@@ -50,11 +66,13 @@ class Schedule {
 
   DEVICE bool has_tile() const { return more; }
 
-  DEVICE bool has_next() const { return kPersistent && index + gridDim.x < pieces * channel_tiles; }
+  DEVICE bool has_next() const {
+    return kPersistent && index + gridDim.x / kPair < pieces * channel_tiles;
+  }
 
   DEVICE void advance() {
     more = has_next();
-    index += gridDim.x;
+    index += gridDim.x / kPair;
   }
 
   DEVICE Tile tile() const {
@@ -67,13 +85,13 @@ class Schedule {
       channel_tile = within / band_pieces;
     }
     const Piece piece = find_piece(piece_index);
-    const int strip = channel_tile * kTileStrips;
+    const int strip = (channel_tile * kPair + pair_rank()) * kTileStrips;
     const int blocks = piece.expert == kNoExpert ? 0 : (problem.k - 1) / kBlockK + 1;
     return {.piece = int(piece_index),
             .token = piece.row,
             .tokens = piece.rows,
             .strip = strip,
-            .strips = min(kTileStrips, int(strips) - strip),
+            .strips = min(kTileStrips, kPair > 1 && strip > strips ? 0 : int(strips) - strip),
             .first_block = blocks * split_rank() / kSplit,
             .end_block = blocks * (split_rank() + 1) / kSplit,
             .expert = piece.expert,

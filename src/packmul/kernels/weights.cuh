@@ -58,7 +58,7 @@ DEVICE void load_weights(const Problem& problem, int lane) {
         if (part > 0 && part >= parts) break;
         const u32 destination = ring.data() + part * kPartBytes;
         if constexpr (kBulkWeights) {
-          cp_async_bulk(destination, source, bytes, ring.full(), policy);
+          if (kPair == 1 || bytes) cp_async_bulk(destination, source, bytes, ring.full(), policy);
         } else {
 #pragma unroll
           for (u32 at = 0; at < kPartBytes; at += 16 * 32)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from packmul import planner, runtime
 from packmul.epilogues.matching import Operand
-from packmul.hardware import Hardware
+from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Epilogue
 from packmul.kernels.combine import COMBINING, combine_program, combine_shape
 from packmul.kernels.epilogue import RUN_CHANNELS
@@ -137,7 +137,8 @@ def _grouping(
     if repeated_bytes <= _SORT_SECONDS * hardware.memory_bytes_per_s:
         return Grouping(experts, sorted=False, gathers=True)
     is_busy = tokens * top_k >= _SPREAD_ROWS * experts and gate_up.n >= _SPREAD_CHANNELS
-    return Grouping(experts, gathers=not (is_busy and hardware.has_wgmma))
+    has_tensor_copies = hardware.has_wgmma or hardware.offers(TCGEN05)
+    return Grouping(experts, gathers=not (is_busy and has_tensor_copies))
 
 
 @torch.library.custom_op("packmul::moe", mutates_args=())

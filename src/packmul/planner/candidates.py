@@ -11,6 +11,7 @@ import torch
 from packmul.hardware import Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, UnpackKernel, describe
 from packmul.layouts.records import BLOCK_K
+from packmul.planner import tcgen05
 from packmul.planner.request import Request
 
 Candidate = Kernel | UnpackKernel
@@ -68,7 +69,11 @@ def _scratch(request: Request) -> list[Candidate]:
 @functools.cache
 def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate, ...]:
     kernels = []
-    for config in (*_mma_configs(hardware, types, tokens), *_wgmma_configs(types, tokens)):
+    for config in (
+        *_mma_configs(hardware, types, tokens),
+        *_wgmma_configs(types, tokens),
+        *tcgen05.configs(hardware, tokens),
+    ):
         with contextlib.suppress(Infeasible):
             kernels.append(describe(config, types, hardware))
     return tuple(kernel for kernel in kernels if not _is_cramped(kernel))

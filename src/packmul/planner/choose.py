@@ -3,13 +3,15 @@
 import contextlib
 import functools
 from collections import defaultdict
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
 
+from packmul.hardware import TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
 from packmul.kernels.kernel import require
-from packmul.planner import table
+from packmul.planner import table, tcgen05
 from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate
 from packmul.planner.request import Request
@@ -62,7 +64,7 @@ def favourite(request: Request) -> Candidate:
 @functools.lru_cache(maxsize=4096)
 def ranking(request: Request) -> tuple[Candidate, ...]:
     """The candidates, from the fastest on."""
-    kernels = candidates(request)
+    kernels = list(dict.fromkeys(candidates(request)))  # two sizes of tile may round up to one
     if request.batch_invariant:
         arithmetic = invariant_arithmetic(request)
         kernels = [kernel for kernel in kernels if Arithmetic.of(kernel.config) == arithmetic]
@@ -72,7 +74,12 @@ def ranking(request: Request) -> tuple[Candidate, ...]:
 
 
 def invariant_arithmetic(request: Request) -> Arithmetic:
-    """Depends on the weight and the GPU alone."""
+    """Depends on the weight and the GPU alone, unless the epilogue rules tcgen05 out."""
+    hardware = request.hardware
+    if hardware.offers(TCGEN05) and request.types.epilogue.objection(tcgen05.SMALLEST):
+        request = request._replace(
+            hardware=replace(hardware, untrusted=frozenset(hardware.unproven))
+        )
     dtype = torch.bfloat16
     types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
     if types.x_scales != "micro":

@@ -6,7 +6,6 @@ chain of instructions, shared memory, a loader, the L2, memory, or the latency o
 """
 
 import statistics
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,58 +13,16 @@ import torch
 from packmul.kernels import Kernel, UnpackKernel
 from packmul.kernels.mma import MmaKernel
 from packmul.kernels.scaled import WideningMmaKernel
+from packmul.kernels.tcgen05 import Tcgen05Kernel
 from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
+from packmul.planner import tcgen05
+from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
 from packmul.planner.workload import Workload, workloads
 
-_SCHEDULERS = 4  # of an SM; each has its own tensor core
 _MEMORY_SHARE = 0.94  # of the nominal bandwidth that a plain read reaches on an H100
 _TENSOR_SHARE = 0.77  # and of the nominal rate that cuBLAS reaches there, as the clock drops
-
-
-@dataclass(frozen=True)
-class Costs:
-    """In clocks unless said otherwise. Fitted on an H100: see docs/tuning.md."""
-
-    wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
-    wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
-    wgmma_latency: float = 260  # of those instructions, for a warp alone
-    drain: float = 270  # more, if it waits for its wgmma after each round
-    short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
-    wgmma8_slowdown: float = 1.29  # with 8-bit activations
-    wgmma8_wait: float = 105  # for each group's sums
-    wgmma8_issue: float = 140
-    wgmma8_latency: float = 48
-    mma_slowdown: float = 1.2
-    mma_issue: float = 150
-    mma_latency: float = 200
-    ldmatrix: float = 2.4  # for each warp and token
-    copy_bytes: float = 14  # that one warp moves in a clock with cp.async
-    gather_bytes: float = 30  # and that the warps of an SM move, if they gather
-    gathered: float = 0.0096  # that each such byte takes from the math warps
-    l2_bytes: float = 21  # of weights that the L2 supplies in a clock, for each SM
-    x_share: float = 0.27  # what a byte of x counts beside that: many SMs ask for it together
-    memory_share: float = 1.05  # of the nominal bandwidth; the soft maximum takes some back
-    weight_latency: float = 1500
-    expert_latency: float = 3700  # the same for experts, whose tiles begin with a look-up
-    x_latency: float = 530
-    start: float = 3500  # of a block, until its first round
-    finish: float = 860  # of a tile
-    finish_directly: float = 1370  # if its sums are not staged
-    warp: float = 16  # for each math warp of an SM, once a tile
-    cluster: float = 160  # for meeting the other blocks
-    staged: float = 0.1  # for each sum that is staged
-    stored: float = 0.056  # for each that is stored
-    stored_directly: float = 0.062  # for each byte of y, if sums are not staged
-    shared_across: float = 0.25  # for each that crosses to another block
-    overlap: float = 680  # saved if all of the next kernel finds room at once
-    partial_overlap: float = 230  # or some of it
-    sharpness: float = 4.2  # how nearly a round costs just its busiest resource
-    issue_sharpness: float = 2.3  # the same for decoding against multiplying
-
-
-COSTS = Costs()
 
 
 class Limit(NamedTuple):
@@ -97,6 +54,8 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
 
 
 def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs) -> float:
+    if isinstance(kernel, Tcgen05Kernel):
+        return tcgen05.call_clocks(kernel, request, work, costs)
     config, hardware = kernel.config, kernel.hardware
     blocks = kernel.tiles(work.pieces, request.n) * config.split
     room = hardware.clusters(config.split) * config.split * config.occupancy
@@ -126,7 +85,7 @@ def _wave_clocks(
     new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
     latency = costs.expert_latency if kernel.types.grouped else costs.weight_latency
 
-    round_clocks = _soft_max(
+    round_clocks = soft_max(
         costs.sharpness,
         *_sm_clocks(kernel, tokens, resident, costs),
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
@@ -152,23 +111,23 @@ def _wave_clocks(
 def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tuple[float, ...]:
     """What a round asks of the parts of one SM, when so many blocks share it."""
     config, hardware, types = kernel.config, kernel.hardware, kernel.types
-    warps = -(-resident * kernel.math_warps // _SCHEDULERS)
+    warps = -(-resident * kernel.math_warps // SCHEDULERS)
     decode: float = config.strips * kernel.decoder.instructions
     if kernel.scales_sums:  # a thread has half a sum for each token
         operations = 1 + (types.x_scales == "block") + (types.x == torch.int8)
         decode += config.strips * kernel.record.groups * operations * tokens / 2
     # In terms of 16-bit ones, which take twice as long as those of 8 bits.
-    products = config.strips * tokens * STRIP_CHANNELS * BLOCK_K * _SCHEDULERS
+    products = config.strips * tokens * STRIP_CHANNELS * BLOCK_K * SCHEDULERS
     products *= types.x_bits / 16
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
         latency = costs.wgmma_latency + decode + kernel.drains * (costs.drain + multiply)
-        issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
+        issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
         return warps * issue, latency
     if isinstance(kernel, Wgmma8Kernel):
         multiply = costs.wgmma8_slowdown * products / hardware.tensor_rate
-        issue = _soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
+        issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
         waits = kernel.record.groups * -(-tokens // kernel.slice_tokens)
         alone = costs.wgmma8_latency + costs.wgmma8_wait * waits + decode + multiply
         return warps * issue, alone
@@ -184,7 +143,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if not hardware.has_bulk_copies:
         copied = max(copied, kernel.memory.weights.slot_bytes)
     return (
-        warps * _soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
+        warps * soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
         costs.mma_latency + decode + multiply,
         costs.ldmatrix * resident * kernel.math_warps * tokens * types.x_bits / 16,
         copied / costs.copy_bytes,
@@ -198,7 +157,3 @@ def _scratch_seconds(kernel: UnpackKernel, request: Request) -> float:
     dense, sums = 2 * n * k / bytes_per_s, 4 * m * n / bytes_per_s
     # Decoding writes the dense weights and cuBLAS reads them; the sums too go out and come back.
     return 3e-6 * launches + floor.memory + dense + max(dense, floor.tensor_cores) + 2 * sums
-
-
-def _soft_max(sharpness: float, *terms: float) -> float:
-    return float(sum([term**sharpness for term in terms]) ** (1 / sharpness))

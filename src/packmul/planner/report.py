@@ -2,8 +2,11 @@
 
 import re
 
-from packmul.kernels import Compiled, Kernel
+from packmul.hardware import TCGEN05
+from packmul.kernels import Compiled, Infeasible, Kernel, describe
 from packmul.kernels.routing import most_pieces
+from packmul.kernels.tcgen05 import Tcgen05Kernel
+from packmul.planner import tcgen05
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
@@ -39,7 +42,7 @@ def report(request: Request, plan: Plan) -> str:
                 else ""
             ),
         ],
-        "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs"],
+        "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs", *_unused(request)],
         "Epilogue": types.epilogue.describe().splitlines(),
         "Choice": [str(kernel.config), _BASES[plan.basis]],
         "Estimate": [
@@ -54,6 +57,8 @@ def report(request: Request, plan: Plan) -> str:
     if isinstance(kernel, Kernel):
         sections["Launch"] = _launch(kernel, request)
         sections["Shared memory"] = _shared_memory(kernel)
+        if isinstance(kernel, Tcgen05Kernel):
+            sections["Tensor memory"] = _tensor_memory(kernel)
     else:
         sections["Launch"] = ["for each tile: decode into scratch, cuBLAS, then scale and round"]
     return "\n".join(
@@ -71,6 +76,34 @@ def whole_source(program: Program) -> str:
             if name in unused:
                 texts.append(f"// ---- {name} ----\n{unused.pop(name)}")
     return "\n".join(texts)
+
+
+def _unused(request: Request) -> list[str]:
+    """Why the GPU's own instructions cannot serve this call."""
+    hardware = request.hardware
+    lines = [
+        f"{feature} is off: its self-check has failed, or no weight has needed it yet"
+        for feature in hardware.unproven
+        if not hardware.offers(feature)
+    ]
+    if hardware.offers(TCGEN05):
+        try:
+            describe(tcgen05.SMALLEST, request.types, hardware)
+        except Infeasible as reason:
+            lines.append(f"tcgen05 cannot serve this call: {reason}")
+    return lines
+
+
+def _tensor_memory(kernel: Tcgen05Kernel) -> list[str]:
+    columns = kernel.columns
+    overlap = ", so finishing overlaps the next tile" if columns.sum_slots > 1 else ""
+    operands = "weights and both operands' scales" if kernel.scale_words else "decoded weights"
+    return [
+        f"{0:6} to {columns.operands_column:6}  sums of {columns.sum_slots} "
+        f"tile{'s' * (columns.sum_slots > 1)}{overlap}",
+        f"{columns.operands_column:6} to {columns.used:6}  {operands}: "
+        f"{columns.operand_slots} slots, each 128 of K",
+    ]
 
 
 def _registers(kernel: Compiled) -> str:

@@ -10,6 +10,7 @@ import functools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ _UNIT_STEPS = struct.pack("2I", 1, 1)
 class CudaGpu(Gpu):
     def __init__(self, index: int) -> None:
         torch.cuda.init()
-        self._index = index
+        self.index, self.driver = index, _driver_release()
         self._library = ctypes.CDLL("libcuda.so.1")
         self._device = _check(cu.cuDeviceGet(index))
         self._context = _check(cu.cuDevicePrimaryCtxRetain(self._device))
@@ -51,10 +52,12 @@ class CudaGpu(Gpu):
             sizes = range(1, MAX_CLUSTER + 1)
             capacity = tuple(self._query_clusters(empty, size) for size in sizes)
             self.hardware = replace(self.hardware, cluster_capacity=capacity)
+        # Until weight/vetting.py has tried them.
+        self.hardware = replace(self.hardware, untrusted=frozenset(self.hardware.unproven))
 
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
         function = ctypes.c_void_p(int(self._load(binary)))
-        launch_kernel, index = self._library.cuLaunchKernelEx, self._index
+        launch_kernel, index = self._library.cuLaunchKernelEx, self.index
         current_device, current_stream = (
             torch._C._cuda_getDevice,
             torch._C._cuda_getCurrentRawStream,
@@ -121,7 +124,7 @@ class CudaGpu(Gpu):
 
         transfers_per_s = 2e3 * query("MEMORY_CLOCK_RATE")  # in kHz, two transfers a clock
         return Hardware(
-            name=torch.cuda.get_device_name(self._index),
+            name=torch.cuda.get_device_name(self.index),
             capability=(query("COMPUTE_CAPABILITY_MAJOR"), query("COMPUTE_CAPABILITY_MINOR")),
             sms=query("MULTIPROCESSOR_COUNT"),
             shared_bytes=query("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
@@ -179,6 +182,13 @@ class CudaGpu(Gpu):
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver runs."""
     return divmod(int(_check(cu.cuDriverGetVersion())) // 10, 100)
+
+
+def _driver_release() -> str:
+    release = "for CUDA {}.{}".format(*driver_version())
+    with contextlib.suppress(OSError):  # WSL and some containers lack this file
+        return f"{Path('/sys/module/nvidia/version').read_text().strip()} {release}"
+    return release
 
 
 class _LaunchConfig:

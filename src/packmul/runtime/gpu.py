@@ -21,6 +21,8 @@ class LaunchShape(NamedTuple):
 
 class Gpu(ABC):
     hardware: Hardware
+    index = 0  # torch's
+    driver = ""  # its release, for people and for cache keys
 
     @abstractmethod
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:

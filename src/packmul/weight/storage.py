@@ -13,6 +13,7 @@ from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
 from packmul.weight.streams import Lead, Resident, each_matrix, naming_expert
+from packmul.weight.vetting import vet
 
 EXPERT_ALIGNMENT = 128
 """Each expert's buffer starts at a multiple of this many bytes."""
@@ -24,6 +25,7 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is '{device}'; it must be the CPU or a CUDA device")
     if (gpu := runtime.gpu_for(device)) is not None:
+        vet(gpu, scheme)
         return RecordLayout.on(gpu.hardware, scheme, n, k)
     if suits_panels(scheme) and (width := native_width()):
         return PanelLayout(scheme, n, k, width)

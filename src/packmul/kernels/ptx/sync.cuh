@@ -8,11 +8,28 @@ DEVICE void mbarrier_init(u32 barrier, u32 arrivals) {
 DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void mbarrier_arrive_cluster(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
 DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
+#ifdef BOUNDED_WAITS
+// For code on trial. A poll sleeps for up to a microsecond, so it traps within a few seconds.
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
+  for (u32 polls = 0, done = false; !done; ++polls) {
+    if (polls == 1 << 22) __trap();
+    asm volatile(
+        "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000;\n"
+        "selp.u32 %0, 1, 0, p;\n}"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  }
+}
+#else
 // Returns once the phase of this parity has completed. Only sm90 can sleep on a barrier; before
 // it, a short nap keeps a waiting warp from taking issue slots from working ones.
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
@@ -29,6 +46,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
       "r"(parity)
       : "memory");
 }
+#endif
 
 // Makes this thread's writes to shared memory, barriers included, visible to the copy engine.
 DEVICE void fence_proxy_async() {
@@ -54,6 +72,15 @@ DEVICE void barrier_cluster_arrive() {
 DEVICE void barrier_cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 DEVICE void fence_release_shared_to_cluster() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+// The full form, which orders everything.
+DEVICE void barrier_cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  barrier_cluster_wait();
+}
+DEVICE void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // True in one lane. Unlike `lane == 0` it tells ptxas so, which then issues bulk copies directly.

@@ -1,0 +1,53 @@
+"""What the parts of a kernel cost, for the models in estimate.py and tcgen05.py."""
+
+from dataclasses import dataclass
+
+SCHEDULERS = 4  # of an SM; each has its own tensor core
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In clocks unless said otherwise. Fitted on an H100: see docs/tuning.md."""
+
+    wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
+    wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
+    wgmma_latency: float = 260  # of those instructions, for a warp alone
+    drain: float = 270  # more, if it waits for its wgmma after each round
+    short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
+    wgmma8_slowdown: float = 1.29  # with 8-bit activations
+    wgmma8_wait: float = 105  # for each group's sums
+    wgmma8_issue: float = 140
+    wgmma8_latency: float = 48
+    mma_slowdown: float = 1.2
+    mma_issue: float = 150
+    mma_latency: float = 200
+    ldmatrix: float = 2.4  # for each warp and token
+    copy_bytes: float = 14  # that one warp moves in a clock with cp.async
+    gather_bytes: float = 30  # and that the warps of an SM move, if they gather
+    gathered: float = 0.0096  # that each such byte takes from the math warps
+    l2_bytes: float = 21  # of weights that the L2 supplies in a clock, for each SM
+    x_share: float = 0.27  # what a byte of x counts beside that: many SMs ask for it together
+    memory_share: float = 1.05  # of the nominal bandwidth; the soft maximum takes some back
+    weight_latency: float = 1500
+    expert_latency: float = 3700  # the same for experts, whose tiles begin with a look-up
+    x_latency: float = 530
+    start: float = 3500  # of a block, until its first round
+    finish: float = 860  # of a tile
+    finish_directly: float = 1370  # if its sums are not staged
+    warp: float = 16  # for each math warp of an SM, once a tile
+    cluster: float = 160  # for meeting the other blocks
+    staged: float = 0.1  # for each sum that is staged
+    stored: float = 0.056  # for each that is stored
+    stored_directly: float = 0.062  # for each byte of y, if sums are not staged
+    shared_across: float = 0.25  # for each that crosses to another block
+    overlap: float = 680  # saved if all of the next kernel finds room at once
+    partial_overlap: float = 230  # or some of it
+    sharpness: float = 4.2  # how nearly a round costs just its busiest resource
+    issue_sharpness: float = 2.3  # the same for decoding against multiplying
+
+
+COSTS = Costs()
+
+
+def soft_max(sharpness: float, *terms: float) -> float:
+    return float(sum([term**sharpness for term in terms]) ** (1 / sharpness))

@@ -1,0 +1,90 @@
+"""The candidates of the tcgen05 pipeline, and how long they take.
+
+No figure here was measured on Blackwell. What the pipeline shares with the others costs what it
+does on an H100, and the rest is counted from its instructions.
+"""
+
+from collections.abc import Iterator
+
+from packmul.hardware import TCGEN05, Hardware
+from packmul.kernels import Config
+from packmul.kernels.tcgen05 import CHANNELS, DECODER_WARPS, STRIPS, TOKEN_STEP, Tcgen05Kernel
+from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS
+from packmul.planner.costs import SCHEDULERS, Costs, soft_max
+from packmul.planner.request import Request
+from packmul.planner.workload import Workload
+
+SMALLEST = Config("tcgen05", TOKEN_STEP, CHANNELS, STRIPS, persistent=True)
+
+_SHARED_BYTES = 128  # that shared memory moves in a clock
+_DECODER_ISSUE = 35  # a warp's instructions in a round, apart from decoding
+_DECODER_LATENCY = 200  # of its two waits, its loads and its stores
+_TURNAROUND = 500  # from an operand's last MMA until its slot is full again
+_ALLOCATION = 500  # of tensor memory, or a pair's first meeting
+_FEW_FINISHERS = 2  # four warps finish a tile, where the costs are for eight or more
+
+
+def configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
+    """For tiles of at least so many tokens."""
+    if TCGEN05 not in hardware.unproven:
+        return
+    alone, paired = (tokens + -tokens % step for step in (TOKEN_STEP, 2 * TOKEN_STEP))
+    yield Config("tcgen05", alone, CHANNELS, STRIPS, persistent=True)
+    for split in (2, 3, 4):
+        yield Config("tcgen05", alone, CHANNELS, STRIPS, split=split)
+    if tokens >= 64:
+        yield Config("tcgen05", paired, CHANNELS, STRIPS, persistent=True, paired=True)
+
+
+def call_clocks(kernel: Tcgen05Kernel, request: Request, work: Workload, costs: Costs) -> float:
+    config = kernel.config
+    blocks = kernel.tiles(work.pieces, request.n) * config.split
+    room = kernel.hardware.clusters(config.cluster) * config.cluster
+    full_waves, rest = divmod(blocks, room)
+    rounds, share = -(-request.k_blocks // config.split), 1 - rest / blocks
+    per_sum = costs.staged + costs.stored / config.split
+    per_sum += costs.shared_across * (1 - 1 / config.split)
+    start = costs.start + _ALLOCATION * config.pair + costs.cluster * (config.split > 1)
+    overlaps = kernel.columns.sum_slots > 1
+
+    clocks = finish = 0.0
+    for waves, size, span in ((full_waves, room, (0, share)), (1, rest, (share, 1))):
+        if waves and size:
+            tokens = max(work.length(*span), kernel.token_step)
+            loop = rounds * _round_clocks(kernel, request, work, tokens, size, costs)
+            finish = costs.finish + _FEW_FINISHERS * per_sum * tokens * CHANNELS
+            wave = max(loop, finish) if overlaps else loop + finish
+            clocks += waves * (wave if config.persistent else wave + start)
+    return clocks + start * config.persistent + finish * overlaps
+
+
+def _round_clocks(
+    kernel: Tcgen05Kernel,
+    request: Request,
+    work: Workload,
+    tokens: float,
+    blocks: int,
+    costs: Costs,
+) -> float:
+    """For one block of K, while so many blocks run."""
+    hardware, memory, types = kernel.hardware, kernel.memory, kernel.types
+    multiply = tokens * CHANNELS * BLOCK_K * types.x_bits / 16 / hardware.tensor_rate
+    weight_bytes = memory.weights.slot_bytes
+    x_bytes = tokens / kernel.config.pair * BLOCK_K * types.x_bits / 8
+    latency = costs.expert_latency if types.grouped else costs.weight_latency
+    # Tiles of the same channels share their weights through the L2.
+    new_bytes = kernel.record.nbytes * request.n / STRIP_CHANNELS
+    new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
+    return soft_max(
+        costs.sharpness,
+        multiply,
+        (kernel.decoder.instructions + _DECODER_ISSUE) * DECODER_WARPS / SCHEDULERS,
+        kernel.decoder.instructions + _DECODER_LATENCY,
+        _TURNAROUND / (kernel.columns.operand_slots - 1),
+        2 * (weight_bytes + x_bytes) / _SHARED_BYTES,  # each is written and read once
+        types.gathers * x_bytes / costs.gather_bytes,
+        blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
+        blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
+        latency / memory.weights.slots,
+        costs.x_latency * BLOCK_K / memory.activations.depth,
+    )

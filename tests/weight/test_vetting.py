@@ -1,0 +1,213 @@
+"""The self-check of Blackwell's kernels: the trial with planted faults, and stand-ins for it."""
+
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+import typer
+
+import packmul as pm
+from packmul import planner, runtime
+from packmul.cli.doctor import doctor
+from packmul.hardware import NAMED, SCALED_MMA, SCALED_TCGEN05, TCGEN05
+from packmul.kernels import describe, kernel
+from packmul.ops import trial
+from packmul.ops.explain import request_of
+from packmul.weight import vetting
+from tests.simulated import card
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+PASSES = "print('noise'); print('running: a'); print('passed: a: fine'); print('done')"
+FAILS = "print('running: a'); print('failed: a: it differs')"
+
+
+@pytest.fixture
+def opening(simulate, monkeypatch, tmp_path):
+    """Opens a card as the driver does, with a script in place of the trial."""
+    monkeypatch.setattr(vetting.cache, "kernel_dir", lambda: tmp_path / "cache")
+    log = tmp_path / "trials"
+    log.touch()
+
+    def open_card(script, arch="sm_100"):
+        note = f"import sys; print(sys.argv[2], file=open({str(log)!r}, 'a'), flush=True)\n"
+        monkeypatch.setattr(vetting, "TRIAL", ("-c", note + script))
+        hardware = NAMED[arch]
+        return simulate(replace(hardware, untrusted=frozenset(hardware.unproven))).gpu
+
+    open_card.trials = lambda: log.read_text().splitlines()
+    return open_card
+
+
+def weight(format="int4", activations=None):
+    return pm.quantize(torch.ones(128, 128, dtype=BF16), format, activations=activations)
+
+
+def test_the_first_weight_starts_the_trial_and_the_verdict_is_remembered(opening):
+    for _ in range(2):
+        gpu = opening(PASSES)
+        assert not gpu.hardware.offers(TCGEN05)
+        weight(), weight("int8")
+        assert gpu.hardware.untrusted == {SCALED_TCGEN05}
+        assert opening.trials() == [TCGEN05]
+    assert not weight("nvfp4", "nvfp4")._layout.widens_x
+    assert opening.trials() == [TCGEN05, SCALED_TCGEN05]
+
+
+@pytest.mark.parametrize("change", ["driver", "kernels", "card"])
+def test_a_verdict_is_for_one_card_driver_and_version(opening, monkeypatch, change):
+    opening(PASSES), weight()
+    gpu = opening(PASSES, "sm_103" if change == "card" else "sm_100")
+    if change == "driver":
+        gpu.driver = "another"
+    if change == "kernels":
+        monkeypatch.setattr(vetting, "headers", lambda: [("tcgen05.cuh", "changed")])
+    weight()
+    assert opening.trials() == [TCGEN05] * 2
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint", "is_remembered"),
+    [
+        (FAILS, "failed their self-check on B200 .a: it differs", True),
+        ("print('running: a'); sys.exit(1)", "failed .*a: it never finished", True),
+        ("print('running: a'); print('undecided: a: no memory')", "not finish.*no memory", False),
+        ("raise RuntimeError('the device is busy')", "not finish.*the device is busy", False),
+        ("print('done')", "not finish.*status 0", False),
+    ],
+)
+def test_without_a_pass_it_warns_and_uses_mma(opening, script, complaint, is_remembered):
+    for _ in range(2):
+        gpu = opening(script)
+        with pytest.warns(UserWarning, match=complaint) as warned:
+            weight(), weight()
+        assert len(warned) == 1
+        assert not gpu.hardware.offers(TCGEN05)
+    assert len(opening.trials()) == 2 - is_remembered
+
+
+def test_a_trial_that_hangs_is_ended(opening, monkeypatch):
+    monkeypatch.setattr(vetting, "TIME_LIMIT_SECONDS", 0.5)
+    opening("import time; time.sleep(60)")
+    start = time.monotonic()
+    with pytest.warns(UserWarning, match="more than 0.5 s"):
+        weight()
+    assert time.monotonic() - start < 30
+
+
+def test_after_a_failure_calls_are_right_and_explain_says_why(opening):
+    opening(FAILS)
+    with pytest.warns(UserWarning, match="doctor --full"):
+        w, x = weight(), torch.ones(8, 128, dtype=BF16)
+    torch.testing.assert_close(pm.linear(x, w), x @ w.dequantize(BF16).T)
+    assert "tcgen05 is off" in pm.explain(x, w).summary
+    with pytest.raises(ValueError, match="has not passed its self-check"):
+        pm.linear(x, w, config="tcgen05 tokens=16 channels=128 strips=2")
+    assert len(opening.trials()) == 1
+
+
+def test_sm120_needs_a_trial_only_for_block_scales(opening):
+    opening(FAILS, "sm_120"), weight()
+    assert opening.trials() == []
+    with pytest.warns(UserWarning, match=SCALED_MMA):
+        assert weight("mxfp4", "mxfp4")._layout.widens_x
+
+
+def test_the_real_trial_starts_and_without_a_gpu_decides_nothing(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    verdict = vetting._run_trial(0, TCGEN05)
+    assert verdict.outcome == "undecided"
+    assert "cuda" in verdict.findings[-1].lower() or "NVIDIA" in verdict.findings[-1]
+
+
+def test_the_full_doctor_repeats_the_trials_and_lists_their_cases(opening, monkeypatch, capsys):
+    module = sys.modules[doctor.__module__]
+    monkeypatch.setattr(module, "_gpus", lambda: [CPU])
+    for check in ("_driver", "_nvrtc", "_self_check"):
+        monkeypatch.setattr(module, check, lambda *_: "")
+    opening(FAILS, "sm_120")
+    with pytest.raises(typer.Exit):
+        doctor()
+    assert f"FAILED: {SCALED_MMA} is not used: a: it differs" in capsys.readouterr().out
+    opening(PASSES, "sm_120")
+    doctor(full=True)
+    report = capsys.readouterr().out
+    assert all(part in report for part in ("170 SMs", "a: fine", "agrees with mma"))
+    doctor()
+    assert len(opening.trials()) == 2
+
+
+@pytest.fixture
+def planting(simulate, monkeypatch):
+    """Runs a feature's first case, made small, with one edit to one header."""
+    monkeypatch.setattr(trial, "_N", 24)
+    monkeypatch.setattr(trial, "_K", 224)
+
+    def run(feature, header=None, old="", new=""):
+        texts = dict(kernel.headers())
+        assert header is None or old in texts[header]
+        if header:
+            texts[header] = texts[header].replace(old, new)
+        program = kernel.Kernel.program
+
+        def edited(self):
+            whole = program(self)
+            return whole if self.NAME == "mma" else replace(whole, headers=tuple(texts.items()))
+
+        monkeypatch.setattr(kernel.Kernel, "program", edited)
+        simulate("sm_120" if feature == SCALED_MMA else "sm_100", sms=2)
+        return list(trial.run(trial.CASES[feature][:1], CPU))
+
+    describe.cache_clear()  # a kernel keeps its binary
+    yield run
+    describe.cache_clear()
+
+
+def test_sound_kernels_pass_with_bounded_waits(planting):
+    assert [line.split(":")[0] for line in planting(TCGEN05)] == ["running", "passed", "done"]
+    assert "trap;" in runtime.gpu_for(CPU).launches[-1].binary.ptx
+
+
+@pytest.mark.parametrize(
+    ("feature", "header", "old", "new", "finding"),
+    [
+        (TCGEN05, "tcgen05.cuh", "a[step], a[step + 1]", "a[step + 1], a[step]", "differs"),
+        (TCGEN05, "tcgen05.cuh", "tcgen05_commit<kPair>(sums.full());", "", "waits for"),
+        (SCALED_TCGEN05, "tensor_scales.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
+        (SCALED_MMA, "scaled_operands.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
+    ],
+    ids=["steps swapped", "no commit", "scales of another row", "scales of another step"],
+)
+def test_a_planted_fault_fails_the_trial(planting, feature, header, old, new, finding):
+    last = planting(feature, header, old, new)[-1]
+    assert last.startswith("failed")
+    assert finding in last
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103", "sm_120", "sm_121"])
+def test_every_case_of_the_trial_names_a_feasible_kernel(arch):
+    for case in (case for feature in NAMED[arch].unproven for case in trial.CASES[feature]):
+        dense = torch.ones(*[2] * (case.rows != "dense"), 16, 256, dtype=case.dtype)
+        options = {"group_size": case.group_size, "activations": case.activations}
+        w, x = pm.quantize(dense, case.format, **options), dense.view(-1, 256)
+        request = request_of(NAMED[arch], x, w, None, out_dtype=torch.float32)
+        for config in (case.config, trial._REFERENCE):
+            assert planner.plan(request, config).basis == "config"
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("feature", trial.CASES, ids=lambda feature: f"sim-sm100 {feature}")
+def test_every_case_of_the_trial_passes(simulate, monkeypatch, feature):
+    monkeypatch.setattr(trial, "_K", 224)
+    simulate(card("sm_120" if feature == SCALED_MMA else "sm_100", sms=2))
+    lines = list(trial.run(trial.CASES[feature], CPU))
+    assert lines[-1] == "done", lines
+
+
+@pytest.mark.gpu
+def test_this_gpu_passes_its_trials(cuda):
+    gpu = runtime.gpu_for(cuda)
+    for feature in gpu.hardware.unproven:
+        verdict = vetting.try_out(gpu, feature)
+        assert verdict.outcome == "passed", verdict
