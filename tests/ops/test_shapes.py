@@ -115,3 +115,19 @@ def test_rows_two_to_the_30_apart(cuda, config):
     w = codes.pack(cuda)
     assert_exact(pm.linear(x, w, config=config), x, codes.dense())
     assert_exact(pm.linear(x.contiguous(), w, out=out, config=config), x, codes.dense())
+
+
+def test_a_repeated_call_takes_new_addresses_and_is_still_checked(kernel_target):
+    device, dtype = kernel_target.device, torch.bfloat16
+    for seed in range(3):
+        codes = random_codes(21, 136, dtype, exact=True, seed=seed)
+        x = small_integers(2 * 136 + 1, dtype=dtype, seed=seed).to(device)
+        bias, w = small_integers(21, dtype=dtype, seed=seed).to(device), codes.pack(device)
+        rows = (x[1:] if seed == 2 else x[:-1]).view(2, 1, 136)  # the last is misaligned
+        assert_exact(pm.linear(rows, w, bias), rows, codes.dense(), bias)
+    rows = rows.clone()
+    with pytest.raises(ValueError, match="bias has shape"):
+        pm.linear(rows, w, bias[1:].clone())
+    with pytest.raises(ValueError, match="for experts"):
+        pm.linear(rows, torch.stack([w, w]), bias)
+    assert pm.linear(rows.requires_grad_(), w, bias).requires_grad

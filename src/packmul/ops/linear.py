@@ -13,7 +13,7 @@ from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES
 from packmul.formats.activations import FP4
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
-from packmul.ops import block_scaled, fused, operators
+from packmul.ops import block_scaled, fused, operators, shortcut
 from packmul.weight.checks import check_dense, check_flag, check_float, check_operand, check_weight
 from packmul.weight.order import gather
 from packmul.weight.tensor import Weight, implements
@@ -86,8 +86,22 @@ def linear(
         batch_invariant: Gives a token the same bits in any batch.
         config: Forces a GPU kernel configuration, named as `explain` prints it.
     """
+    is_usual = (
+        (epilogue is None and x_scales is None and config is None)
+        and (out is None and out_dtype is None)
+        and type(operands) is tuple
+        and not operands
+        and type(batch_invariant) is bool
+        and not is_traced()
+        and shortcut.suits(x, w, bias)
+    )
+    if is_usual and (y := shortcut.linear(x, w, bias, batch_invariant)) is not None:
+        return y
     options = out, out_dtype, batch_invariant, config
-    return checked_linear(x, w, bias, x_scales, None, epilogue, operands, *options)
+    y = checked_linear(x, w, bias, x_scales, None, epilogue, operands, *options)
+    if is_usual:
+        shortcut.learn(x, w, bias, batch_invariant)
+    return y
 
 
 def checked_linear(
@@ -104,8 +118,7 @@ def checked_linear(
     config: str | None,
 ) -> Any:
     """With `offsets`, which are checked already, w holds experts."""
-    # This runs for every layer of every token, so each check is one cheap test on the way to the
-    # kernel, and the helpers only work out what to say.
+    # Each check is one cheap test on the way to the kernel; the helpers only work out what to say.
     if type(w) is not Weight:
         check_weight("w", w)
     data, layout, k = w._packed, w._cell.layout, w._cell.k
