@@ -15,6 +15,7 @@ from packmul.ops import block_scaled
 from packmul.ops.strides import aligned_rows
 from tests.block_scaled import E4M3, E8M0, FP4, NAMES, Operand, awkward, rounded
 from tests.reference import guarded_linear, normal, small_integers
+from tests.simulated import card, favouring_tcgen05
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 N, K = 40, 296
@@ -25,6 +26,7 @@ N, K = 40, 296
         "cpu",
         pytest.param("sm_90", marks=pytest.mark.sim),
         pytest.param("sm_120", marks=pytest.mark.sim),
+        pytest.param("sim-sm100", marks=pytest.mark.sim),
         pytest.param("gpu", marks=pytest.mark.gpu),
         pytest.param("gpu-native", marks=pytest.mark.gpu),
     ]
@@ -33,6 +35,8 @@ def device(request):
     """One place for each way in which a block-scaled call runs."""
     if request.param.startswith("sm_"):
         request.getfixturevalue("simulate")(request.param)
+    if request.param == "sim-sm100":
+        request.getfixturevalue("simulate")(favouring_tcgen05(card("sm_100")))
     if request.param == "gpu-native":
         request.getfixturevalue("native_layout")
     return torch.device("cuda" if request.param.startswith("gpu") else "cpu")
