@@ -84,6 +84,15 @@ def test_block_scaled_weights_warm_up_and_tune(simulate, empty_cache, scripted_t
     assert result.config.startswith("mma_scaled ")
 
 
+def test_warmup_knows_the_route_of_act_order(simulate, monkeypatch):
+    simulate("sm_90")
+    weights = Experts(2, 32, 256, ordered=True).pack("cpu"), Experts(2, 256, 16).pack("cpu")
+    layer, asked, plan = pm.MoE(*weights, top_k=1), [], pm.planner.plan
+    monkeypatch.setattr(pm.planner, "plan", lambda r, c: asked.append(r.bucketed()) or plan(r, c))
+    layer(normal(1, 256, dtype=DTYPE), torch.tensor([[1]]), torch.ones(1, 1))
+    assert asked == [site.request(1) for site in sites.find_sites(layer, None, None, (), False)]
+
+
 def test_warmup_covers_every_token_count(simulate):
     simulate("sm_90")
     layer = small_layer("cpu")

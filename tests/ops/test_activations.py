@@ -136,7 +136,7 @@ def test_an_identity_returns_the_weights(target, format, activations, options):
     w = pm.quantize(dense.to(target.device), format, activations=activations, **options)
     columns = torch.arange(256) if not target.simulated else torch.arange(16) * 17
     x = torch.eye(256)[columns].to(CODES[activations]).to(target.device)
-    y = pm.linear(x, w, x_scales=torch.ones((), device=target.device), out_dtype=F32)
+    y = pm.linear(x, w, x_scales=torch.ones(1, 1, 1, device=target.device), out_dtype=F32)
     assert y.equal(w.dequantize(F32).T[columns])
 
 

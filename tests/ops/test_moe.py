@@ -198,6 +198,21 @@ def test_one_compiled_graph_serves_every_token_count(target):
     assert len(graphs) == 1
 
 
+def test_export_keeps_the_token_count_open():
+    layer = Layer("cpu", hidden=256, ordered=True)
+    module, tokens = pm.MoE(*layer.weights), torch.export.Dim("tokens", min=2, max=99)
+    many, few = ([each[None] for each in layer.inputs(count, 2)] for count in (5, 3))
+    program = torch.export.export(module, tuple(many), dynamic_shapes=[{1: tokens}] * 3)
+    assert program.module()(*few).equal(module(*few))
+
+
+def test_meta_tensors_give_a_shape():
+    layer = Layer("cpu")
+    arguments = (each.to("meta") for each in (*layer.weights, *layer.inputs(3, 2)))
+    gate_up, down, x, ids, weights = arguments
+    assert pm.moe(x, gate_up, down, ids, weights).shape == (3, layer.hidden)
+
+
 def test_opcheck(kernel_target):
     kernel_target.allow_unfenced_weights()
     layer = Layer(kernel_target.device)

@@ -106,3 +106,16 @@ def test_no_routing_makes_more_pieces_than_there_is_room_for(experts):
         ends = sorted(generator.choices(range(m + 1), k=experts))
         rows = [end - start for start, end in pairwise([0, *ends, m]) if end > start]
         assert workload.cut(rows, tile).pieces <= most_pieces(m, tile, Grouping(experts))
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90"])
+def test_many_experts_keep_one_arithmetic_from_decoding_to_prefill(arch):
+    types, found = USUAL._replace(grouped=True, gathers=True), set()
+    for m, is_sorted in ((10, False), (160, True), (20480, True), (10**6, True)):
+        grouping = Grouping(512, is_sorted, gathers=True)
+        config = planner.favourite(
+            planner.Request(NAMED[arch], types, m, 1024, 2048, True, grouping)
+        ).config
+        found.add((config.pipeline, config.parts, config.split))
+    assert len(found) == 1
+    assert config.tokens >= 64

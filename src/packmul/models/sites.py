@@ -11,12 +11,13 @@ from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.combine import combine_program
 from packmul.kernels.quantize import quantize_program
 from packmul.kernels.quantize_blocks import block_program
-from packmul.kernels.routing import sort_program, spread_program
+from packmul.kernels.routing import Grouping, sort_program, spread_program
 from packmul.layouts.records import RecordLayout
 from packmul.nn import MoE
 from packmul.ops import moe_gpu
 from packmul.ops.explain import request_of
 from packmul.ops.fused import fused_epilogue, resized_operands
+from packmul.ops.moe import has_act_order
 from packmul.planner.buckets import row_bucket
 from packmul.runtime import Program
 from packmul.weight import Weight
@@ -89,7 +90,8 @@ class LayerSite(NamedTuple):
         first = moe_gpu.Matmul.of(layer.gate_up, layer.gate_up_bias)
         second = moe_gpu.Matmul.of(layer.down, layer.down_bias)
         call = m, self.top_k, first, second, self.dtype, gate, self.batch_invariant
-        return moe_gpu.requests(_gpu(self).hardware, *call)[self.stage].bucketed()
+        chained = Grouping(len(layer.down)) if has_act_order(layer.gate_up, layer.down) else None
+        return moe_gpu.requests(_gpu(self).hardware, *call, chained)[self.stage].bucketed()
 
     def requests(self, max_tokens: int) -> Iterator[planner.Request]:
         # How the rows are routed may change within a bucket, so both of its ends count.
@@ -111,7 +113,14 @@ class LayerSite(NamedTuple):
         layer = self.layer
         biases = [bias is not None and bias.dtype for bias in (layer.gate_up_bias, layer.down_bias)]
         weights = layer.gate_up._layout, layer.down._layout, len(layer.down)
-        return self.stage, *weights, *biases, layer.epilogue, layer.top_k
+        return (
+            self.stage,
+            *weights,
+            has_act_order(layer.gate_up, layer.down),
+            *biases,
+            layer.epilogue,
+            layer.top_k,
+        )
 
 
 Site = MatmulSite | LayerSite

@@ -37,6 +37,8 @@ def linear(
     x_scales: Tensor | None,
     offsets: Tensor | None,
 ) -> Tensor:
+    if x.is_meta:
+        return x.new_empty(*x.shape[:-1], layout.n, dtype=out_dtype)
     tokens = rounded(x.reshape(-1, x.shape[-1]), layout, x_scales)
     if offsets is None:
         y = _multiply(tokens, data, layout, bias, out_dtype, batch_invariant)

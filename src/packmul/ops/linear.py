@@ -238,7 +238,7 @@ def check_unusual_x(x: Tensor, w: Weight, x_scales: XScales) -> Tensor | None:
     check_operand("x_scales", x_scales, list(x_scales.shape), x.device)
     *lead, k = x.shape
     shape, m, groups = list(x_scales.shape), x.numel() // k, -(-k // ACTIVATION_GROUP)
-    if shape in ([], [1], [1, 1]):
+    if all(size == 1 for size in shape):
         return x_scales.float().reshape(1, 1).expand(m, 1)
     if shape == lead or shape == [*lead, 1]:
         return x_scales.float().reshape(m, 1)
@@ -257,7 +257,7 @@ def _stored_columns(x: Tensor, columns: Tensor, offsets: Tensor | None) -> Tenso
         return _stored_columns(x.view(torch.uint8), columns, offsets).view(x.dtype)
     if offsets is None:
         return gather(x, columns, x.shape[-1])
-    rows = torch.arange(len(x), device=x.device)
+    rows = torch.arange(x.shape[0], device=x.device)
     experts = torch.searchsorted(offsets.long().cummax(0).values, rows, right=True)
     return pad(x, (0, 1)).gather(1, columns[experts.clamp(max=len(columns) - 1)].long())
 

@@ -73,13 +73,12 @@ def moe(
     given = x, expert_ids, expert_weights, gate_up_bias, down_bias, *operands
     tensors = [each for each in given if isinstance(each, Tensor)]
     needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    in_order = gate_up._columns is None and down._columns is None
     tokens = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     ids, weights = expert_ids, expert_weights
     if x.dim() != 2:
-        ids, weights = (each.reshape(len(tokens), each.shape[-1]) for each in (ids, weights))
+        ids, weights = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (ids, weights))
 
-    if type(gate_up._cell.layout) is not RecordLayout or needs_grad or not in_order:
+    if type(gate_up._cell.layout) is not RecordLayout or needs_grad or has_act_order(gate_up, down):
         multiply = functools.partial(grouped_linear, batch_invariant=batch_invariant)
         rows, offsets, places = sort_rows(tokens, ids, len(gate_up._packed))
         gated = functools.partial(multiply, epilogue=epilogue, operands=operands)
@@ -105,6 +104,11 @@ def moe(
             tokens, ids, weights, first, second, graph, operands, out_dtype, batch_invariant
         )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def has_act_order(gate_up: Weight, down: Weight) -> bool:
+    """If so, torch must gather x's columns for each matmul, and the layer is a chain of them."""
+    return gate_up._columns is not None or down._columns is not None
 
 
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -157,7 +161,9 @@ def _check_tensors(
 
 
 def _configs(config: Configs, gate_up: Weight) -> tuple[str | None, str | None]:
-    first, second = config if isinstance(config, tuple) and len(config) == 2 else (config, config)
+    first, second = (
+        config if isinstance(config, tuple | list) and len(config) == 2 else (config, config)
+    )
     for each in (first, second):
         if each is not None:
             check_config(each, gate_up._cell.layout)

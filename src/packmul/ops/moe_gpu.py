@@ -115,9 +115,11 @@ def requests(
     x: torch.dtype,
     epilogue: Epilogue,
     batch_invariant: bool,
+    grouping: Grouping | None = None,
 ) -> list[planner.Request]:
     """What the two matmuls ask the planner."""
-    grouping = _grouping(hardware, tokens, top_k, len(first.data), first.layout, second.layout)
+    layouts = first.layout, second.layout
+    grouping = grouping or _grouping(hardware, tokens, top_k, len(first.data), *layouts)
     unrounded = Epilogue(torch.float32, aligned=second.layout.n % RUN_CHANNELS == 0)
     stages = (first, epilogue, grouping), (second, unrounded, grouping._replace(gathers=False))
     asked = []

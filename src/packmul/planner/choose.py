@@ -18,6 +18,7 @@ from packmul.planner.request import Request
 from packmul.runtime.compiler import has_compiler
 
 _INVARIANT_TOKENS = (1, 16, 64, 256, 1024, 4096)  # between which batch invariance compromises
+_BUSY_ROWS = 128  # for each expert
 _COMPILE_ATTEMPTS = 4
 
 
@@ -64,13 +65,12 @@ def favourite(request: Request) -> Candidate:
 @functools.lru_cache(maxsize=4096)
 def ranking(request: Request) -> tuple[Candidate, ...]:
     """The candidates, from the fastest on."""
-    kernels = list(dict.fromkeys(candidates(request)))  # two sizes of tile may round up to one
-    if request.batch_invariant:
-        arithmetic = invariant_arithmetic(request)
-        kernels = [kernel for kernel in kernels if Arithmetic.of(kernel.config) == arithmetic]
-    if not kernels:
-        raise ValueError(f"no kernel for {request.hardware.name} has room for this epilogue")
-    return tuple(sorted(kernels, key=lambda kernel: estimate(kernel, request)))
+    arithmetic = invariant_arithmetic(request) if request.batch_invariant else None
+    for m in (request.m, 1):  # the shortest tiles are a last resort
+        offered = dict.fromkeys(candidates(request._replace(m=m)))  # two tiles may round up to one
+        if kernels := [k for k in offered if arithmetic in (None, Arithmetic.of(k.config))]:
+            return tuple(sorted(kernels, key=lambda kernel: estimate(kernel, request)))
+    raise ValueError(f"no kernel for {request.hardware.name} has room for this epilogue")
 
 
 def invariant_arithmetic(request: Request) -> Arithmetic:
@@ -93,7 +93,8 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
 def _best_compromise(request: Request) -> Arithmetic:
     """The arithmetic that loses least at its worst token count."""
     losses = defaultdict(list)
-    for m in _INVARIANT_TOKENS:
+    busy = () if request.grouping is None else (_BUSY_ROWS * request.grouping.experts,)
+    for m in (*_INVARIANT_TOKENS, *busy):
         case = request._replace(m=m)
         seconds: dict[Arithmetic, float] = {}
         for kernel in reversed(ranking(case)):
