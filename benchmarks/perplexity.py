@@ -12,6 +12,7 @@ import hashlib
 import math
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -36,6 +37,18 @@ VARIANTS |= {
     for format, kind in [("int4", "fp8"), ("int4", "int8"), ("fp8", "fp8"), ("int8", "int8")]
     for scale in ("token", "group", "static")
 }
+VARIANTS |= {format: {"format": format} for format in ("mxfp4", "nvfp4")}
+VARIANTS |= {
+    f"{format} x {kind}": {"format": format, "activations": kind}
+    for format, kind in [
+        ("mxfp8", "mxfp8"),
+        ("mxfp4", "mxfp8"),
+        ("mxfp4", "mxfp4"),
+        ("nvfp4", "nvfp4"),
+        ("mxfp4", "fp8"),
+    ]
+}
+VARIANTS["mxfp4 to fp4 x fp8"] = {"format": "fp4", "activations": "fp8", "stored": "mxfp4"}
 LARGEST_CODE = {"fp8": 448, "int8": 127}
 
 
@@ -72,6 +85,12 @@ def with_static_scales(model: Any, largest: dict[str, float], format: str, kind:
     return model
 
 
+def quantized_twice(source: str, device: str, stored: str, **options: Any) -> Any:
+    with TemporaryDirectory() as folder:
+        pm.save(pm.load(source, device, format=stored), folder)
+        return pm.load(folder, device, **options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
@@ -101,6 +120,8 @@ def main() -> None:
             largest = largest or largest_inputs(pm.load(args.model, args.device), unscored)
             dense = pm.load(args.model, args.device)
             model = with_static_scales(dense, largest, options["format"], options["activations"])
+        elif "stored" in options:
+            model = quantized_twice(args.model, args.device, **options)
         else:
             model = pm.load(args.model, args.device, **options)
         megabytes = weight_bytes(model)[1] / 1e6
