@@ -13,6 +13,7 @@ from packmul.kernels import Config
 from packmul.layouts.records import RecordLayout
 from packmul.ops import block_scaled
 from packmul.ops.strides import aligned_rows
+from packmul.weight import vetting
 from tests.block_scaled import E4M3, E8M0, FP4, NAMES, Operand, awkward, rounded
 from tests.reference import guarded_linear, normal, small_integers
 from tests.simulated import card, favouring_tcgen05
@@ -145,18 +146,17 @@ def test_mma_serves_the_layout_of_blackwell(kernel_target, name, weights, tile):
     check_exact(kernel_target.device, name, weights, f"mma {tile}")
 
 
-def test_a_failed_self_check_leaves_resident_weights_to_mma(simulate):
-    hardware, operand, x = (
-        simulate("sm_121").hardware,
-        Operand("nvfp4", N, K),
-        normal(3, K, dtype=F16),
-    )
-    w = operand.as_weight("cpu")
+def test_a_failed_self_check_leaves_resident_weights_to_mma(simulate, monkeypatch):
+    hardware, operand = simulate("sm_121").hardware, Operand("nvfp4", N, K)
+    w, x = operand.as_weight("cpu"), normal(3, K, dtype=F16)
     assert pm.explain(x, w).config.startswith("mma_scaled ")
     y = pm.linear(x, w, out_dtype=F32)
 
     gpu = simulate(replace(hardware, untrusted=frozenset([SCALED_MMA]))).gpu
-    for each in (w, operand.as_weight("cpu")):
+    monkeypatch.setattr(vetting, "remembered", lambda *_: vetting.Verdict("failed", ("wrong",)))
+    with pytest.warns(UserWarning, match="failed their self-check"):
+        later = operand.as_weight("cpu")
+    for each in (w, later):
         torch.testing.assert_close(pm.linear(x, each, out_dtype=F32), y)
     assert not any("block_scale." in b.ptx or "e2m1x2.f32" in b.ptx for b, _ in gpu.launches)
     with pytest.raises(ValueError, match="GB10 offers no block-scaled mma"):
