@@ -36,6 +36,7 @@ OTHERS = {
     "ternary-int8": Mode("ternary", 128, "int8"),
     "block-fp8": Mode("fp8", (128, 128), "fp8", "group"),
     "mxfp4-fp8": Mode("mxfp4", 32, "fp8"),
+    "fp6-fp8": Mode("fp6", 128, "fp8"),
 }
 MODES = WITH_PEERS | OTHERS
 
