@@ -58,7 +58,8 @@ class Hardware:
         return _BLACKWELL_FEATURES.get(self.capability, ())
 
     def offers(self, feature: str) -> bool:
-        return feature in self.unproven and feature not in self.untrusted
+        needed = {feature, TCGEN05} if feature == SCALED_TCGEN05 else {feature}  # one pipeline
+        return feature in self.unproven and not needed & self.untrusted
 
     @property
     def has_block_scaled_mma(self) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.models import tuning
+from packmul.models import trials
 from packmul.models.sites import find_sites
 from packmul.runtime import compiler
 from tests.weight.samples import assert_product, randn, values_of
@@ -137,7 +137,7 @@ def test_warmup_explain_and_tunes_reference_see_the_stored_k(simulate):
     assert f"gathers x into the {w._layout.k} stored columns" in pm.explain(x, w).summary
     (site,) = find_sites(w, BF16, None, (), False)
     assert site.request(2).k >= w._layout.k
-    assert_product(tuning._expected(site, x, ()), x.to(F32), values)
+    assert_product(trials._product(x, w, None), x.to(F32), values)
 
 
 def test_tune(cuda, tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def test_the_first_weight_starts_the_trial_and_the_verdict_is_remembered(opening
     assert opening.trials() == [TCGEN05, SCALED_TCGEN05]
 
 
-@pytest.mark.parametrize("change", ["driver", "kernels", "card"])
+@pytest.mark.parametrize("change", ["driver", "kernels", "decoders", "card"])
 def test_a_verdict_is_for_one_card_driver_and_version(opening, monkeypatch, change):
     opening(PASSES), weight()
     gpu = opening(PASSES, "sm_103" if change == "card" else "sm_100")
@@ -63,6 +63,9 @@ def test_a_verdict_is_for_one_card_driver_and_version(opening, monkeypatch, chan
         gpu.driver = "another"
     if change == "kernels":
         monkeypatch.setattr(vetting, "headers", lambda: [("tcgen05.cuh", "changed")])
+    if change == "decoders":
+        assert any("class Quads" in text for text in vetting._generators())
+        monkeypatch.setattr(vetting, "_generators", lambda: ["changed"])
     weight()
     assert opening.trials() == [TCGEN05] * 2
 
@@ -107,6 +110,25 @@ def test_after_a_failure_calls_are_right_and_explain_says_why(opening):
     assert len(opening.trials()) == 1
 
 
+def test_block_scales_do_not_use_a_pipeline_that_has_failed(opening):
+    opening(f"exec({FAILS!r} if sys.argv[2] == {TCGEN05!r} else {PASSES!r})")
+    with pytest.warns(UserWarning, match="failed their self-check"):
+        w = weight("nvfp4", "nvfp4")
+    assert w._layout.widens_x
+    assert not pm.explain(torch.ones(4096, 128, dtype=BF16), w).config.startswith("tcgen05")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_shared", "reason"), [("B200", 0, None), ("B200", 1, "MPS"), ("H100", 0, "a H100")]
+)
+def test_another_card_or_a_shared_one_is_not_tried(monkeypatch, name, is_shared, reason):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: name)
+    monkeypatch.setattr("cuda.bindings.driver.cuDeviceGet", lambda index: (0, index))
+    monkeypatch.setattr("cuda.bindings.driver.cuDeviceGetAttribute", lambda *_: (0, is_shared))
+    obstacle = trial._obstacle(0, "B200")
+    assert obstacle is None if reason is None else reason in obstacle
+
+
 def test_sm120_needs_a_trial_only_for_block_scales(opening):
     opening(FAILS, "sm_120"), weight()
     assert opening.trials() == []
@@ -116,7 +138,7 @@ def test_sm120_needs_a_trial_only_for_block_scales(opening):
 
 def test_the_real_trial_starts_and_without_a_gpu_decides_nothing(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    verdict = vetting._run_trial(0, TCGEN05)
+    verdict = vetting._run_trial(0, TCGEN05, "B200")
     assert verdict.outcome == "undecided"
     assert "cuda" in verdict.findings[-1].lower() or "NVIDIA" in verdict.findings[-1]
 
@@ -142,6 +164,7 @@ def test_the_full_doctor_repeats_the_trials_and_lists_their_cases(opening, monke
 def planting(simulate, monkeypatch):
     """Runs a feature's first case, made small, with one edit to one header."""
     monkeypatch.setattr(trial, "_N", 24)
+    monkeypatch.setattr(trial, "_REPEATS", 2)
     monkeypatch.setattr(trial, "_K", 224)
 
     def run(feature, header=None, old="", new=""):
@@ -200,6 +223,7 @@ def test_every_case_of_the_trial_names_a_feasible_kernel(arch):
 @pytest.mark.parametrize("feature", trial.CASES, ids=lambda feature: f"sim-sm100 {feature}")
 def test_every_case_of_the_trial_passes(simulate, monkeypatch, feature):
     monkeypatch.setattr(trial, "_K", 224)
+    monkeypatch.setattr(trial, "_REPEATS", 1)
     simulate(card("sm_120" if feature == SCALED_MMA else "sm_100", sms=2))
     lines = list(trial.run(trial.CASES[feature], CPU))
     assert lines[-1] == "done", lines

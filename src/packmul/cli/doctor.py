@@ -106,7 +106,8 @@ def _open(device: torch.device) -> runtime.Gpu:
 def _card(device: torch.device) -> str:
     hardware = _open(device).hardware
     name = table.gpu_name(hardware)
-    pipeline = "wgmma" if hardware.has_wgmma else TCGEN05 if TCGEN05 in hardware.unproven else "mma"
+    unproven = f"{TCGEN05} (if it passes) or mma" if TCGEN05 in hardware.unproven else "mma"
+    pipeline = "wgmma" if hardware.has_wgmma else unproven
     return f"{name}, {hardware.arch}: {pipeline} pipeline, {len(table.stored(name).entries)} tuned"
 
 

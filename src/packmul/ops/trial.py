@@ -1,6 +1,6 @@
 """Compares one unproven feature of a GPU with the mma pipeline. weight/vetting.py starts it.
 
-    python -m packmul.ops.trial GPU_INDEX FEATURE
+    python -m packmul.ops.trial GPU_INDEX FEATURE GPU_NAME
 
 It prints `running: ...` before each case and `passed: ...`, `failed: ...` or `undecided: ...` after
 it, and `done` if all have passed.
@@ -33,6 +33,7 @@ LAUNCH_SECONDS = 20.0  # for a wait that the kernel cannot bound, such as that f
 _REFERENCE = "mma tokens=32 channels=64"
 _N, _K = 3 * 128 - 20, 6 * 128 - 32  # ragged, and with a pair's odd block past the edge
 _EXPERTS = 3
+_REPEATS = 6  # back to back, so that each launch overlaps the last, as layers do
 _TILES_EACH = 2.25  # of an SM, so that some come back to their first slot of sums
 # Of the largest result. Both pipelines multiply the same operands, so only the order of their
 # fp32 sums differs. One wrong weight of typical size is about 100 times this.
@@ -59,6 +60,7 @@ CASES = {
         Case(f"{_TCGEN05} tokens=32 split=2", "int4"),
         Case(f"{_TCGEN05} tokens=192 persistent paired", "int4"),
         Case(f"{_TCGEN05} tokens=256 persistent", "int8", dtype=torch.float16),
+        Case(f"{_TCGEN05} tokens=256 persistent paired", "int4"),
         Case(f"{_TCGEN05} tokens=64 persistent paired", "nf4", rows="gathered"),
         Case(f"{_TCGEN05} tokens=48 persistent", "fp8", "fp8", "grouped", group_size=None),
     ),
@@ -67,12 +69,16 @@ CASES = {
         Case(f"{_TCGEN05} tokens=160 persistent paired", "mxfp8", "mxfp8"),
         Case(f"{_TCGEN05} tokens=48 persistent", "mxfp4", "mxfp4", "gathered"),
         Case(f"{_TCGEN05} tokens=192 persistent paired", "nvfp4", "nvfp4"),
+        Case(f"{_TCGEN05} tokens=256 persistent paired", "nvfp4", "nvfp4"),
     ),
     SCALED_MMA: (
         Case("mma_scaled tokens=8 channels=64 parts=2", "mxfp4", "mxfp8"),
         Case("mma_scaled tokens=64 channels=128 strips=2", "mxfp8", "mxfp8"),
         Case("mma_scaled tokens=32 channels=64", "mxfp4", "mxfp4", "gathered"),
         Case("mma_scaled tokens=64 channels=128 strips=2", "nvfp4", "nvfp4"),
+        Case("mma_scaled tokens=16 channels=64 split=2 occupancy=2", "nvfp4", "nvfp4"),
+        # Its loaders donate registers, as those of most kernels for many tokens do.
+        Case("mma_scaled tokens=112 channels=256 strips=2 persistent", "nvfp4", "nvfp4"),
     ),
 }
 
@@ -85,16 +91,17 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[str]:
         _trust(gpu, True)  # which decides the weight's layout
         multiply = _problem(case, device, gpu.hardware.sms)
         _trust(gpu, False)  # so that the quantizer too does without the new instructions
-        expected = multiply(_REFERENCE).cpu()
+        expected = multiply(_REFERENCE, 1).cpu()
         _trust(gpu, True)
         yield f"running: {case}"
         try:
-            error = _error(multiply(case.config), expected)
-        except torch.OutOfMemoryError:
-            yield f"undecided: {case}: the GPU is out of memory"
-            return
+            error = _error(multiply(case.config, _REPEATS), expected)
         except Exception as fault:  # a trap or a bad access, or a kernel that does not load
-            yield f"failed: {case}: {' '.join(str(fault).split())[:300]}"
+            lacks_memory = isinstance(fault, torch.OutOfMemoryError) or "OUT_OF_MEMORY" in str(
+                fault
+            )
+            outcome = "undecided" if lacks_memory else "failed"
+            yield f"{outcome}: {case}: {' '.join(str(fault).split())[:300]}"
             return
         finding = f"{case}: it differs from mma by {error:.1e} of the largest result"
         if not error <= _TOLERANCE:
@@ -110,8 +117,8 @@ def _trust(gpu: runtime.Gpu, trusted: bool) -> None:
     calls.forget()
 
 
-def _problem(case: Case, device: torch.device, sms: int) -> Callable[[str], Tensor]:
-    """Returns a function of the configuration."""
+def _problem(case: Case, device: torch.device, sms: int) -> Callable[[str, int], Tensor]:
+    """Returns a function of the configuration, which stacks the results of so many launches."""
     config, generator = Config.parse(case.config), torch.Generator().manual_seed(0)
     tiles = _TILES_EACH * sms if config.persistent else sms / config.split
     m = int(max(1, tiles / 3) * config.tokens) - 3
@@ -127,13 +134,17 @@ def _problem(case: Case, device: torch.device, sms: int) -> Callable[[str], Tens
     x, ends = random(m, _K), torch.tensor([5, 5, m - 2], device=device)
     ids = torch.randint(_EXPERTS, (m, 1), generator=generator).to(device)
 
-    def multiply(config: str) -> Tensor:
-        y = torch.full((m, _N), torch.nan, device=device)
-        options: dict[str, Any] = {"out": y, "out_dtype": y.dtype, "config": config}
-        if case.rows == "gathered":
-            return _gathered(x, w, ids, y, config)
-        grouped_linear(x, w, ends, **options) if w.dim() == 3 else linear(x, w, **options)
-        return y
+    def multiply(config: str, repeats: int) -> Tensor:
+        results = torch.full((repeats, m, _N), torch.nan, device=device)
+        for y in results:
+            options: dict[str, Any] = {"out": y, "out_dtype": y.dtype, "config": config}
+            if case.rows == "gathered":
+                y.copy_(_gathered(x, w, ids, y, config))
+            elif case.rows == "grouped":
+                grouped_linear(x, w, ends, **options)
+            else:
+                linear(x, w, **options)
+        return results
 
     return multiply
 
@@ -159,7 +170,23 @@ def _error(y: Tensor, expected: Tensor) -> float:
     return float((y - expected).abs().max() / expected.abs().max())
 
 
+def _obstacle(index: int, name: str) -> str | None:
+    """Why this process must not try that GPU, if there is a reason."""
+    from cuda.bindings import driver as cu  # a machine without a GPU may lack it
+
+    if (found := torch.cuda.get_device_name(index)) != name:
+        return f"CUDA_VISIBLE_DEVICES now makes GPU {index} a {found}"
+    _, device = cu.cuDeviceGet(index)
+    _, is_shared = cu.cuDeviceGetAttribute(
+        cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device
+    )
+    return "under MPS, a fault could end the GPU's other processes" if is_shared else None
+
+
 if __name__ == "__main__":
     torch.cuda.set_device(index := int(sys.argv[1]))
-    for line in run(CASES[sys.argv[2]], torch.device("cuda", index)):
-        print(line, flush=True)
+    if obstacle := _obstacle(index, sys.argv[3]):
+        print(f"undecided: {obstacle}")
+    else:
+        for line in run(CASES[sys.argv[2]], torch.device("cuda", index)):
+            print(line, flush=True)

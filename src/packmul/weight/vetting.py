@@ -12,11 +12,11 @@ import sys
 import threading
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from packmul.formats import Scheme
 from packmul.hardware import TCGEN05
-from packmul.kernels import KERNEL_VERSION
 from packmul.kernels.kernel import headers
 from packmul.runtime import Gpu, cache
 from packmul.runtime.compiler import find_compiler
@@ -58,7 +58,7 @@ def remembered(gpu: Gpu, feature: str) -> Verdict | None:
 
 def try_out(gpu: Gpu, feature: str) -> Verdict:
     """Runs the trial, whatever is remembered, and remembers what it decides."""
-    verdict = _run_trial(gpu.index, feature)
+    verdict = _run_trial(gpu.index, feature, gpu.hardware.name)
     if verdict.outcome != "undecided":
         cache.write(_key(gpu, feature), json.dumps(verdict).encode())
     return verdict
@@ -81,17 +81,24 @@ def _apply(gpu: Gpu, feature: str, verdict: Verdict) -> None:
 def _key(gpu: Gpu, feature: str) -> str:
     hardware, compiler = gpu.hardware, find_compiler()
     card = hardware.name, hardware.capability, hardware.sms
-    identity = [feature, card, gpu.driver, compiler.version, KERNEL_VERSION, headers()]
+    identity = [feature, card, gpu.driver, compiler.version, headers(), _generators()]
     return "verdict-" + hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def _run_trial(index: int, feature: str) -> Verdict:
+def _generators() -> list[str]:
+    """The Python that writes the rest of a kernel, lays out its weights, or lists the cases."""
+    root = Path(__file__).parents[1]
+    patterns = "kernels/**/*.py", "layouts/*.py", "ops/trial.py"
+    return [path.read_text("utf-8") for each in patterns for path in sorted(root.glob(each))]
+
+
+def _run_trial(index: int, feature: str, name: str) -> Verdict:
     if not sys.executable or getattr(sys, "frozen", False):
         return Verdict("undecided", ("this program has no Python interpreter to start",))
     try:
         process = subprocess.run(
             # With -P, nothing in the working folder can stand in for a module.
-            [sys.executable, "-P", *TRIAL, str(index), feature],
+            [sys.executable, "-P", *TRIAL, str(index), feature, name],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
