@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -19,6 +20,7 @@ _KERNEL_TARGETS = [
     pytest.param("sim-sm80", marks=pytest.mark.sim),
     pytest.param("sim-sm90", marks=pytest.mark.sim),
     pytest.param("sim-sm100", marks=pytest.mark.sim),
+    pytest.param("sim-sm120", marks=pytest.mark.sim),
     pytest.param("gpu", marks=pytest.mark.gpu),
     pytest.param("gpu-sm80", marks=pytest.mark.gpu),
 ]
@@ -47,7 +49,7 @@ class Target:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sim-seed", type=int, default=0, help="picks ptxsim's order of warps")
     parser.addoption(
-        "--sim-sm100", action="store_true", help="runs the shared tests on a simulated sm100 too"
+        "--sim-blackwell", action="store_true", help="runs the shared tests on sm100 and sm120 too"
     )
 
 
@@ -59,8 +61,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not config.getoption("sim_sm100"):
-        items[:] = [item for item in items if "sim-sm100" not in item.name]
+    if not config.getoption("sim_blackwell"):
+        items[:] = [item for item in items if not re.search("sim-sm1[02]0", item.name)]
     for item in items:
         for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(_MARKER_OF_FIXTURE[fixture])

@@ -1,4 +1,4 @@
-"""The tcgen05 pipeline. `pytest --sim-sm100` also runs the tests of the other pipelines on it."""
+"""The tcgen05 pipeline. `pytest --sim-blackwell` also runs the shared tests on it."""
 
 import numpy as np
 import pytest

@@ -94,6 +94,7 @@ class Kernel(Compiled):
     """One configuration of a pipeline."""
 
     NAME: ClassVar[str]
+    TENSOR_COPIES: ClassVar[bool] = False  # feed it, unless its rows must be gathered
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
@@ -133,12 +134,12 @@ class Kernel(Compiled):
 
     @property
     def bulk_activations(self) -> bool:
-        return False
+        return self.TENSOR_COPIES and not self.types.gathers
 
     @property
     def copy_warps(self) -> int:
         """That load activations."""
-        return 1
+        return 3 if self.TENSOR_COPIES and self.types.gathers and self.config.tokens > 32 else 1
 
     @property
     def copy_tokens(self) -> int:

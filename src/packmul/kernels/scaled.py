@@ -50,14 +50,7 @@ class BlockScaledKernel(MmaKernel):
 
 class ScaledMmaKernel(BlockScaledKernel):
     NAME = "mma_scaled"
-
-    @property
-    def bulk_activations(self) -> bool:
-        return not self.types.gathers
-
-    @property
-    def copy_warps(self) -> int:
-        return 1 if self.bulk_activations or self.config.tokens <= 32 else 3
+    TENSOR_COPIES = True
 
     @property
     def threads(self) -> int:

@@ -21,6 +21,7 @@ _SCALED_KINDS = {"mxfp8": "KindMxf8", "mxfp4": "KindMxf4", "nvfp4": "KindNvf4"}
 
 class Tcgen05Kernel(Kernel):
     NAME = "tcgen05"
+    TENSOR_COPIES = True
 
     @functools.cached_property
     def columns(self) -> ColumnMap:
@@ -35,10 +36,6 @@ class Tcgen05Kernel(Kernel):
     @property
     def scales_sums(self) -> bool:
         return False
-
-    @property
-    def bulk_activations(self) -> bool:
-        return not self.types.gathers
 
     @property
     def copy_warps(self) -> int:

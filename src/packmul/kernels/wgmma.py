@@ -12,14 +12,7 @@ class WarpgroupKernel(Kernel):
     """What the main loops for 16-bit and for 8-bit activations share."""
 
     NAME = "wgmma"
-
-    @property
-    def bulk_activations(self) -> bool:
-        return not self.types.gathers
-
-    @property
-    def copy_warps(self) -> int:
-        return 1 if self.bulk_activations or self.config.tokens <= 32 else 3
+    TENSOR_COPIES = True
 
     @property
     def threads(self) -> int:
