@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 import packmul as pm
-from packmul.ops.timing import Timer, cold_copies
+from packmul.tuning.timer import Timer, cold_copies
 
 PROJECTIONS = {
     "qkv": (6144, 4096),

@@ -16,7 +16,7 @@ import torch
 
 import packmul as pm
 from packmul.bench.measure import random_weight
-from packmul.ops.timing import Timer, cold_copies
+from packmul.tuning.timer import Timer, cold_copies
 
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 # None of these shapes or counts was used to fit the cost model.

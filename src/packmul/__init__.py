@@ -6,13 +6,15 @@ from packmul.formats import Codebook
 from packmul.integrations import offloading as _offloading
 from packmul.integrations import pretrained as _pretrained
 from packmul.integrations.patching import patch_transformers
-from packmul.models import load, parallelize, quantize_model, save, tune, warmup
+from packmul.models import load, parallelize, quantize_model, save
 from packmul.nn import Linear, MoE
 from packmul.ops.explain import explain
 from packmul.ops.grouped import grouped_linear
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
 from packmul.ops.moe import moe
+from packmul.tuning.tune import tune
+from packmul.tuning.warmup import warmup
 from packmul.weight import Weight, pack, quantize, shard
 
 __all__ = [

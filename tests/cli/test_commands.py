@@ -15,7 +15,7 @@ from packmul.bench.results import Cell, Results
 from packmul.formats import Quantized
 from packmul.layouts import pictures
 from packmul.layouts.records import RecordLayout
-from packmul.models import tuning
+from packmul.tuning import tune as tuning
 from tests.models import tiny
 
 TABLE = Path(__file__).parents[1] / "planner" / "table_v1.json"

@@ -10,7 +10,7 @@ from packmul import planner
 from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Infeasible, Types, describe
-from packmul.kernels.routing import Grouping
+from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.records import RecordLayout
 from packmul.ops.inputs import request_for
 from packmul.runtime import build
@@ -129,8 +129,8 @@ def test_mma_releases_no_slot_with_a_load_in_flight(tmp_path, arch, tile):
 def test_a_release_before_the_loops_branch_is_noticed(tmp_path):
     sound = describe(Config.parse("mma tokens=112 channels=128"), USUAL, NAMED["sm_120"]).program()
     headers = dict(sound.headers)
-    loop = re.sub(r"if \(.*\) release\(\);", "", headers["mma_loop.cuh"])
-    headers["mma_loop.cuh"] = loop.replace("me, activations);", "me, activations), release();")
+    loop = re.sub(r"if \(.*\) release\(\);", "", headers["gemm/mma_loop.cuh"])
+    headers["gemm/mma_loop.cuh"] = loop.replace("me, activations);", "me, activations), release();")
     hasty = build(replace(sound, headers=tuple(headers.items())), (12, 0))
     assert any(loads_at_releases(disassemble(hasty, tmp_path)))
 

@@ -10,13 +10,13 @@ from packmul import planner, runtime
 from packmul.formats import get_activations
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
-from packmul.kernels.columns import COLUMNS, MIN_OPERAND_SLOTS, plan_columns
-from packmul.kernels.routing import Grouping
+from packmul.kernels.gemm.columns import COLUMNS, MIN_OPERAND_SLOTS, plan_columns
+from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.records import RecordLayout
-from packmul.ops import trial_cases
 from packmul.ops.explain import request_of
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report
+from packmul.selfcheck import cases as trial_cases
 from packmul.weight.create import make_scheme
 from tests.block_scaled import Operand, rounded
 from tests.conftest import Target

@@ -9,9 +9,10 @@ import torch
 import packmul as pm
 from packmul.hardware import NAMED
 from packmul.kernels import Config
-from packmul.models import sites, trials, tuning
-from packmul.ops.timing import Timer, Timing
 from packmul.runtime import compiler
+from packmul.tuning import sites, trials
+from packmul.tuning import tune as tuning
+from packmul.tuning.timer import Timer, Timing
 from tests.block_scaled import Operand
 from tests.experts import Experts
 from tests.reference import assert_close, normal, random_codes

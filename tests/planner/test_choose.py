@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from packmul import planner
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Kernel
-from packmul.kernels.routing import Grouping, most_pieces
+from packmul.kernels.moe.routing import Grouping, most_pieces
 from packmul.planner import workload
 from packmul.planner.choose import Arithmetic
 from tests.kernels.test_compile import HUNGRIEST, USUAL

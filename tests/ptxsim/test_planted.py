@@ -9,9 +9,9 @@ import torch
 
 import packmul as pm
 import ptxsim
-from packmul.kernels.kernel import Kernel
-from packmul.ops.trial_cases import gathered
+from packmul.kernels.gemm.base import Kernel
 from packmul.runtime import build
+from packmul.selfcheck.cases import gathered
 from tests.simulated import card, simulating
 
 pytestmark = pytest.mark.sim

@@ -12,10 +12,12 @@ import packmul as pm
 from packmul import planner, runtime
 from packmul.cli.doctor import doctor
 from packmul.hardware import BULK_MMA, NAMED, SCALED_MMA, SCALED_TCGEN05, TCGEN05
-from packmul.kernels import describe, kernel
-from packmul.ops import trial, trial_cases
+from packmul.kernels import describe
+from packmul.kernels.gemm import base as kernel
 from packmul.ops.explain import request_of
 from packmul.planner.choose import Arithmetic
+from packmul.selfcheck import cases as trial_cases
+from packmul.selfcheck import trial
 from packmul.weight import vetting
 from tests.kernels.short_sums import shorten_sums
 from tests.simulated import card
@@ -64,7 +66,7 @@ def test_a_verdict_is_for_one_card_driver_and_version(opening, monkeypatch, chan
     if change == "driver":
         gpu.driver = "another"
     if change == "kernels":
-        monkeypatch.setattr(vetting, "headers", lambda: [("tcgen05.cuh", "changed")])
+        monkeypatch.setattr(vetting, "headers", lambda: [("gemm/tcgen05.cuh", "changed")])
     if change == "decoders":
         assert any("class Quads" in text for text in vetting._generators())
         monkeypatch.setattr(vetting, "_generators", lambda: ["changed"])
@@ -222,11 +224,23 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
 @pytest.mark.parametrize(
     ("feature", "header", "old", "new", "finding"),
     [
-        (TCGEN05, "tensor_rings.cuh", "a[step], a[step + 1]", "a[step + 1], a[step]", "differs"),
-        (TCGEN05, "tcgen05.cuh", "tcgen05_commit<kPair>(sums.full());", "", "waits for"),
-        (SCALED_TCGEN05, "tensor_scales.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
-        (SCALED_MMA, "scaled_operands.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
-        (BULK_MMA, "weights.cuh", "source, bytes, ring", "problem.records, bytes, ring", "differs"),
+        (
+            TCGEN05,
+            "gemm/tensor_rings.cuh",
+            "a[step], a[step + 1]",
+            "a[step + 1], a[step]",
+            "differs",
+        ),
+        (TCGEN05, "gemm/tcgen05.cuh", "tcgen05_commit<kPair>(sums.full());", "", "waits for"),
+        (SCALED_TCGEN05, "gemm/tensor_scales.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
+        (SCALED_MMA, "gemm/scaled_operands.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
+        (
+            BULK_MMA,
+            "gemm/weights.cuh",
+            "source, bytes, ring",
+            "problem.records, bytes, ring",
+            "differs",
+        ),
     ],
     ids=[
         "steps swapped",
@@ -260,7 +274,9 @@ def test_sums_as_short_as_those_of_sm90_fail_the_trial(planting, monkeypatch, fe
 def test_a_fault_in_a_traced_epilogue_fails_the_trial(planting):
     case = case_of(TCGEN05, "epilogue")
     case = case._replace(configs=case.configs[-1:])
-    last = planting(TCGEN05, "fused.cuh", "values[1] = four.y", "values[1] = four.z", case)[-1]
+    last = planting(
+        TCGEN05, "epilogue/traced.cuh", "values[1] = four.y", "values[1] = four.z", case
+    )[-1]
     assert last.startswith("failed")
     assert "differs from mma" in last
 
@@ -268,7 +284,7 @@ def test_a_fault_in_a_traced_epilogue_fails_the_trial(planting):
 def test_weights_in_shared_memory_need_their_proxy_fence(planting):
     text = "tcgen05 channels=128 strips=2 tokens=16 persistent via_shared"
     case = trial_cases.Case((text,), "int4")
-    last = planting(TCGEN05, "tensor_rings.cuh", "{ fence_proxy_async(); }", "{}", case)[-1]
+    last = planting(TCGEN05, "gemm/tensor_rings.cuh", "{ fence_proxy_async(); }", "{}", case)[-1]
     assert "has had no fence.proxy.async" in last
 
 
@@ -276,7 +292,7 @@ def test_bits_that_depend_on_the_tile_fail_the_trial(planting):
     case = trial.CASES[TCGEN05][0]
     case = case._replace(configs=(*case.configs, case.configs[0].replace("32", "16")))
     nudged = "float lift = kTileTokens == 16 ? kLift * (1 + 0x1p-22f) : kLift;"
-    lines = planting(TCGEN05, "finish.cuh", "float lift = kLift;", nudged, case)
+    lines = planting(TCGEN05, "gemm/finish.cuh", "float lift = kLift;", nudged, case)
     assert [line.split(":")[0] for line in lines] == ["running", "passed", "running", "failed"]
     assert "its bits are not those of" in lines[-1]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from packmul.bench.peers import DENSE, OURS, Layer, Problem, installed
 from packmul.bench.results import Cell
 from packmul.formats import Quantized
-from packmul.ops.timing import Timer, Timing, cold_copies
+from packmul.tuning.timer import Timer, Timing, cold_copies
 from packmul.weight import Weight, quantize
 
 _CHECKED_TOKENS = 64

@@ -1,4 +1,4 @@
-"""ATen's element-wise operators, in terms of the functions in kernels/functions.cuh.
+"""ATen's element-wise operators, in terms of the functions in kernels/epilogue/functions.cuh.
 
 A rule takes `f`, which applies such a function to values and numbers, and then the operator's own
 arguments. Every value is an fp32 number; a truth value is 0 or 1.

@@ -3,14 +3,14 @@
 import functools
 
 from packmul.hardware import Hardware
-from packmul.kernels.config import Config
 from packmul.kernels.epilogue import Epilogue
-from packmul.kernels.kernel import Compiled, Infeasible, Kernel, Types
-from packmul.kernels.mma import MmaKernel
-from packmul.kernels.scaled import ScaledMmaKernel, WideningMmaKernel
-from packmul.kernels.tcgen05 import Tcgen05Kernel
-from packmul.kernels.unpack import UnpackKernel
-from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.base import Compiled, Infeasible, Kernel, Types
+from packmul.kernels.gemm.config import Config
+from packmul.kernels.gemm.cublas import UnpackKernel
+from packmul.kernels.gemm.sm80 import MmaKernel
+from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm100 import Tcgen05Kernel
+from packmul.kernels.gemm.sm120 import ScaledMmaKernel, WideningMmaKernel
 
 __all__ = [
     "KERNEL_VERSION",

@@ -13,7 +13,7 @@ from packmul.epilogues.matching import Operand, Reading, fold
 from packmul.epilogues.source import Formula, Storage
 from packmul.epilogues.views import resolve
 from packmul.formats.scheme import dtype_name
-from packmul.kernels.fused import TOTALS, FusedEpilogue
+from packmul.kernels.epilogue.traced import TOTALS, FusedEpilogue
 from packmul.ops import calls
 from packmul.ops.inputs import Inputs
 from packmul.ops.strides import may_overlap

@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 from packmul.formats import Activations
 from packmul.formats.activations import FP4
 from packmul.formats.block_scaled import OUTER_BYTES, with_outer
-from packmul.kernels.quantize import QUANTIZING, VECTOR_VALUES, quantize_shape
-from packmul.kernels.quantize_blocks import WIDENING, block_program, widen_program
+from packmul.kernels.quantize.blocks import WIDENING, block_program, widen_program
+from packmul.kernels.quantize.rows import QUANTIZING, VECTOR_VALUES, quantize_shape
 from packmul.layouts.records import BLOCK_K, RecordLayout
 from packmul.ops import calls
 from packmul.ops.strides import COPY_BYTES, aligned_rows, padded

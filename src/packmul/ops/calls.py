@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from packmul import planner, runtime
 from packmul.kernels import Kernel
-from packmul.kernels.kernel import Launch
-from packmul.kernels.routing import most_pieces
+from packmul.kernels.gemm.base import Launch
+from packmul.kernels.moe.routing import most_pieces
 from packmul.layouts.records import RecordLayout
 from packmul.ops.scratch import ScratchCall
 from packmul.runtime import Gpu, LaunchShape, Program

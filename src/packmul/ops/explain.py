@@ -10,8 +10,8 @@ from packmul import hardware, planner, runtime
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
-from packmul.kernels.fused import FusedEpilogue
-from packmul.kernels.routing import Grouping
+from packmul.kernels.epilogue.traced import FusedEpilogue
+from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.factors import has_wide_scales
 from packmul.layouts.records import RecordLayout
 from packmul.ops import cpu

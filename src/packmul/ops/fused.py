@@ -24,7 +24,7 @@ from packmul.epilogues.matching import (
     promoted_dtype,
 )
 from packmul.epilogues.views import Shape, Unfusable, resolve
-from packmul.kernels.fused import FusedEpilogue
+from packmul.kernels.epilogue.traced import FusedEpilogue
 from packmul.layouts.records import RecordLayout
 from packmul.ops import bindings, operators
 from packmul.ops.bindings import Binding

@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 
 from packmul import runtime
 from packmul.formats import decode
-from packmul.kernels.dequantize import Dequantizer, dequantizing
-from packmul.kernels.routing import Grouping, most_pieces
+from packmul.kernels.moe.routing import Grouping, most_pieces
+from packmul.kernels.quantize.dequantize import Dequantizer, dequantizing
 from packmul.layouts.base import Layout
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, RecordLayout
 from packmul.ops import calls, cpu

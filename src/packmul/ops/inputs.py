@@ -9,8 +9,8 @@ from torch import Tensor
 from packmul import planner, runtime
 from packmul.hardware import Hardware
 from packmul.kernels import Epilogue, Types
-from packmul.kernels.kernel import PRODUCT
-from packmul.kernels.routing import NO_ROUTING, Grouping
+from packmul.kernels.gemm.base import PRODUCT
+from packmul.kernels.moe.routing import NO_ROUTING, Grouping
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.ops import block_scaled, calls

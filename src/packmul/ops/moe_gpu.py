@@ -10,9 +10,9 @@ from packmul import planner, runtime
 from packmul.epilogues.matching import Operand
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Epilogue
-from packmul.kernels.combine import COMBINING, combine_program, combine_shape
 from packmul.kernels.epilogue import RUN_CHANNELS
-from packmul.kernels.routing import Grouping
+from packmul.kernels.moe.combine import COMBINING, combine_program, combine_shape
+from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.base import Layout
 from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text

@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from packmul.formats import Activations
-from packmul.kernels.quantize import QUANTIZING, VECTOR_VALUES, quantize_program, quantize_shape
+from packmul.kernels.quantize.rows import (
+    QUANTIZING,
+    VECTOR_VALUES,
+    quantize_program,
+    quantize_shape,
+)
 from packmul.ops import calls
 from packmul.ops.strides import padded
 from packmul.runtime import Gpu

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from packmul.kernels.routing import (
+from packmul.kernels.moe.routing import (
     PIECE_WORDS,
     ROUTING,
     SORTING,

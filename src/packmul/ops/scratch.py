@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from packmul.kernels import UnpackKernel
-from packmul.kernels.dequantize import dequantizing
+from packmul.kernels.quantize.dequantize import dequantizing
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, RecordLayout
 from packmul.runtime import Gpu
 

@@ -12,7 +12,7 @@ from torch._C import _is_any_autocast_enabled
 
 from packmul import runtime
 from packmul.kernels.epilogue import ARGUMENTS
-from packmul.kernels.kernel import Launch
+from packmul.kernels.gemm.base import Launch
 from packmul.layouts.records import RecordLayout
 from packmul.ops import calls, gpu
 from packmul.ops.inputs import Inputs

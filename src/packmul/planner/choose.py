@@ -10,7 +10,7 @@ import torch
 
 from packmul.hardware import TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
-from packmul.kernels.kernel import require
+from packmul.kernels.gemm.base import require
 from packmul.planner import table, tcgen05
 from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate

@@ -12,10 +12,10 @@ import torch
 
 from packmul.hardware import Hardware
 from packmul.kernels import Kernel, Types, UnpackKernel
-from packmul.kernels.mma import MmaKernel
-from packmul.kernels.scaled import WideningMmaKernel
-from packmul.kernels.tcgen05 import Tcgen05Kernel
-from packmul.kernels.wgmma import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm80 import MmaKernel
+from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm100 import Tcgen05Kernel
+from packmul.kernels.gemm.sm120 import WideningMmaKernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
 from packmul.planner import tcgen05
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max

@@ -4,8 +4,8 @@ import re
 
 from packmul.hardware import TCGEN05
 from packmul.kernels import Compiled, Infeasible, Kernel, describe
-from packmul.kernels.routing import most_pieces
-from packmul.kernels.tcgen05 import Tcgen05Kernel
+from packmul.kernels.gemm.sm100 import Tcgen05Kernel
+from packmul.kernels.moe.routing import most_pieces
 from packmul.planner import tcgen05
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit

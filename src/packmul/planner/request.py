@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from packmul.hardware import Hardware
 from packmul.kernels import Types
-from packmul.kernels.routing import Grouping
+from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.records import BLOCK_K
 from packmul.planner.buckets import EXACT_ROWS, bucket, row_bucket
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config
-from packmul.kernels.tcgen05 import CHANNELS, DECODER_WARPS, STRIPS, TOKEN_STEP, Tcgen05Kernel
+from packmul.kernels.gemm.sm100 import CHANNELS, DECODER_WARPS, STRIPS, TOKEN_STEP, Tcgen05Kernel
 from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS
 from packmul.planner.costs import SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from packmul.kernels.kernel import LENGTH_STEP
-from packmul.kernels.routing import Grouping
+from packmul.kernels.gemm.base import LENGTH_STEP
+from packmul.kernels.moe.routing import Grouping
 
 _MAX_DRAWS = 1 << 14
 SKEW = 0.8  # the r-th most popular expert is chosen with a weight of r to the minus this

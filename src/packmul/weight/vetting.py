@@ -1,7 +1,7 @@
 """Keeps code that has never run on its hardware out of use, until it has passed a trial there.
 
 A GPU is opened with all such features untrusted. When the first weight that could use one arrives,
-`packmul.ops.trial` runs in a process of its own, where a fault cannot spoil our CUDA context.
+`packmul.selfcheck.trial` runs in a process of its own, where a fault cannot spoil our CUDA context.
 """
 
 import hashlib
@@ -17,11 +17,11 @@ from typing import Literal, NamedTuple
 
 from packmul.formats import Scheme
 from packmul.hardware import BUILDS_ON
-from packmul.kernels.kernel import headers
+from packmul.kernels.gemm.base import headers
 from packmul.runtime import Gpu, cache
 from packmul.runtime.compiler import find_compiler
 
-TRIAL = "-m", "packmul.ops.trial"
+TRIAL = "-m", "packmul.selfcheck.trial"
 TIME_LIMIT_SECONDS = 300.0  # it is mostly spent compiling; the trial bounds each launch itself
 
 
@@ -89,7 +89,7 @@ def _key(gpu: Gpu, feature: str) -> str:
 def _generators() -> list[str]:
     """The Python that writes the rest of a kernel, lays out its weights, or lists the cases."""
     root = Path(__file__).parents[1]
-    patterns = "kernels/**/*.py", "layouts/*.py", "ops/trial*.py"
+    patterns = "kernels/**/*.py", "layouts/*.py", "selfcheck/*.py"
     return [path.read_text("utf-8") for each in patterns for path in sorted(root.glob(each))]
 
 

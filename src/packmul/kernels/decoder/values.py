@@ -125,7 +125,7 @@ class AffineIntegers(Integers):
 
     operations = 2
     group_operations = 12
-    headers = ("affine.cuh",)
+    headers = ("decoder/affine.cuh",)
 
     def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
         super().__init__(record, x_dtype, scale_sums)
@@ -225,7 +225,7 @@ class Floats(Pairs):
 class Table(Pairs):
     """table.cuh looks up a register's two codes at once. The layout keeps them in one byte."""
 
-    headers = ("table.cuh",)
+    headers = ("decoder/table.cuh",)
 
     def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
         super().__init__(record, x_dtype, scale_sums)

@@ -1,0 +1,108 @@
+// A tile's share of the reductions that span tiles. totals.cuh finishes them.
+//
+// Each reduction has a matrix in the call's workspace, with one row for each element of its result:
+//
+//   over       rows          columns
+//   channels   tokens        segments: the channels that adjacent lanes of one warp hold
+//   tokens     channels      slots: one for each piece of rows and block of its cluster
+//   both       one           segments by slots
+//
+// Every cell is written exactly once, so the workspace needs no clearing and no atomics.
+#pragma once
+#include "epilogue/matrix.cuh"
+#include "gemm/ring.cuh"
+#include "gemm/schedule.cuh"
+#include "epilogue/trees.cuh"
+
+// A thread keeps its channels for the whole tile. Each round, the block covers kRows tokens.
+constexpr int kRowRuns = kTileChannels / kRunChannels, kRows = kMathThreads / kRowRuns;
+static_assert(kRows * kRowRuns == kMathThreads);
+
+constexpr int kSegmentLanes = gcd(kRowRuns, 32);
+
+template <int kSpan>
+DEVICE Matrix<F32, false, Term<kSpan>> as_matrix(const Partials& partials) {
+  return {partials.data, {partials.steps[0], partials.steps[1]}};
+}
+DEVICE auto as_segments(const Partials& partials) {
+  return as_matrix<kSegmentLanes * kRunChannels>(partials);
+}
+
+// Drops what lies outside the result, and the copies of an element that spans several runs.
+template <class Op, int kSpan, int kCount>
+DEVICE Run<kCount> masked(const Place& place, Run<kCount> run) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    if (!place.inside(i, kCount) || !place.begins<kSpan>()) run.values[i] = Op::identity();
+  return run;
+}
+
+template <class Op, int kCount>
+DEVICE Run<1> over_segment(const Run<kCount>& run) {
+  return {across_lanes<Op, kSegmentLanes>(fold<Op>(run).values[0])};
+}
+
+template <class Op, int kSpan>
+class OverChannels {
+  Cursor cursor;
+
+ public:
+  DEVICE void open(const Partials& partials, const Place& place) {
+    cursor = as_segments(partials).seek(place);
+  }
+
+  template <int kCount>
+  DEVICE void add(const Partials& partials, const Place& place, const Run<kCount>& run) {
+    const auto cells = as_segments(partials);
+    cells.store(place, cells.next(cursor, place), over_segment<Op>(masked<Op, kSpan>(place, run)));
+  }
+
+  DEVICE void close(const Partials&, const Place&) {}
+};
+
+template <class Op, int kSpan, bool kAndChannels>
+class OverTokens {
+  static constexpr int kCount = run_count(kSpan);
+  Run<kCount> held;
+
+ public:
+  DEVICE void open(const Partials&, const Place&) {
+#pragma unroll
+    for (float& value : held.values) value = Op::identity();
+  }
+
+  DEVICE void add(const Partials&, const Place& place, const Run<kCount>& run) {
+    held = each<Op::join>(held, masked<Op, kSpan>(place, run));
+  }
+
+  // `place` has the slot for its token, and is wanted only in the first row of threads.
+  DEVICE void close(const Partials& partials, const Place& place) {
+    join_rows();
+    if constexpr (kAndChannels) {
+      const auto cells = as_segments(partials);
+      cells.store(place, cells.seek(place), over_segment<Op>(held));
+    } else {
+      const auto cells = as_matrix<kSpan>(partials);
+      cells.store(place, cells.seek(place), held);
+    }
+  }
+
+ private:
+  DEVICE void join_rows() {
+    // Volatile accesses keep their place between the barriers.
+    using Row = volatile float[kMathThreads];
+    Row* table = reinterpret_cast<Row*>(dynamic_shared + kEpilogueOffset);
+    const int column = threadIdx.x % kRowRuns;
+    sync_math_warps();  // the previous reduction has been read
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) table[i][threadIdx.x] = held.values[i];
+    sync_math_warps();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      held.values[i] = Op::identity();
+#pragma unroll 8
+      for (int row = 0; row < kRows; ++row)
+        held.values[i] = Op::join(held.values[i], table[i][row * kRowRuns + column]);
+    }
+  }
+};

@@ -1,0 +1,65 @@
+// What a generated epilogue computes with: a value of the graph over one run of adjacent channels.
+#pragma once
+#include "epilogue/functions.cuh"
+
+// The elements share the run's channels evenly, so a gate has half as many as the sums, and a
+// token's scale has one.
+template <int kCount>
+struct Run {
+  float values[kCount];
+
+  // Element `i`, as seen from a run of `count`.
+  DEVICE float at(int i, int count) const { return values[i * kCount / count]; }
+};
+
+template <class... Others>
+__host__ __device__ constexpr int gcd(int a, Others... others) {
+  const int all[] = {a, int(others)...};
+  for (int b : all)
+    while (const int rest = b) b = a % rest, a = rest;
+  return a;
+}
+
+// The elements in a run of a value that changes every `span` channels, or never if that is 0.
+__host__ __device__ constexpr int run_count(int span) {
+  return kRunChannels / gcd(kRunChannels, span);
+}
+
+// Where a run lies in the result.
+struct Place {
+  int token;
+  u32 channel, n;  // the first one, and how many there are in all
+  bool wanted;  // its first element exists, and is this thread's
+  int stride;  // in tokens, to the thread's next run
+
+  DEVICE u32 channel_of(int i, int count) const { return channel + i * (kRunChannels / count); }
+  DEVICE bool inside(int i, int count) const {
+    return wanted && (i == 0 || channel_of(i, count) < n);
+  }
+
+  // An element that spans several runs counts only in the first.
+  template <int kSpan>
+  DEVICE bool begins() const {
+    if constexpr (kSpan == 0) return channel == 0;
+    else return kSpan <= kRunChannels || channel % kSpan == 0;
+  }
+};
+
+template <auto kFunction, int... kCounts>
+DEVICE auto each(const Run<kCounts>&... inputs) {
+  constexpr int kAll = (kCounts | ...);  // powers of two, of which the largest is wanted
+  constexpr int kCount = kAll >= 8 ? 8 : kAll >= 4 ? 4 : kAll >= 2 ? 2 : 1;
+  Run<kCount> result;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) result.values[i] = kFunction(inputs.at(i, kCount)...);
+  return result;
+}
+
+// run[kFirst::kStep]
+template <int kStep, int kFirst, int kCount>
+DEVICE Run<kCount / kStep> pick(const Run<kCount>& run) {
+  Run<kCount / kStep> result;
+#pragma unroll
+  for (int i = 0; i < kCount / kStep; ++i) result.values[i] = run.values[i * kStep + kFirst];
+  return result;
+}

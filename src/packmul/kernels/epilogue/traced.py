@@ -1,0 +1,138 @@
+"""Describes fused.cuh and totals.cuh: the epilogue of a traced function."""
+
+import functools
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from packmul.epilogues.graph import Extent
+from packmul.epilogues.source import Formula
+from packmul.hardware import Hardware
+from packmul.kernels.epilogue import RUN_CHANNELS, Epilogue
+from packmul.kernels.gemm.base import headers
+from packmul.kernels.gemm.config import Config
+from packmul.layouts.records import STRIP_CHANNELS
+from packmul.runtime import LaunchShape, Program
+
+TOTALS = struct.Struct("2i")
+"""`Totals` in totals.cuh, up to its arguments: m and n."""
+
+_AHEAD_REGISTERS = 16  # as in fused.cuh
+_DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
+# Operations in a thread's code: 64 nodes on 128 sums. Three times as many take minutes to compile.
+_MAX_UNROLLED = 64 * 128
+_MODEST_TOKENS = 64  # such a tile stays allowed, so that some kernel always fits
+_TOTALS_WARPS = 8
+_MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
+
+
+class Partials(NamedTuple):
+    """One reduction's part of the workspace. All but `rows` is `Partials` in matrix.cuh."""
+
+    rows: int
+    token_step: int
+    channel_step: int
+    row_cells: int
+    unit: int = _MAX_UNIT
+
+
+@dataclass(frozen=True)
+class FusedEpilogue(Epilogue):
+    """Evaluates a formula on the sums. `out` is the call's `out_dtype`."""
+
+    formula: Formula = field(kw_only=True)
+
+    def objection(self, config: Config) -> str | None:
+        graph = self.formula.graph
+        if config.channels % graph.group_span:
+            return f"a tile must hold whole groups, which span {graph.group_span} channels"
+        if self._rows(config) % 1:
+            return "the epilogue needs the math threads to cover whole tokens"
+        sums = config.tokens / (self._rows(config) * config.split) * graph.run_channels
+        if config.tokens > _MODEST_TOKENS and sums * len(graph.tile_nodes) > _MAX_UNROLLED:
+            return "the epilogue is too long to unroll over so many tokens"
+        return None
+
+    def takes_fragments(self) -> bool:
+        """Operands that vary by token are read faster in the long rows that staging gives."""
+        graph = self.formula.graph
+        is_local = graph.run_channels == RUN_CHANNELS >= graph.group_span and not graph.reductions
+        return is_local and not self.formula.load_registers(by_token=True)
+
+    def counts_pieces(self) -> bool:
+        return any(extent.over_tokens for extent in self._extents)
+
+    def registers(self, config: Config) -> int:
+        """For the operands that are requested before the sums have made room."""
+        fixed, run = map(self.formula.load_registers, (False, True))
+        warps = config.channels // (STRIP_CHANNELS * config.strips) * config.parts
+        if config.persistent and warps <= 8 and config.occupancy == 1:  # kEarly
+            return fixed + (run and -(-_AHEAD_REGISTERS // run) * run)
+        return max(0, fixed + 2 * run - _DECODER_REGISTERS)
+
+    def shared_bytes(self, config: Config) -> int:
+        """Reductions over tokens pass one run of each thread through shared memory."""
+        if not self.counts_pieces():
+            return 0
+        return 4 * int(self._rows(config)) * config.channels
+
+    def source(self) -> str:
+        formula = self.formula
+        lines = [
+            f"constexpr int kRunChannels = {formula.graph.run_channels};",
+            '#include "epilogue/matrix.cuh"',
+            formula.arguments(),
+            '#include "epilogue/partials.cuh"',
+            formula.tile_source(),
+            '#define EPILOGUE "epilogue/traced.cuh"\n',
+        ]
+        return "\n".join(lines)
+
+    def describe(self) -> str:
+        graph = self.formula.graph
+        second = "\nA second kernel finishes the reductions." if graph.reductions else ""
+        return f"{graph}{second}"
+
+    def programs(self) -> tuple[Program, ...]:
+        if not self.formula.graph.reductions:
+            return ()
+        lines = [
+            f"constexpr int kRunChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
+            '#include "epilogue/matrix.cuh"',
+            self.formula.arguments(),
+            '#include "epilogue/totals.cuh"',
+            self.formula.totals_source(),
+        ]
+        return (Program("packmul_totals", "\n".join(lines), headers()),)
+
+    def partials(self, config: Config, m: int, n: int, pieces: int) -> list[Partials]:
+        """As the table in partials.cuh has them."""
+        run = self.formula.graph.run_channels
+        lanes = math.gcd(config.channels // run, 32)
+        segments, slots = -(-n // (lanes * run)), pieces * config.split
+        matrices = []
+        for over_tokens, over_channels, span in self._extents:
+            if not over_tokens:
+                matrices.append(Partials(m, segments, 1, segments, unit=32 // lanes))
+            elif over_channels:
+                matrices.append(Partials(1, segments, 1, slots * segments))
+            else:
+                matrices.append(Partials(n // span, 1, slots, slots))
+        return matrices
+
+    @staticmethod
+    def totals_shape(hardware: Hardware, elements: int) -> LaunchShape:
+        """For a longest output of so many elements."""
+        blocks = -(-elements // _TOTALS_WARPS)
+        return LaunchShape(blocks, 32 * _TOTALS_WARPS, dependent=hardware.has_bulk_copies)
+
+    @functools.cached_property
+    def _extents(self) -> list[Extent]:
+        graph = self.formula.graph
+        return [Extent(*graph.nodes[i].numbers) for i in graph.reductions]
+
+    def _rows(self, config: Config) -> float:
+        """The tokens that the math threads cover at once, with a run each."""
+        strip_threads = 32 * config.parts / config.strips
+        return strip_threads * self.formula.graph.run_channels / STRIP_CHANNELS

@@ -1,0 +1,1 @@
+"""The matmul kernels: a Python description beside the CUDA source of each architecture."""

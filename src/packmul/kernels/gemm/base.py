@@ -1,0 +1,387 @@
+"""What the pipelines have in common: resources, source and launch."""
+
+import functools
+import math
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+
+from packmul.formats import Scheme
+from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
+from packmul.kernels.decoder import FLOAT_TYPES, decoder
+from packmul.kernels.decoder.quads import is_e5m2
+from packmul.kernels.epilogue import Epilogue
+from packmul.kernels.gemm.config import Config
+from packmul.kernels.gemm.memory_map import MemoryMap, Ring, plan_memory
+from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
+from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
+
+PRODUCT = struct.Struct("4Q I 3i Q 2q")
+"""`Problem` in problem.cuh, up to its routing: records, factors, x, bias; x's pitch; m, n, k; x's
+scales and their two steps."""
+
+BOX_BYTES = 128  # of K in a row of a box: what the swizzle spans
+LENGTH_STEP = 16  # between the lengths of a grouped kernel's main loops
+INPUT_TYPES = {
+    torch.float16: ("F16", "f16"),
+    torch.bfloat16: ("BF16", "bf16"),
+    torch.float8_e4m3fn: ("F8E4M3", "e4m3"),
+    torch.int8: ("S8", "s8"),
+    torch.float4_e2m1fn_x2: ("F4E2M1", "e2m1"),
+}
+"""Their names in CUDA and in PTX."""
+
+_TENSOR_MAP_BYTES = 128
+_PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
+_PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
+_MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
+
+InputScales = Literal["token", "block", "micro"]
+"""Of a quantized x: a float32 for each token or each block of K, or the bytes that a block-scaled
+MMA takes, one for each group of the weights."""
+
+Launch = Callable[[bytes, int, int], None]
+"""Takes a packed `Problem`, and x's address and pitch in bytes."""
+
+
+class Infeasible(ValueError):
+    """A configuration that cannot be built for these types on this GPU."""
+
+
+class Types(NamedTuple):
+    """What a kernel is compiled for. Sizes and addresses are run-time arguments."""
+
+    scheme: Scheme
+    x: torch.dtype  # once it is quantized, if it is
+    bias: torch.dtype
+    epilogue: Epilogue
+    wide_scales: bool = False
+    x_scales: InputScales | None = None
+    grouped: bool = False
+    gathers: bool = False  # the routing says which row of x each row reads
+    x_outer: bool = False  # each token has a second level of scale, as in NVFP4
+
+    @property
+    def x_bits(self) -> int:
+        return 4 if self.x == torch.float4_e2m1fn_x2 else 8 * self.x.itemsize
+
+    @property
+    def has_token_scales(self) -> bool:
+        return self.x_scales == "token" or self.x_outer
+
+
+class Compiled(ABC):
+    """What a configuration stands for. Constructing one checks that it is feasible."""
+
+    def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
+        self.config, self.types, self.hardware = config, types, hardware
+        self._binary: Binary | None = None
+
+    @abstractmethod
+    def program(self) -> Program: ...
+
+    def binary(self) -> Binary:
+        if self._binary is None:
+            self._binary = build(self.program(), self.hardware.capability)
+        return self._binary
+
+
+class Kernel(Compiled):
+    """One configuration of a pipeline."""
+
+    NAME: ClassVar[str]
+    TENSOR_COPIES: ClassVar[bool] = False  # feed it, unless its rows must be gathered
+
+    def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
+        super().__init__(config, types, hardware)
+        self.record = Record(types.scheme)
+        self.decoder = decoder(types.scheme, types.x, config.scale_sums)
+        part_warps, rest = divmod(config.channels, STRIP_CHANNELS * config.strips)
+        require(rest == 0, "channels must be a multiple of 16 * strips")
+        self.math_warps = part_warps * config.parts
+        self._check_pipeline()
+
+        if objection := types.epilogue.objection(config):
+            raise Infeasible(objection)
+        require(self.scales_sums or not types.wide_scales, "these scales need scale_sums")
+        require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
+        require(config.split == 1 or not config.persistent, "a persistent block cannot be split")
+        require(
+            config.cluster <= MAX_CLUSTER and hardware.clusters(config.cluster) > 0,
+            f"{hardware.name} has no clusters of {config.cluster} blocks",
+        )
+        require(
+            self.threads <= min(1024, hardware.max_threads // config.occupancy),
+            f"{self.threads} threads a block are too many",
+        )
+        self._check_registers()
+        self.memory = self._plan_memory()
+
+    @property
+    def scales_sums(self) -> bool:
+        return self.config.scale_sums or self.types.x_scales in ("token", "block")
+
+    @property
+    def scale_words(self) -> int:
+        """Of 32 bits, that hold a token's scales for one block of K."""
+        if self.types.x_scales == "micro":
+            return self.record.groups // 4
+        return int(self.types.x_scales == "block")
+
+    @property
+    def bulk_activations(self) -> bool:
+        return self.TENSOR_COPIES and not self.types.gathers
+
+    @property
+    def copy_warps(self) -> int:
+        """That load activations."""
+        return 3 if self.TENSOR_COPIES and self.types.gathers and self.config.tokens > 32 else 1
+
+    @property
+    def copy_tokens(self) -> int:
+        """Of one tensor copy."""
+        tokens = self.box_tokens
+        return math.gcd(tokens, 32) if self.types.grouped else tokens
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.math_warps + 1 + self.copy_warps)
+
+    @property
+    def box_tokens(self) -> int:
+        """That one block loads."""
+        return self.config.tokens // self.config.pair
+
+    @property
+    def scale_tokens(self) -> int:
+        """Whose scales a slot has room for."""
+        return self.config.tokens
+
+    @property
+    def token_step(self) -> int:
+        """Of which an MMA's length is a multiple."""
+        return 8
+
+    @property
+    def lengths(self) -> list[int]:
+        """In tokens, of each main loop. A tile takes the shortest that covers it."""
+        tokens = self.config.tokens
+        shorter = (8, *range(LENGTH_STEP, tokens, LENGTH_STEP)) if self.types.grouped else ()
+        return sorted({*shorter, tokens})
+
+    @property
+    def stores_directly(self) -> bool:
+        """Whether sums go from their fragments to y, without being staged.
+
+        On an H100 it gains up to 9% where a tile's main loop is short: for experts, and in 8 bits.
+        """
+        config, types = self.config, self.types
+        is_short = types.grouped or types.x_scales is not None
+        is_alone = config.parts == config.split == config.strips == 1
+        return is_short and is_alone and types.epilogue.takes_fragments()
+
+    @property
+    def registers_needed(self) -> int:
+        """By a math thread: an upper estimate, so that what passes compiles without spills."""
+        types, config = self.types, self.config
+        held = 4 * types.grouped + 2 * (types.has_token_scales and config.tokens <= 64)
+        return self._loop_registers() + types.epilogue.registers(config) + held
+
+    @property
+    def registers_available(self) -> int:
+        return self._register_limit(self.threads)
+
+    def program(self) -> Program:
+        types, cluster = self.types, self.config.cluster
+        lines = [
+            f"// {self.config}",
+            *["#define BOUNDED_WAITS"] * self.hardware.bounds_waits,
+            '#include "ptx/bytes.cuh"',
+            "",
+            f"using Input = {INPUT_TYPES[types.x][0]};",
+            f"using MmaSum = {'int' if types.x == torch.int8 else 'float'};",
+            f"using Bias = {FLOAT_TYPES[types.bias].cuda};",
+            *(
+                f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
+                for name, value in self._constants().items()
+            ),
+            f"#define TILE_LENGTHS {', '.join(map(str, self.lengths))}",
+            f"#define KERNEL packmul_{self.NAME}",
+            f"#define CLUSTER_DIMS {f'__cluster_dims__({cluster})' if cluster > 1 else ''}",
+            "",
+            self.decoder.source,
+            self._instruction_source(),
+            types.epilogue.source(),
+            *(f'#include "{header}"' for header in self._headers()),
+            "",
+        ]
+        return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
+
+    def tiles(self, pieces: int, n: int) -> int:
+        config = self.config
+        return pieces * config.pair * -(-n // (config.pair * config.channels))
+
+    def launch_shape(self, pieces: int, n: int) -> LaunchShape:
+        """For at most so many pieces of rows."""
+        config, hardware = self.config, self.hardware
+        blocks = self.tiles(pieces, n) * config.split
+        if config.persistent:
+            blocks = min(blocks, hardware.clusters(config.pair) * config.pair * config.occupancy)
+        return LaunchShape(
+            blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_bulk_copies
+        )
+
+    def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
+        launch = gpu.launcher(self.binary(), self.launch_shape(pieces, n))
+        itemsize, bits = self.types.x.itemsize, self.types.x_bits
+        shape = m, k * bits // (8 * itemsize)
+        box = self.copy_tokens, min(BOX_BYTES, BLOCK_K * bits // 8) // itemsize
+
+        @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
+        def x_map(x: int, pitch: int) -> bytes:
+            if not self.bulk_activations:
+                return bytes(_TENSOR_MAP_BYTES)
+            return gpu.tensor_map(x, shape, pitch, box, itemsize)
+
+        return lambda problem, x, pitch: launch(
+            x_map(x, pitch) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
+        )
+
+    def _check_registers(self) -> None:
+        require(
+            self.registers_needed <= self.registers_available,
+            f"it needs about {self.registers_needed} registers a thread "
+            f"and has {self.registers_available}",
+        )
+
+    def _headers(self) -> tuple[str, ...]:
+        return self._main_loop(), "gemm/block.cuh"
+
+    def _own_shared_bytes(self) -> int:
+        """That the pipeline needs beside what all have."""
+        return 0
+
+    def _main_loop(self) -> str:
+        return f"gemm/{self.NAME}.cuh"
+
+    def _slot_k(self) -> int:
+        """Of the activation ring."""
+        return self.config.parts * BLOCK_K
+
+    def _operand_types(self) -> tuple[str, str, str]:
+        """Of the sums, the weights and x, in PTX."""
+        x = INPUT_TYPES[self.types.x][1]
+        weights = "e5m2" if x == "e4m3" and is_e5m2(self.record) else x
+        return "s32" if x == "s8" else "f32", weights, x
+
+    @abstractmethod
+    def _check_pipeline(self) -> None: ...
+
+    @abstractmethod
+    def _loop_registers(self) -> int: ...
+
+    @abstractmethod
+    def _instruction_source(self) -> str:
+        """The wrapper of the MMA instruction."""
+
+    def _constants(self) -> dict[str, int | bool]:
+        config, memory = self.config, self.memory
+        bytes_in_flight = self.hardware.memory_bytes_per_s * _MEMORY_LATENCY_SECONDS
+        return {
+            "kTileTokens": config.tokens,
+            "kTileChannels": config.channels,
+            "kWarpStrips": config.strips,
+            "kParts": config.parts,
+            "kSplit": config.split,
+            "kPair": config.pair,
+            "kMmaTokenStep": self.token_step,
+            "kPersistent": config.persistent,
+            "kScaleSums": self.scales_sums,
+            "kInputBits": self.types.x_bits,
+            "kTokenScales": self.types.has_token_scales,
+            "kBlockScales": self.scale_words > 0,
+            "kScaleWords": self.scale_words,
+            "kScaleTokens": self.scale_tokens,
+            "kTensorScales": False,
+            "kGrouped": self.types.grouped,
+            "kGathers": self.types.gathers,
+            "kCopyTokens": self.copy_tokens,
+            "kDirect": self.stores_directly,
+            "kOccupancy": config.occupancy,
+            "kThreads": self.threads,
+            "kCopyWarps": self.copy_warps,
+            "kOpeningThreads": 32 * (self.math_warps + 1 + self.copy_warps),
+            "kWeightReleases": 32 * self.math_warps,
+            "kActivationReleases": 32 * self.math_warps,
+            "kDonatesRegisters": False,
+            "kMathRegisters": 0,
+            "kLoaderRegisters": 0,
+            "kBulkWeights": self.hardware.has_bulk_copies,
+            "kBulkActivations": self.bulk_activations,
+            "kActivationsOffset": 0,
+            "kActivationSlots": memory.activations.slots,
+            "kActivationSlotBytes": memory.activations.slot_bytes,
+            "kWeightsOffset": memory.weights_offset,
+            "kWeightSlots": memory.weights.slots,
+            "kGridSlotsInFlight": round(bytes_in_flight / memory.weights.slot_bytes),
+            "kResidentBlocks": self.hardware.sms * config.occupancy,
+            "kWeightSlotBytes": memory.weights.slot_bytes,
+            "kStagingOffset": memory.staging_offset,
+            "kStagingRowBytes": memory.staging_row_bytes,
+            "kChunkTokens": memory.chunk_tokens,
+            "kEpilogueOffset": memory.epilogue_offset,
+            "kTableOffset": memory.table_offset,
+            "kInputScalesOffset": memory.x_scales_offset,
+            "kBarriersOffset": memory.barriers_offset,
+        }
+
+    def _register_limit(self, threads: int) -> int:
+        """What each thread gets when `occupancy` blocks of this size share an SM."""
+        partition_warps = -(-threads // 32 * self.config.occupancy // 4)
+        return min(255, _PARTITION_REGISTERS // partition_warps // 8 * 8)
+
+    def _plan_memory(self) -> MemoryMap:
+        config = self.config
+        slot_k = self._slot_k()
+        activations = Ring(
+            self.box_tokens * slot_k * self.types.x_bits // 8,
+            slot_k,
+            scale_bytes=4 * self.scale_tokens * config.parts * self.scale_words,
+        )
+        records = config.parts * config.channels // STRIP_CHANNELS
+        weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)
+        # Shared memory is handed out in units of 128 bytes.
+        budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
+        epilogue_bytes = self.types.epilogue.shared_bytes(config)
+        memory = plan_memory(
+            config,
+            activations,
+            weights,
+            epilogue_bytes,
+            self.decoder.table_bytes,
+            budget,
+            self.stores_directly,
+            self._own_shared_bytes(),
+            self.token_step // config.pair,
+        )
+        require(
+            memory.nbytes <= budget,
+            f"it needs {memory.nbytes} bytes of shared memory and has {budget}",
+        )
+        return memory
+
+
+def require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Infeasible(reason)
+
+
+@functools.cache
+def headers() -> tuple[tuple[str, str], ...]:
+    root = Path(__file__).parents[1]
+    files = sorted(root.rglob("*.cuh"))
+    return tuple((file.relative_to(root).as_posix(), file.read_text("utf-8")) for file in files)

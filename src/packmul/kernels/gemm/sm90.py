@@ -1,0 +1,157 @@
+"""Describes wgmma.cuh and wgmma8.cuh."""
+
+import functools
+from abc import abstractmethod
+
+from packmul.kernels.gemm.base import BOX_BYTES, require
+from packmul.kernels.gemm.donation import DonatingKernel
+
+
+class WarpgroupKernel(DonatingKernel):
+    """What the main loops for 16-bit and for 8-bit activations share."""
+
+    NAME = "wgmma"
+    TENSOR_COPIES = True
+
+    @abstractmethod
+    def _instructions(self) -> set[tuple[int, bool]]:
+        """Each one's length, and whether it adds to its sums."""
+
+    def _check_pipeline(self) -> None:
+        config = self.config
+        require(self.hardware.has_wgmma, f"wgmma needs sm_90, and this is {self.hardware.arch}")
+        require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
+        require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
+        require(config.parts == 1 or not config.persistent, "a persistent block has one part")
+        require(self.types.x_scales != "micro", "wgmma takes no block-scaled operands")
+        require(not config.scale_sums, "only the mma pipeline has scale_sums")
+        self._check_registers()
+        # ptxas checks each instruction against the share that a thread has before any donation.
+        require(
+            max(self._instructions())[0] // 2 + 32 <= self._register_limit(self.threads),
+            f"{config.tokens} tokens are too many for a block of {self.threads} threads",
+        )
+
+    def _instruction_source(self) -> str:
+        head = "template <int kTokens, bool kAdds>\n"
+        head += "DEVICE void wgmma(MmaSum* d, const u32* a, u64 b);\n"
+        return head + "".join(self._instruction(*each) for each in sorted(self._instructions()))
+
+    def _instruction(self, tokens: int, adds: bool) -> str:
+        count, types = tokens // 2, self._operand_types()
+        d, a = (
+            ", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + 4))
+        )
+        constraint = ("+" if adds else "=") + ("f" if types[0] == "f32" else "r")
+        sums = ", ".join(f'"{constraint}"(d[{i}])' for i in range(count))
+        # Floats negate neither operand, and for 16 bits B must be said to be K-major.
+        options = {"s8": "", "e4m3": ", 1, 1"}.get(types[2], ", 1, 1, 0")
+        shape = f"m64n{tokens}k{32 // self.types.x.itemsize}"
+        return (
+            f"template <>\n"
+            f"DEVICE void wgmma<{tokens}, {str(adds).lower()}>(MmaSum* d, const u32* a, u64 b) {{\n"
+            f'  asm volatile("wgmma.mma_async.sync.aligned.{shape}.{".".join(types)}"\n'
+            f'      " {{{d}}}, {{{a}}}, %{count + 4}, {int(adds)}{options};"\n'
+            f"      : {sums}\n"
+            '      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));\n'
+            "}\n"
+        )
+
+
+class WgmmaKernel(WarpgroupKernel):
+    @property
+    def drains(self) -> bool:
+        return len(self.lengths) > 1
+
+    @functools.cached_property
+    def batch_steps(self) -> int:
+        """As many as there are registers for. On an H100, 2 gain 3% over 1, and 4 another 2% at
+        64 tokens, but nothing below that."""
+        spare = self.registers_available - self.registers_needed
+        wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
+        return max(n for n in wanted if self._loop_registers(n) - self._loop_registers() <= spare)
+
+    def _loop_registers(self, batch_steps: int = 1) -> int:
+        # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
+        fragments = 8 * batch_steps if self.drains else {1: 8, 2: 24, 4: 40}[batch_steps]
+        strip = self.config.tokens // 2 + self.decoder.registers + fragments
+        return self.config.strips * strip + (18 if self.drains else 25)
+
+    def _registers_wanted(self) -> int:
+        # The largest tiles should not be left with batches of one step.
+        steps = 2 if self.config.tokens > 192 else 1
+        return self.registers_needed + self._loop_registers(steps) - self._loop_registers()
+
+    def _instructions(self) -> set[tuple[int, bool]]:
+        return {(tokens, True) for tokens in self.lengths}
+
+    def _slot_k(self) -> int:
+        config = self.config
+        # Large tiles take half a block at a time, or too few slots would fit.
+        halves = config.parts == 1 and config.tokens * config.occupancy >= 128
+        return BOX_BYTES // 2 if halves else super()._slot_k()
+
+    def _constants(self) -> dict[str, int | bool]:
+        return {**super()._constants(), "kBatchSteps": self.batch_steps, "kDrains": self.drains}
+
+
+class Wgmma8Kernel(WarpgroupKernel):
+    @functools.cached_property
+    def slice_tokens(self) -> int:
+        """As long as there are registers for."""
+        return max(size for size in self._slicings() if self._fits(size, ahead=False))
+
+    @functools.cached_property
+    def reads_ahead(self) -> bool:
+        return self._fits(self.slice_tokens, ahead=True)
+
+    @property
+    def _codes_are_fragments(self) -> bool:
+        return self.record.scheme.format.bits == 8 and self.types.x.is_floating_point
+
+    def _slicings(self) -> list[int]:
+        """Shorter slices than these cost more in waits than a longer tile gains."""
+        tokens, is_long = self.config.tokens, self.config.tokens >= 128
+        return [tokens, 16 * -(-tokens // 32)] if is_long and self.record.groups == 1 else [tokens]
+
+    def _fits(self, slice_tokens: int, ahead: bool) -> bool:
+        more = self._loop_registers(slice_tokens, ahead) - self._loop_registers()
+        return self.registers_needed + more <= self.registers_available
+
+    def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
+        buffers = min(2, self.record.groups)  # ptxas scales one group's sums under the next's wgmma
+        sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings()))) // 2
+        # Codes that have been decoded leave their registers to the next ones.
+        fragments = 16 * (ahead or self.record.scheme.format.bits < 8)
+        scales = 4 * (self.record.groups - 1) + 6 * (self.types.x_scales == "block")
+        return sums + self.decoder.registers + fragments + scales + self._other_registers()
+
+    def _other_registers(self) -> int:
+        """Few, as a long tile's bookkeeping fits the uniform registers. A short one's does not."""
+        return (8 if self.record.scheme.format.bits == 8 else 13) + 6 * (self.config.tokens <= 32)
+
+    def _registers_wanted(self) -> int:
+        most = self._loop_registers(self.config.tokens, ahead=True)
+        return self.registers_needed + most - self._loop_registers()
+
+    def _instructions(self) -> set[tuple[int, bool]]:
+        size = self.slice_tokens
+        slices = {min(size, n - first) for n in self.lengths for first in range(0, n, size)}
+        return {(tokens, adds) for tokens in slices for adds in (False, True)}
+
+    def _main_loop(self) -> str:
+        return "gemm/wgmma8.cuh"
+
+    def _check_pipeline(self) -> None:
+        tokens = self.config.tokens
+        require(self.config.strips == 1, "with 8-bit activations a warp takes one strip")
+        require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
+        super()._check_pipeline()
+
+    def _constants(self) -> dict[str, int | bool]:
+        return {
+            **super()._constants(),
+            "kSliceTokens": self.slice_tokens,
+            "kReadsAhead": self.reads_ahead,
+            "kCodesAreFragments": self._codes_are_fragments,
+        }

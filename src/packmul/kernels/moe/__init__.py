@@ -1,0 +1,1 @@
+"""The kernels around the two matmuls of a mixture of experts."""

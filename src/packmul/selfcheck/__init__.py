@@ -1,0 +1,1 @@
+"""The check that kernels pass on a GPU whose features they have never run on."""

@@ -1,0 +1,191 @@
+"""The problems that trial.py gives each feature of a GPU."""
+
+from typing import Any, Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from packmul import runtime
+from packmul.hardware import BULK_MMA, SCALED_MMA, SCALED_TCGEN05, TCGEN05
+from packmul.kernels import Config
+from packmul.kernels.moe.routing import Grouping
+from packmul.layouts.records import RecordLayout
+from packmul.ops.gpu import multiply as multiply_into
+from packmul.ops.grouped import grouped_linear
+from packmul.ops.inputs import Inputs
+from packmul.ops.linear import linear
+from packmul.ops.routing import route
+from packmul.weight import Weight, quantize
+
+WGMMA = "wgmma"
+"""It needs no trial. Its cases show that the trial itself works, on a card that we have."""
+
+_N, _K = 3 * 128 - 20, 6 * 128 - 32  # ragged, and with a pair's odd block past the edge
+_LONG_K = 4096
+_LEADING_VALUE = 2.0**11  # of both operands: beside their product, 1 is float32's last bit but one
+_EXPERTS = 3
+_TILES_EACH = 2.25  # of an SM, so that some come back to their first slot of sums
+
+
+class Case(NamedTuple):
+    configs: tuple[str, ...]  # with the same arithmetic, so they must give the same bits
+    format: str
+    activations: str | None = None
+    kind: Literal["dense", "grouped", "gathered", "epilogue", "long sums"] = "dense"
+    dtype: torch.dtype = torch.bfloat16
+    options: tuple[tuple[str, Any], ...] = ()  # of `quantize`
+
+    def __str__(self) -> str:
+        x = self.activations or str(self.dtype).removeprefix("torch.")
+        return f"{self.format} by {x}, {self.kind}"
+
+    def quantize(self, dense: Tensor) -> Weight:
+        return quantize(dense, self.format, activations=self.activations, **dict(self.options))
+
+
+def _tcgen05(*tiles: str) -> tuple[str, ...]:
+    return tuple(f"tcgen05 channels=128 strips=2 tokens={tile}" for tile in tiles)
+
+
+def _mma(*tiles: str) -> tuple[str, ...]:
+    return tuple(f"mma tokens={tile}" for tile in tiles)
+
+
+def _scaled(*tiles: str) -> tuple[str, ...]:
+    return tuple(f"mma_scaled tokens={tile}" for tile in tiles)
+
+
+def _wgmma(*tiles: str) -> tuple[str, ...]:
+    return tuple(f"wgmma tokens={tile}" for tile in tiles)
+
+
+_ROW_SCALES, _GROUP_SCALES = (("group_size", None),), (("activation_scale", "group"),)
+
+CASES = {
+    TCGEN05: (
+        Case(_tcgen05("32 split=2"), "int4"),
+        Case(_tcgen05("256 persistent paired", "192 persistent paired"), "int4"),
+        Case(
+            _tcgen05("256 persistent paired via_shared", "48 persistent"), "int4", kind="epilogue"
+        ),
+        Case(
+            _tcgen05("256 persistent", "256 persistent via_shared"),
+            "int8",
+            kind="grouped",
+            dtype=torch.float16,
+        ),
+        Case(_tcgen05("64 persistent paired"), "nf4", kind="gathered"),
+        Case(_tcgen05("48 persistent"), "fp8", "fp8", "grouped", options=_ROW_SCALES),
+        Case(
+            _tcgen05("160 persistent paired", "32 persistent"),
+            "mxfp4",
+            "fp8",
+            options=_GROUP_SCALES,
+        ),
+    ),
+    SCALED_TCGEN05: (
+        Case(_tcgen05("32 split=2"), "mxfp4", "mxfp8"),
+        Case(_tcgen05("160 persistent paired", "48 persistent"), "mxfp8", "mxfp8", "epilogue"),
+        Case(_tcgen05("48 persistent"), "mxfp4", "mxfp4", "gathered"),
+        Case(_tcgen05("256 persistent paired", "192 persistent paired"), "nvfp4", "nvfp4"),
+        Case(_tcgen05("32 persistent paired", "16 persistent"), "mxfp8", "mxfp8", "long sums"),
+        Case(_tcgen05("16 persistent"), "mxfp4", "mxfp4", "long sums"),
+    ),
+    BULK_MMA: (
+        Case(_mma("8 channels=32 parts=2 split=2 occupancy=2"), "int4"),
+        Case(
+            _mma("64 channels=128 strips=2 persistent", "16 channels=64"), "int4", kind="epilogue"
+        ),
+        Case(_mma("32 channels=64 persistent"), "int8", kind="grouped", dtype=torch.float16),
+        Case(_mma("16 channels=64"), "nf4", kind="gathered"),
+        Case(_mma("32 channels=64"), "fp8", "fp8", options=_ROW_SCALES),
+    ),
+    SCALED_MMA: (
+        Case(_scaled("8 channels=64 parts=2"), "mxfp4", "mxfp8"),
+        Case(_scaled("64 channels=128 strips=2"), "mxfp8", "mxfp8", "epilogue"),
+        Case(_scaled("32 channels=64"), "mxfp4", "mxfp4", "gathered"),
+        Case(_scaled("16 channels=64 split=2 occupancy=2"), "nvfp4", "nvfp4"),
+        # The first one's loaders donate registers, as those of most kernels for many tokens do.
+        Case(
+            _scaled("112 channels=256 strips=2 persistent", "64 channels=128 strips=2"),
+            "nvfp4",
+            "nvfp4",
+        ),
+        Case(_scaled("16 channels=64"), "mxfp8", "mxfp8", "long sums"),
+        Case(_scaled("16 channels=64"), "mxfp4", "mxfp4", "long sums"),
+    ),
+    WGMMA: (
+        Case(_wgmma("32 channels=128 split=2"), "int4"),
+        Case(_wgmma("96 channels=128 persistent", "16 channels=64"), "int4", kind="epilogue"),
+        Case(_wgmma("32 channels=128 persistent"), "int4", kind="gathered"),
+        Case(_wgmma("16 channels=64"), "int4", kind="grouped"),
+        Case(_wgmma("16 channels=64"), "mxfp8", kind="long sums"),
+    ),
+}
+
+
+class Problem:
+    """A case's operands, with enough tokens to keep every SM busy in its first configuration."""
+
+    def __init__(self, case: Case, device: torch.device, sms: int) -> None:
+        config = Config.parse(case.configs[0])
+        tiles = _TILES_EACH * sms if config.persistent else sms / config.split
+        m = int(max(1, tiles / 3) * config.tokens) - 3
+        self.kind, self._generator = case.kind, torch.Generator().manual_seed(0)
+
+        experts = [_EXPERTS] * (case.kind in ("grouped", "gathered"))
+        draw = self._long_rows if case.kind == "long sums" else self._random_rows
+        dense, x = draw(*experts, _N), draw(m)
+        self.exact = (x @ dense.T).to(device) if case.kind == "long sums" else None
+        """The result, if nothing on the way to it may round."""
+
+        self._w = case.quantize(dense.to(case.dtype).to(device))
+        self._x = x.to(case.dtype).to(device)
+        self._ends = torch.tensor([5, 5, m - 2], device=device)
+        self._ids = torch.randint(_EXPERTS, (m, 1), generator=self._generator).to(device)
+        self._residual = torch.randn(m, _N // 2, generator=self._generator).to(device, case.dtype)
+
+    def outputs(self) -> Tensor:
+        """For `launch`, and poisoned."""
+        return self._x.new_full((len(self._x), _N), torch.nan, dtype=torch.float32)
+
+    def launch(self, config: str, y: Tensor) -> tuple[Tensor, ...]:
+        x, w = self._x, self._w
+        options: dict[str, Any] = {"out_dtype": y.dtype, "config": config}
+        if self.kind == "epilogue":
+            return tuple(linear(x, w, epilogue=_gated, operands=(self._residual,), **options))
+        if self.kind == "gathered":
+            return (gathered(x, w, self._ids, y, config),)
+        if self.kind == "grouped":
+            return (grouped_linear(x, w, self._ends, out=y, **options),)
+        return (linear(x, w, out=y, **options),)
+
+    def _random_rows(self, *rows: int) -> Tensor:
+        """Sizes vary along both dimensions, so that a scale in the wrong place shows."""
+        powers = torch.randint(-2, 1, (*rows, _K // 32), generator=self._generator)
+        values = torch.randn(*rows, _K, generator=self._generator)
+        return values * torch.exp2(powers).repeat_interleave(32, -1)
+
+    def _long_rows(self, *rows: int) -> Tensor:
+        """One large value, and past its group only 0 and 1. Sums need 23 bits to keep those."""
+        values = torch.randint(2, (*rows, _LONG_K), generator=self._generator).float()
+        values[..., :32] = 0
+        values[..., 0] = _LEADING_VALUE
+        return values
+
+
+def _gated(acc: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """A gate, an operand, and a reduction whose order does not matter."""
+    y = torch.maximum(acc[..., 0::2], acc[..., 1::2]) + residual
+    return y, y.amax(-1)
+
+
+def gathered(x: Tensor, w: Weight, ids: Tensor, y: Tensor, config: str) -> Tensor:
+    """The first matmul of a layer of experts, which `moe` would round. In the order of the ids."""
+    gpu, tile = runtime.gpu_for(x.device), Config.parse(config).tokens
+    assert gpu is not None
+    routing, _, places = route(gpu, ids, Grouping(len(w), gathers=True), (tile, tile))
+    inputs = Inputs(x, w._packed, cast(RecordLayout, w._layout), None, None, routing)
+    multiply_into(inputs, y, y.stride(0), False, config)
+    words = cast(Tensor, routing.workspace)
+    return y[words[(places - words.data_ptr()) // words.itemsize :][: len(ids)]]

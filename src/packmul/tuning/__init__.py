@@ -1,0 +1,1 @@
+"""Warm-up, tuning, and the timer that they share with the benchmarks."""

@@ -1,0 +1,64 @@
+"""`warmup`: compiles ahead of time, so that no call has to."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from packmul import planner
+from packmul.epilogues.matching import Function, Operand
+from packmul.models.progress import track
+from packmul.runtime import build
+from packmul.tuning.sites import check_tokens, find_sites
+from packmul.weight import Weight
+
+_MAX_COMPILERS = 16
+
+
+def warmup(
+    target: Weight | torch.nn.Module,
+    max_tokens: int = 4096,
+    *,
+    dtype: torch.dtype | None = None,
+    epilogue: Function | None = None,
+    operands: Sequence[Operand] = (),
+    batch_invariant: bool = False,
+) -> None:
+    """Compiles, in parallel, every kernel that calls of 1 to `max_tokens` tokens will need.
+
+    Args:
+        target: A weight, or a module with quantized layers. What is not on a GPU needs nothing.
+            For bare experts, the tokens are the rows of `grouped_linear`.
+        max_tokens: For decoding alone, the largest batch.
+        dtype: x's. The default is each weight's.
+        epilogue: For a bare weight, as in `linear`.
+        operands: Examples, for any one token count.
+        batch_invariant: As in `linear`. A layer's own setting counts too.
+    """
+    check_tokens("max_tokens", max_tokens)
+    sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
+    requests = [request for site in sites for request in site.requests(max_tokens)]
+    compile_all(map(planner.favourite, requests))
+    for request in requests:  # a favourite that spills has a successor to compile
+        planner.plan(request)
+    for types, card in {(request.types, request.hardware) for request in requests}:
+        for program in types.epilogue.programs():
+            build(program, card.capability)
+    for site in sites:
+        for program in site.programs():
+            build(program, site.request(1).hardware.capability)
+
+
+def compile_all(kernels: Iterable[planner.Candidate]) -> None:
+    """Compiling starts while `kernels` is still being worked out."""
+    with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as pool:
+        jobs = {}
+        for kernel in kernels:
+            if kernel not in jobs:
+                jobs[kernel] = pool.submit(kernel.binary)
+        try:
+            for job in track(list(jobs.values()), "Compiling"):
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
