@@ -124,7 +124,7 @@ class SimulatedGpu(Gpu):
         box: tuple[int, int],
         itemsize: int,
     ) -> bytes:
-        if not self.hardware.has_bulk_copies:
+        if not self.hardware.has_tma:
             raise ValueError(f"{self.hardware.name} has no tensor maps")
         return ptxsim.encode_tensor_map(
             address=address,
@@ -151,7 +151,7 @@ class SimulatedGpu(Gpu):
             raise ValueError(f"{shape}: {hardware.name} has too little shared memory")
         if not hardware.clusters(shape.cluster):
             raise ValueError(f"{shape}: {hardware.name} has no clusters of this size")
-        if shape.dependent and not hardware.has_bulk_copies:
+        if shape.dependent and not hardware.has_tma:
             raise ValueError(f"{shape}: {hardware.name} has no dependent launch")
 
 

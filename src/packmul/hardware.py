@@ -9,16 +9,16 @@ MAX_CLUSTER = 8  # the largest size that every GPU with clusters accepts
 RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every block
 
 TCGEN05, SCALED_TCGEN05, SCALED_MMA = "tcgen05", "block-scaled tcgen05", "block-scaled mma.sync"
-BULK_MMA = "bulk-copy mma.sync"
+TMA_MMA = "bulk-copy mma.sync"
 """Bulk copies, clusters and dependent launch. Without them, kernels take the form of sm80's."""
 
 _BLACKWELL_FEATURES = {
     (10, 0): (TCGEN05, SCALED_TCGEN05),
     (10, 3): (TCGEN05, SCALED_TCGEN05),
-    (12, 0): (BULK_MMA, SCALED_MMA),
-    (12, 1): (BULK_MMA, SCALED_MMA),
+    (12, 0): (TMA_MMA, SCALED_MMA),
+    (12, 1): (TMA_MMA, SCALED_MMA),
 }
-BUILDS_ON = {SCALED_TCGEN05: TCGEN05, SCALED_MMA: BULK_MMA}
+BUILDS_ON = {SCALED_TCGEN05: TCGEN05, SCALED_MMA: TMA_MMA}
 """The features that only block-scaled weights use, and the feature that each of them needs."""
 
 _MAX_THREADS = {
@@ -56,9 +56,9 @@ class Hardware:
         return "sm_{}{}".format(*self.capability)
 
     @property
-    def has_bulk_copies(self) -> bool:
+    def has_tma(self) -> bool:
         """Bulk copies, clusters and dependent launch arrived together."""
-        return self.capability >= (9, 0) and BULK_MMA not in self.untrusted
+        return self.capability >= (9, 0) and TMA_MMA not in self.untrusted
 
     @property
     def has_wgmma(self) -> bool:
@@ -69,7 +69,7 @@ class Hardware:
         """Its features for which our code has only ever been simulated."""
         if self.capability <= (9, 0):
             return ()
-        return _BLACKWELL_FEATURES.get(self.capability, (BULK_MMA,))
+        return _BLACKWELL_FEATURES.get(self.capability, (TMA_MMA,))
 
     def offers(self, feature: str) -> bool:
         needed = {feature, BUILDS_ON.get(feature)}
@@ -111,7 +111,7 @@ class Hardware:
         """How many clusters of `size` blocks run at once, when a block fills an SM."""
         if size == 1:
             return self.sms
-        is_possible = self.has_bulk_copies and size <= len(self.cluster_capacity)
+        is_possible = self.has_tma and size <= len(self.cluster_capacity)
         return self.cluster_capacity[size - 1] if is_possible else 0
 
 

@@ -14,7 +14,7 @@ from packmul import cli
 from packmul.bench.results import Cell, Results
 from packmul.formats import Quantized
 from packmul.layouts import pictures
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.tuning import tune as tuning
 from tests.models import tiny
 
@@ -85,14 +85,14 @@ def test_the_picture_shows_where_the_packer_puts_a_code(format, activations):
     ones = [
         torch.ones(16, columns).to(dtype) for columns, dtype in scheme.group_parts(128).values()
     ]
-    layout, where = RecordLayout(scheme, 16, 128), pictures.places(scheme)
+    layout, where = TiledLayout(scheme, 16, 128), pictures.places(scheme)
     assert len(set(where.values())) == 16 * 128
     for position in list(where)[::97]:
         codes, data = torch.zeros(16, 128).byte(), torch.zeros(layout.nbytes).byte()
         codes[position] = 1
         layout.write(data, 0, Quantized(codes, ones[0], None, *ones[1:]))
         lane, word, bit = where[position]
-        chunks = data[: layout.record.code_bytes].view(torch.int32).split(128)
+        chunks = data[: layout.weight_tile.code_bytes].view(torch.int32).split(128)
         assert chunks[word // 4].view(32, -1)[lane, word % 4] >> bit & 1
 
 

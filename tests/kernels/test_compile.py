@@ -11,7 +11,7 @@ from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Infeasible, Types, describe
 from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops.inputs import request_for
 from packmul.runtime import build
 from packmul.weight.create import make_scheme
@@ -94,7 +94,7 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
 def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activations, m, experts):
     scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
     grouping = Grouping(experts, gathers=True) if experts else None
-    layout = RecordLayout(scheme, 4096, 4096)
+    layout = TiledLayout(scheme, 4096, 4096)
     request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     binary = planner.favourite(request).binary()
     assert binary.is_clean, binary.log
@@ -105,7 +105,7 @@ def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activation
 
 def test_a_block_whose_threads_have_all_registers_is_offered_no_donation():
     scheme = make_scheme("int4", "auto", BF16, True, activations=get_activations("fp8")[0])
-    layout = RecordLayout(scheme, 4096, 4096)
+    layout = TiledLayout(scheme, 4096, 4096)
     request = request_for(NAMED["sm_90"], layout, 256, BF16, None, Epilogue(BF16))
     with pytest.raises(Infeasible, match="more registers than a thread can have"):
         describe(Config.parse("wgmma tokens=256 channels=64"), request.types, request.hardware)
@@ -147,7 +147,7 @@ def test_a_release_before_the_loops_branch_is_noticed(tmp_path):
 )
 def test_block_scaled_favourites(arch, format, name, m, grouping):
     scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(name)[0])
-    layout = RecordLayout.on(NAMED[arch], scheme, 8192, 8192)
+    layout = TiledLayout.on(NAMED[arch], scheme, 8192, 8192)
     kernel = planner.favourite(
         request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     )

@@ -39,7 +39,7 @@ CONFIGS = [
 def skip_unless_possible(config, hardware):
     if config.pipeline == "wgmma" and not hardware.has_wgmma:
         pytest.skip("wgmma needs sm_90")
-    if config.split > 1 and not hardware.has_bulk_copies:
+    if config.split > 1 and not hardware.has_tma:
         pytest.skip("clusters need sm_90")
 
 

@@ -10,9 +10,9 @@ from packmul import planner, runtime
 from packmul.formats import get_activations
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
-from packmul.kernels.gemm.columns import COLUMNS, MIN_OPERAND_SLOTS, plan_columns
+from packmul.kernels.gemm.tensor_memory import COLUMNS, MIN_OPERAND_SLOTS, plan_columns
 from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import request_of
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report
@@ -276,7 +276,7 @@ def test_block_scaled_favourites_do_not_spill(arch, name, m):
 )
 def test_favourites_for_a_short_k_and_for_fp8(arch, format, activations, m, k, grouping, word):
     scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
-    layout = RecordLayout(scheme, 2048 if grouping else 8192, k)
+    layout = TiledLayout(scheme, 2048 if grouping else 8192, k)
     request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     chosen = planner.plan(request)
     assert chosen.kernel is planner.favourite(request)

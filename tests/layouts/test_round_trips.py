@@ -6,9 +6,9 @@ import torch
 from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
 from packmul.layouts.base import Layout, row_ranges
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
 from packmul.layouts.text import layout_from_text, layout_to_text
+from packmul.layouts.tiles import TiledLayout
 from tests.weight.samples import sample
 from tests.weight.variants import each_variant, variant
 
@@ -23,7 +23,7 @@ SCHEMES = [
 
 def layouts(scheme, n, k):
     panels = [PanelLayout(scheme, n, k, width) for width in (32, 64) if suits_panels(scheme)]
-    return [RowLayout(scheme, n, k), RecordLayout(scheme, n, k), *panels]
+    return [RowLayout(scheme, n, k), TiledLayout(scheme, n, k), *panels]
 
 
 def written(layout, rows, step, poison):

@@ -14,7 +14,7 @@ from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Kernel
 from packmul.kernels import all_reduce as kernels
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import calls
 from packmul.ops.all_reduce import Exchange, Limits
 from packmul.ops.inputs import request_for
@@ -331,7 +331,7 @@ def test_an_exchange_needs_a_gpu():
 def test_the_largest_group_compiles_without_spills(arch, m, activations):
     hardware, epilogue = NAMED[arch], kernels.SendingEpilogue(ranks=kernels.MAX_RANKS)
     scheme = make_scheme("int4", 128, DTYPE, True, activations=get_activations(activations)[0])
-    request = request_for(hardware, RecordLayout(scheme, 8192, 3584), m, DTYPE, None, epilogue)
+    request = request_for(hardware, TiledLayout(scheme, 8192, 3584), m, DTYPE, None, epilogue)
     adder = kernels.sum_program(hardware, kernels.MAX_RANKS, DTYPE, 8192)
     for binary in (planner.favourite(request).binary(), runtime.build(adder, hardware.capability)):
         assert binary.is_clean, binary.log

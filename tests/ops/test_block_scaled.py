@@ -10,7 +10,7 @@ from packmul.formats import get_activations
 from packmul.formats.block_scaled import BlockScaled, quantize_blocks, widen_blocks, with_outer
 from packmul.hardware import SCALED_MMA
 from packmul.kernels import Config
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import block_scaled
 from packmul.ops.strides import aligned_rows
 from packmul.weight import vetting
@@ -46,7 +46,7 @@ def device(request):
 @pytest.fixture
 def native_layout(monkeypatch):
     """Gives every GPU the layout of Blackwell, which `mma` must be able to serve."""
-    monkeypatch.setattr(RecordLayout, "on", lambda _, *arguments: RecordLayout(*arguments))
+    monkeypatch.setattr(TiledLayout, "on", lambda _, *arguments: TiledLayout(*arguments))
 
 
 def check_quantizer(target, x, name, scale, widens):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from packmul import planner
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Kernel
-from packmul.kernels.moe.routing import Grouping, most_pieces
+from packmul.kernels.moe.routing import Grouping, max_m_tiles
 from packmul.planner import workload
 from packmul.planner.choose import Arithmetic
 from tests.kernels.test_compile import HUNGRIEST, USUAL
@@ -35,7 +35,7 @@ def test_a_bucket_is_near_above_and_its_own_bucket(m):
 def test_any_problem_has_a_kernel_that_fits(arch, types, m, n, k):
     request = planner.Request(NAMED[arch], types, m, n, k)
     kernel = planner.favourite(request)
-    assert kernel.config.split <= request.k_blocks
+    assert kernel.config.split <= request.k_tiles
     assert Config.parse(str(kernel.config)) == kernel.config
     if isinstance(kernel, Kernel):
         assert kernel.memory.nbytes * kernel.config.occupancy <= request.hardware.shared_bytes
@@ -105,7 +105,7 @@ def test_no_routing_makes_more_pieces_than_there_is_room_for(experts):
         m, tile = generator.randint(1, 3000), generator.choice([8, 16, 24, 96, 160])
         ends = sorted(generator.choices(range(m + 1), k=experts))
         rows = [end - start for start, end in pairwise([0, *ends, m]) if end > start]
-        assert workload.cut(rows, tile).pieces <= most_pieces(m, tile, Grouping(experts))
+        assert workload.cut(rows, tile).m_tiles <= max_m_tiles(m, tile, Grouping(experts))
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_90"])

@@ -11,7 +11,7 @@ import typer
 import packmul as pm
 from packmul import planner, runtime
 from packmul.cli.doctor import doctor
-from packmul.hardware import BULK_MMA, NAMED, SCALED_MMA, SCALED_TCGEN05, TCGEN05
+from packmul.hardware import NAMED, SCALED_MMA, SCALED_TCGEN05, TCGEN05, TMA_MMA
 from packmul.kernels import describe
 from packmul.kernels.gemm import base as kernel
 from packmul.ops.explain import request_of
@@ -136,26 +136,26 @@ def test_another_card_or_a_shared_one_is_not_tried(monkeypatch, name, is_shared,
 @pytest.mark.parametrize("arch", ["sm_107", "sm_110", "sm_120", "sm_121", "sm_130"])
 def test_an_ordinary_weight_starts_a_trial_on_every_newer_card(opening, arch):
     gpu = opening(PASSES, arch)
-    assert not gpu.hardware.has_bulk_copies
+    assert not gpu.hardware.has_tma
     weight()
-    assert opening.trials() == [BULK_MMA]
-    assert gpu.hardware.has_bulk_copies
+    assert opening.trials() == [TMA_MMA]
+    assert gpu.hardware.has_tma
 
 
 def test_sm120_has_a_second_trial_for_block_scales(opening):
     gpu = opening(f"exec({FAILS!r} if sys.argv[2] == {SCALED_MMA!r} else {PASSES!r})", "sm_120")
     with pytest.warns(UserWarning, match=SCALED_MMA):
         assert weight("mxfp4", "mxfp4")._layout.widens_x
-    assert opening.trials() == [BULK_MMA, SCALED_MMA]
-    assert gpu.hardware.has_bulk_copies
+    assert opening.trials() == [TMA_MMA, SCALED_MMA]
+    assert gpu.hardware.has_tma
 
 
 @pytest.mark.parametrize("types", [("int4", None), ("mxfp4", "mxfp4")])
 def test_after_a_failure_sm120_runs_the_kernels_of_sm80(opening, types):
     gpu = opening(FAILS, "sm_120")
-    with pytest.warns(UserWarning, match=BULK_MMA):
+    with pytest.warns(UserWarning, match=TMA_MMA):
         w, x = weight(*types), torch.ones(8, 128, dtype=BF16)
-    assert opening.trials() == [BULK_MMA]
+    assert opening.trials() == [TMA_MMA]
     torch.testing.assert_close(pm.linear(x, w), x @ w.dequantize(BF16).T)
     assert gpu.launches
     for binary, shape in gpu.launches:
@@ -184,7 +184,7 @@ def test_the_full_doctor_repeats_the_trials_and_lists_their_cases(opening, monke
     report = capsys.readouterr().out
     assert all(part in report for part in ("170 SMs", "a: fine", "is right in 1 cases"))
     doctor()
-    assert opening.trials() == [BULK_MMA, SCALED_MMA] * 2
+    assert opening.trials() == [TMA_MMA, SCALED_MMA] * 2
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def planting(simulate, monkeypatch):
             return whole if is_reference else replace(whole, headers=tuple(texts.items()))
 
         monkeypatch.setattr(kernel.Kernel, "program", edited)
-        simulate("sm_120" if feature in (BULK_MMA, SCALED_MMA) else "sm_100", sms=2)
+        simulate("sm_120" if feature in (TMA_MMA, SCALED_MMA) else "sm_100", sms=2)
         return list(trial.run([case or trial.CASES[feature][0]], CPU))
 
     describe.cache_clear()  # a kernel keeps its binary
@@ -235,7 +235,7 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
         (SCALED_TCGEN05, "gemm/tensor_scales.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
         (SCALED_MMA, "gemm/scaled_operands.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
         (
-            BULK_MMA,
+            TMA_MMA,
             "gemm/weights.cuh",
             "source, bytes, ring",
             "problem.records, bytes, ring",
@@ -336,7 +336,7 @@ def test_every_case_of_the_trial_passes(simulate, monkeypatch, feature):
 @pytest.mark.gpu
 def test_this_gpu_passes_its_trials_in_another_process(cuda, monkeypatch, tmp_path):
     gpu = runtime.gpu_for(cuda)
-    features = [trial_cases.WGMMA, BULK_MMA] if gpu.hardware.has_wgmma else gpu.hardware.unproven
+    features = [trial_cases.WGMMA, TMA_MMA] if gpu.hardware.has_wgmma else gpu.hardware.unproven
     if not features:
         pytest.skip("mma is this GPU's only pipeline")
     monkeypatch.setattr(vetting.cache, "kernel_dir", lambda: tmp_path)

@@ -9,7 +9,7 @@ from packmul import hardware, planner, runtime
 from packmul.cli import options
 from packmul.kernels import Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.models.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
@@ -51,7 +51,7 @@ def explain(
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
     epilogue = Epilogue(dtype, aligned=n % RUN_CHANNELS == 0)
-    layout = RecordLayout.on(card, scheme, n, k)
+    layout = TiledLayout.on(card, scheme, n, k)
     request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)
     if source:

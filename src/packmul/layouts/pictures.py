@@ -7,8 +7,8 @@ from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 from packmul.formats import Scheme
-from packmul.layouts.factors import is_table
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
+from packmul.layouts.row_scales import is_table
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 
 _SHOWN_K = 32  # later steps repeat the pattern in later words
 _CELL_PIXELS = 32
@@ -35,7 +35,7 @@ class Box(NamedTuple):
 
 def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
     """By channel and k."""
-    found, placement = {}, Record(scheme).placement
+    found, placement = {}, WeightTile(scheme).placement
     for lane, (register, bits), cell in product(
         range(32), enumerate(placement.places()), range(placement.cells)
     ):
@@ -84,12 +84,14 @@ def latex(scheme: Scheme) -> str:
 
 
 def _boxes(scheme: Scheme) -> Iterator[Box]:
-    record = Record(scheme)
-    title = f"A record of {STRIP_CHANNELS} channels by {BLOCK_K} of K: {scheme}"
+    weight_tile = WeightTile(scheme)
+    title = f"A record of {MMA_CHANNELS} channels by {TILE_K} of K: {scheme}"
     yield Box(0, 0.25, _WIDTH, (title,))
-    starts = range(0, record.code_bytes, 512)
-    sections = [(f"codes, chunk {at // 512}", min(512, record.code_bytes - at)) for at in starts]
-    sections += [(name, section.nbytes) for name, section in record.sections.items()]
+    starts = range(0, weight_tile.code_bytes, 512)
+    sections = [
+        (f"codes, chunk {at // 512}", min(512, weight_tile.code_bytes - at)) for at in starts
+    ]
+    sections += [(name, section.nbytes) for name, section in weight_tile.sections.items()]
     width, start = _SHOWN_K / len(sections), 0
     for i, (name, size) in enumerate(sections):
         span = f"bytes {start} to {start + size - 1}"
@@ -101,7 +103,7 @@ def _boxes(scheme: Scheme) -> Iterator[Box]:
     for k in range(_SHOWN_K):
         yield Box(1.5 + k, 3.6, 1, (str(k),))
     where = places(scheme)
-    for channel in range(STRIP_CHANNELS):
+    for channel in range(MMA_CHANNELS):
         yield Box(0.4, 4.5 + channel, 1, (str(channel),))
         for k in range(_SHOWN_K):
             lane, word, bit = where[channel, k]

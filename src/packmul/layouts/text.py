@@ -12,10 +12,10 @@ import torch
 from packmul.formats import FORMATS, Activations, Outer, Scheme, TableFormat, dtype_name
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
+from packmul.layouts.tiles import TiledLayout
 
-_KINDS: dict[str, type[Layout]] = {k.__name__: k for k in (PanelLayout, RecordLayout, RowLayout)}
+_KINDS: dict[str, type[Layout]] = {k.__name__: k for k in (PanelLayout, TiledLayout, RowLayout)}
 _PLAIN_FIELDS = ("group_size", "has_zeros", "zero_kind")
 
 

@@ -11,7 +11,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from packmul.checkpoints.heap import release_temporaries
 from packmul.epilogues.matching import Function
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.models.gating import find_gate
 from packmul.nn.base import change_class
 from packmul.nn.joint import Part, can_join, join, sharing
@@ -155,7 +155,7 @@ def _gated(kind: type[Module]) -> type[Module]:
 
 def _gains_from_epilogues(w: Weight) -> bool:
     """On a CPU an epilogue runs in torch, and its float32 sums rule out ATen's packed kernels."""
-    return type(w._cell.layout) is RecordLayout
+    return type(w._cell.layout) is TiledLayout
 
 
 def _is_hooked(module: Module) -> bool:

@@ -6,7 +6,7 @@ new values wait until there are some for all rows, and the load fails if there n
 
 from typing import TYPE_CHECKING
 
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.nn.linear import Linear
 from packmul.weight.captures import REMEDY, graphs_exist
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def may_be_captured(joint: "Joint") -> bool:
-    return type(joint.weight._layout) is RecordLayout and graphs_exist()
+    return type(joint.weight._layout) is TiledLayout and graphs_exist()
 
 
 class _Waiting(str):

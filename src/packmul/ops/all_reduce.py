@@ -18,8 +18,8 @@ from torch._library.effects import EffectType
 
 from packmul.kernels import all_reduce as kernels
 from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import calls
 from packmul.ops.inputs import Inputs
 from packmul.ops.linear import autocast, check_config, check_width, is_traced
@@ -200,7 +200,7 @@ class Endpoint:
         y = x.new_empty(*x.shape[:-1], layout.n)
         if x.numel() == 0:
             return y
-        assert isinstance(layout, RecordLayout)
+        assert isinstance(layout, TiledLayout)
         inputs = Inputs(x, data, layout, bias, x_scales)
         key = inputs.key((Endpoint, self.ranks, y.dtype), batch_invariant, config)
         if (launches := calls.find(key)) is None:

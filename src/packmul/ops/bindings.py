@@ -163,7 +163,7 @@ class Binding:
             longest = max(math.prod(buffer.shape) for buffer, y in totals if graph.is_total(y))
             finish = calls.helper(gpu, program, epilogue.totals_shape(hardware, longest))
 
-        partials = epilogue.partials(call.kernel.config, self._m, self._n, call.pieces)
+        partials = epilogue.partials(call.kernel.config, self._m, self._n, call.m_tiles)
         sizes = [matrix.rows * matrix.row_cells for matrix in partials]
         offsets = [4 * sum(sizes[:i]) for i in range(len(sizes))]
         fields: list[float | bytes] = []

@@ -9,7 +9,7 @@ from packmul.formats.activations import FP4
 from packmul.formats.block_scaled import OUTER_BYTES, with_outer
 from packmul.kernels.quantize.blocks import WIDENING, block_program, widen_program
 from packmul.kernels.quantize.rows import QUANTIZING, VECTOR_VALUES, quantize_shape
-from packmul.layouts.records import BLOCK_K, RecordLayout
+from packmul.layouts.tiles import TILE_K, TiledLayout
 from packmul.ops import calls
 from packmul.ops.strides import COPY_BYTES, aligned_rows, padded
 from packmul.runtime import Gpu
@@ -84,7 +84,7 @@ def _check_blocks(scales: Tensor, x: Tensor, activations: Activations, k: int) -
 
 
 def kernel_rows(
-    gpu: Gpu, x: Tensor, layout: RecordLayout, x_scales: Tensor | None
+    gpu: Gpu, x: Tensor, layout: TiledLayout, x_scales: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """x as a matrix of aligned rows, and its scales as `[M, word]`, for the matmul of `layout`.
 
@@ -147,7 +147,7 @@ def _widen_rows(gpu: Gpu, codes: Tensor, words: Tensor, k: int, activations: Act
 
 def _words(activations: Activations, k: int) -> int:
     """Of a token's scales, padded to whole blocks of K."""
-    nbytes = activations.groups(k + -k % BLOCK_K) + OUTER_BYTES * activations.has_outer
+    nbytes = activations.groups(k + -k % TILE_K) + OUTER_BYTES * activations.has_outer
     return nbytes // _WORD_BYTES
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from packmul import planner, runtime
 from packmul.kernels import Kernel
 from packmul.kernels.gemm.base import Launch
-from packmul.kernels.moe.routing import most_pieces
-from packmul.layouts.records import RecordLayout
+from packmul.kernels.moe.routing import max_m_tiles
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops.scratch import ScratchCall
 from packmul.runtime import Gpu, LaunchShape, Program
 
@@ -22,9 +22,9 @@ _build = functools.lru_cache(maxsize=256)(runtime.build)  # each token count ask
 class Call(NamedTuple):
     kernel: Kernel
     launch: Launch
-    factors_offset: int
+    row_scales_offset: int
     padded_k: int
-    pieces: int  # at most
+    m_tiles: int  # at most
 
 
 _calls: dict[Hashable, Any] = {}
@@ -41,13 +41,15 @@ def keep(key: Hashable, call: Prepared) -> Prepared:
 
 
 def matmul(
-    gpu: Gpu, layout: RecordLayout, request: planner.Request, config: str | None
+    gpu: Gpu, layout: TiledLayout, request: planner.Request, config: str | None
 ) -> Call | ScratchCall:
     kernel, (_, _, m, n, k, _, grouping) = planner.plan(request, config).kernel, request
     if not isinstance(kernel, Kernel):
         return ScratchCall(kernel, gpu, layout)
-    pieces = most_pieces(m, kernel.config.tokens, grouping)
-    return Call(kernel, kernel.launcher(gpu, m, n, k, pieces), layout.factors_offset, k, pieces)
+    m_tiles = max_m_tiles(m, kernel.config.tokens, grouping)
+    return Call(
+        kernel, kernel.launcher(gpu, m, n, k, m_tiles), layout.row_scales_offset, k, m_tiles
+    )
 
 
 def helper(gpu: Gpu, program: Program, shape: LaunchShape) -> Callable[[bytes], None]:

@@ -12,8 +12,8 @@ from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.kernels.epilogue.traced import FusedEpilogue
 from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.factors import has_wide_scales
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.row_scales import has_wide_scales
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
 from packmul.ops.bindings import check_invariance
 from packmul.ops.fused import fused_epilogue
@@ -114,7 +114,7 @@ def explain(
     return text
 
 
-def rounding_steps(layout: RecordLayout, comes_quantized: bool) -> str:
+def rounding_steps(layout: TiledLayout, comes_quantized: bool) -> str:
     """What happens to x on its way to the matmul, in whole lines."""
     activations, text = layout.scheme.activations, ""
     if activations is not None and not comes_quantized:
@@ -125,13 +125,13 @@ def rounding_steps(layout: RecordLayout, comes_quantized: bool) -> str:
     return text
 
 
-def _layout_on(card: hardware.Hardware, w: Weight) -> RecordLayout:
+def _layout_on(card: hardware.Hardware, w: Weight) -> TiledLayout:
     """The weight's own if it serves that card. Another's `wide_scales` is yet to be found."""
     own, gpu = w._layout, runtime.gpu_for(w.device)
     stays = not own.scheme.is_block_scaled or (gpu is not None and gpu.hardware == card)
-    if isinstance(own, RecordLayout) and stays:
+    if isinstance(own, TiledLayout) and stays:
         return own
-    return RecordLayout.on(card, own.scheme, own.n, own.k)
+    return TiledLayout.on(card, own.scheme, own.n, own.k)
 
 
 def request_of(
@@ -152,8 +152,8 @@ def request_of(
     finish = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
     if epilogue is not None or len(operands):
         finish = fused_epilogue(x, layout.n, epilogue, operands, out_dtype)
-    if layout is not w._layout and not layout.record.scheme.is_block_scaled and not w.is_meta:
-        wide = any(has_wide_scales(layout.record.scheme, block) for block in w._blocks())
+    if layout is not w._layout and not layout.weight_tile.scheme.is_block_scaled and not w.is_meta:
+        wide = any(has_wide_scales(layout.weight_tile.scheme, block) for block in w._blocks())
         layout = replace(layout, wide_scales=wide)
     m, bias_dtype = max(x.numel() // x.shape[-1], 1), None if bias is None else bias.dtype
     grouping = Grouping(len(w)) if w.dim() == 3 else None

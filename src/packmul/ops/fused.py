@@ -25,7 +25,7 @@ from packmul.epilogues.matching import (
 )
 from packmul.epilogues.views import Shape, Unfusable, resolve
 from packmul.kernels.epilogue.traced import FusedEpilogue
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import bindings, operators
 from packmul.ops.bindings import Binding
 from packmul.ops.inputs import Inputs
@@ -67,7 +67,7 @@ def linear(
     data, layout = w._packed, w._cell.layout
     options = batch_invariant, config
     key = binding = None
-    if direct and not needs_grad and type(layout) is RecordLayout:
+    if direct and not needs_grad and type(layout) is TiledLayout:
         key = _key(x, layout.n, function, operands, out_dtype)
         binding = bindings.find(key)
 
@@ -80,7 +80,7 @@ def linear(
             needs_grad = True
         if out is not None:
             _check_out(out, data.device, needs_grad)
-        fuses = type(layout) is RecordLayout and not needs_grad and x.numel() > 0
+        fuses = type(layout) is TiledLayout and not needs_grad and x.numel() > 0
         if not (fuses and direct):
             route = "fused" if fuses else "direct" if direct and not needs_grad else "recorded"
             return _through_torch(product, function, operands, out, out_dtype, *options, route)
@@ -89,7 +89,7 @@ def linear(
         if key is not None and key == _key(x, layout.n, function, operands, out_dtype):
             bindings.keep(key, binding)
 
-    assert type(layout) is RecordLayout
+    assert type(layout) is TiledLayout
     inputs = Inputs(x, data, layout, bias, x_scales, by_offsets(offsets, x))
     results = binding.run(inputs, operands, out, *options)
     return results[0] if binding.graph.single else tuple(results)

@@ -18,10 +18,10 @@ from torch.nn.functional import pad
 
 from packmul import runtime
 from packmul.formats import decode
-from packmul.kernels.moe.routing import Grouping, most_pieces
+from packmul.kernels.moe.routing import Grouping, max_m_tiles
 from packmul.kernels.quantize.dequantize import Dequantizer, dequantizing
 from packmul.layouts.base import Layout
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, RecordLayout
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, TiledLayout
 from packmul.ops import calls, cpu
 from packmul.ops.offsets import experts_of_rows, row_ends
 from packmul.runtime import Gpu
@@ -42,7 +42,7 @@ def of_input(
         return dy.new_empty(len(dy), layout.k, dtype=dtype)
     # Where x was rounded to 8 bits or fewer, bfloat16 is precise enough, and holds any scale.
     half = dtype if layout.scheme.activations is None else torch.bfloat16
-    if type(layout) is not RecordLayout or (layout.wide_scales and half == torch.float16):
+    if type(layout) is not TiledLayout or (layout.wide_scales and half == torch.float16):
         return _in_torch(dy, data, layout, offsets).to(dtype)
     with torch.autocast(dy.device.type, enabled=False):
         if offsets is not None:
@@ -71,7 +71,7 @@ def _in_torch(dy: Tensor, data: Tensor, layout: Layout, offsets: Tensor | None) 
 def _by_expert(
     dy: Tensor,
     data: Tensor,
-    layout: RecordLayout,
+    layout: TiledLayout,
     half: torch.dtype,
     dtype: torch.dtype,
     offsets: Tensor,
@@ -79,7 +79,7 @@ def _by_expert(
     m, count = len(dy), len(offsets)
     # About `count + m / length` pieces each take the time of `_DECODING_TOKENS + length` tokens.
     length = min(m, 8 * math.ceil(math.sqrt(_DECODING_TOKENS * m / count) / 8))
-    pieces = most_pieces(m, length, Grouping(count))
+    pieces = max_m_tiles(m, length, Grouping(count))
     padded = torch.arange(pieces * length, device=dy.device)
 
     ends = row_ends(offsets, m)
@@ -104,7 +104,7 @@ def _by_expert(
 def _multiply(
     dy: Tensor,
     data: Tensor,
-    layout: RecordLayout,
+    layout: TiledLayout,
     half: torch.dtype,
     experts: Tensor | None,
     dx: Tensor,
@@ -114,7 +114,7 @@ def _multiply(
     assert gpu is not None
     count = 2 if dy.dtype == torch.float32 and experts is None else 1
     if half == torch.float16:
-        factors = data[:, layout.factors_offset :][:, : 4 * layout.n].view(torch.float32)
+        factors = data[:, layout.row_scales_offset :][:, : 4 * layout.n].view(torch.float32)
         terms, units = _with_factors(dy, factors if experts is None else factors[experts], count)
     elif dy.dtype == half:
         terms, units = dy[None], None
@@ -123,9 +123,9 @@ def _multiply(
         _round_into(terms, dy)
 
     pieces, rows, _ = dy.shape
-    channels = layout.strips * STRIP_CHANNELS
-    block_ranges = _ranges(layout.blocks, 2 * channels * BLOCK_K)
-    columns = block_ranges[0].stop * BLOCK_K
+    channels = layout.m16_tiles * MMA_CHANNELS
+    block_ranges = _ranges(layout.k_tiles, 2 * channels * TILE_K)
+    columns = block_ranges[0].stop * TILE_K
     piece_ranges = _ranges(pieces, 2 * channels * columns)
     row_ranges = _ranges(rows, 4 * count * piece_ranges[0].stop * columns)
     scratch = terms.new_empty(piece_ranges[0].stop * channels * columns)
@@ -134,7 +134,7 @@ def _multiply(
             chosen = None if experts is None else experts[some]
             weights = _dequantize(gpu, data, layout, chosen, blocks, scratch)
             for span in row_ranges:
-                out = dx[some, span, blocks.start * BLOCK_K : blocks.stop * BLOCK_K]
+                out = dx[some, span, blocks.start * TILE_K : blocks.stop * TILE_K]
                 sums = gpu.matmul(terms[0, some, span], weights)
                 if count == 2:
                     sums += gpu.matmul(terms[1, some, span], weights)
@@ -170,19 +170,19 @@ def _with_factors(dy: Tensor, factors: Tensor, count: int) -> tuple[Tensor, Tens
 def _dequantize(
     gpu: Gpu,
     data: Tensor,
-    layout: RecordLayout,
+    layout: TiledLayout,
     experts: Tensor | None,
     blocks: slice,
     scratch: Tensor,
 ) -> Tensor:
     """`[experts, N, columns of these blocks]`, at the start of the scratch."""
     matrices, count = 1 if experts is None else len(experts), blocks.stop - blocks.start
-    records, dtype = matrices * layout.strips * count, scratch.dtype
+    records, dtype = matrices * layout.m16_tiles * count, scratch.dtype
     if (launch := calls.find(key := (gpu, _dequantize, layout.key, dtype, records))) is None:
-        kernel = Dequantizer(layout.record, dtype, backward=True)
+        kernel = Dequantizer(layout.weight_tile, dtype, backward=True)
         launch = calls.keep(key, calls.helper(gpu, kernel.program(), kernel.shape(records)))
-    launch(dequantizing(layout, data, scratch, slice(0, layout.strips), blocks, experts))
-    dense = scratch[: records * STRIP_CHANNELS * BLOCK_K].view(matrices, -1, count * BLOCK_K)
+    launch(dequantizing(layout, data, scratch, slice(0, layout.m16_tiles), blocks, experts))
+    dense = scratch[: records * MMA_CHANNELS * TILE_K].view(matrices, -1, count * TILE_K)
     return dense[:, : layout.n]
 
 

@@ -12,7 +12,7 @@ from packmul.kernels import Epilogue, Types
 from packmul.kernels.gemm.base import PRODUCT
 from packmul.kernels.moe.routing import NO_ROUTING, Grouping
 from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import block_scaled, calls
 from packmul.ops.quantizing import quantize_rows
 from packmul.ops.routing import Routing
@@ -51,11 +51,11 @@ def _block_scaled(types: Types, layout: Layout) -> tuple[Types, int]:
     """The types that the kernel sees, and its padded K."""
     activations = layout.scheme.activations
     assert activations is not None
-    assert isinstance(layout, RecordLayout)
-    types = types._replace(scheme=layout.record.scheme, x_outer=activations.has_outer)
+    assert isinstance(layout, TiledLayout)
+    types = types._replace(scheme=layout.weight_tile.scheme, x_outer=activations.has_outer)
     if layout.widens_x:
         return types._replace(x=torch.bfloat16, x_scales=None), padded(layout.k, 2)
-    return types._replace(x_scales="micro"), block_scaled.padded_k(activations, layout.k)
+    return types._replace(x_scales="block_scaled"), block_scaled.padded_k(activations, layout.k)
 
 
 class Inputs:
@@ -70,7 +70,7 @@ class Inputs:
         self,
         x: Tensor,
         data: Tensor,
-        layout: RecordLayout,
+        layout: TiledLayout,
         bias: Tensor | None,
         x_scales: Tensor | None = None,
         routing: Routing | None = None,
@@ -141,7 +141,7 @@ class Inputs:
         records = self.data.data_ptr()
         product = PRODUCT.pack(
             records,
-            records + call.factors_offset,
+            records + call.row_scales_offset,
             self.x.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             self.x_pitch,

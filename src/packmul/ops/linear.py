@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES
 from packmul.formats.activations import FP4
 from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import block_scaled, fused, operators, shortcut
 from packmul.ops.offsets import experts_of_rows
 from packmul.weight.checks import (
@@ -222,7 +222,7 @@ def check_unusual_x(x: Tensor, w: Weight, x_scales: XScales) -> Tensor | None:
         return block_scaled.check_codes(x, w, x_scales)
     if activations is None or x.dtype != activations.dtype:
         takes = "" if activations is None else f", or {activations.dtype} with x_scales"
-        if x.dtype not in HALF_DTYPES and isinstance(layout, RecordLayout):
+        if x.dtype not in HALF_DTYPES and isinstance(layout, TiledLayout):
             raise TypeError(
                 f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or torch.bfloat16{takes}"
             )
@@ -271,7 +271,7 @@ def _stored_columns(x: Tensor, columns: Tensor, offsets: Tensor | None) -> Tenso
 def check_config(config: object, layout: Layout) -> None:
     if not isinstance(config, str):
         raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
-    if not isinstance(layout, RecordLayout):
+    if not isinstance(layout, TiledLayout):
         raise ValueError(
             f"config is {config!r}; it names a GPU kernel, so on a CPU it must be None"
         )

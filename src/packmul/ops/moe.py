@@ -12,7 +12,7 @@ from torch._C import _is_any_autocast_enabled
 from packmul.epilogues import swiglu
 from packmul.epilogues.matching import Failure, Function, Operand, Outline, promoted_dtype
 from packmul.formats import dtype_name
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import fused, moe_gpu
 from packmul.ops.grouped import check_experts, check_indices, grouped_linear
 from packmul.ops.linear import autocast, check_config, check_unusual_x, is_traced
@@ -83,7 +83,7 @@ def moe(
     if x.dim() != 2:
         ids, weights = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (ids, weights))
 
-    if type(gate_up._cell.layout) is not RecordLayout or needs_grad or has_act_order(gate_up, down):
+    if type(gate_up._cell.layout) is not TiledLayout or needs_grad or has_act_order(gate_up, down):
         multiply = functools.partial(grouped_linear, batch_invariant=batch_invariant)
         rows, offsets, places = sort_rows(tokens, ids, len(gate_up._packed))
         gated = functools.partial(multiply, epilogue=epilogue, operands=operands)

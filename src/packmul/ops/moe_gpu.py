@@ -14,8 +14,8 @@ from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.kernels.moe.combine import COMBINING, combine_program, combine_shape
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import bindings, calls, gpu
 from packmul.ops.inputs import Inputs, request_for
 from packmul.ops.routing import route, spread
@@ -29,14 +29,14 @@ _SPREAD_CHANNELS, _SPREAD_ROWS = 4096, 96
 
 class Matmul(NamedTuple):
     data: Tensor
-    layout: RecordLayout
+    layout: TiledLayout
     bias: Tensor | None
     x_scale: Tensor | None
     config: str | None
 
     @staticmethod
     def of(w: Weight, bias: Tensor | None, config: str | None = None) -> "Matmul":
-        return Matmul(w._packed, cast(RecordLayout, w._cell.layout), bias, w._x_scale, config)
+        return Matmul(w._packed, cast(TiledLayout, w._cell.layout), bias, w._x_scale, config)
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -163,7 +163,7 @@ def operator(
     out_dtype: torch.dtype,
     batch_invariant: bool,
 ) -> Tensor:
-    one, other = (cast(RecordLayout, layout_from_text(t)) for t in (gate_up_layout, down_layout))
+    one, other = (cast(TiledLayout, layout_from_text(t)) for t in (gate_up_layout, down_layout))
     first = Matmul(gate_up, one, gate_up_bias, gate_up_x_scale, gate_up_config)
     second = Matmul(down, other, down_bias, down_x_scale, down_config)
     return run(x, ids, weights, first, second, graph, operands, out_dtype, batch_invariant)

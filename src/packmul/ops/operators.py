@@ -19,8 +19,8 @@ from packmul.epilogues.graph import parse
 from packmul.formats import ACTIVATION_GROUP
 from packmul.formats.activations import widen_rows
 from packmul.layouts.base import Layout
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.text import layout_from_text
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import bindings, cpu, gpu, gradients
 from packmul.ops.inputs import Inputs
 from packmul.ops.offsets import experts_of_rows
@@ -43,7 +43,7 @@ def run(
     # Checked here, on real sizes, so that a compiled graph needs no guard on its token count.
     if x.numel() > MAX_DIMENSION * layout.k:
         raise ValueError(f"x has shape {list(x.shape)}; it may hold at most {MAX_DIMENSION} tokens")
-    if type(layout) is not RecordLayout:
+    if type(layout) is not TiledLayout:
         y = cpu.linear(x, data, layout, bias, out_dtype, batch_invariant, x_scales, offsets)
         return y if out is None else out.copy_(y)  # only now, as `out` may overlap an input
     n = layout.n
@@ -105,7 +105,7 @@ def fused_linear(
 ) -> list[Tensor]:
     """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
     parsed, m = layout_from_text(layout), len(x)
-    assert isinstance(parsed, RecordLayout)
+    assert isinstance(parsed, TiledLayout)
     if m == 0:
         results: list[Tensor] = _fused_results(x, data, layout, bias, graph, operands, out_dtype)
         if any(y.numel() for y in results):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from packmul.kernels.moe.routing import (
-    PIECE_WORDS,
+    M_TILE_WORDS,
     ROUTING,
     SORTING,
     SPREADING,
     Grouping,
-    most_pieces,
+    max_m_tiles,
     sort_program,
     sort_shape,
     spread_program,
@@ -45,10 +45,10 @@ class ByOffsets:
     def pack(self, gpu: Gpu, call: calls.Call, data: Tensor) -> bytes:
         """First launches the kernel that cuts the rows to suit the call's tile."""
         offsets, experts, kernel = self._offsets, self.grouping.experts, call.kernel
-        self._list = offsets.new_empty(PIECE_WORDS * (1 + call.pieces), dtype=torch.int32)
+        self._list = offsets.new_empty(M_TILE_WORDS * (1 + call.m_tiles), dtype=torch.int32)
         pieces = self._list.data_ptr()
         # A reduction over tokens has a slot for every piece that there could be.
-        least = call.pieces if kernel.types.epilogue.counts_pieces() else 0
+        least = call.m_tiles if kernel.types.epilogue.needs_empty_tiles() else 0
         lists = pieces, kernel.config.tokens, least, 0, 0, 0
         sizes = self.rows, experts, 1, 0
         sort, _ = _sorter(gpu, 0, experts)
@@ -88,7 +88,7 @@ def route(
     if not grouping.sorted:
         return ByIds(rows, grouping, ids, top_k), ByIds(rows, in_order, ids, 1), 0
 
-    words = [PIECE_WORDS * (1 + most_pieces(rows, tile, grouping)) for tile in tiles]
+    words = [M_TILE_WORDS * (1 + max_m_tiles(rows, tile, grouping)) for tile in tiles]
     workspace = ids.new_empty(sum(words) + 2 * rows, dtype=torch.int32)
     first = workspace.data_ptr()
     second, places = first + _WORD_BYTES * words[0], first + _WORD_BYTES * sum(words)

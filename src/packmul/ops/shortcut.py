@@ -13,7 +13,7 @@ from torch._C import _is_any_autocast_enabled
 from packmul import runtime
 from packmul.kernels.epilogue import ARGUMENTS
 from packmul.kernels.gemm.base import Launch
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops import calls, gpu
 from packmul.ops.inputs import Inputs
 from packmul.ops.strides import COPY_BYTES
@@ -26,7 +26,7 @@ _ADDRESSES = struct.Struct("4Q")  # with which `PRODUCT` begins
 class _Shortcut(NamedTuple):
     y_shape: tuple[int, ...]
     launch: Launch
-    factors_offset: int
+    row_scales_offset: int
     x_pitch: int
     sizes: bytes  # from the addresses up to the epilogue's arguments
 
@@ -52,10 +52,10 @@ def linear(x: Tensor, w: Weight, bias: Tensor | None, batch_invariant: bool) -> 
     shortcut = calls.find(_key(x, w, bias, batch_invariant))
     if shortcut is None or (x_address := x.data_ptr()) % COPY_BYTES:
         return None
-    y_shape, launch, factors_offset, x_pitch, sizes = shortcut
+    y_shape, launch, row_scales_offset, x_pitch, sizes = shortcut
     y, records = x.new_empty(y_shape), w._packed.data_ptr()
     bias_address = 0 if bias is None else bias.data_ptr()
-    addresses = _ADDRESSES.pack(records, records + factors_offset, x_address, bias_address)
+    addresses = _ADDRESSES.pack(records, records + row_scales_offset, x_address, bias_address)
     launch(addresses + sizes + ARGUMENTS.pack(y.data_ptr(), y_shape[-1]), x_address, x_pitch)
     return y
 
@@ -64,12 +64,12 @@ def learn(x: Tensor, w: Weight, bias: Tensor | None, batch_invariant: bool) -> N
     """Follows a checked call with these arguments and no others."""
     layout = w._cell.layout
     is_aligned = (x.data_ptr() | layout.k * x.itemsize) % COPY_BYTES == 0
-    if type(layout) is not RecordLayout or not is_aligned or not x.numel():
+    if type(layout) is not TiledLayout or not is_aligned or not x.numel():
         return
     inputs, n = Inputs(x, w._packed, layout, bias), layout.n
     call = gpu.call_for(inputs, x.dtype, 0, n, batch_invariant, None)  # a new y is aligned
     if isinstance(call, calls.Call):
-        constants = call.factors_offset, inputs.x_pitch, inputs.problem(call)[_ADDRESSES.size :]
+        constants = call.row_scales_offset, inputs.x_pitch, inputs.problem(call)[_ADDRESSES.size :]
         shortcut = _Shortcut((*x.shape[:-1], n), call.launch, *constants)
         calls.keep(_key(x, w, bias, batch_invariant), shortcut)
 

@@ -10,7 +10,7 @@ import torch
 
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, UnpackKernel, describe
-from packmul.layouts.records import BLOCK_K
+from packmul.layouts.tiles import TILE_K
 from packmul.planner import tcgen05
 from packmul.planner.request import Request
 
@@ -37,7 +37,7 @@ def _token_tiles(request: Request) -> list[int]:
     # For each number of pieces, the smallest tile that covers the tokens in so many.
     smallest = {-(-m // tile): tile for tile in reversed(TOKEN_TILES)}
     # Every piece decodes the weights again, so many small ones never pay.
-    return sorted(tile for pieces, tile in smallest.items() if pieces <= tile // 8 or tile >= 64)
+    return sorted(tile for m_tiles, tile in smallest.items() if m_tiles <= tile // 8 or tile >= 64)
 
 
 def candidates(request: Request) -> list[Candidate]:
@@ -53,12 +53,12 @@ def _suits_k(config: Config, request: Request) -> bool:
     """An expert's K is often so short that adding up its parts costs more than they save."""
     ways = config.parts * config.split
     if request.grouping is not None and config.pipeline == "wgmma" and ways > 1:
-        return _MIN_ROUNDS * ways <= request.k_blocks
-    return config.split <= request.k_blocks
+        return _MIN_ROUNDS * ways <= request.k_tiles
+    return config.split <= request.k_tiles
 
 
 def _scratch(request: Request) -> list[Candidate]:
-    fitting = _SCRATCH_BYTES // (2 * request.k_blocks * BLOCK_K)
+    fitting = _SCRATCH_BYTES // (2 * request.k_tiles * TILE_K)
     channels = min(_SCRATCH_CHANNELS, fitting // 256 * 256)
     if request.m >= _SCRATCH_MIN_TOKENS and channels:
         with contextlib.suppress(Infeasible):
@@ -92,9 +92,13 @@ def _is_cramped(kernel: Candidate) -> bool:
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
     needs_scale_sums = types.wide_scales and not types.x_scales
-    if hardware.has_wgmma and not needs_scale_sums and types.x_scales != "micro":
+    if hardware.has_wgmma and not needs_scale_sums and types.x_scales != "block_scaled":
         return
-    name = "mma_scaled" if types.x_scales == "micro" and hardware.has_block_scaled_mma else "mma"
+    name = (
+        "mma_scaled"
+        if types.x_scales == "block_scaled" and hardware.has_block_scaled_mma
+        else "mma"
+    )
     # In bf16 a weight's scale comes free with its decoding.
     may_gain = tokens == 8 and types.x == torch.float16
     ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)

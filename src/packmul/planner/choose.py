@@ -82,7 +82,7 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
         )
     dtype = torch.bfloat16
     types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
-    if types.x_scales != "micro":
+    if types.x_scales != "block_scaled":
         types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
     grouping = request.grouping and request.grouping._replace(sorted=True, gathers=False)
     typical = request._replace(types=types, m=0, batch_invariant=False, grouping=grouping)
@@ -115,8 +115,8 @@ def _tuned(request: Request) -> Candidate | None:
 def _checked(config: Config, request: Request) -> Candidate:
     kernel = describe(config, request.types, request.hardware)
     require(
-        config.split <= request.k_blocks,
-        f"K has only {request.k_blocks} blocks of 128 to split {config.split} ways",
+        config.split <= request.k_tiles,
+        f"K has only {request.k_tiles} blocks of 128 to split {config.split} ways",
     )
     if request.batch_invariant:
         needed = invariant_arithmetic(request)

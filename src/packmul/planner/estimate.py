@@ -16,7 +16,7 @@ from packmul.kernels.gemm.sm80 import MmaKernel
 from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
 from packmul.kernels.gemm.sm120 import WideningMmaKernel
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.planner import tcgen05
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
@@ -36,7 +36,7 @@ class Limit(NamedTuple):
 def limit(request: Request) -> Limit:
     hardware, types, m, n, k, _, grouping = request
     weights = n * k * min(work.matrices for work in workloads(m, 8, grouping))
-    moved = weights * Record(types.scheme).nbytes / (STRIP_CHANNELS * BLOCK_K)
+    moved = weights * WeightTile(types.scheme).nbytes / (MMA_CHANNELS * TILE_K)
     moved += m * (2 * n + types.x_bits / 8 * k)
     rate = hardware.tensor_rate * 16 / types.x_bits / _throttling(hardware, types)
     return Limit(
@@ -56,7 +56,7 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
 
 def _throttling(hardware: Hardware, types: Types) -> int:
     """How many times as long these MMAs take as the tensor cores' rate says."""
-    is_block_scaled = types.x_scales == "micro" and hardware.has_block_scaled_mma
+    is_block_scaled = types.x_scales == "block_scaled" and hardware.has_block_scaled_mma
     return 2 if hardware.halves_float_sums and types.x != torch.int8 and not is_block_scaled else 1
 
 
@@ -64,7 +64,7 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
     if isinstance(kernel, Tcgen05Kernel):
         return tcgen05.call_clocks(kernel, request, work, costs)
     config, hardware = kernel.config, kernel.hardware
-    blocks = kernel.tiles(work.pieces, request.n) * config.split
+    blocks = kernel.tiles(work.m_tiles, request.n) * config.split
     room = hardware.clusters(config.split) * config.split * config.occupancy
     full_waves, rest = divmod(blocks, room)
 
@@ -86,10 +86,10 @@ def _wave_clocks(
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
     resident = -(-blocks // (hardware.clusters(config.split) * config.split))
     weight_bytes = memory.weights.slot_bytes
-    x_bytes = kernel.types.x_bits / 8 * tokens * BLOCK_K * config.parts
+    x_bytes = kernel.types.x_bits / 8 * tokens * TILE_K * config.parts
     # Tiles of the same channels share their weights through the L2.
-    new_bytes = kernel.record.nbytes * config.parts * request.n / STRIP_CHANNELS
-    new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
+    new_bytes = kernel.weight_tile.nbytes * config.parts * request.n / MMA_CHANNELS
+    new_bytes *= work.matrices / kernel.tiles(work.m_tiles, request.n)
     latency = costs.expert_latency if kernel.types.grouped else costs.weight_latency
 
     round_clocks = soft_max(
@@ -99,7 +99,7 @@ def _wave_clocks(
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         resident * x_bytes / costs.gather_bytes * kernel.types.gathers,
         latency / memory.weights.slots,
-        costs.x_latency * BLOCK_K * config.parts / memory.activations.depth,
+        costs.x_latency * TILE_K * config.parts / memory.activations.depth,
     )
     round_clocks += costs.gathered * resident * x_bytes * kernel.types.gathers
     per_sum = costs.staged * config.parts + costs.stored / config.split
@@ -107,7 +107,7 @@ def _wave_clocks(
     if kernel.stores_directly:
         per_sum = costs.stored_directly * kernel.types.epilogue.out.itemsize
     return (
-        -(-request.k_blocks // (config.split * config.parts)) * round_clocks
+        -(-request.k_tiles // (config.split * config.parts)) * round_clocks
         + (costs.finish_directly if kernel.stores_directly else costs.finish)
         + costs.warp * kernel.math_warps * resident * (not kernel.stores_directly)
         + costs.cluster * (config.split > 1)
@@ -122,9 +122,9 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     decode: float = config.strips * kernel.decoder.instructions
     if kernel.scales_sums:  # a thread has half a sum for each token
         operations = 1 + (types.x_scales == "block") + (types.x == torch.int8)
-        decode += config.strips * kernel.record.groups * operations * tokens / 2
+        decode += config.strips * kernel.weight_tile.groups * operations * tokens / 2
     # In terms of 16-bit ones, which take twice as long as those of 8 bits.
-    products = config.strips * tokens * STRIP_CHANNELS * BLOCK_K * SCHEDULERS
+    products = config.strips * tokens * MMA_CHANNELS * TILE_K * SCHEDULERS
     products *= types.x_bits / 16
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
@@ -135,7 +135,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, Wgmma8Kernel):
         multiply = costs.wgmma8_slowdown * products / hardware.tensor_rate
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
-        waits = kernel.record.groups * -(-tokens // kernel.slice_tokens)
+        waits = kernel.weight_tile.groups * -(-tokens // kernel.slice_tokens)
         alone = costs.wgmma8_latency + costs.wgmma8_wait * waits + decode + multiply
         return warps * issue, alone
 
@@ -145,9 +145,9 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
         multiply, decode = 2 * multiply, decode + 12 * (16 * config.strips + tokens)
     if isinstance(kernel, WideningMmaKernel):  # about 4 for each register that comes out
         multiply, decode = multiply * 16 / types.x_bits, decode + 8 * (16 * config.strips + tokens)
-    copied = tokens * types.x_bits / 8 * BLOCK_K * config.parts
-    copied *= (not kernel.bulk_activations) / kernel.copy_warps
-    if not hardware.has_bulk_copies:
+    copied = tokens * types.x_bits / 8 * TILE_K * config.parts
+    copied *= (not kernel.tma_activations) / kernel.copy_warps
+    if not hardware.has_tma:
         copied = max(copied, kernel.memory.weights.slot_bytes)
     return (
         warps * soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),

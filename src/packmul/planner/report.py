@@ -5,7 +5,7 @@ import re
 from packmul.hardware import TCGEN05
 from packmul.kernels import Compiled, Infeasible, Kernel, describe
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
-from packmul.kernels.moe.routing import most_pieces
+from packmul.kernels.moe.routing import max_m_tiles
 from packmul.planner import tcgen05
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
@@ -115,12 +115,12 @@ def _registers(kernel: Compiled) -> str:
 
 
 def _launch(kernel: Kernel, request: Request) -> list[str]:
-    pieces = most_pieces(request.m, kernel.config.tokens, request.grouping)
-    shape = kernel.launch_shape(pieces, request.n)
+    m_tiles = max_m_tiles(request.m, kernel.config.tokens, request.grouping)
+    shape = kernel.launch_shape(m_tiles, request.n)
     clusters = f", in clusters of {shape.cluster}" if shape.cluster > 1 else ""
     return [
         f"{shape.blocks} blocks of {shape.threads} threads{clusters}, "
-        f"for {'at most ' if request.grouping else ''}{kernel.tiles(pieces, request.n)} tiles",
+        f"for {'at most ' if request.grouping else ''}{kernel.tiles(m_tiles, request.n)} tiles",
         f"{kernel.math_warps} math warps a block, with {kernel.registers_available} registers "
         "a thread to use",
     ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from packmul.hardware import Hardware
 from packmul.kernels import Types
 from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.records import BLOCK_K
+from packmul.layouts.tiles import TILE_K
 from packmul.planner.buckets import EXACT_ROWS, bucket, row_bucket
 
 
@@ -26,5 +26,5 @@ class Request(NamedTuple):
         return self._replace(m=row_bucket(m) if grouping.sorted or m > EXACT_ROWS else m)
 
     @property
-    def k_blocks(self) -> int:
-        return -(-self.k // BLOCK_K)
+    def k_tiles(self) -> int:
+        return -(-self.k // TILE_K)

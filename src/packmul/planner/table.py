@@ -25,6 +25,8 @@ from packmul.runtime.cache import cache_dir, make_writable
 FORMAT = 1
 MAX_BYTES = 16 << 20  # about a hundred thousand entries
 
+_STORED_SCALES = {"block_scaled": "micro"}  # as the keys of stored tables spell it
+
 
 class Table(NamedTuple):
     gpu: str
@@ -117,7 +119,7 @@ def entry_name(request: Request) -> str:
     words = [f"{request.n}x{request.k}", f"{request.m} tokens of {dtype_name(types.x)}"]
     words.append(str(types.scheme) + (", wide" if types.wide_scales else ""))
     if types.x_scales:
-        words.append(f"x scaled by {types.x_scales}")
+        words.append(f"x scaled by {_STORED_SCALES.get(types.x_scales, types.x_scales)}")
     if (grouping := request.grouping) is not None:
         words.append(f"{grouping.experts} experts" + ("" if grouping.sorted else ", unsorted"))
         words[-1] += ", gathered" if grouping.gathers else ""

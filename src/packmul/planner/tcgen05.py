@@ -10,7 +10,7 @@ from dataclasses import replace
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config
 from packmul.kernels.gemm.sm100 import CHANNELS, DECODER_WARPS, STRIPS, TOKEN_STEP, Tcgen05Kernel
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 from packmul.planner.costs import SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
 from packmul.planner.workload import Workload
@@ -46,10 +46,10 @@ def configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
 
 def call_clocks(kernel: Tcgen05Kernel, request: Request, work: Workload, costs: Costs) -> float:
     config = kernel.config
-    blocks = kernel.tiles(work.pieces, request.n) * config.split
+    blocks = kernel.tiles(work.m_tiles, request.n) * config.split
     room = kernel.hardware.clusters(config.cluster) * config.cluster
     full_waves, rest = divmod(blocks, room)
-    rounds, share = -(-request.k_blocks // config.split), 1 - rest / blocks
+    rounds, share = -(-request.k_tiles // config.split), 1 - rest / blocks
     per_sum = costs.staged + costs.stored / config.split
     per_sum += costs.shared_across * (1 - 1 / config.split)
     start = costs.start + _ALLOCATION * config.pair + costs.cluster * (config.split > 1)
@@ -76,18 +76,18 @@ def _round_clocks(
 ) -> float:
     """For one block of K, while so many blocks run."""
     hardware, memory, types = kernel.hardware, kernel.memory, kernel.types
-    multiply = tokens * CHANNELS * BLOCK_K * types.x_bits / 16 / hardware.tensor_rate
+    multiply = tokens * CHANNELS * TILE_K * types.x_bits / 16 / hardware.tensor_rate
     weight_bytes = memory.weights.slot_bytes
-    x_bytes = tokens / kernel.config.pair * BLOCK_K * types.x_bits / 8
+    x_bytes = tokens / kernel.config.pair * TILE_K * types.x_bits / 8
     latency = costs.expert_latency if types.grouped else costs.weight_latency
     # Tiles of the same channels share their weights through the L2.
-    new_bytes = kernel.record.nbytes * request.n / STRIP_CHANNELS
-    new_bytes *= work.matrices / kernel.tiles(work.pieces, request.n)
+    new_bytes = kernel.weight_tile.nbytes * request.n / MMA_CHANNELS
+    new_bytes *= work.matrices / kernel.tiles(work.m_tiles, request.n)
     promote = promote_latency = 0.0
     if kernel.scales_sums:  # a thread has a sum for each token, and loads eight at a time
         operations = 1 / 8 + (2 + 1 / 8 if types.x_scales == "block" else 1)
-        promote = kernel.record.groups * (operations * tokens + _PROMOTION_ISSUE)
-        promote_latency = promote + kernel.record.groups * _PROMOTION_LATENCY
+        promote = kernel.weight_tile.groups * (operations * tokens + _PROMOTION_ISSUE)
+        promote_latency = promote + kernel.weight_tile.groups * _PROMOTION_LATENCY
     shared_bytes = weight_bytes + x_bytes + kernel.shared_operand_bytes
     return soft_max(
         costs.sharpness,
@@ -101,5 +101,5 @@ def _round_clocks(
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         latency / memory.weights.slots,
-        costs.x_latency * BLOCK_K / memory.activations.depth,
+        costs.x_latency * TILE_K / memory.activations.depth,
     )

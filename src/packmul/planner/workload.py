@@ -20,17 +20,17 @@ class Uneven(NamedTuple):
     matrices: int  # that are read
 
     @property
-    def pieces(self) -> int:
+    def m_tiles(self) -> int:
         return len(self.totals) - 1
 
     def length(self, start: float, stop: float) -> float:
         """The average of the pieces between two shares of the list."""
-        first, end = int(start * self.pieces), math.ceil(stop * self.pieces)
+        first, end = int(start * self.m_tiles), math.ceil(stop * self.m_tiles)
         return (self.totals[end] - self.totals[first]) / (end - first)
 
 
 class Even(NamedTuple):
-    pieces: int
+    m_tiles: int
     tokens: int
     matrices: int
 
@@ -55,10 +55,10 @@ def cut(expert_rows: Sequence[int], tile_tokens: int) -> Uneven:
     """As sort.cuh does, for experts that each have some rows."""
     step, lengths = min(tile_tokens, LENGTH_STEP), []
     for rows in expert_rows:
-        pieces = -(-rows // tile_tokens)
-        length = step * -(-rows // (pieces * step))
-        last = rows - (pieces - 1) * length
-        lengths += [length] * (pieces - 1) + [8 if last <= 8 else last + -last % step]
+        m_tiles = -(-rows // tile_tokens)
+        length = step * -(-rows // (m_tiles * step))
+        last = rows - (m_tiles - 1) * length
+        lengths += [length] * (m_tiles - 1) + [8 if last <= 8 else last + -last % step]
     return Uneven(tuple(accumulate(sorted(lengths, reverse=True), initial=0)), len(expert_rows))
 
 

@@ -48,7 +48,7 @@ class CudaGpu(Gpu):
         self._capability = self.hardware.capability
         empty = build(_EMPTY, self._capability)
         self._launch_empty = self.launcher(empty, LaunchShape(blocks=1, threads=1))
-        if self.hardware.has_bulk_copies:
+        if self.hardware.has_tma:
             sizes = range(1, MAX_CLUSTER + 1)
             capacity = tuple(self._query_clusters(empty, size) for size in sizes)
             self.hardware = replace(self.hardware, cluster_capacity=capacity)

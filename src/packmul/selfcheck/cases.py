@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from packmul import runtime
-from packmul.hardware import BULK_MMA, SCALED_MMA, SCALED_TCGEN05, TCGEN05
+from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, TCGEN05, TMA_MMA
 from packmul.kernels import Config
 from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.ops.gpu import multiply as multiply_into
 from packmul.ops.grouped import grouped_linear
 from packmul.ops.inputs import Inputs
@@ -91,7 +91,7 @@ CASES = {
         Case(_tcgen05("32 persistent paired", "16 persistent"), "mxfp8", "mxfp8", "long sums"),
         Case(_tcgen05("16 persistent"), "mxfp4", "mxfp4", "long sums"),
     ),
-    BULK_MMA: (
+    TMA_MMA: (
         Case(_mma("8 channels=32 parts=2 split=2 occupancy=2"), "int4"),
         Case(
             _mma("64 channels=128 strips=2 persistent", "16 channels=64"), "int4", kind="epilogue"
@@ -185,7 +185,7 @@ def gathered(x: Tensor, w: Weight, ids: Tensor, y: Tensor, config: str) -> Tenso
     gpu, tile = runtime.gpu_for(x.device), Config.parse(config).tokens
     assert gpu is not None
     routing, _, places = route(gpu, ids, Grouping(len(w), gathers=True), (tile, tile))
-    inputs = Inputs(x, w._packed, cast(RecordLayout, w._layout), None, None, routing)
+    inputs = Inputs(x, w._packed, cast(TiledLayout, w._layout), None, None, routing)
     multiply_into(inputs, y, y.stride(0), False, config)
     words = cast(Tensor, routing.workspace)
     return y[words[(places - words.data_ptr()) // words.itemsize :][: len(ids)]]

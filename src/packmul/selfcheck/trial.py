@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from packmul import runtime
-from packmul.hardware import BULK_MMA
+from packmul.hardware import TMA_MMA
 from packmul.ops import calls
 from packmul.selfcheck.cases import CASES, Case, Problem
 
@@ -71,7 +71,7 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[str]:
 
 
 def _trust(gpu: runtime.Gpu, trusted: bool) -> None:
-    untrusted = frozenset(() if trusted else (*gpu.hardware.unproven, BULK_MMA))
+    untrusted = frozenset(() if trusted else (*gpu.hardware.unproven, TMA_MMA))
     gpu.hardware = replace(gpu.hardware, untrusted=untrusted, bounds_waits=True)
     calls.forget()
 

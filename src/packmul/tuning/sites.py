@@ -12,7 +12,7 @@ from packmul.kernels.moe.combine import combine_program
 from packmul.kernels.moe.routing import Grouping, sort_program, spread_program
 from packmul.kernels.quantize.blocks import block_program
 from packmul.kernels.quantize.rows import quantize_program
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.models.fusion import Gated
 from packmul.nn import MoE
 from packmul.nn.joint import Joint, Part
@@ -205,7 +205,7 @@ def _gpu(site: Site) -> runtime.Gpu:
 
 def _quantizer(site: Site) -> list[Program]:
     layout = site.weight._layout
-    assert isinstance(layout, RecordLayout)
+    assert isinstance(layout, TiledLayout)
     if (activations := layout.scheme.activations) is None:
         return []
     if activations.block:

@@ -6,8 +6,8 @@ from weakref import WeakSet
 
 import torch
 
-from packmul.layouts.factors import has_wide_scales
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.row_scales import has_wide_scales
+from packmul.layouts.tiles import TiledLayout
 from packmul.weight.hooks import at_first_use
 from packmul.weight.streams import Resident, Source
 from packmul.weight.tensor import LayoutCell
@@ -45,7 +45,7 @@ def check_kernel_stays(cell: LayoutCell, source: Source) -> None:
         return
     for target in (*cell.wholes, *(() if cell.is_window else (cell,))):
         layout = target.layout
-        if type(layout) is not RecordLayout or layout.wide_scales:
+        if type(layout) is not TiledLayout or layout.wide_scales:
             continue
         if _needs_wide_scales(layout, source):
             raise ValueError(
@@ -55,8 +55,8 @@ def check_kernel_stays(cell: LayoutCell, source: Source) -> None:
         return
 
 
-def _needs_wide_scales(layout: RecordLayout, source: Source) -> bool:
-    if layout.record.scheme.is_block_scaled:
+def _needs_wide_scales(layout: TiledLayout, source: Source) -> bool:
+    if layout.weight_tile.scheme.is_block_scaled:
         return False
     return any(
         has_wide_scales(source.scheme, block)

@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from packmul.layouts.records import STRIP_CHANNELS, RecordLayout
+from packmul.layouts.tiles import MMA_CHANNELS, TiledLayout
 from packmul.weight.storage import allocate, publish
 from packmul.weight.tensor import LayoutCell, Weight
 
@@ -22,7 +22,7 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
     step = max(1, _CHUNK_ELEMENTS // (n * k))
     chunks = [slice(first, min(first + step, experts)) for first in range(0, experts, step)]
     tall = make(chunks[0])
-    if not isinstance(tall._layout, RecordLayout) or n % STRIP_CHANNELS or tall._order:
+    if not isinstance(tall._layout, TiledLayout) or n % MMA_CHANNELS or tall._order:
         talls = [tall, *map(make, chunks[1:])]
         matrices = [w[row : row + n] for w in talls for row in range(0, len(w), n)]
         return cast(Weight, torch.stack(matrices))
@@ -32,12 +32,12 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
     inner["_packed"] = packed = allocate(layout, (experts,), tall.device)
     for chunk in chunks:
         tall = tall if chunk is chunks[0] else make(chunk)
-        source = cast(RecordLayout, tall._layout)
+        source = cast(TiledLayout, tall._layout)
         layout = replace(layout, wide_scales=layout.wide_scales or source.wide_scales)
         assert replace(source, n=n, wide_scales=layout.wide_scales) == layout
-        count, end = chunk.stop - chunk.start, layout.factors_offset
+        count, end = chunk.stop - chunk.start, layout.row_scales_offset
         records, row_values = source.views(tall._packed, 0, source.n)
-        records = records.reshape(layout.blocks, count, -1).transpose(0, 1)
+        records = records.reshape(layout.k_tiles, count, -1).transpose(0, 1)
         row_values = row_values.unflatten(1, (count, n)).transpose(0, 1)
         packed[chunk, :end].view(records.shape).copy_(records)
         packed[chunk, end : layout.nbytes] = row_values.flatten(1).contiguous().view(torch.uint8)

@@ -10,8 +10,8 @@ from packmul import runtime
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
-from packmul.layouts.records import RecordLayout
 from packmul.layouts.rows import RowLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.weight.streams import Lead, Resident, each_matrix, naming_expert
 from packmul.weight.vetting import vet
 
@@ -26,7 +26,7 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
         raise ValueError(f"device is '{device}'; it must be the CPU or a CUDA device")
     if (gpu := runtime.gpu_for(device)) is not None:
         vet(gpu, scheme)
-        return RecordLayout.on(gpu.hardware, scheme, n, k)
+        return TiledLayout.on(gpu.hardware, scheme, n, k)
     if suits_panels(scheme) and (width := native_width()):
         return PanelLayout(scheme, n, k, width)
     return RowLayout(scheme, n, k)
@@ -72,7 +72,7 @@ def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> b
 
 def publish(data: Tensor, layout: Layout) -> None:
     """Ends a write. A dependent launch reads weights before it waits for the previous kernel."""
-    if isinstance(layout, RecordLayout) and (gpu := runtime.gpu_for(data.device)) is not None:
+    if isinstance(layout, TiledLayout) and (gpu := runtime.gpu_for(data.device)) is not None:
         gpu.fence()
 
 

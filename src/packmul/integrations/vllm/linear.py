@@ -10,7 +10,7 @@ from torch.nn import Module
 from packmul.epilogues.matching import Function, Outline, find_outline
 from packmul.integrations.vllm import gating, internals, parameters, policy
 from packmul.integrations.vllm.rows import Rows
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.tiles import TiledLayout
 from packmul.models import warmup
 from packmul.ops import operators
 from packmul.weight import Weight
@@ -69,7 +69,7 @@ class Projection:
         engine, self._layout, self._k = self._engine, weight._cell.text, weight.shape[1]
         fused = "" if self.gate is None else f", with {self.gate.__name__} fused"
         policy.log("%s serves %s%s", self._name, weight._describe(), fused)
-        if self.gate is not None and isinstance(weight._layout, RecordLayout):
+        if self.gate is not None and isinstance(weight._layout, TiledLayout):
             self._graph = _text(self.gate, len(weight))
         parameters.declare(fused)
         # vLLM warms up only the token counts that it captures. Others would compile mid-request.

@@ -76,7 +76,7 @@ def sum_program(hardware: Hardware, ranks: int, out: torch.dtype, n: int) -> Pro
 
 def sum_shape(hardware: Hardware, m: int, n: int) -> LaunchShape:
     blocks = -(-count_runs(m, n) // _THREADS)
-    return LaunchShape(blocks, _THREADS, dependent=hardware.has_bulk_copies)
+    return LaunchShape(blocks, _THREADS, dependent=hardware.has_tma)
 
 
 def _inbox_source(ranks: int) -> str:

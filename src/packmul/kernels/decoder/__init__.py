@@ -8,7 +8,7 @@ import torch
 from packmul.formats import Scheme
 from packmul.kernels.decoder import groups, quads, values
 from packmul.kernels.decoder.floats import FLOAT_TYPES
-from packmul.layouts.records import Record
+from packmul.layouts.tiles import WeightTile
 
 __all__ = ["FLOAT_TYPES", "Decoder", "decoder"]
 
@@ -52,21 +52,21 @@ class Decoder(NamedTuple):
 @functools.cache
 def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
     """With `scale_sums` or an 8-bit x, fragments lack the factor that `Decoder::scale` gives."""
-    record = Record(scheme)
+    weight_tile = WeightTile(scheme)
     if scheme.activations is None:
-        method = values.choose_method(record, x_dtype, scale_sums)
+        method = values.choose_method(weight_tile, x_dtype, scale_sums)
     else:
-        method = quads.choose_method(record, x_dtype)
-    arrays = [_codes(record), *method.arrays()]
+        method = quads.choose_method(weight_tile, x_dtype)
+    arrays = [_codes(weight_tile), *method.arrays()]
     decode = method.before_step()
-    for step in range(record.steps):
+    for step in range(weight_tile.steps):
         fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
         decode += [f"if (step == {step}) {{", *fragments, "}"]
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
     source = _TEMPLATE.format(
         includes="".join(f'#include "{header}"\n' for header in headers),
-        record_bytes=record.nbytes,
-        group_steps=max(record.steps // record.groups, 1),
+        record_bytes=weight_tile.nbytes,
+        group_steps=max(weight_tile.steps // weight_tile.groups, 1),
         lift=method.lift,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
         prepare="".join(f"\n    {line}\n  " for line in method.fill()),
@@ -75,20 +75,22 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
         decode=_indent(decode),
     )
 
-    fragment_registers = record.placement.registers
+    fragment_registers = weight_tile.placement.registers
     pieces = [piece for register in range(fragment_registers) for piece in method.pieces(register)]
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
-    arithmetic = fragment_registers * method.operations + record.groups * method.group_operations
+    arithmetic = (
+        fragment_registers * method.operations + weight_tile.groups * method.group_operations
+    )
     registers = sum(array.words for array in arrays)
     return Decoder(source, method.table_bytes, registers, len(pieces) + len(shifts) + arithmetic)
 
 
-def _codes(record: Record) -> groups.Array:
-    chunks, rest = divmod(record.code_bytes, 512)
+def _codes(weight_tile: WeightTile) -> groups.Array:
+    chunks, rest = divmod(weight_tile.code_bytes, 512)
     loads = groups.load("codes", 16 * chunks, "lane * 16", pitch=512).loads if chunks else []
     if rest:
         loads.append(f"ld_shared_b64(codes + {4 * chunks}, record + {512 * chunks} + lane * 8);")
-    return groups.Array("codes", record.code_bytes // 128, loads)
+    return groups.Array("codes", weight_tile.code_bytes // 128, loads)
 
 
 def _indent(lines: list[str], spaces: int = 4) -> str:

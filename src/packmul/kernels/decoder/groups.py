@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
-from packmul.layouts.factors import scale_unit
-from packmul.layouts.records import Record, Section
+from packmul.layouts.row_scales import scale_unit
+from packmul.layouts.tiles import Section, WeightTile
 
 
 class Array(NamedTuple):
@@ -43,19 +43,19 @@ def widened(name: str, section: Section, group: str) -> str:
     return f"{struct.get(section.dtype) or FLOAT_TYPES[section.dtype].cuda}::widen({bits})"
 
 
-def two_level(record: Record, name: str, outer: str, group: str) -> str:
+def two_level(weight_tile: WeightTile, name: str, outer: str, group: str) -> str:
     """The same, times its outer entry if the record has one."""
-    value = widened(name, record.sections[name], group)
-    if (unit := scale_unit(record.scheme)) != 1:
+    value = widened(name, weight_tile.sections[name], group)
+    if (unit := scale_unit(weight_tile.scheme)) != 1:
         return f"{value} * {1 / unit}f"
-    if outer in record.sections:
-        return f"{value} * {widened(outer, record.sections[outer], '0')}"
+    if outer in weight_tile.sections:
+        return f"{value} * {widened(outer, weight_tile.sections[outer], '0')}"
     return value
 
 
-def scale_pair(record: Record, x_dtype: torch.dtype) -> str:
+def scale_pair(weight_tile: WeightTile, x_dtype: torch.dtype) -> str:
     """The scales of `group` for a lane's two channels, in x's type."""
-    stored, x = record.scheme.scale_dtype, FLOAT_TYPES[x_dtype]
+    stored, x = weight_tile.scheme.scale_dtype, FLOAT_TYPES[x_dtype]
     if stored == x_dtype:
         return "scales[group]"
     if stored == torch.float8_e8m0fnu and x_dtype == torch.bfloat16:
@@ -64,7 +64,7 @@ def scale_pair(record: Record, x_dtype: torch.dtype) -> str:
         lowest = x.mantissa_bits - 3
         bits = f"spread_signed_bytes(scales[group / 2], group % 2) << {lowest}"
         rebias = pair(
-            x.power_of_two(x.exponent_bias - 7 - int(math.log2(scale_unit(record.scheme))))
+            x.power_of_two(x.exponent_bias - 7 - int(math.log2(scale_unit(weight_tile.scheme))))
         )
         return f"Input::mul({bits} & {pair(0x8000 | 0x7F << lowest)}, {rebias})"
     return "Input::pack(scale(step, 0), scale(step, 1))"

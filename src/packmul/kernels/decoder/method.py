@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from packmul.kernels.decoder import groups
 from packmul.layouts.placement import Piece
-from packmul.layouts.records import Record
+from packmul.layouts.tiles import WeightTile
 
 
 class Method(ABC):
@@ -18,12 +18,12 @@ class Method(ABC):
     lift = 0
     """Weights come out too small by 2 to this power, which the finished sums get back."""
 
-    def __init__(self, record: Record) -> None:
-        self.record, self.format = record, record.scheme.format
-        self.targets = [record.placement.targets(channel) for channel in (0, 1)]
+    def __init__(self, weight_tile: WeightTile) -> None:
+        self.weight_tile, self.format = weight_tile, weight_tile.scheme.format
+        self.targets = [weight_tile.placement.targets(channel) for channel in (0, 1)]
 
     def arrays(self) -> list[groups.Array]:
-        return [groups.load_section(*item) for item in self.record.sections.items()]
+        return [groups.load_section(*item) for item in self.weight_tile.sections.items()]
 
     def fill(self) -> list[str]:
         """Of the table, if there is one."""
@@ -31,9 +31,9 @@ class Method(ABC):
 
     def scale(self) -> str:
         """What is left for the sums, or what `scale_pair` rounds."""
-        if "scales" not in self.record.sections:
+        if "scales" not in self.weight_tile.sections:
             return "1"
-        return groups.two_level(self.record, "scales", "outer_scales", "group")
+        return groups.two_level(self.weight_tile, "scales", "outer_scales", "group")
 
     def before_step(self) -> list[str]:
         return []
@@ -43,7 +43,7 @@ class Method(ABC):
         """For one of the registers that a lane fills from a record."""
 
     def pieces(self, register: int) -> list[Piece]:
-        return self.record.placement.pieces(register, self.targets[register % 2])
+        return self.weight_tile.placement.pieces(register, self.targets[register % 2])
 
     def codes(self, register: int, ones: int = 0) -> str:
         """A register's codes at their targets, with `ones` around them."""
@@ -55,5 +55,5 @@ class Method(ABC):
         return text
 
     def in_every_cell(self, bits: int) -> str:
-        placement = self.record.placement
+        placement = self.weight_tile.placement
         return "0x" + f"{bits:0{placement.cell_bits // 4}x}" * placement.cells

@@ -10,9 +10,9 @@ from packmul.formats import FloatFormat, IntegerFormat
 from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.floats import FLOAT_TYPES, pair
 from packmul.kernels.decoder.method import Method
-from packmul.layouts import factors
+from packmul.layouts import row_scales
 from packmul.layouts.placement import Piece
-from packmul.layouts.records import Record
+from packmul.layouts.tiles import WeightTile
 
 _BF16_UNIT = -133  # bf16's patterns 0 to 255 are the multiples of 2 to this power
 _BF16_MAX_EXPONENT = 127
@@ -23,20 +23,20 @@ _TABLE = "shared_base() + kTableOffset"
 class Pairs(Method):
     """What the methods for 16-bit weights share."""
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile)
         self.x_dtype, self.x, self.scale_sums = x_dtype, FLOAT_TYPES[x_dtype], scale_sums
         self.is_bf16 = x_dtype == torch.bfloat16
-        self.scales_weights = "scales" in record.sections and not scale_sums
-        # No scale exceeds 2 to this power: see layouts/factors.py.
-        top = factors.TOP_EXPONENT - factors.headroom(self.format)
+        self.scales_weights = "scales" in weight_tile.sections and not scale_sums
+        # No scale exceeds 2 to this power: see layouts/row_scales.py.
+        top = row_scales.TOP_EXPONENT - row_scales.headroom(self.format)
         self.top_scale = top if self.scales_weights else 0
-        self.targets = [record.placement.targets(c, self.x.mantissa_bits) for c in (0, 1)]
+        self.targets = [weight_tile.placement.targets(c, self.x.mantissa_bits) for c in (0, 1)]
 
     def before_step(self) -> list[str]:
         if not self.scales_weights:
             return []
-        return [f"const u32 scale_pair = {groups.scale_pair(self.record, self.x_dtype)};"]
+        return [f"const u32 scale_pair = {groups.scale_pair(self.weight_tile, self.x_dtype)};"]
 
     def powers(self, low: int, high: int | None = None, sign: int = 0) -> str:
         """A power of two for each channel, times its scale if that applies."""
@@ -52,10 +52,10 @@ class Pairs(Method):
 class Integers(Pairs):
     """What the methods for integers share."""
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
         assert isinstance(self.format, IntegerFormat)
-        self.default_zero, self.has_zeros = self.format.default_zero, record.scheme.has_zeros
+        self.default_zero, self.has_zeros = self.format.default_zero, weight_tile.scheme.has_zeros
         self.offsets = [wanted[0] for wanted in self.targets]
         if self.is_bf16:
             # Just enough to keep `scale * 2**133` finite.
@@ -85,8 +85,8 @@ class Fp16Integers(Integers):
     times the weight's.
     """
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
         self.operations = 1 + self.scales_weights
 
     def weights(self, register: int) -> str:
@@ -100,8 +100,8 @@ class Bf16Integers(Integers):
     is exact because the default zero is a power of two. A stored zero point is subtracted first.
     """
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
         self.operations = 1 + self.has_zeros
 
     def before_step(self) -> list[str]:
@@ -127,19 +127,26 @@ class AffineIntegers(Integers):
     group_operations = 12
     headers = ("decoder/affine.cuh",)
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
-        self.own_groups = -(-record.groups // 4)  # four lanes have the same channels, and share
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
+        self.own_groups = -(
+            -weight_tile.groups // 4
+        )  # four lanes have the same channels, and share
 
     def arrays(self) -> list[groups.Array]:
-        own, first = self.own_groups, f"lane % {min(4, self.record.groups)} * {self.own_groups}"
+        own, first = (
+            self.own_groups,
+            f"lane % {min(4, self.weight_tile.groups)} * {self.own_groups}",
+        )
         raw = [
             groups.load_section(name, section, *(() if "outer" in name else (own, first)))
-            for name, section in self.record.sections.items()
+            for name, section in self.weight_tile.sections.items()
         ]
-        scale = groups.two_level(self.record, "scales", "outer_scales", "i")
-        zero = groups.two_level(self.record, "zeros", "outer_offsets", "i")
-        maker = "with_offset" if self.record.scheme.zero_kind == "offset" else "with_zero_point"
+        scale = groups.two_level(self.weight_tile, "scales", "outer_scales", "i")
+        zero = groups.two_level(self.weight_tile, "zeros", "outer_offsets", "i")
+        maker = (
+            "with_offset" if self.weight_tile.scheme.zero_kind == "offset" else "with_zero_point"
+        )
         slopes = ", ".join(f"0x1p{exponent}f" for exponent in self.slope_exponents)
         lines = [
             *(f"u32 {array.name}[{array.words}];" for array in raw),
@@ -189,7 +196,7 @@ class AffineIntegers(Integers):
         return _line(steps, "current[1]", "current[2]", register)
 
     def _shared(self, value: str) -> str:
-        if self.record.groups == 1:
+        if self.weight_tile.groups == 1:
             return value
         return f"__shfl_sync(~0u, {value}, group / {self.own_groups}, 4)"
 
@@ -200,8 +207,8 @@ class Floats(Pairs):
     It is only too small by the gap between the two exponent biases, which joins the scale.
     """
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
         assert isinstance(self.format, FloatFormat)
         self.gap = self.x.exponent_bias - self.format.exponent_bias
         excess = self.gap + self.top_scale - self.x.exponent_bias
@@ -227,8 +234,8 @@ class Table(Pairs):
 
     headers = ("decoder/table.cuh",)
 
-    def __init__(self, record: Record, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(record, x_dtype, scale_sums)
+    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(weight_tile, x_dtype, scale_sums)
         self.table_bytes = 128 << 2 * self.format.bits
         self.fills_bytes = self.format.bits == 4  # which then need no mask
         self.operations = 2 + self.scales_weights
@@ -236,7 +243,7 @@ class Table(Pairs):
     def fill(self) -> list[str]:
         values = torch.tensor(self.format.values, dtype=torch.float64, device="cpu")
         entries = torch.zeros(16, dtype=self.x_dtype, device="cpu")
-        entries[: len(values)] = values / factors.table_unit(self.format)
+        entries[: len(values)] = values / row_scales.table_unit(self.format)
         words = ", ".join(f"{word % 2**64:#x}" for word in entries.view(torch.int64).tolist())
         return [f"fill_table<{self.format.bits}>({_TABLE}, {{{words}}}, thread, threads);"]
 
@@ -250,7 +257,7 @@ class Table(Pairs):
 
     def weights(self, register: int) -> str:
         values = f"ahead[{register % _LOOK_AHEAD}]"
-        if register + _LOOK_AHEAD < self.record.placement.registers:
+        if register + _LOOK_AHEAD < self.weight_tile.placement.registers:
             values = f"exchange({values}, {self._look_up(register + _LOOK_AHEAD)})"
         return self.times_scale(values, register)
 
@@ -264,19 +271,19 @@ class Table(Pairs):
         return f"look_up(column[0], {pairs}, {byte})"
 
 
-def choose_method(record: Record, x_dtype: torch.dtype, scale_sums: bool) -> Method:
+def choose_method(weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> Method:
     method: type[Pairs]
-    if factors.is_affine(record.scheme):
+    if row_scales.is_affine(weight_tile.scheme):
         method = AffineIntegers
-    elif isinstance(record.scheme.format, IntegerFormat):
+    elif isinstance(weight_tile.scheme.format, IntegerFormat):
         method = Bf16Integers if x_dtype == torch.bfloat16 else Fp16Integers
     else:
-        method = Floats if isinstance(record.scheme.format, FloatFormat) else Table
-    return method(record, x_dtype, scale_sums)
+        method = Floats if isinstance(weight_tile.scheme.format, FloatFormat) else Table
+    return method(weight_tile, x_dtype, scale_sums)
 
 
-def _times(value: str, factors: str, register: int) -> str:
-    return f"Input::mul({value}, splat_half({factors}, {register % 2}))"
+def _times(value: str, row_scales: str, register: int) -> str:
+    return f"Input::mul({value}, splat_half({row_scales}, {register % 2}))"
 
 
 def _line(value: str, slopes: str, intercepts: str, register: int) -> str:

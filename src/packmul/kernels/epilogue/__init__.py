@@ -31,7 +31,7 @@ class Epilogue:
         """Whether it can do without the sums being staged."""
         return self.aligned
 
-    def counts_pieces(self) -> bool:
+    def needs_empty_tiles(self) -> bool:
         """Whether it needs a tile for every piece of rows that there could be, even if empty."""
         return False
 

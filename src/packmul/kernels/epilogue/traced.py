@@ -12,7 +12,7 @@ from packmul.hardware import Hardware
 from packmul.kernels.epilogue import RUN_CHANNELS, Epilogue
 from packmul.kernels.gemm.base import headers
 from packmul.kernels.gemm.config import Config
-from packmul.layouts.records import STRIP_CHANNELS
+from packmul.layouts.tiles import MMA_CHANNELS
 from packmul.runtime import LaunchShape, Program
 
 TOTALS = struct.Struct("2i")
@@ -24,7 +24,7 @@ _DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
 _MAX_UNROLLED = 64 * 128
 _MODEST_TOKENS = 64  # such a tile stays allowed, so that some kernel always fits
 _TOTALS_WARPS = 8
-_MAX_UNIT = 32 * 4 // STRIP_CHANNELS  # a warp's channels, over those of the narrowest segment
+_MAX_UNIT = 32 * 4 // MMA_CHANNELS  # a warp's channels, over those of the narrowest segment
 
 
 class Partials(NamedTuple):
@@ -60,20 +60,20 @@ class FusedEpilogue(Epilogue):
         is_local = graph.run_channels == RUN_CHANNELS >= graph.group_span and not graph.reductions
         return is_local and not self.formula.load_registers(by_token=True)
 
-    def counts_pieces(self) -> bool:
+    def needs_empty_tiles(self) -> bool:
         return any(extent.over_tokens for extent in self._extents)
 
     def registers(self, config: Config) -> int:
         """For the operands that are requested before the sums have made room."""
         fixed, run = map(self.formula.load_registers, (False, True))
-        warps = config.channels // (STRIP_CHANNELS * config.strips) * config.parts
+        warps = config.channels // (MMA_CHANNELS * config.strips) * config.parts
         if config.persistent and warps <= 8 and config.occupancy == 1:  # kEarly
             return fixed + (run and -(-_AHEAD_REGISTERS // run) * run)
         return max(0, fixed + 2 * run - _DECODER_REGISTERS)
 
     def shared_bytes(self, config: Config) -> int:
         """Reductions over tokens pass one run of each thread through shared memory."""
-        if not self.counts_pieces():
+        if not self.needs_empty_tiles():
             return 0
         return 4 * int(self._rows(config)) * config.channels
 
@@ -106,11 +106,11 @@ class FusedEpilogue(Epilogue):
         ]
         return (Program("packmul_totals", "\n".join(lines), headers()),)
 
-    def partials(self, config: Config, m: int, n: int, pieces: int) -> list[Partials]:
+    def partials(self, config: Config, m: int, n: int, m_tiles: int) -> list[Partials]:
         """As the table in partials.cuh has them."""
         run = self.formula.graph.run_channels
         lanes = math.gcd(config.channels // run, 32)
-        segments, slots = -(-n // (lanes * run)), pieces * config.split
+        segments, slots = -(-n // (lanes * run)), m_tiles * config.split
         matrices = []
         for over_tokens, over_channels, span in self._extents:
             if not over_tokens:
@@ -125,7 +125,7 @@ class FusedEpilogue(Epilogue):
     def totals_shape(hardware: Hardware, elements: int) -> LaunchShape:
         """For a longest output of so many elements."""
         blocks = -(-elements // _TOTALS_WARPS)
-        return LaunchShape(blocks, 32 * _TOTALS_WARPS, dependent=hardware.has_bulk_copies)
+        return LaunchShape(blocks, 32 * _TOTALS_WARPS, dependent=hardware.has_tma)
 
     @functools.cached_property
     def _extents(self) -> list[Extent]:
@@ -135,4 +135,4 @@ class FusedEpilogue(Epilogue):
     def _rows(self, config: Config) -> float:
         """The tokens that the math threads cover at once, with a run each."""
         strip_threads = 32 * config.parts / config.strips
-        return strip_threads * self.formula.graph.run_channels / STRIP_CHANNELS
+        return strip_threads * self.formula.graph.run_channels / MMA_CHANNELS

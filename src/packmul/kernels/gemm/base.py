@@ -17,7 +17,7 @@ from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.memory_map import MemoryMap, Ring, plan_memory
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS, Record
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
 PRODUCT = struct.Struct("4Q I 3i Q 2q")
@@ -40,7 +40,7 @@ _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
-InputScales = Literal["token", "block", "micro"]
+InputScales = Literal["token", "block", "block_scaled"]
 """Of a quantized x: a float32 for each token or each block of K, or the bytes that a block-scaled
 MMA takes, one for each group of the weights."""
 
@@ -94,13 +94,13 @@ class Kernel(Compiled):
     """One configuration of a pipeline."""
 
     NAME: ClassVar[str]
-    TENSOR_COPIES: ClassVar[bool] = False  # feed it, unless its rows must be gathered
+    USES_TMA: ClassVar[bool] = False  # feed it, unless its rows must be gathered
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
-        self.record = Record(types.scheme)
+        self.weight_tile = WeightTile(types.scheme)
         self.decoder = decoder(types.scheme, types.x, config.scale_sums)
-        part_warps, rest = divmod(config.channels, STRIP_CHANNELS * config.strips)
+        part_warps, rest = divmod(config.channels, MMA_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
         self.math_warps = part_warps * config.parts
         self._check_pipeline()
@@ -128,18 +128,18 @@ class Kernel(Compiled):
     @property
     def scale_words(self) -> int:
         """Of 32 bits, that hold a token's scales for one block of K."""
-        if self.types.x_scales == "micro":
-            return self.record.groups // 4
+        if self.types.x_scales == "block_scaled":
+            return self.weight_tile.groups // 4
         return int(self.types.x_scales == "block")
 
     @property
-    def bulk_activations(self) -> bool:
-        return self.TENSOR_COPIES and not self.types.gathers
+    def tma_activations(self) -> bool:
+        return self.USES_TMA and not self.types.gathers
 
     @property
     def copy_warps(self) -> int:
         """That load activations."""
-        return 3 if self.TENSOR_COPIES and self.types.gathers and self.config.tokens > 32 else 1
+        return 3 if self.USES_TMA and self.types.gathers and self.config.tokens > 32 else 1
 
     @property
     def copy_tokens(self) -> int:
@@ -221,29 +221,29 @@ class Kernel(Compiled):
         ]
         return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
 
-    def tiles(self, pieces: int, n: int) -> int:
+    def tiles(self, m_tiles: int, n: int) -> int:
         config = self.config
-        return pieces * config.pair * -(-n // (config.pair * config.channels))
+        return m_tiles * config.pair * -(-n // (config.pair * config.channels))
 
-    def launch_shape(self, pieces: int, n: int) -> LaunchShape:
+    def launch_shape(self, m_tiles: int, n: int) -> LaunchShape:
         """For at most so many pieces of rows."""
         config, hardware = self.config, self.hardware
-        blocks = self.tiles(pieces, n) * config.split
+        blocks = self.tiles(m_tiles, n) * config.split
         if config.persistent:
             blocks = min(blocks, hardware.clusters(config.pair) * config.pair * config.occupancy)
         return LaunchShape(
-            blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_bulk_copies
+            blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma
         )
 
-    def launcher(self, gpu: Gpu, m: int, n: int, k: int, pieces: int) -> Launch:
-        launch = gpu.launcher(self.binary(), self.launch_shape(pieces, n))
+    def launcher(self, gpu: Gpu, m: int, n: int, k: int, m_tiles: int) -> Launch:
+        launch = gpu.launcher(self.binary(), self.launch_shape(m_tiles, n))
         itemsize, bits = self.types.x.itemsize, self.types.x_bits
         shape = m, k * bits // (8 * itemsize)
-        box = self.copy_tokens, min(BOX_BYTES, BLOCK_K * bits // 8) // itemsize
+        box = self.copy_tokens, min(BOX_BYTES, TILE_K * bits // 8) // itemsize
 
         @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
         def x_map(x: int, pitch: int) -> bytes:
-            if not self.bulk_activations:
+            if not self.tma_activations:
                 return bytes(_TENSOR_MAP_BYTES)
             return gpu.tensor_map(x, shape, pitch, box, itemsize)
 
@@ -270,12 +270,12 @@ class Kernel(Compiled):
 
     def _slot_k(self) -> int:
         """Of the activation ring."""
-        return self.config.parts * BLOCK_K
+        return self.config.parts * TILE_K
 
     def _operand_types(self) -> tuple[str, str, str]:
         """Of the sums, the weights and x, in PTX."""
         x = INPUT_TYPES[self.types.x][1]
-        weights = "e5m2" if x == "e4m3" and is_e5m2(self.record) else x
+        weights = "e5m2" if x == "e4m3" and is_e5m2(self.weight_tile) else x
         return "s32" if x == "s8" else "f32", weights, x
 
     @abstractmethod
@@ -320,8 +320,8 @@ class Kernel(Compiled):
             "kDonatesRegisters": False,
             "kMathRegisters": 0,
             "kLoaderRegisters": 0,
-            "kBulkWeights": self.hardware.has_bulk_copies,
-            "kBulkActivations": self.bulk_activations,
+            "kBulkWeights": self.hardware.has_tma,
+            "kBulkActivations": self.tma_activations,
             "kActivationsOffset": 0,
             "kActivationSlots": memory.activations.slots,
             "kActivationSlotBytes": memory.activations.slot_bytes,
@@ -352,8 +352,8 @@ class Kernel(Compiled):
             slot_k,
             scale_bytes=4 * self.scale_tokens * config.parts * self.scale_words,
         )
-        records = config.parts * config.channels // STRIP_CHANNELS
-        weights = Ring(records * self.record.nbytes, config.parts * BLOCK_K)
+        weight_tiles = config.parts * config.channels // MMA_CHANNELS
+        weights = Ring(weight_tiles * self.weight_tile.nbytes, config.parts * TILE_K)
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
         epilogue_bytes = self.types.epilogue.shared_bytes(config)

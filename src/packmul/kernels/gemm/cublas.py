@@ -5,7 +5,7 @@ from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.base import Compiled, Types, require
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.quantize.dequantize import Dequantizer
-from packmul.layouts.records import STRIP_CHANNELS, Record
+from packmul.layouts.tiles import MMA_CHANNELS, WeightTile
 from packmul.runtime import Program
 
 
@@ -16,12 +16,12 @@ class UnpackKernel(Compiled):
         super().__init__(config, types, hardware)
         tile = Config(config.pipeline, config.tokens, config.channels)
         require(config == tile, "cublas takes only tokens and channels")
-        require(config.channels % STRIP_CHANNELS == 0, "channels must be a multiple of 16")
+        require(config.channels % MMA_CHANNELS == 0, "channels must be a multiple of 16")
         require(type(types.epilogue) is Epilogue, "cublas cannot fuse an epilogue")
         require(not types.grouped and not types.x_scales, "cublas is for dense 16-bit matmuls")
         require(not types.x_outer, "cublas cannot scale each token")
         require(not types.wide_scales, "these scales need scale_sums")
-        self.dequantizer = Dequantizer(Record(types.scheme), types.x, backward=False)
+        self.dequantizer = Dequantizer(WeightTile(types.scheme), types.x, backward=False)
 
     def program(self) -> Program:
         return self.dequantizer.program()

@@ -6,13 +6,13 @@ import torch
 
 from packmul.hardware import SCALED_TCGEN05, TCGEN05
 from packmul.kernels.gemm.base import BOX_BYTES, require
-from packmul.kernels.gemm.columns import ColumnMap, plan_columns
-from packmul.kernels.gemm.donation import MOST_REGISTERS, DonatingKernel
-from packmul.layouts.records import BLOCK_K, STRIP_CHANNELS
+from packmul.kernels.gemm.setmaxnreg import MOST_REGISTERS, ReallocatingKernel
+from packmul.kernels.gemm.tensor_memory import ColumnMap, plan_columns
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 
 CHANNELS = 128  # of a block: the lanes of tensor memory
 STRIPS = 2  # a warp reaches a quarter of those
-DECODER_WARPS = CHANNELS // STRIP_CHANNELS
+DECODER_WARPS = CHANNELS // MMA_CHANNELS
 TOKEN_STEP = 16  # of an MMA whose A lies in tensor memory, for each block of a pair
 
 _STEP_COLUMNS = 8  # 32 bytes of K
@@ -22,15 +22,15 @@ _GROUP_SLOTS = 4  # of sums that leave after each group: as many as a block of K
 _SCALED_KINDS = {"mxfp8": "KindMxf8", "mxfp4": "KindMxf4", "nvfp4": "KindNvf4"}
 
 
-class Tcgen05Kernel(DonatingKernel):
+class Tcgen05Kernel(ReallocatingKernel):
     NAME = "tcgen05"
-    TENSOR_COPIES = True
+    USES_TMA = True
 
     @functools.cached_property
     def columns(self) -> ColumnMap:
         config = self.config
         scales = self.tensor_scales * self.scale_words * (CHANNELS + self.scale_tokens) // 32
-        operands = _STEP_COLUMNS * self.record.steps + scales + -scales % _STEP_COLUMNS
+        operands = _STEP_COLUMNS * self.weight_tile.steps + scales + -scales % _STEP_COLUMNS
         sum_slots = _GROUP_SLOTS if self.scales_sums else 1 + config.persistent
         return plan_columns(config.tokens, 0 if config.via_shared else operands, sum_slots)
 
@@ -42,7 +42,7 @@ class Tcgen05Kernel(DonatingKernel):
     @property
     def shared_operand_bytes(self) -> int:
         """Of one slot of operands, if they lie in shared memory."""
-        return self.config.via_shared * CHANNELS * BLOCK_K * self.types.x_bits // 8
+        return self.config.via_shared * CHANNELS * TILE_K * self.types.x_bits // 8
 
     @property
     def shared_operands_offset(self) -> int:
@@ -52,7 +52,7 @@ class Tcgen05Kernel(DonatingKernel):
     @property
     def tensor_scales(self) -> bool:
         """Whether the MMA applies the scales, from tensor memory."""
-        return self.types.x_scales == "micro"
+        return self.types.x_scales == "block_scaled"
 
     @property
     def scale_tokens(self) -> int:
@@ -61,7 +61,7 @@ class Tcgen05Kernel(DonatingKernel):
 
     @property
     def copy_warps(self) -> int:
-        return 1 if self.bulk_activations or self.box_tokens <= 32 else 2
+        return 1 if self.tma_activations or self.box_tokens <= 32 else 2
 
     @property
     def working_threads(self) -> int:
@@ -109,7 +109,7 @@ class Tcgen05Kernel(DonatingKernel):
         """Of the math warps, which hold what they drain at once."""
         config = self.config
         if self.scales_sums:  # then they hold a whole tile
-            return config.tokens + 4 * self.record.groups + 52
+            return config.tokens + 4 * self.weight_tile.groups + 52
         # ptxas requests the terms from all blocks of a cluster at once.
         return config.tokens // 4 + 60 if config.persistent else config.tokens + 28
 
@@ -121,7 +121,7 @@ class Tcgen05Kernel(DonatingKernel):
     def _slot_k(self) -> int:
         # Large tiles take half a block at a time, or too few slots would fit.
         halves = self.types.x_bits == 16 and self.box_tokens > 128
-        return BOX_BYTES // 2 if halves else BLOCK_K
+        return BOX_BYTES // 2 if halves else TILE_K
 
     def _own_shared_bytes(self) -> int:
         operands = self.columns.operand_slots * self.shared_operand_bytes
@@ -152,7 +152,7 @@ class Tcgen05Kernel(DonatingKernel):
             "kViaShared": self.config.via_shared,
             "kSharedOperandsOffset": self.shared_operands_offset,
             "kTensorScales": self.tensor_scales,
-            "kRecordScalesOffset": self.record.code_bytes,
+            "kRecordScalesOffset": self.weight_tile.code_bytes,
             "kColumns": columns.allocated,
             "kSumSlots": columns.sum_slots,
             "kSumSlotColumns": columns.sum_slot_columns,

@@ -1,7 +1,7 @@
 """Describes scaled.cuh, with sm120's block-scaled MMA or with the stand-in for any GPU."""
 
 from packmul.kernels.gemm.base import require
-from packmul.kernels.gemm.donation import DonatingKernel
+from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
 from packmul.kernels.gemm.sm80 import MmaKernel, plain_instruction
 
 _INSTRUCTION = """\
@@ -30,7 +30,7 @@ class BlockScaledKernel(MmaKernel):
     @property
     def step_scales(self) -> int:
         """That one MMA takes for each row."""
-        return self.record.groups // self.record.steps
+        return self.weight_tile.groups // self.weight_tile.steps
 
     def _main_loop(self) -> str:
         return "gemm/scaled.cuh"
@@ -45,9 +45,9 @@ class BlockScaledKernel(MmaKernel):
         return self.scale_words * -(-self.config.tokens // 32)
 
 
-class ScaledMmaKernel(BlockScaledKernel, DonatingKernel):
+class ScaledMmaKernel(BlockScaledKernel, ReallocatingKernel):
     NAME = "mma_scaled"
-    TENSOR_COPIES = True
+    USES_TMA = True
 
     def _registers_wanted(self) -> int:
         suits = self.math_warps == _RECEIVING_WARPS and self.config.occupancy == 1
@@ -55,13 +55,13 @@ class ScaledMmaKernel(BlockScaledKernel, DonatingKernel):
 
     def _loop_registers(self) -> int:
         # Codes that fill their cells are their own fragments.
-        fragments = 8 * (self.record.scheme.format.bits < self.types.x_bits)
+        fragments = 8 * (self.weight_tile.scheme.format.bits < self.types.x_bits)
         strips = self.config.strips * (self._strip_registers() + fragments)
         return strips + self._scale_registers() + 48
 
     def _check_pipeline(self) -> None:
         hardware = self.hardware
-        require(self.types.x_scales == "micro", "mma_scaled needs block-scaled activations")
+        require(self.types.x_scales == "block_scaled", "mma_scaled needs block-scaled activations")
         require(hardware.has_block_scaled_mma, f"{hardware.name} offers no block-scaled mma.sync")
         super()._check_pipeline()
 

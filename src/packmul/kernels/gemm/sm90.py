@@ -4,14 +4,14 @@ import functools
 from abc import abstractmethod
 
 from packmul.kernels.gemm.base import BOX_BYTES, require
-from packmul.kernels.gemm.donation import DonatingKernel
+from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
 
 
-class WarpgroupKernel(DonatingKernel):
+class WarpgroupKernel(ReallocatingKernel):
     """What the main loops for 16-bit and for 8-bit activations share."""
 
     NAME = "wgmma"
-    TENSOR_COPIES = True
+    USES_TMA = True
 
     @abstractmethod
     def _instructions(self) -> set[tuple[int, bool]]:
@@ -23,7 +23,7 @@ class WarpgroupKernel(DonatingKernel):
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
         require(config.parts == 1 or not config.persistent, "a persistent block has one part")
-        require(self.types.x_scales != "micro", "wgmma takes no block-scaled operands")
+        require(self.types.x_scales != "block_scaled", "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         self._check_registers()
         # ptxas checks each instruction against the share that a thread has before any donation.
@@ -107,28 +107,36 @@ class Wgmma8Kernel(WarpgroupKernel):
 
     @property
     def _codes_are_fragments(self) -> bool:
-        return self.record.scheme.format.bits == 8 and self.types.x.is_floating_point
+        return self.weight_tile.scheme.format.bits == 8 and self.types.x.is_floating_point
 
     def _slicings(self) -> list[int]:
         """Shorter slices than these cost more in waits than a longer tile gains."""
         tokens, is_long = self.config.tokens, self.config.tokens >= 128
-        return [tokens, 16 * -(-tokens // 32)] if is_long and self.record.groups == 1 else [tokens]
+        return (
+            [tokens, 16 * -(-tokens // 32)]
+            if is_long and self.weight_tile.groups == 1
+            else [tokens]
+        )
 
     def _fits(self, slice_tokens: int, ahead: bool) -> bool:
         more = self._loop_registers(slice_tokens, ahead) - self._loop_registers()
         return self.registers_needed + more <= self.registers_available
 
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
-        buffers = min(2, self.record.groups)  # ptxas scales one group's sums under the next's wgmma
+        buffers = min(
+            2, self.weight_tile.groups
+        )  # ptxas scales one group's sums under the next's wgmma
         sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings()))) // 2
         # Codes that have been decoded leave their registers to the next ones.
-        fragments = 16 * (ahead or self.record.scheme.format.bits < 8)
-        scales = 4 * (self.record.groups - 1) + 6 * (self.types.x_scales == "block")
+        fragments = 16 * (ahead or self.weight_tile.scheme.format.bits < 8)
+        scales = 4 * (self.weight_tile.groups - 1) + 6 * (self.types.x_scales == "block")
         return sums + self.decoder.registers + fragments + scales + self._other_registers()
 
     def _other_registers(self) -> int:
         """Few, as a long tile's bookkeeping fits the uniform registers. A short one's does not."""
-        return (8 if self.record.scheme.format.bits == 8 else 13) + 6 * (self.config.tokens <= 32)
+        return (8 if self.weight_tile.scheme.format.bits == 8 else 13) + 6 * (
+            self.config.tokens <= 32
+        )
 
     def _registers_wanted(self) -> int:
         most = self._loop_registers(self.config.tokens, ahead=True)

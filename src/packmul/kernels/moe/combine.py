@@ -31,4 +31,4 @@ def combine_program(weights: torch.dtype, out: torch.dtype, n: int, top_k: int) 
 
 def combine_shape(hardware: Hardware, tokens: int, n: int) -> LaunchShape:
     blocks = tokens * -(-n // (RUN_CHANNELS * _THREADS))
-    return LaunchShape(blocks, _THREADS, dependent=hardware.has_bulk_copies)
+    return LaunchShape(blocks, _THREADS, dependent=hardware.has_tma)

@@ -15,7 +15,7 @@ SPREADING = struct.Struct("3Q q 2I")
 """`Spreading`: x, rows, places; x's pitch; a row's vectors, top_k."""
 NO_ROUTING = bytes(ROUTING.size)
 
-PIECE_WORDS = 4  # a list has one more entry, for its count
+M_TILE_WORDS = 4  # a list has one more entry, for its count
 _WARPS = 16
 _GROUP_BYTES = 16
 _SPREAD_THREADS = 128
@@ -29,7 +29,7 @@ class Grouping(NamedTuple):
     gathers: bool = False
 
 
-def most_pieces(m: int, tile_tokens: int, grouping: Grouping | None) -> int:
+def max_m_tiles(m: int, tile_tokens: int, grouping: Grouping | None) -> int:
     """That `m` rows can fall into, whatever their routing."""
     if grouping is None:
         return -(-m // tile_tokens)
@@ -50,7 +50,7 @@ def sort_shape(hardware: Hardware, ids: int, experts: int) -> LaunchShape:
     """Every block reads all ids, so more blocks only share the scattered writes."""
     blocks = max(2, min(-(-ids // (32 * _WARPS)), hardware.sms // 4)) if ids else 1
     shared_bytes = _GROUP_BYTES * (experts + 1)
-    return LaunchShape(blocks, 32 * _WARPS, shared_bytes, dependent=hardware.has_bulk_copies)
+    return LaunchShape(blocks, 32 * _WARPS, shared_bytes, dependent=hardware.has_tma)
 
 
 def spread_program() -> Program:
@@ -60,4 +60,4 @@ def spread_program() -> Program:
 
 def spread_shape(hardware: Hardware, tokens: int, vectors: int) -> LaunchShape:
     blocks = tokens * -(-vectors // _SPREAD_THREADS)
-    return LaunchShape(blocks, _SPREAD_THREADS, dependent=hardware.has_bulk_copies)
+    return LaunchShape(blocks, _SPREAD_THREADS, dependent=hardware.has_tma)

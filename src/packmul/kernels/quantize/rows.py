@@ -36,5 +36,5 @@ def quantize_shape(hardware: Hardware, m: int, k: int) -> LaunchShape:
     warps = -(-k // (32 * HELD_VECTORS * VECTOR_VALUES))
     threads = min(32 * warps, _MAX_THREADS)
     # Launched early, many blocks would crowd onto the few SMs that the previous kernel leaves idle.
-    dependent = hardware.has_bulk_copies and m <= _EARLY_TOKENS
+    dependent = hardware.has_tma and m <= _EARLY_TOKENS
     return LaunchShape(m, threads, shared_bytes=4 * 32, dependent=dependent)

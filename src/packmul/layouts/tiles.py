@@ -36,12 +36,12 @@ from torch.nn.functional import pad
 from packmul.formats import Format, Quantized, Scheme
 from packmul.formats.activations import FP4
 from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, Hardware
-from packmul.layouts import factors
+from packmul.layouts import row_scales
 from packmul.layouts.base import Layout
 from packmul.layouts.placement import Placement
 
-STRIP_CHANNELS = 16
-BLOCK_K = 128
+MMA_CHANNELS = 16
+TILE_K = 128
 
 # 4-bit operands need no decoding, so their bytes are only reordered: from
 # `[strip, pair, channel, block, step, r / 2, c, byte]` to `[block, strip, step, lane, r, byte]`.
@@ -58,18 +58,18 @@ class Section(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return STRIP_CHANNELS * self.groups * self.dtype.itemsize
+        return MMA_CHANNELS * self.groups * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
-class Record:
+class WeightTile:
     """The byte map of one record."""
 
     scheme: Scheme
 
     @property
     def groups(self) -> int:
-        return BLOCK_K // math.gcd(self.scheme.group_size or BLOCK_K, BLOCK_K)
+        return TILE_K // math.gcd(self.scheme.group_size or TILE_K, TILE_K)
 
     @property
     def placement(self) -> Placement:
@@ -83,12 +83,12 @@ class Record:
 
     @property
     def code_bytes(self) -> int:
-        return STRIP_CHANNELS * BLOCK_K * self.scheme.format.bits // 8
+        return MMA_CHANNELS * TILE_K * self.scheme.format.bits // 8
 
     @cached_property
     def sections(self) -> dict[str, Section]:
         scheme, outer, contents = self.scheme, self.scheme.outer, {}
-        if factors.has_group_scales(scheme):
+        if row_scales.has_group_scales(scheme):
             contents["scales"] = scheme.scale_dtype, self.groups, scheme.group_size
         if scheme.has_zeros:
             contents["zeros"] = scheme.zero_dtype, self.groups, scheme.group_size
@@ -108,7 +108,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class RecordLayout(Layout):
+class TiledLayout(Layout):
     wide_scales: bool = False
     """Some row's scales span more than fp16 can, so they must be applied to fp32 sums."""
 
@@ -117,9 +117,9 @@ class RecordLayout(Layout):
     The records are then those of a weight that leaves x as it comes."""
 
     @staticmethod
-    def on(hardware: Hardware, scheme: Scheme, n: int, k: int) -> "RecordLayout":
+    def on(hardware: Hardware, scheme: Scheme, n: int, k: int) -> "TiledLayout":
         native = hardware.offers(SCALED_MMA) or hardware.offers(SCALED_TCGEN05)
-        return RecordLayout(scheme, n, k, widens_x=scheme.is_block_scaled and not native)
+        return TiledLayout(scheme, n, k, widens_x=scheme.is_block_scaled and not native)
 
     @cached_property
     def key(self) -> str:
@@ -127,130 +127,134 @@ class RecordLayout(Layout):
         return repr(self)
 
     @cached_property
-    def record(self) -> Record:
-        return Record(replace(self.scheme, activations=None) if self.widens_x else self.scheme)
+    def weight_tile(self) -> WeightTile:
+        return WeightTile(replace(self.scheme, activations=None) if self.widens_x else self.scheme)
 
     @property
-    def strips(self) -> int:
-        return -(-self.n // STRIP_CHANNELS)
+    def m16_tiles(self) -> int:
+        return -(-self.n // MMA_CHANNELS)
 
     @property
-    def blocks(self) -> int:
-        return -(-self.k // BLOCK_K)
+    def k_tiles(self) -> int:
+        return -(-self.k // TILE_K)
 
     @property
-    def factors_offset(self) -> int:
-        return self.blocks * self.strips * self.record.nbytes
+    def row_scales_offset(self) -> int:
+        return self.k_tiles * self.m16_tiles * self.weight_tile.nbytes
 
     @property
     def nbytes(self) -> int:
-        return self.factors_offset + 4 * self.strips * STRIP_CHANNELS * self._row_values
+        return self.row_scales_offset + 4 * self.m16_tiles * MMA_CHANNELS * self._row_values
 
     @property
     def _row_values(self) -> int:
         """A factor that is a rounded product is followed by its terms, for `read`."""
-        scheme = self.record.scheme
-        if factors.has_row_outer(scheme):
+        scheme = self.weight_tile.scheme
+        if row_scales.has_row_outer(scheme):
             return 3
-        return 2 if factors.is_table(scheme.format) or factors.scale_unit(scheme) > 1 else 1
+        return 2 if row_scales.is_table(scheme.format) or row_scales.scale_unit(scheme) > 1 else 1
 
     def write(self, data: Tensor, start: int, rows: Quantized) -> bool:
-        scheme, record, count = self.record.scheme, self.record, len(rows.codes)
-        records, row_values = self.views(data, start, start + count)
+        scheme, weight_tile, count = self.weight_tile.scheme, self.weight_tile, len(rows.codes)
+        weight_tiles, row_values = self.views(data, start, start + count)
         spare_rows = row_values.shape[1] - count
 
         if scheme.is_block_scaled:  # the MMA applies the scales as they are, with fp32's range
             own, wide = torch.ones(count, dtype=torch.float32, device=data.device), None
-        elif factors.has_group_scales(scheme):
-            rows, own, wide = factors.split_scales(scheme, rows)
+        elif row_scales.has_group_scales(scheme):
+            rows, own, wide = row_scales.split_scales(scheme, rows)
         else:
             own, wide = rows.scales[:, 0].float(), None
-        values = [own.double() * factors.row_multipliers(scheme, rows), own]
+        values = [own.double() * row_scales.row_multipliers(scheme, rows), own]
         if rows.outer_scales is not None:
             values.append(rows.outer_scales[:, 0])
         row_values[:, count:] = 0
         for stored, value in zip(row_values, values, strict=False):
             stored[:count] = value
 
-        codes = pad(rows.codes, (0, -self.k % BLOCK_K, 0, spare_rows))
-        records[..., : record.code_bytes] = _deal_codes(codes, record)
-        for name, section in record.sections.items():
-            groups, size = self.blocks * section.groups, section.dtype.itemsize
+        codes = pad(rows.codes, (0, -self.k % TILE_K, 0, spare_rows))
+        weight_tiles[..., : weight_tile.code_bytes] = _deal_codes(codes, weight_tile)
+        for name, section in weight_tile.sections.items():
+            groups, size = self.k_tiles * section.groups, section.dtype.itemsize
             entries = getattr(rows, name).unsqueeze(2).contiguous().view(torch.uint8)
             entries = entries.repeat_interleave(self._repeats(section), 1)[:, :groups]
             entries = pad(entries, (0, 0, 0, groups - entries.shape[1], 0, spare_rows))
             # [strip, pair, channel, block, group, :] -> [block, strip, pair, group, channel, :]
-            dealt = entries.reshape(-1, 8, 2, self.blocks, section.groups, size)
+            dealt = entries.reshape(-1, 8, 2, self.k_tiles, section.groups, size)
             span = slice(section.offset, section.offset + section.nbytes)
-            records[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
+            weight_tiles[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
         return wide is not None and bool(wide.any())
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
-        scheme, record, count = self.record.scheme, self.record, stop - start
-        records, row_values = self.views(data, start, stop)
+        scheme, weight_tile, count = self.weight_tile.scheme, self.weight_tile, stop - start
+        weight_tiles, row_values = self.views(data, start, stop)
         own = row_values[min(1, self._row_values - 1), :count]
 
-        codes = _gather_codes(records[..., : record.code_bytes], record)
+        codes = _gather_codes(weight_tiles[..., : weight_tile.code_bytes], weight_tile)
         parts = {"codes": codes[:count, : self.k]}
-        for name, section in record.sections.items():
-            dealt = records[..., section.offset : section.offset + section.nbytes]
+        for name, section in weight_tile.sections.items():
+            dealt = weight_tiles[..., section.offset : section.offset + section.nbytes]
             entries = dealt.unflatten(2, (8, section.groups, 2, -1)).permute(1, 2, 4, 0, 3, 5)
             entries = entries.flatten(0, 2).flatten(1, 2)[:count, :: self._repeats(section)]
             entries = entries[:, : -(-self.k // (section.group_size or self.k))]
             copied = entries.clone(memory_format=torch.contiguous_format)
             parts[name] = copied.view(section.dtype).squeeze(2)
-        if scheme.outer is not None and factors.has_row_outer(scheme):
+        if scheme.outer is not None and row_scales.has_row_outer(scheme):
             parts["outer_scales"] = row_values[2, :count, None].to(scheme.outer.dtype, copy=True)
-        if factors.has_group_scales(scheme):
-            return factors.scaled(scheme, Quantized(**parts), own)
+        if row_scales.has_group_scales(scheme):
+            return row_scales.scaled(scheme, Quantized(**parts), own)
         return Quantized(scales=own[:, None].to(scheme.scale_dtype, copy=True), **parts)
 
     def _repeats(self, section: Section) -> int:
         """How many times a row stores each of a section's entries."""
-        padded_k = self.blocks * BLOCK_K
-        return min(section.group_size or padded_k, padded_k) * section.groups // BLOCK_K
+        padded_k = self.k_tiles * TILE_K
+        return min(section.group_size or padded_k, padded_k) * section.groups // TILE_K
 
     def views(self, data: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """Of the strips that hold these rows: `[block][strip][byte]` and `[value][channel]`."""
-        first, last = start // STRIP_CHANNELS, -(-stop // STRIP_CHANNELS)
-        records = data[: self.factors_offset].view(self.blocks, self.strips, self.record.nbytes)
-        tail = (
-            data[self.factors_offset : self.nbytes].view(torch.float32).view(self._row_values, -1)
+        first, last = start // MMA_CHANNELS, -(-stop // MMA_CHANNELS)
+        weight_tiles = data[: self.row_scales_offset].view(
+            self.k_tiles, self.m16_tiles, self.weight_tile.nbytes
         )
-        return records[:, first:last], tail[:, first * STRIP_CHANNELS : last * STRIP_CHANNELS]
+        tail = (
+            data[self.row_scales_offset : self.nbytes]
+            .view(torch.float32)
+            .view(self._row_values, -1)
+        )
+        return weight_tiles[:, first:last], tail[:, first * MMA_CHANNELS : last * MMA_CHANNELS]
 
 
-def _deal_codes(codes: Tensor, record: Record) -> Tensor:
+def _deal_codes(codes: Tensor, weight_tile: WeightTile) -> Tensor:
     """`[channel, k]` -> `[block, strip, byte]`."""
-    placement, cells = record.placement, record.placement.cells
-    strips, blocks = len(codes) // STRIP_CHANNELS, codes.shape[1] // BLOCK_K
+    placement, cells = weight_tile.placement, weight_tile.placement.cells
+    m16_tiles, k_tiles = len(codes) // MMA_CHANNELS, codes.shape[1] // TILE_K
     if placement.cell_bits == 4:
         pairs = codes[:, 0::2] | codes[:, 1::2] << 4
-        return pairs.reshape(strips, 8, 2, blocks, 2, 2, 4, 4).permute(_PAIR_DEALING).flatten(2)
-    by_k = codes.reshape(strips, 8, 2, blocks, record.steps, 2, 4, cells)
+        return pairs.reshape(m16_tiles, 8, 2, k_tiles, 2, 2, 4, 4).permute(_PAIR_DEALING).flatten(2)
+    by_k = codes.reshape(m16_tiles, 8, 2, k_tiles, weight_tile.steps, 2, 4, cells)
     registers = by_k.permute(_dealing(placement.format))
-    by_cell = placement.to_bytes(registers.reshape(blocks, strips, 32, cells, -1))
+    by_cell = placement.to_bytes(registers.reshape(k_tiles, m16_tiles, 32, cells, -1))
     words = by_cell.unflatten(4, (-1, 4 // cells)).transpose(3, 4)  # [..., lane, word, cell, byte]
     return torch.cat([chunk.flatten(2) for chunk in words.split(4, 3)], 2)
 
 
-def _gather_codes(dealt: Tensor, record: Record) -> Tensor:
+def _gather_codes(dealt: Tensor, weight_tile: WeightTile) -> Tensor:
     """The inverse of `_deal_codes`."""
-    placement, cells = record.placement, record.placement.cells
-    blocks, strips, _ = dealt.shape
+    placement, cells = weight_tile.placement, weight_tile.placement.cells
+    k_tiles, m16_tiles, _ = dealt.shape
     if placement.cell_bits == 4:
-        by_k = dealt.reshape(blocks, strips, 2, 8, 4, 2, 2, 4)
+        by_k = dealt.reshape(k_tiles, m16_tiles, 2, 8, 4, 2, 2, 4)
         pairs = by_k.movedim(tuple(range(8)), _PAIR_DEALING)
-        return torch.stack([pairs & 15, pairs >> 4], -1).reshape(strips * STRIP_CHANNELS, -1)
+        return torch.stack([pairs & 15, pairs >> 4], -1).reshape(m16_tiles * MMA_CHANNELS, -1)
     chunks = [chunk.unflatten(2, (32, -1, cells, 4 // cells)) for chunk in dealt.split(512, 2)]
     registers = placement.to_codes(torch.cat(chunks, 3).transpose(3, 4).flatten(4))
-    by_k = registers.reshape(blocks, strips, 8, 4, cells, record.steps, 2, 2)
+    by_k = registers.reshape(k_tiles, m16_tiles, 8, 4, cells, weight_tile.steps, 2, 2)
     by_k = by_k.movedim(tuple(range(8)), _dealing(placement.format))
-    return by_k.reshape(strips * STRIP_CHANNELS, blocks * BLOCK_K)
+    return by_k.reshape(m16_tiles * MMA_CHANNELS, k_tiles * TILE_K)
 
 
 def _dealing(format: Format) -> tuple[int, ...]:
     """From `[strip, pair, channel, block, step, r / 2, c, k % cells]`
     to `[block, strip, lane, cell, register]`."""
-    cell, parity = (2, 7) if factors.is_table(format) else (7, 2)
+    cell, parity = (2, 7) if row_scales.is_table(format) else (7, 2)
     return 3, 0, 1, 6, cell, 4, 5, parity

@@ -10,7 +10,7 @@ MOST_REGISTERS = 232  # that a math thread takes
 _WARPGROUP_THREADS = 128  # which give or take registers together
 
 
-class DonatingKernel(Kernel):
+class ReallocatingKernel(Kernel):
     """A block that donates is filled up with idle warps to whole warpgroups."""
 
     @property

@@ -134,7 +134,7 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
 
 
 def has_wide_scales(scheme: Scheme, rows: Quantized) -> bool:
-    """Whether `RecordLayout.wide_scales` must be set for these rows. Waits for the device."""
+    """Whether `TiledLayout.wide_scales` must be set for these rows. Waits for the device."""
     return has_group_scales(scheme) and bool(split_scales(scheme, rows).wide.any())
 
 

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
-from packmul.layouts.factors import has_wide_scales, headroom, split_scales
 from packmul.layouts.placement import Placement
-from packmul.layouts.records import RecordLayout
+from packmul.layouts.row_scales import has_wide_scales, headroom, split_scales
+from packmul.layouts.tiles import TiledLayout
 from tests.weight.samples import BITS, sample
 
 
 def records_of(format, group_size):
     """A sample of two strips by two blocks, its records `[block][strip][byte]` and its factors."""
     s = sample(32, 256, format, group_size, torch.float16, zeros=True)
-    layout = RecordLayout(Scheme(FORMATS[format], group_size, torch.float16, True), 32, 256)
+    layout = TiledLayout(Scheme(FORMATS[format], group_size, torch.float16, True), 32, 256)
     data = torch.empty(layout.nbytes, dtype=torch.uint8)
     layout.write(data, 0, Quantized(s.codes, s.scales, s.zeros))
     return s, data[: -4 * 32].view(2, 2, -1), data[-4 * 32 :].view(torch.float32)
@@ -100,7 +100,7 @@ def test_a_row_that_no_factor_serves_is_wide_and_still_reads_back(row, dtype, wi
     scheme, scales = Scheme(FORMATS["int4"], 32, dtype, False), torch.tensor([row], dtype=dtype)
     rows = Quantized(torch.zeros(1, 64, dtype=torch.uint8), scales)
     assert has_wide_scales(scheme, rows) == wide
-    layout = RecordLayout(scheme, 1, 64)
+    layout = TiledLayout(scheme, 1, 64)
     data = torch.empty(layout.nbytes, dtype=torch.uint8)
     layout.write(data, 0, rows)
     assert layout.read(data, 0, 1).scales.equal(scales)
