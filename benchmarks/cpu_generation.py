@@ -11,7 +11,7 @@ import torch
 
 import packmul as pm
 from packmul.checkpoints import Checkpoint, Source
-from packmul.models import generation
+from packmul.models.engine import generation
 
 PROMPT = "Write a long story about a lighthouse keeper."
 VARIANTS = {

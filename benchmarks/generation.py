@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.llama import VARIANTS, build
-from packmul.models.decoding import Decoder
-from packmul.models.generation import weight_bytes
+from packmul.models.engine.decoding import Decoder
+from packmul.models.engine.generation import weight_bytes
 
 
 class Case(NamedTuple):

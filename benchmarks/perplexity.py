@@ -19,7 +19,7 @@ import torch
 from transformers import AutoTokenizer
 
 import packmul as pm
-from packmul.models.generation import weight_bytes
+from packmul.models.engine.generation import weight_bytes
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "dense": {},

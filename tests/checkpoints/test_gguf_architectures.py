@@ -10,7 +10,7 @@ import torch
 
 import packmul as pm
 from packmul.checkpoints import Checkpoint, Source
-from packmul.models.generation import Prompter
+from packmul.models.engine.generation import Prompter
 from tests.checkpoints.folders import assert_equal, write_gguf
 from tests.checkpoints.gguf_families import FAMILIES, assert_loads_as, build
 from tests.checkpoints.test_gguf_types import random_matrix

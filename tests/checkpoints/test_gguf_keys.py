@@ -10,7 +10,7 @@ import torch
 
 import packmul as pm
 from packmul.checkpoints.gguf import container
-from packmul.models.generation import Writer
+from packmul.models.engine.generation import Writer
 from tests.checkpoints.gguf_models import export
 from tests.models import tiny
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import packmul as pm
-from packmul.models.configs import check_config
+from packmul.models.hf.configs import check_config
 from tests.checkpoints.folders import edit_config, edit_settings
 from tests.models import tiny
 from tests.models.test_load import assert_same_model

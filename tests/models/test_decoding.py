@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.models import decoding
-from packmul.models.decoding import Decoder
+from packmul.models.engine import decoding
+from packmul.models.engine.decoding import Decoder
 from packmul.models.fusion import ATTENTION_FAMILIES
 from tests.models import tiny
 

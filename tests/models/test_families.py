@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import packmul as pm
-from packmul.models.experts import Arrangement
+from packmul.models.conversion.experts import Arrangement
 from packmul.nn.variants import BatchedMoE, NormedMoE
 from tests.checkpoints import folders
 from tests.checkpoints.folders import normal

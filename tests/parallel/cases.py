@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import packmul as pm
-from packmul.models.sharding_plans import FAMILIES, MLP_FAMILIES
+from packmul.models.parallel.plans import FAMILIES, MLP_FAMILIES
 from packmul.nn.joint import Part
 from packmul.nn.parallel import is_sharded
 from tests.models import tiny

@@ -2,8 +2,8 @@ import re
 
 import torch
 
-from packmul.models.sharding_plans import FAMILIES, MLP_FAMILIES
-from packmul.models.sharding_styles import STYLES
+from packmul.models.parallel.plans import FAMILIES, MLP_FAMILIES
+from packmul.models.parallel.styles import STYLES
 from tests import pages
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import packmul as pm
 from packmul.hardware import NAMED
-from packmul.models import sharding
+from packmul.models.parallel import sharding
 from packmul.ops.all_reduce import Endpoint, Limits, new_inbox
 from packmul.runtime import compiler
 from tests import pages

@@ -11,7 +11,7 @@ from packmul.bench.plot import check_plot
 from packmul.bench.plot import plot as draw
 from packmul.bench.results import Results
 from packmul.cli import options
-from packmul.models.loading import get_device
+from packmul.models.hf.loading import get_device
 from packmul.models.progress import track
 
 _DEFAULTS = {  # shapes and tokens: on a GPU, the four projections of Llama-3-8B

@@ -10,7 +10,7 @@ from packmul.cli import options
 from packmul.kernels import Epilogue
 from packmul.kernels.epilogue import RUN_CHANNELS
 from packmul.layouts.tiles import TiledLayout
-from packmul.models.loading import get_device
+from packmul.models.hf.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report, whole_source

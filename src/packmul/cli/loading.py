@@ -9,7 +9,7 @@ import typer
 from packmul.checkpoints import Checkpoint
 from packmul.cli import options
 from packmul.formats import FORMATS, GroupSize
-from packmul.models.convert import describe_activations
+from packmul.models.conversion.quantize import describe_activations
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub id, a folder or a GGUF file.")]
 Format = Annotated[
@@ -55,7 +55,7 @@ class Quantization:
 def describe_memory(
     model: torch.nn.Module, checkpoint: Checkpoint, format: str, place: object
 ) -> str:
-    from packmul.models.generation import weight_bytes
+    from packmul.models.engine.generation import weight_bytes
 
     cost = format == _AS_STORED and checkpoint.gguf and checkpoint.gguf.describe_lattices()
     if rounding := describe_activations(model):

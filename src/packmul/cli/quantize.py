@@ -14,9 +14,9 @@ from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Written
 from packmul.cli import options
 from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
-from packmul.models.convert import describe_activations
-from packmul.models.loading import load
-from packmul.models.saving import write_model
+from packmul.models.conversion.quantize import describe_activations
+from packmul.models.hf.loading import load
+from packmul.models.hf.saving import write_model
 
 
 def quantize(
@@ -67,7 +67,7 @@ def quantize(
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             copyfile(path, stage / name)
         if _holds_a_tokenizer(checkpoint):
-            from packmul.models.generation import load_tokenizer
+            from packmul.models.engine.generation import load_tokenizer
 
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
         written = write_model(loaded, stage, target)

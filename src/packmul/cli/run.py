@@ -7,10 +7,10 @@ import typer
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.cli import loading, options
 from packmul.cli.team import Team, joining
-from packmul.models.loading import load, require_transformers
+from packmul.models.hf.loading import load, require_transformers
 
 if TYPE_CHECKING:
-    from packmul.models.generation import Answer, Message, Prompter, Writer
+    from packmul.models.engine.generation import Answer, Message, Prompter, Writer
 
 
 def run(
@@ -44,7 +44,7 @@ def run(
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     require_transformers()
-    from packmul.models import generation
+    from packmul.models.engine import generation
 
     with joining(device) as team:
         if fused_all_reduce and team.group is None:

@@ -23,8 +23,8 @@ from packmul.checkpoints.devices import main_device
 from packmul.checkpoints.reading import CONFIG
 from packmul.integrations.stored import StoredConfig
 from packmul.integrations.transformers import PackmulConfig
-from packmul.models.aliases import known_type
-from packmul.models.loading import configure_generation, default_dtype, read_config
+from packmul.models.hf.aliases import known_type
+from packmul.models.hf.loading import configure_generation, default_dtype, read_config
 
 Function = Callable[..., Any]
 Options = dict[str, Any]

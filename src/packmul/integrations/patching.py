@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from packmul.models.loading import require_transformers
+from packmul.models.hf.loading import require_transformers
 
 
 @cache

@@ -111,7 +111,7 @@ def _is_packed(model: Module) -> bool:
 
 def _without_offloading(model: Module, load_config: Any) -> Any:
     """No hook would bring an adapter's tensors back, so they go where their layers run."""
-    from packmul.models.placement import Placement
+    from packmul.models.hf.placement import Placement
 
     for name, values in model.named_parameters():
         if ".modules_to_save." in name and values.is_meta:
@@ -157,7 +157,7 @@ def _marking(save_pretrained: Function) -> Function:
                 f"{name} is on the meta device, so it has no data to save; if it is offloaded, "
                 "call accelerate.hooks.remove_hook_from_submodules(model) first"
             )
-        from packmul.models.publishing import is_cut_for_publishing, untie
+        from packmul.models.hf.publishing import is_cut_for_publishing, untie
 
         if is_cut_for_publishing(self):
             options["save_original_format"] = False  # the model's own names load too

@@ -14,8 +14,8 @@ from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.reading import QUANTIZATION_KEYS
 from packmul.checkpoints.unpacking import Choice, Unpacker
 from packmul.models import fusion
-from packmul.models.deferred import AbortError
-from packmul.models.streaming import Job, Streamer, stand_ins
+from packmul.models.hf.deferred import AbortError
+from packmul.models.hf.streaming import Job, Streamer, stand_ins
 
 _METHOD = "packmul-stored"
 

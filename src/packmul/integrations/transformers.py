@@ -11,8 +11,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
 from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind
 from packmul.models import fusion
-from packmul.models.convert import Recipe, parse_skip
-from packmul.models.packing import Packer
+from packmul.models.conversion.quantize import Recipe, parse_skip
+from packmul.models.hf.packing import Packer
 from packmul.weight.checks import check_flag
 
 

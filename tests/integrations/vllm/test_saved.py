@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.models.saving import write_model
+from packmul.models.hf.saving import write_model
 from tests.integrations.vllm import engine
 from tests.models import tiny
 

@@ -10,7 +10,7 @@ from torch.nn import Module
 from packmul.formats import get_format
 from packmul.integrations.vllm import experts, internals, methods, policy
 from packmul.integrations.vllm.rows import in_turns
-from packmul.models.convert import Recipe, matches, parse_skip
+from packmul.models.conversion.quantize import Recipe, matches, parse_skip
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.stacking import stack_in_chunks

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packmul.models.attention import BACKEND, Slots, Step
+from packmul.models.engine.attention import BACKEND, Slots, Step
 from packmul.models.fusion import ATTENTION_FAMILIES
 
 _MODELS = {f"{family}ForCausalLM" for family in ATTENTION_FAMILIES}

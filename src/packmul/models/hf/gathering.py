@@ -17,8 +17,8 @@ from torch import Tensor
 
 from packmul.checkpoints.contents import Packed, PackedExperts, Plain
 from packmul.checkpoints.stacks import expert_of, is_k_by_n
-from packmul.models.conversions import Conversions
-from packmul.models.experts import DOWN, Arrangement
+from packmul.models.conversion.experts import DOWN, Arrangement
+from packmul.models.hf.renaming import Conversions
 from packmul.nn import MoE
 from packmul.ops.interleave import interleave
 

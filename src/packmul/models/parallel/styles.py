@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packmul.models.experts import DOWN, Experts
+from packmul.models.conversion.experts import DOWN, Experts
 from packmul.nn import Linear, MoE, parallel
 from packmul.nn.joint import Part
 from packmul.nn.ranks import Ranks

@@ -147,7 +147,7 @@ def _needs_only_its_norm(kind: type[Module]) -> bool:
 def adapt_blocks(model: Module) -> None:
     """Makes the modules around converted experts call them in the cheapest way."""
     if any(isinstance(module, BatchedMoE) for module in model.modules()):
-        from packmul.models.llama4 import route_sparsely
+        from packmul.models.conversion.llama4 import route_sparsely
 
         route_sparsely(model)
 

@@ -8,8 +8,8 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from packmul.checkpoints.contents import Plain
 from packmul.checkpoints.limits import MAX_BUFFER_BYTES
-from packmul.models.conversions import Conversions
-from packmul.models.deferred import Item
+from packmul.models.hf.deferred import Item
+from packmul.models.hf.renaming import Conversions
 
 _CONTAINERS = (ModuleList, ModuleDict, Sequential)
 # Buffers that older code saved, and that a model now computes from its config or does without.

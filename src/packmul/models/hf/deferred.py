@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from packmul.checkpoints.contents import Packed, PackedExperts, Plain
-from packmul.models.gathering import GatheredDense
-from packmul.models.gathering import Item as Item
+from packmul.models.hf.gathering import GatheredDense
+from packmul.models.hf.gathering import Item as Item
 
 
 class AbortError(BaseException):

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, TextStreamer
 
 from packmul.checkpoints import Checkpoint
-from packmul.models.decoding import Decoder, can_decode
-from packmul.models.loading import model_class, read_config
+from packmul.models.engine.decoding import Decoder, can_decode
+from packmul.models.hf.loading import model_class, read_config
 
 Message = dict[str, str]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from packmul.models import sharding_styles as styles
-from packmul.models.convert import matches
-from packmul.models.experts import holds_experts, routers_of
+from packmul.models.conversion.experts import holds_experts, routers_of
+from packmul.models.conversion.quantize import matches
 from packmul.models.fusion import Gated
+from packmul.models.parallel import styles
 from packmul.nn.base import QuantizedModule
 from packmul.weight.sharding import check_count
 

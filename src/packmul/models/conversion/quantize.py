@@ -16,10 +16,10 @@ from torch.nn import Module, Parameter
 from packmul.checkpoints.merging import merged_layers
 from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind, get_activations
 from packmul.models import fusion
-from packmul.models.adapters import adapters, trained_layers
-from packmul.models.experts import Experts, adapt_blocks, holds_experts, routers_of
-from packmul.models.heads import language_heads, task_heads
-from packmul.models.layers import is_conv1d, is_grouped, only_multiplies, read_layers
+from packmul.models.conversion.adapters import adapters, trained_layers
+from packmul.models.conversion.experts import Experts, adapt_blocks, holds_experts, routers_of
+from packmul.models.conversion.heads import language_heads, task_heads
+from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
 from packmul.nn import Linear
 from packmul.nn.base import change_class
 from packmul.nn.grouped import GroupedLinear

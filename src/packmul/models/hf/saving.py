@@ -11,8 +11,8 @@ from torch.nn import Module
 from packmul.checkpoints.companions import outdated
 from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Listing, Piece, Written, write_checkpoint
-from packmul.models.experts import routers_of
-from packmul.models.state import modules_of, state_of, unwrapped
+from packmul.models.conversion.experts import routers_of
+from packmul.models.hf.state import modules_of, state_of, unwrapped
 from packmul.nn.parallel import check_whole
 from packmul.weight import Weight
 from packmul.weight.checks import check_flag
@@ -69,7 +69,7 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
     listing = Listing(tensors, dense_layers)
     transformers = sys.modules.get("transformers")
     if transformers is not None and isinstance(model, transformers.PreTrainedModel):
-        from packmul.models.publishing import as_published
+        from packmul.models.hf.publishing import as_published
 
         listing = as_published(model, listing)
         if model.can_generate():

@@ -13,9 +13,9 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from packmul.checkpoints.engines import FP8_LAYOUTS, GUARD, LAYOUTS, PACKED_LAYOUTS
 from packmul.checkpoints.writing import Listing, Piece
-from packmul.models.conversions import Conversions
-from packmul.models.experts import DOWN, Arrangement
-from packmul.models.state import Tensors, modules_of
+from packmul.models.conversion.experts import DOWN, Arrangement
+from packmul.models.hf.renaming import Conversions
+from packmul.models.hf.state import Tensors, modules_of
 from packmul.nn import Linear, MoE
 from packmul.nn.variants import BatchedMoE
 from packmul.weight import Weight

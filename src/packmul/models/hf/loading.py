@@ -19,10 +19,10 @@ from packmul.checkpoints.reading import QUANTIZATION_KEYS
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.models import fusion
-from packmul.models.aliases import known_type
-from packmul.models.configs import check_config, expert_count, naming_the_key
-from packmul.models.convert import Recipe, parse_skip
-from packmul.models.stored_adapter import apply_adapter, check_adapter
+from packmul.models.conversion.quantize import Recipe, parse_skip
+from packmul.models.hf.aliases import known_type
+from packmul.models.hf.configs import check_config, expert_count, naming_the_key
+from packmul.models.hf.stored_adapter import apply_adapter, check_adapter
 from packmul.weight.checks import check_flag, check_float
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def load(
     if dtype is not None:
         check_float("dtype", dtype)
     require_transformers()
-    from packmul.models.streaming import Job, build_model
+    from packmul.models.hf.streaming import Job, build_model
 
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
     checkpoint = Checkpoint(Source.at(source, hub))

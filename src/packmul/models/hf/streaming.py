@@ -18,16 +18,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts, Plain
 from packmul.checkpoints.unpacking import SIXTEEN_BITS, Unpacker
-from packmul.models.convert import Recipe
-from packmul.models.coverage import check_coverage, check_missing
-from packmul.models.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
-from packmul.models.experts import Arrangement, Experts, holds_experts
-from packmul.models.gathering import GatheredPacked, Parts, gather_experts
-from packmul.models.heads import task_heads
-from packmul.models.layers import is_conv1d, is_grouped, only_multiplies, read_layers
-from packmul.models.packing import Packer
-from packmul.models.placement import stored_element_sizes
-from packmul.models.sharding import Sharding
+from packmul.models.conversion.experts import Arrangement, Experts, holds_experts
+from packmul.models.conversion.heads import task_heads
+from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
+from packmul.models.conversion.quantize import Recipe
+from packmul.models.hf.coverage import check_coverage, check_missing
+from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
+from packmul.models.hf.gathering import GatheredPacked, Parts, gather_experts
+from packmul.models.hf.packing import Packer
+from packmul.models.hf.placement import stored_element_sizes
+from packmul.models.parallel.sharding import Sharding
 
 _METHOD = "packmul-load"
 

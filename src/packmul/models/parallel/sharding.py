@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from packmul.models import fusion
-from packmul.models.convert import Model, join
-from packmul.models.sharding_plans import Plan, resolve, usual_plan
-from packmul.models.sharding_styles import STYLES, Share
+from packmul.models.conversion.quantize import Model, join
+from packmul.models.parallel.plans import Plan, resolve, usual_plan
+from packmul.models.parallel.styles import STYLES, Share
 from packmul.nn.joint import Part
 from packmul.nn.parallel import QuantizedRowShard, check_whole, mark_sharded
 from packmul.nn.ranks import Ranks

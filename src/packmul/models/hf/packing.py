@@ -12,10 +12,10 @@ from transformers.quantizers.base import HfQuantizer
 
 from packmul.checkpoints.heap import release_temporaries
 from packmul.formats import get_format
-from packmul.models.convert import Recipe, convert_layer, join, matrix_of
-from packmul.models.deferred import Deferred
-from packmul.models.experts import Experts, adapt_blocks
-from packmul.models.placement import Placement
+from packmul.models.conversion.experts import Experts, adapt_blocks
+from packmul.models.conversion.quantize import Recipe, convert_layer, join, matrix_of
+from packmul.models.hf.deferred import Deferred
+from packmul.models.hf.placement import Placement
 
 
 class Packer(HfQuantizer, ConversionOps):

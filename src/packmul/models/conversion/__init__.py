@@ -1,0 +1,1 @@
+"""Turns the dense layers of a model into quantized ones, in place."""

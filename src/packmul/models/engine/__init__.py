@@ -1,0 +1,1 @@
+"""The decoding loop behind `packmul run`. Its modules import transformers."""

@@ -1,0 +1,1 @@
+"""Loads and saves models through transformers, which only a call imports."""

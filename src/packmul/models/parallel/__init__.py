@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism: each rank keeps a shard of the model."""
