@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from packmul._torch import global_forward_hooks, global_forward_pre_hooks
 from packmul.epilogues.bytecode import GLOBAL, SELF, Opaque, reads
 from packmul.epilogues.gates import is_gate
 
@@ -137,9 +137,9 @@ class Walk:
         if type(value).__call__ is not Module.__call__:
             return self.key(value.__call__, depth)
         before, after = value._forward_pre_hooks, value._forward_hooks
-        if not (before or after or _global_forward_pre_hooks or _global_forward_hooks):
+        if not (before or after or global_forward_pre_hooks or global_forward_hooks):
             return self.key(value.forward, depth)
-        hooks = _global_forward_pre_hooks, before, _global_forward_hooks, after
+        hooks = global_forward_pre_hooks, before, global_forward_hooks, after
         return self.key([value.forward, *([*each.values()] for each in hooks)], depth)
 
     def _hold(self, value: object) -> int:

@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.utils._pytree import tree_map
 
-from packmul.epilogues.isolation import LocalMode
+from packmul._torch import (
+    FakeTensorMode,
+    LocalMode,
+    local_scalar_dense,
+    tree_map,
+    unset_fake_temporarily,
+)
 
 SYMBOLIC = SymInt | SymFloat | SymBool
-_NUMBERS = "formula", torch.ops.aten._local_scalar_dense.default
+_NUMBERS = "formula", local_scalar_dense
 
 
 class Fakes(FakeTensorMode, LocalMode):

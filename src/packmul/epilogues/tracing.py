@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from packmul._torch import FakeTensor, constant_source, python_dispatcher, tree_leaves
 from packmul.epilogues.recording import Fakes, Recorder
 from packmul.epilogues.views import TOKENS, Shape, Unfusable, resolve
 
@@ -59,7 +56,7 @@ def trace(
     """
     sizes = _Sizes()
     fakes = Fakes(shape_env=sizes, allow_non_fake_inputs=True)
-    with _lock, enable_python_dispatcher(), fakes:
+    with _lock, python_dispatcher(), fakes:
         inputs = [
             torch.empty([resolve(size, sizes.m) for size in shape], dtype=dtype)
             for shape, dtype in zip(shapes, dtypes, strict=True)
@@ -108,7 +105,7 @@ class _Sizes(ShapeEnv):
         super().__init__()
         self.site: str | None = None  # of the call into torch that is under way
         self._use: str | None = None
-        self.symbol = self.create_symbol(TOKENS, ConstantSource("M"), DimDynamic.DYNAMIC)
+        self.symbol = self.create_symbol(TOKENS, constant_source("M"), DimDynamic.DYNAMIC)
         self.m: Any = self.create_symintnode(self.symbol, hint=TOKENS)
 
     def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:

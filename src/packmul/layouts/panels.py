@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._torch import int4pack_for_cpu
 from packmul.formats import Quantized, Scheme
 from packmul.layouts.base import Layout
 from packmul.layouts.rows import may_overflow_float32
@@ -90,7 +91,7 @@ def native_width() -> int | None:
     """
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (128, 32), generator=generator, dtype=torch.uint8, device="cpu")
-    theirs = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1).flatten()
+    theirs = int4pack_for_cpu(codes).flatten()
     return next((w for w in (64, 32) if theirs.equal(_deal_codes(codes, w).flatten())), None)
 
 

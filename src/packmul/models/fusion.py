@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
 
+from packmul._torch import has_any_global_hook, has_hooks
 from packmul.checkpoints.heap import release_temporaries
 from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
@@ -125,12 +125,12 @@ def _shared(block: Module, x: Tensor) -> Tensor:
     for name, child in block._modules.items():
         if child is not None and name not in _LAST_LAYERS and not _is_quiet(child, parts):
             return x
-    return x if _has_any_global_hook() else sharing(x, parts)
+    return x if has_any_global_hook() else sharing(x, parts)
 
 
 def _is_quiet(module: Module, parts: list[Part]) -> bool:
     """Whether only known code runs in it. This adds the parts that it holds to `parts`."""
-    if _has_hooks(module) or ("forward" in module.__dict__ and not _only_moves_inputs(module)):
+    if has_hooks(module) or ("forward" in module.__dict__ and not _only_moves_inputs(module)):
         return False
     if isinstance(module, Part):
         parts.append(module)
@@ -159,12 +159,7 @@ def _gains_from_epilogues(w: Weight) -> bool:
 
 
 def _is_hooked(module: Module) -> bool:
-    return _has_hooks(module) or bool(_has_any_global_hook()) or "forward" in module.__dict__
-
-
-def _has_hooks(module: Module) -> bool:
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(hooks or module._backward_hooks or module._backward_pre_hooks)
+    return has_hooks(module) or bool(has_any_global_hook()) or "forward" in module.__dict__
 
 
 class _Term:

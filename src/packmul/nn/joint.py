@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from packmul._torch import disabled_torch_function
 from packmul.epilogues.matching import Function
 from packmul.nn.base import QuantizedModule, change_class, copy_of
 from packmul.nn.linear import Linear
@@ -98,7 +99,7 @@ class Joint(QuantizedModule):
 class _BiasView(Tensor):
     """Refuses the changes that would reach only this view, and so be lost."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value != self.requires_grad):

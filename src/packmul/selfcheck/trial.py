@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from packmul import runtime
+from packmul._torch import cuda_sleep
 from packmul.hardware import TMA_MMA
 from packmul.ops import calls
 from packmul.selfcheck.cases import CASES, Case, Problem
@@ -83,7 +84,7 @@ def _try(problem: Problem, config: str, device: torch.device) -> tuple[Tensor, b
     streams = [backend.Stream(), backend.Stream()] * _REPEATS
     buffers = [problem.outputs() for _ in streams]
     if device.type == "cuda":
-        torch.cuda._sleep(_HOLD_CLOCKS)
+        cuda_sleep(_HOLD_CLOCKS)
     for stream in streams[:2]:
         stream.wait_stream(backend.current_stream())
     launched = []

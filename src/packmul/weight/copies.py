@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul._torch import DisableTorchFunctionSubclass
 from packmul.formats import FLOAT_DTYPES, IntegerFormat, Quantized
 from packmul.layouts.base import Layout, row_ranges
 from packmul.weight.captures import check_kernel_stays
@@ -99,7 +100,7 @@ def _set_data(w: Tensor, source: Tensor) -> None:
         raise unsupported("assigning .data to or from a dense tensor")
     if w._cell.is_window:
         raise unsupported("assigning .data in a fused layer, only copy_ or a new layer.weight")
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         w.data = source
     w._hold(source._inner(), source._cell)
 

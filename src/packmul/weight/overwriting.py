@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from packmul._torch import EnableTorchFunction
 from packmul.formats import Quantized
 from packmul.weight.captures import check_kernel_stays
 from packmul.weight.checks import check_same_x_scale
@@ -34,7 +35,7 @@ def overwrite(w: Weight, source: Source) -> None:
         return
     if places := [*w._cell.wholes.items()]:
         new = assemble(source, w.dtype, w.device)
-        with torch._C._EnableTorchFunction():  # slices need it, and `copy_` has turned it off
+        with EnableTorchFunction():  # slices need it, and `copy_` has turned it off
             patches = [_patch(Weight(at.inner, cell, w.dtype), at, new) for cell, at in places]
         for patch in patches:
             patch.apply()

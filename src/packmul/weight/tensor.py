@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from packmul._torch import DisableTorchFunctionSubclass, make_wrapper_subclass
 from packmul.formats import FLOAT_DTYPES, Quantized
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
@@ -98,7 +99,7 @@ class Weight(Tensor):
         assert cell is not None
         packed = inner["_packed"]
         shape = shape or (*packed.shape[:-1], cell.layout.n, cell.k)
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
         self._hold(inner, cell)
         return self
 
@@ -198,7 +199,7 @@ class Weight(Tensor):
     ) -> Any:
         if func in _HANDLERS:
             return _HANDLERS[func](*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod

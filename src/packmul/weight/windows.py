@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from packmul._torch import EnableTorchFunction, make_wrapper_subclass
 from packmul.weight.tensor import Weight
 
 _CONTENTS = ("_packed", "_columns", "_x_scale", "_cell")
@@ -14,7 +12,7 @@ def window(whole: Weight, rows: slice) -> Weight:
     """`whole[rows]` as a frozen parameter."""
     n, k = whole.shape
     shape = len(range(n)[rows]), k
-    unread = Tensor._make_wrapper_subclass(_Unread, shape, dtype=whole.dtype, device=whole.device)
+    unread = make_wrapper_subclass(_Unread, shape, dtype=whole.dtype, device=whole.device)
     vars(unread).update(_is_param=True, _origin=(whole, rows))
     return unread
 
@@ -26,7 +24,7 @@ class _Unread(Weight):
         if name not in _CONTENTS:
             raise AttributeError(name)
         whole, rows = self._origin
-        with torch._C._EnableTorchFunction():  # slices need it, and an operator has turned it off
+        with EnableTorchFunction():  # slices need it, and an operator has turned it off
             copy = whole[rows]
         copy._cell.is_window = True
         self._hold(copy._inner(), copy._cell)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from packmul._torch import disabled_torch_function, make_wrapper_subclass, tree_map_only
 from packmul.integrations.vllm import logger
 from packmul.weight import Weight
 from packmul.weight.sharding import take
@@ -55,7 +55,7 @@ class StandIn(Tensor):
     @staticmethod
     def __new__(cls: type["StandIn"], matrix: Matrix, place: Tensor) -> "StandIn":
         geometry = place.shape, place.stride(), place.storage_offset()
-        self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=place.dtype, device=_CPU)
+        self = make_wrapper_subclass(cls, *geometry, dtype=place.dtype, device=_CPU)
         self.matrix, self.place = matrix, place
         return self
 
@@ -66,7 +66,7 @@ class StandIn(Tensor):
     def of(matrix: Matrix, dtype: torch.dtype) -> "StandIn":
         return StandIn(matrix, torch.empty(matrix.shape, dtype=dtype, device="meta"))
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from packmul._torch import flash_attention_forward
+
 BACKEND = "packmul"
 
 
@@ -118,9 +120,9 @@ def _flash(
     """It reads the lengths on the device, so a graph's time follows them and not the capacity."""
     operands = query, keys.flatten(0, 1), values.flatten(0, 1), query_starts, key_starts
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    y: Tensor = torch.ops.aten._flash_attention_forward(
+    y = flash_attention_forward(
         *operands, 1, keys.shape[1], 0.0, False, False, scale=scale, seqused_k=lengths, **sides
-    )[0]
+    )
     return y.contiguous()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from packmul._torch import inductor_options, recompile_limit
 from packmul.models.engine.attention import BACKEND, Slots, Step
 from packmul.models.fusion import ATTENTION_FAMILIES
 
@@ -160,7 +161,7 @@ class Decoder:
     def _run(self, module: Module, *args: Any, **kwargs: Any) -> Any:
         if not self._compiles:
             return type(module).forward(module, *args, **kwargs)
-        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+        with recompile_limit(_MOST_VARIANTS):
             return _compiled(self._is_stepping, self._device.type)(module, *args, **kwargs)
 
 
@@ -176,7 +177,7 @@ def _compiled(is_stepping: bool, device: str) -> Callable[..., Any]:
 
     if not is_stepping:
         return torch.compile(prompt)
-    known = torch._inductor.list_options() if device == "cuda" else ()
+    known = inductor_options() if device == "cuda" else ()
     options = [name for name in _GPU_STEP_OPTIONS if name in known]
     return torch.compile(step, dynamic=False, options=dict.fromkeys(options, True))
 

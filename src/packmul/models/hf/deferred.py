@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from packmul._torch import tree_map_only
 from packmul.checkpoints.contents import Packed, PackedExperts, Plain
 from packmul.models.hf.gathering import GatheredDense
 from packmul.models.hf.gathering import Item as Item
