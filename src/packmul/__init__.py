@@ -13,6 +13,7 @@ from packmul.ops.grouped import grouped_linear
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
 from packmul.ops.moe import moe
+from packmul.selfcheck import verdicts as _verdicts
 from packmul.tuning.tune import tune
 from packmul.tuning.warmup import warmup
 from packmul.weight import Weight, pack, quantize, shard
@@ -45,6 +46,7 @@ __all__ = [
 
 _pretrained.install()
 _offloading.install()
+_verdicts.install()
 
 
 def __getattr__(name: str) -> object:

@@ -16,7 +16,7 @@ from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import request_of
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report
-from packmul.selfcheck import cases as trial_cases
+from packmul.selfcheck import cases as selfcheck_cases
 from packmul.weight.create import make_scheme
 from tests.block_scaled import Operand, rounded
 from tests.conftest import Target
@@ -94,7 +94,7 @@ def test_gathered_rows(blackwell, name, text):
         w, dense = operand.as_weight(device), operand.values
     x, ids = small_integers(m, k, dtype=BF16), torch.randint(3, (m, 1), generator=seeded())
     y = torch.full((m, n), torch.nan, device=device)
-    y = trial_cases.gathered(x.to(device), w, ids.to(device), y, config(text))
+    y = selfcheck_cases.gathered(x.to(device), w, ids.to(device), y, config(text))
     seen = rounded(x, name) if name else x.double()
     expected = torch.einsum("mk,mnk->mn", seen, dense[ids[:, 0]])
     torch.testing.assert_close(y.cpu(), expected.float(), rtol=1e-5, atol=1e-4)

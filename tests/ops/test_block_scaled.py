@@ -13,7 +13,7 @@ from packmul.kernels import Config
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import block_scaled
 from packmul.ops.strides import aligned_rows
-from packmul.weight import vetting
+from packmul.selfcheck import verdicts
 from tests.block_scaled import E4M3, E8M0, FP4, NAMES, Operand, awkward, rounded
 from tests.reference import guarded_linear, normal, small_integers
 from tests.simulated import card, favouring_tcgen05
@@ -153,7 +153,7 @@ def test_a_failed_self_check_leaves_resident_weights_to_mma(simulate, monkeypatc
     y = pm.linear(x, w, out_dtype=F32)
 
     gpu = simulate(replace(hardware, untrusted=frozenset([SCALED_MMA]))).gpu
-    monkeypatch.setattr(vetting, "remembered", lambda *_: vetting.Verdict("failed", ("wrong",)))
+    monkeypatch.setattr(verdicts, "remembered", lambda *_: verdicts.Verdict("failed", ("wrong",)))
     with pytest.warns(UserWarning, match="failed their self-check"):
         later = operand.as_weight("cpu")
     for each in (w, later):

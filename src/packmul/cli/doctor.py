@@ -17,7 +17,8 @@ from packmul.ops.linear import linear
 from packmul.planner import table
 from packmul.runtime import cache
 from packmul.runtime.compiler import find_compiler, has_compiler
-from packmul.weight import pack, vetting
+from packmul.selfcheck import verdicts
+from packmul.weight import pack
 from packmul.weight.create import make_scheme
 
 _TOKENS = (1, 20, 300)
@@ -26,7 +27,8 @@ _SHAPE = 264, 1152
 
 def doctor(
     full: Annotated[
-        bool, typer.Option("--full", help="Repeat the trials of Blackwell's kernels, in detail.")
+        bool,
+        typer.Option("--full", help="Repeat the self-check of Blackwell's kernels, in detail."),
     ] = False,
 ) -> None:
     """Check the GPU, the driver, NVRTC and the cache, and multiply on every device."""
@@ -40,9 +42,9 @@ def doctor(
         if full:
             sound.append(_report("Hardware", partial(_hardware, device)))
         for feature in _unproven(device):
-            sound.append(_report("Trial", partial(_trial, device, feature, full)))
+            sound.append(_report("Self-check", partial(_self_check, device, feature, full)))
     for device in (torch.device("cpu"), *gpus):
-        sound.append(_report("Self-check", partial(_self_check, device)))
+        sound.append(_report("Matmul", partial(_matmuls, device)))
     if not all(sound):
         raise typer.Exit(1)
 
@@ -128,9 +130,9 @@ def _unproven(device: torch.device) -> tuple[str, ...]:
         return ()
 
 
-def _trial(device: torch.device, feature: str, full: bool) -> str:
+def _self_check(device: torch.device, feature: str, full: bool) -> str:
     gpu = _open(device)
-    verdict = (None if full else vetting.remembered(gpu, feature)) or vetting.try_out(gpu, feature)
+    verdict = (None if full else verdicts.remembered(gpu, feature)) or verdicts.check(gpu, feature)
     if full:
         for finding in verdict.findings:
             typer.echo(f"{'Case':12}{finding}")
@@ -139,8 +141,8 @@ def _trial(device: torch.device, feature: str, full: bool) -> str:
     return f"{feature} is right in {len(verdict.findings)} cases"
 
 
-def _self_check(device: torch.device) -> str:
-    """Small whole numbers, whose sums float32 holds exactly."""
+def _matmuls(device: torch.device) -> str:
+    """Multiplies small whole numbers, whose sums float32 holds exactly."""
     (n, k), generator = _SHAPE, torch.Generator().manual_seed(0)
     for bits, dtype in ((4, torch.bfloat16), (8, torch.float16)):
         codes = torch.randint(2**bits, (n, k), generator=generator, dtype=torch.uint8)

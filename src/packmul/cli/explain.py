@@ -14,7 +14,7 @@ from packmul.models.hf.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report, whole_source
-from packmul.weight.vetting import vet
+from packmul.selfcheck import verdicts
 
 
 def explain(
@@ -47,7 +47,7 @@ def explain(
     scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
     gpu = runtime.gpu_for(get_device(None)) if arch is None and torch.cuda.is_available() else None
     if gpu:
-        vet(gpu, scheme)  # as a weight would
+        verdicts.settle(gpu, scheme)  # as a weight would
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
     epilogue = Epilogue(dtype, aligned=n % RUN_CHANNELS == 0)

@@ -52,7 +52,7 @@ class CudaGpu(Gpu):
             sizes = range(1, MAX_CLUSTER + 1)
             capacity = tuple(self._query_clusters(empty, size) for size in sizes)
             self.hardware = replace(self.hardware, cluster_capacity=capacity)
-        # Until weight/vetting.py has tried them.
+        # The self-check has yet to pass them.
         self.hardware = replace(self.hardware, untrusted=frozenset(self.hardware.unproven))
 
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:

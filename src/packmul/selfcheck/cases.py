@@ -1,4 +1,4 @@
-"""The problems that trial.py gives each feature of a GPU."""
+"""The problems that the self-check gives each feature of a GPU."""
 
 from typing import Any, Literal, NamedTuple, cast
 
@@ -18,7 +18,7 @@ from packmul.ops.routing import route
 from packmul.weight import Weight, quantize
 
 WGMMA = "wgmma"
-"""It needs no trial. Its cases show that the trial itself works, on a card that we have."""
+"""This feature is proven. Its cases show that the self-check itself works on real hardware."""
 
 _N, _K = 3 * 128 - 20, 6 * 128 - 32  # ragged, and with a pair's odd block past the edge
 _LONG_K = 4096
@@ -137,7 +137,7 @@ class Problem:
         draw = self._long_rows if case.kind == "long sums" else self._random_rows
         dense, x = draw(*experts, _N), draw(m)
         self.exact = (x @ dense.T).to(device) if case.kind == "long sums" else None
-        """The result, if nothing on the way to it may round."""
+        """This is the result, if nothing on the way to it may round."""
 
         self._w = case.quantize(dense.to(case.dtype).to(device))
         self._x = x.to(case.dtype).to(device)
@@ -146,7 +146,7 @@ class Problem:
         self._residual = torch.randn(m, _N // 2, generator=self._generator).to(device, case.dtype)
 
     def outputs(self) -> Tensor:
-        """For `launch`, and poisoned."""
+        """Returns a buffer for `launch`, filled with NaN."""
         return self._x.new_full((len(self._x), _N), torch.nan, dtype=torch.float32)
 
     def launch(self, config: str, y: Tensor) -> tuple[Tensor, ...]:
@@ -167,7 +167,7 @@ class Problem:
         return values * torch.exp2(powers).repeat_interleave(32, -1)
 
     def _long_rows(self, *rows: int) -> Tensor:
-        """One large value, and past its group only 0 and 1. Sums need 23 bits to keep those."""
+        """Each row has one large value, then 0s and 1s past its group, which need 23-bit sums."""
         values = torch.randint(2, (*rows, _LONG_K), generator=self._generator).float()
         values[..., :32] = 0
         values[..., 0] = _LEADING_VALUE
@@ -175,13 +175,13 @@ class Problem:
 
 
 def _gated(acc: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """A gate, an operand, and a reduction whose order does not matter."""
+    """Has a gate, an operand, and a reduction whose order does not matter."""
     y = torch.maximum(acc[..., 0::2], acc[..., 1::2]) + residual
     return y, y.amax(-1)
 
 
 def gathered(x: Tensor, w: Weight, ids: Tensor, y: Tensor, config: str) -> Tensor:
-    """The first matmul of a layer of experts, which `moe` would round. In the order of the ids."""
+    """Returns the first matmul of an MoE layer, which `moe` would round, in the ids' order."""
     gpu, tile = runtime.gpu_for(x.device), Config.parse(config).tokens
     assert gpu is not None
     routing, _, places = route(gpu, ids, Grouping(len(w), gathers=True), (tile, tile))

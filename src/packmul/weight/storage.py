@@ -1,6 +1,6 @@
 """Chooses a device's layout, and does every write to packed storage."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,10 +13,12 @@ from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.rows import RowLayout
 from packmul.layouts.tiles import TiledLayout
 from packmul.weight.streams import Lead, Resident, each_matrix, naming_expert
-from packmul.weight.vetting import vet
 
 EXPERT_ALIGNMENT = 128
 """Each expert's buffer starts at a multiple of this many bytes."""
+
+before_gpu_layout: list[Callable[[runtime.Gpu, Scheme], None]] = []
+"""A layout depends on the features that its GPU may use, which the self-check decides here."""
 
 
 def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layout:
@@ -25,7 +27,8 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is '{device}'; it must be the CPU or a CUDA device")
     if (gpu := runtime.gpu_for(device)) is not None:
-        vet(gpu, scheme)
+        for hook in before_gpu_layout:
+            hook(gpu, scheme)
         return TiledLayout.on(gpu.hardware, scheme, n, k)
     if suits_panels(scheme) and (width := native_width()):
         return PanelLayout(scheme, n, k, width)

@@ -17,7 +17,7 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
 }
 
 #ifdef BOUNDED_WAITS
-// For code on trial. A poll sleeps for up to a microsecond, so it traps within a few seconds.
+// For the self-check. A poll sleeps for up to a microsecond, so it traps within a few seconds.
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   for (u32 polls = 0, done = false; !done; ++polls) {
     if (polls == 1 << 22) __trap();

@@ -1,6 +1,6 @@
-"""Compares one unproven feature of a GPU with sm80's mma pipeline. weight/vetting.py starts it.
+"""Compares one unproven feature of a GPU with sm80's mma pipeline. verdicts.py starts it.
 
-    python -m packmul.selfcheck.trial GPU_INDEX FEATURE GPU_NAME
+    python -m packmul.selfcheck.compare GPU_INDEX FEATURE GPU_NAME
 
 It prints `running: ...` before each configuration of each case, `passed: ...`, `failed: ...` or
 `undecided: ...` after it, and `done` if all have passed.
@@ -31,7 +31,7 @@ _TOLERANCE = 2.0**-14
 
 
 def run(cases: Iterable[Case], device: torch.device) -> Iterator[str]:
-    """Yields the lines to print. Only for a process that does nothing else with this GPU."""
+    """Yields the lines to print. The process must do nothing else with this GPU."""
     gpu = runtime.gpu_for(device)
     assert gpu is not None
     for case in cases:
@@ -78,7 +78,7 @@ def _trust(gpu: runtime.Gpu, trusted: bool) -> None:
 
 
 def _try(problem: Problem, config: str, device: torch.device) -> tuple[Tensor, bool]:
-    """The result of one launch alone, and whether those on two streams at once repeat it."""
+    """Returns the result of a launch alone, and whether those on two streams at once repeat it."""
     alone = _joined(problem.launch(config, problem.outputs()), device)
     backend = torch.get_device_module(device)
     streams = [backend.Stream(), backend.Stream()] * _REPEATS
@@ -113,7 +113,7 @@ def _lacks_memory(fault: Exception) -> bool:
 
 
 def _obstacle(index: int, name: str) -> str | None:
-    """Why this process must not try that GPU, if there is a reason."""
+    """Says why this process must not use that GPU, if there is a reason."""
     from cuda.bindings import driver as cu  # a machine without a GPU may lack it
 
     if (found := torch.cuda.get_device_name(index)) != name:

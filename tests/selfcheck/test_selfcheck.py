@@ -1,8 +1,10 @@
-"""The self-check of Blackwell's kernels: the trial with planted faults, and stand-ins for it."""
+"""The self-check of Blackwell's kernels: with planted faults and stand-ins for its process."""
 
+import shutil
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +18,7 @@ from packmul.kernels import describe
 from packmul.kernels.gemm import base as kernel
 from packmul.ops.explain import request_of
 from packmul.planner.choose import Arithmetic
-from packmul.selfcheck import cases as trial_cases
-from packmul.selfcheck import trial
-from packmul.weight import vetting
+from packmul.selfcheck import cases, compare, verdicts
 from tests.kernels.short_sums import shorten_sums
 from tests.simulated import card
 
@@ -29,18 +29,18 @@ FAILS = "print('running: a'); print('failed: a: it differs')"
 
 @pytest.fixture
 def opening(simulate, monkeypatch, tmp_path):
-    """Opens a card as the driver does, with a script in place of the trial."""
-    monkeypatch.setattr(vetting.cache, "kernel_dir", lambda: tmp_path / "cache")
-    log = tmp_path / "trials"
+    """Opens a card as the driver does, with a script in place of the self-check."""
+    monkeypatch.setattr(verdicts.cache, "kernel_dir", lambda: tmp_path / "cache")
+    log = tmp_path / "checked"
     log.touch()
 
     def open_card(script, arch="sm_100"):
         note = f"import sys; print(sys.argv[2], file=open({str(log)!r}, 'a'), flush=True)\n"
-        monkeypatch.setattr(vetting, "TRIAL", ("-c", note + script))
+        monkeypatch.setattr(verdicts, "COMMAND", ("-c", note + script))
         hardware = NAMED.get(arch) or replace(NAMED["sm_120"], capability=divmod(int(arch[3:]), 10))
         return simulate(replace(hardware, untrusted=frozenset(hardware.unproven))).gpu
 
-    open_card.trials = lambda: log.read_text().splitlines()
+    open_card.checked = lambda: log.read_text().splitlines()
     return open_card
 
 
@@ -48,30 +48,42 @@ def weight(format="int4", activations=None):
     return pm.quantize(torch.ones(128, 128, dtype=BF16), format, activations=activations)
 
 
-def test_the_first_weight_starts_the_trial_and_the_verdict_is_remembered(opening):
+def test_the_first_weight_starts_the_self_check_and_the_verdict_is_remembered(opening):
     for _ in range(2):
         gpu = opening(PASSES)
         assert not gpu.hardware.offers(TCGEN05)
         weight(), weight("int8")
         assert gpu.hardware.untrusted == {SCALED_TCGEN05}
-        assert opening.trials() == [TCGEN05]
+        assert opening.checked() == [TCGEN05]
     assert not weight("nvfp4", "nvfp4")._layout.widens_x
-    assert opening.trials() == [TCGEN05, SCALED_TCGEN05]
+    assert opening.checked() == [TCGEN05, SCALED_TCGEN05]
 
 
-@pytest.mark.parametrize("change", ["driver", "kernels", "decoders", "card"])
-def test_a_verdict_is_for_one_card_driver_and_version(opening, monkeypatch, change):
+@pytest.mark.parametrize("change", ["driver", "card"])
+def test_a_verdict_is_for_one_card_and_driver(opening, change):
     opening(PASSES), weight()
     gpu = opening(PASSES, "sm_103" if change == "card" else "sm_100")
     if change == "driver":
         gpu.driver = "another"
-    if change == "kernels":
-        monkeypatch.setattr(vetting, "headers", lambda: [("gemm/tcgen05.cuh", "changed")])
-    if change == "decoders":
-        assert any("class Quads" in text for text in vetting._generators())
-        monkeypatch.setattr(vetting, "_generators", lambda: ["changed"])
     weight()
-    assert opening.trials() == [TCGEN05] * 2
+    assert opening.checked() == [TCGEN05] * 2
+
+
+def test_a_verdict_is_void_once_any_source_changes(opening, monkeypatch, tmp_path):
+    """Each kind of file is tried in each folder, so no move can take a source out of the key."""
+    root, litter = tmp_path / "packmul", shutil.ignore_patterns("__pycache__", "py.typed")
+    shutil.copytree(Path(pm.__file__).parent, root, ignore=litter)
+    monkeypatch.setattr(verdicts, "_PACKAGE", root)
+    gpu = opening(PASSES)
+    weight()
+    samples = {(path.parent, path.suffix): path for path in root.rglob("*") if path.is_file()}
+    assert {suffix for _, suffix in samples} >= {".py", ".cuh"}
+    for path in samples.values():
+        text = path.read_bytes()
+        path.write_bytes(text + b" ")
+        assert verdicts.remembered(gpu, TCGEN05) is None, path
+        path.write_bytes(text)
+    assert verdicts.remembered(gpu, TCGEN05).outcome == "passed"
 
 
 @pytest.mark.parametrize(
@@ -91,11 +103,11 @@ def test_without_a_pass_it_warns_and_uses_mma(opening, script, complaint, is_rem
             weight(), weight()
         assert len(warned) == 1
         assert not gpu.hardware.offers(TCGEN05)
-    assert len(opening.trials()) == 2 - is_remembered
+    assert len(opening.checked()) == 2 - is_remembered
 
 
-def test_a_trial_that_hangs_is_ended(opening, monkeypatch):
-    monkeypatch.setattr(vetting, "TIME_LIMIT_SECONDS", 0.5)
+def test_a_self_check_that_hangs_is_ended(opening, monkeypatch):
+    monkeypatch.setattr(verdicts, "TIME_LIMIT_SECONDS", 0.5)
     opening("import time; time.sleep(60)")
     start = time.monotonic()
     with pytest.warns(UserWarning, match="more than 0.5 s"):
@@ -111,7 +123,7 @@ def test_after_a_failure_calls_are_right_and_explain_says_why(opening):
     assert "tcgen05 is off" in pm.explain(x, w).summary
     with pytest.raises(ValueError, match="has not passed its self-check"):
         pm.linear(x, w, config="tcgen05 tokens=16 channels=128 strips=2")
-    assert len(opening.trials()) == 1
+    assert len(opening.checked()) == 1
 
 
 def test_block_scales_do_not_use_a_pipeline_that_has_failed(opening):
@@ -129,24 +141,24 @@ def test_another_card_or_a_shared_one_is_not_tried(monkeypatch, name, is_shared,
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: name)
     monkeypatch.setattr("cuda.bindings.driver.cuDeviceGet", lambda index: (0, index))
     monkeypatch.setattr("cuda.bindings.driver.cuDeviceGetAttribute", lambda *_: (0, is_shared))
-    obstacle = trial._obstacle(0, "B200")
+    obstacle = compare._obstacle(0, "B200")
     assert obstacle is None if reason is None else reason in obstacle
 
 
 @pytest.mark.parametrize("arch", ["sm_107", "sm_110", "sm_120", "sm_121", "sm_130"])
-def test_an_ordinary_weight_starts_a_trial_on_every_newer_card(opening, arch):
+def test_an_ordinary_weight_starts_a_self_check_on_every_newer_card(opening, arch):
     gpu = opening(PASSES, arch)
     assert not gpu.hardware.has_tma
     weight()
-    assert opening.trials() == [TMA_MMA]
+    assert opening.checked() == [TMA_MMA]
     assert gpu.hardware.has_tma
 
 
-def test_sm120_has_a_second_trial_for_block_scales(opening):
+def test_sm120_has_a_second_self_check_for_block_scales(opening):
     gpu = opening(f"exec({FAILS!r} if sys.argv[2] == {SCALED_MMA!r} else {PASSES!r})", "sm_120")
     with pytest.warns(UserWarning, match=SCALED_MMA):
         assert weight("mxfp4", "mxfp4")._layout.widens_x
-    assert opening.trials() == [TMA_MMA, SCALED_MMA]
+    assert opening.checked() == [TMA_MMA, SCALED_MMA]
     assert gpu.hardware.has_tma
 
 
@@ -155,7 +167,7 @@ def test_after_a_failure_sm120_runs_the_kernels_of_sm80(opening, types):
     gpu = opening(FAILS, "sm_120")
     with pytest.warns(UserWarning, match=TMA_MMA):
         w, x = weight(*types), torch.ones(8, 128, dtype=BF16)
-    assert opening.trials() == [TMA_MMA]
+    assert opening.checked() == [TMA_MMA]
     torch.testing.assert_close(pm.linear(x, w), x @ w.dequantize(BF16).T)
     assert gpu.launches
     for binary, shape in gpu.launches:
@@ -163,17 +175,19 @@ def test_after_a_failure_sm120_runs_the_kernels_of_sm80(opening, types):
         assert (shape.cluster, shape.dependent) == (1, False)
 
 
-def test_the_real_trial_starts_and_without_a_gpu_decides_nothing(monkeypatch):
+def test_the_real_self_check_starts_and_without_a_gpu_decides_nothing(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    verdict = vetting._run_trial(0, TCGEN05, "B200")
+    verdict = verdicts._run_process(0, TCGEN05, "B200")
     assert verdict.outcome == "undecided"
     assert "cuda" in verdict.findings[-1].lower() or "NVIDIA" in verdict.findings[-1]
 
 
-def test_the_full_doctor_repeats_the_trials_and_lists_their_cases(opening, monkeypatch, capsys):
+def test_the_full_doctor_repeats_the_self_checks_and_lists_their_cases(
+    opening, monkeypatch, capsys
+):
     module = sys.modules[doctor.__module__]
     monkeypatch.setattr(module, "_gpus", lambda: [CPU])
-    for check in ("_driver", "_nvrtc", "_self_check"):
+    for check in ("_driver", "_nvrtc", "_matmuls"):
         monkeypatch.setattr(module, check, lambda *_: "")
     opening(FAILS, "sm_120")
     with pytest.raises(typer.Exit):
@@ -184,16 +198,16 @@ def test_the_full_doctor_repeats_the_trials_and_lists_their_cases(opening, monke
     report = capsys.readouterr().out
     assert all(part in report for part in ("170 SMs", "a: fine", "is right in 1 cases"))
     doctor()
-    assert opening.trials() == [TMA_MMA, SCALED_MMA] * 2
+    assert opening.checked() == [TMA_MMA, SCALED_MMA] * 2
 
 
 @pytest.fixture
 def planting(simulate, monkeypatch):
     """Runs one of a feature's cases, made small, with one edit to one header."""
-    monkeypatch.setattr(trial_cases, "_N", 24)
-    monkeypatch.setattr(trial_cases, "_K", 224)
-    monkeypatch.setattr(trial_cases, "_LONG_K", 256)
-    monkeypatch.setattr(trial, "_REPEATS", 1)
+    monkeypatch.setattr(cases, "_N", 24)
+    monkeypatch.setattr(cases, "_K", 224)
+    monkeypatch.setattr(cases, "_LONG_K", 256)
+    monkeypatch.setattr(compare, "_REPEATS", 1)
 
     def run(feature, header=None, old="", new="", case=None):
         texts = dict(kernel.headers())
@@ -209,7 +223,7 @@ def planting(simulate, monkeypatch):
 
         monkeypatch.setattr(kernel.Kernel, "program", edited)
         simulate("sm_120" if feature in (TMA_MMA, SCALED_MMA) else "sm_100", sms=2)
-        return list(trial.run([case or trial.CASES[feature][0]], CPU))
+        return list(compare.run([case or cases.CASES[feature][0]], CPU))
 
     describe.cache_clear()  # a kernel keeps its binary
     yield run
@@ -250,18 +264,18 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
         "copy of another record",
     ],
 )
-def test_a_planted_fault_fails_the_trial(planting, feature, header, old, new, finding):
+def test_a_planted_fault_fails_the_self_check(planting, feature, header, old, new, finding):
     last = planting(feature, header, old, new)[-1]
     assert last.startswith("failed")
     assert finding in last
 
 
 def case_of(feature, kind):
-    return next(case for case in trial.CASES[feature] if case.kind == kind)
+    return next(case for case in cases.CASES[feature] if case.kind == kind)
 
 
 @pytest.mark.parametrize("feature", [SCALED_TCGEN05, SCALED_MMA])
-def test_sums_as_short_as_those_of_sm90_fail_the_trial(planting, monkeypatch, feature):
+def test_sums_as_short_as_those_of_sm90_fail_the_self_check(planting, monkeypatch, feature):
     case = case_of(feature, "long sums")
     case = case._replace(configs=case.configs[-1:])
     assert planting(feature, case=case)[-1] == "done"
@@ -271,7 +285,7 @@ def test_sums_as_short_as_those_of_sm90_fail_the_trial(planting, monkeypatch, fe
     assert "differs from the exact sums" in last
 
 
-def test_a_fault_in_a_traced_epilogue_fails_the_trial(planting):
+def test_a_fault_in_a_traced_epilogue_fails_the_self_check(planting):
     case = case_of(TCGEN05, "epilogue")
     case = case._replace(configs=case.configs[-1:])
     last = planting(
@@ -283,13 +297,13 @@ def test_a_fault_in_a_traced_epilogue_fails_the_trial(planting):
 
 def test_weights_in_shared_memory_need_their_proxy_fence(planting):
     text = "tcgen05 channels=128 strips=2 tokens=16 persistent via_shared"
-    case = trial_cases.Case((text,), "int4")
+    case = cases.Case((text,), "int4")
     last = planting(TCGEN05, "gemm/tensor_rings.cuh", "{ fence_proxy_async(); }", "{}", case)[-1]
     assert "has had no fence.proxy.async" in last
 
 
-def test_bits_that_depend_on_the_tile_fail_the_trial(planting):
-    case = trial.CASES[TCGEN05][0]
+def test_bits_that_depend_on_the_tile_fail_the_self_check(planting):
+    case = cases.CASES[TCGEN05][0]
     case = case._replace(configs=(*case.configs, case.configs[0].replace("32", "16")))
     nudged = "float lift = kTileTokens == 16 ? kLift * (1 + 0x1p-22f) : kLift;"
     lines = planting(TCGEN05, "gemm/finish.cuh", "float lift = kLift;", nudged, case)
@@ -297,51 +311,51 @@ def test_bits_that_depend_on_the_tile_fail_the_trial(planting):
     assert "its bits are not those of" in lines[-1]
 
 
-def test_bits_that_change_on_the_second_stream_fail_the_trial(planting, monkeypatch):
-    launch, streams = trial_cases.Problem.launch, []
+def test_bits_that_change_on_the_second_stream_fail_the_self_check(planting, monkeypatch):
+    launch, streams = cases.Problem.launch, []
 
     def nudged(problem, config, y):
         (y,) = launch(problem, config, y)
         streams.append(torch.cpu.current_stream())
         return (y * (1 + 2**-22) if len(set(streams)) == 3 else y,)
 
-    monkeypatch.setattr(trial_cases.Problem, "launch", nudged)
+    monkeypatch.setattr(cases.Problem, "launch", nudged)
     assert "from one launch or stream to another" in planting(TCGEN05)[-1]
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_103", "sm_120", "sm_121"])
-def test_every_case_of_the_trial_names_feasible_kernels_of_one_arithmetic(arch):
-    for feature in NAMED[arch].unproven or [trial_cases.WGMMA]:
-        for case in trial.CASES[feature]:
+def test_every_case_of_the_self_check_names_feasible_kernels_of_one_arithmetic(arch):
+    for feature in NAMED[arch].unproven or [cases.WGMMA]:
+        for case in cases.CASES[feature]:
             is_grouped = case.kind in ("grouped", "gathered")
             dense = torch.ones(*[2] * is_grouped, 16, 256, dtype=case.dtype)
             w, x = case.quantize(dense), dense.view(-1, 256)
             request = request_of(NAMED[arch], x, w, None, out_dtype=torch.float32)
-            plans = [planner.plan(request, text) for text in (trial._REFERENCE, *case.configs)]
+            plans = [planner.plan(request, text) for text in (compare._REFERENCE, *case.configs)]
             assert len({Arithmetic.of(plan.kernel.config) for plan in plans[1:]}) == 1
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("feature", trial.CASES, ids=lambda feature: f"sim-sm100 {feature}")
-def test_every_case_of_the_trial_passes(simulate, monkeypatch, feature):
-    monkeypatch.setattr(trial_cases, "_K", 224)
-    monkeypatch.setattr(trial_cases, "_LONG_K", 512)
-    monkeypatch.setattr(trial, "_REPEATS", 0)
+@pytest.mark.parametrize("feature", cases.CASES, ids=lambda feature: f"sim-sm100 {feature}")
+def test_every_case_of_the_self_check_passes(simulate, monkeypatch, feature):
+    monkeypatch.setattr(cases, "_K", 224)
+    monkeypatch.setattr(cases, "_LONG_K", 512)
+    monkeypatch.setattr(compare, "_REPEATS", 0)
     arch = next((arch for arch in NAMED if feature in NAMED[arch].unproven), "sm_90")
     simulate(card(arch, sms=2))
-    lines = list(trial.run(trial.CASES[feature], CPU))
+    lines = list(compare.run(cases.CASES[feature], CPU))
     assert lines[-1] == "done", lines
 
 
 @pytest.mark.gpu
-def test_this_gpu_passes_its_trials_in_another_process(cuda, monkeypatch, tmp_path):
+def test_this_gpu_passes_its_self_checks_in_another_process(cuda, monkeypatch, tmp_path):
     gpu = runtime.gpu_for(cuda)
-    features = [trial_cases.WGMMA, TMA_MMA] if gpu.hardware.has_wgmma else gpu.hardware.unproven
+    features = [cases.WGMMA, TMA_MMA] if gpu.hardware.has_wgmma else gpu.hardware.unproven
     if not features:
         pytest.skip("mma is this GPU's only pipeline")
-    monkeypatch.setattr(vetting.cache, "kernel_dir", lambda: tmp_path)
+    monkeypatch.setattr(verdicts.cache, "kernel_dir", lambda: tmp_path)
     for feature in features:
-        verdict = vetting.try_out(gpu, feature)
+        verdict = verdicts.check(gpu, feature)
         assert verdict.outcome == "passed", verdict
-        assert len(verdict.findings) == sum(len(case.configs) for case in trial.CASES[feature])
-        assert vetting.remembered(gpu, feature) == verdict
+        assert len(verdict.findings) == sum(len(case.configs) for case in cases.CASES[feature])
+        assert verdicts.remembered(gpu, feature) == verdict

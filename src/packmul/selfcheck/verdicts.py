@@ -1,7 +1,7 @@
-"""Keeps code that has never run on its hardware out of use, until it has passed a trial there.
+"""Keeps a GPU's unproven features out of use until they have passed their self-check there.
 
 A GPU is opened with all such features untrusted. When the first weight that could use one arrives,
-`packmul.selfcheck.trial` runs in a process of its own, where a fault cannot spoil our CUDA context.
+compare.py runs in a process of its own, where a fault cannot spoil our CUDA context.
 """
 
 import hashlib
@@ -17,26 +17,32 @@ from typing import Literal, NamedTuple
 
 from packmul.formats import Scheme
 from packmul.hardware import BUILDS_ON
-from packmul.kernels.gemm.base import headers
 from packmul.runtime import Gpu, cache
 from packmul.runtime.compiler import find_compiler
+from packmul.weight import storage
 
-TRIAL = "-m", "packmul.selfcheck.trial"
-TIME_LIMIT_SECONDS = 300.0  # it is mostly spent compiling; the trial bounds each launch itself
+COMMAND = "-m", "packmul.selfcheck.compare"
+TIME_LIMIT_SECONDS = 300.0  # it is mostly spent compiling; the process bounds each launch itself
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 class Verdict(NamedTuple):
     outcome: Literal["passed", "failed", "undecided"]
-    """A trial is undecided if something else stopped it. The next process then tries again."""
+    """A self-check is undecided if something else stopped it. The next process then tries again."""
     findings: tuple[str, ...]
-    """A line for each kernel that was tried. Unless all passed, the last says what went wrong."""
+    """Each kernel that ran has a line. Unless all passed, the last says what went wrong."""
 
 
 _lock = threading.Lock()
-_tried: set[tuple[Gpu, str]] = set()
+_settled: set[tuple[Gpu, str]] = set()
 
 
-def vet(gpu: Gpu, scheme: Scheme) -> None:
+def install() -> None:
+    storage.before_gpu_layout.append(settle)
+
+
+def settle(gpu: Gpu, scheme: Scheme) -> None:
     """Settles, for the life of the process, which features such a weight may use on this GPU."""
     if not gpu.hardware.untrusted:
         return
@@ -44,9 +50,9 @@ def vet(gpu: Gpu, scheme: Scheme) -> None:
         for feature in gpu.hardware.unproven:
             base = BUILDS_ON.get(feature)
             wanted = base is None or (scheme.is_block_scaled and gpu.hardware.offers(base))
-            if wanted and feature in gpu.hardware.untrusted and (gpu, feature) not in _tried:
-                verdict = remembered(gpu, feature) or try_out(gpu, feature)
-                _tried.add((gpu, feature))
+            if wanted and feature in gpu.hardware.untrusted and (gpu, feature) not in _settled:
+                verdict = remembered(gpu, feature) or check(gpu, feature)
+                _settled.add((gpu, feature))
                 _apply(gpu, feature, verdict)
 
 
@@ -57,9 +63,9 @@ def remembered(gpu: Gpu, feature: str) -> Verdict | None:
     return Verdict(outcome, tuple(findings))
 
 
-def try_out(gpu: Gpu, feature: str) -> Verdict:
-    """Runs the trial, whatever is remembered, and remembers what it decides."""
-    verdict = _run_trial(gpu.index, feature, gpu.hardware.name)
+def check(gpu: Gpu, feature: str) -> Verdict:
+    """Runs the self-check, whatever is remembered, and remembers what it decides."""
+    verdict = _run_process(gpu.index, feature, gpu.hardware.name)
     if verdict.outcome != "undecided":
         cache.write(_key(gpu, feature), json.dumps(verdict).encode())
     return verdict
@@ -82,24 +88,26 @@ def _apply(gpu: Gpu, feature: str, verdict: Verdict) -> None:
 def _key(gpu: Gpu, feature: str) -> str:
     hardware, compiler = gpu.hardware, find_compiler()
     card = hardware.name, hardware.capability, hardware.sms
-    identity = [feature, card, gpu.driver, compiler.version, headers(), _generators()]
+    identity = [feature, card, gpu.driver, compiler.version, _sources_digest()]
     return "verdict-" + hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def _generators() -> list[str]:
-    """The Python that writes the rest of a kernel, lays out its weights, or lists the cases."""
-    root = Path(__file__).parents[1]
-    patterns = "kernels/**/*.py", "layouts/*.py", "selfcheck/*.py"
-    return [path.read_text("utf-8") for each in patterns for path in sorted(root.glob(each))]
+def _sources_digest() -> str:
+    """Hashes the whole package, as most of its layers have a say in what a kernel does."""
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*")):
+        if path.suffix in (".py", ".cuh"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
-def _run_trial(index: int, feature: str, name: str) -> Verdict:
+def _run_process(index: int, feature: str, name: str) -> Verdict:
     if not sys.executable or getattr(sys, "frozen", False):
         return Verdict("undecided", ("this program has no Python interpreter to start",))
     try:
         process = subprocess.run(
             # With -P, nothing in the working folder can stand in for a module.
-            [sys.executable, "-P", *TRIAL, str(index), feature, name],
+            [sys.executable, "-P", *COMMAND, str(index), feature, name],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
