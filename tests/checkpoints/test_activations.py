@@ -63,6 +63,7 @@ def activations_of(folder, **keywords):
             f"int8 {STATIC}",
         ),
         (DEEPSEEK, BLOCKS, f"fp8 {GROUP}"),
+        (DEEPSEEK | {"scale_fmt": "ue8m0"}, BLOCKS, f"fp8 {GROUP} (a power of two, by rceil)"),
         ({"quant_method": "fp8"}, FP8, f"fp8 {TOKEN}"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, FP8 | SCALE, f"fp8 {STATIC}"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, FP8 | SCALE, f"fp8 {STATIC}"),
@@ -76,7 +77,7 @@ def activations_of(folder, **keywords):
         (
             block_scaled("mxfp4-pack-quantized", 4, dynamic=True, scale_dtype="torch.uint8"),
             MX_SCALES | {"a.weight_packed": NIBBLES},
-            f"mxfp4 {MX}",
+            f"mxfp4 {MX} (a power of two, by even)",
         ),
         (
             block_scaled("mxfp8-quantized", 8, dynamic=True, scale_dtype="torch.uint8"),
@@ -133,6 +134,7 @@ def test_a_static_scale_must_be_positive(tmp_path):
         ("mixtral", "int4", "int8", "group"),
         ("gpt_oss", "mxfp4", "fp8", "token"),
         ("llama", "mxfp4", "mxfp8", "token"),
+        ("llama", "mxfp4", "mxfp4", "token"),
         ("llama", "nvfp4", "nvfp4", "token"),
         ("llama", "nvfp4", "nvfp4", 0.003),  # which no float32 is the reciprocal of
         ("mixtral", "nvfp4", "nvfp4", 2**-9),

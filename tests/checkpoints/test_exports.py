@@ -152,7 +152,7 @@ LAYOUTS = {
     "quark block fp8": (quark(spec("fp8_e4m3", "block", block_size=[128, 128])), *BY_BLOCK, None),
     "quark mxfp4": (
         quark(spec("fp4", "group", **MX_SPEC), spec("fp4", "group", is_dynamic=True, **MX_SPEC)),
-        *MXFP4, f"mxfp4 {MX}",
+        *MXFP4, f"mxfp4 {MX} (a power of two, by even)",
     ),
     "quark mxfp8 by a pattern": (
         quark(None, layer_quant_config={"[ab]*": {"weight": spec("fp8_e4m3", "group", **MX_SPEC)}}),

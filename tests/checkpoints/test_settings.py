@@ -115,12 +115,6 @@ def test_awq_takes_gptqmodels_overrides(tmp_path):
     assert_equal(pm.load_weights(tmp_path)["a.weight"], expected)
 
 
-def test_scales_of_activations_that_are_powers_of_two_are_noted(tmp_path):
-    write(tmp_path, {"quant_method": "fp8", "scale_fmt": "ue8m0"}, FP8)
-    with pytest.warns(UserWarning, match="up to powers of two"):
-        assert activations_of(tmp_path) == "fp8 with a scale for each token"
-
-
 def test_an_inputs_zero_point_is_not_dropped_from_its_rounding(tmp_path):
     write(tmp_path, compressed("int"), INT8 | SCALE | {"a.input_zero_point": torch.tensor([3])})
     with pytest.warns(UserWarning, match="stay in 16 bits"):

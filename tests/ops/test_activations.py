@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.formats import get_activations
+from packmul.formats import Activations, get_activations
 from packmul.formats.activations import quantize_rows
 from packmul.kernels import Config
 from packmul.ops import quantizing
@@ -73,6 +73,13 @@ def test_the_quantizer_matches_its_definition(kernel_target, activations, scale,
     x = awkward(8 if kernel_target.simulated else 3000, k, dtype)
     x[4, 0], x[5] = torch.inf, x[5] * 1e-6
     check_quantizer(kernel_target, x, kind, static)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [("token", torch.float16), ("group", BF16)])
+def test_the_quantizer_rounds_scales_up_to_powers_of_two(kernel_target, scale, dtype):
+    x = awkward(8 if kernel_target.simulated else 3000, 300, dtype)
+    x[4, 0], x[5, 1], x[6], x[7] = torch.inf, torch.nan, 448, 450
+    check_quantizer(kernel_target, x, Activations.named("fp8", scale, "rceil"), None)
 
 
 @pytest.mark.parametrize("scale", ["token", "group"])

@@ -49,8 +49,9 @@ def native_layout(monkeypatch):
     monkeypatch.setattr(TiledLayout, "on", lambda _, *arguments: TiledLayout(*arguments))
 
 
-def check_quantizer(target, x, name, scale, widens):
+def check_quantizer(target, x, name, scale, widens, rounding=None):
     (m, k), device, (kind, static) = x.shape, target.device, get_activations(name, scale)
+    kind = kind._replace(rounding=rounding)
     wanted, rows = quantize_blocks(x, kind, static), aligned_rows(x.to(device), m, k)
     static = static if static is None else static.to(device)
     codes, words = block_scaled.quantize_rows(target.gpu, rows, k, kind, static, widens)
@@ -91,6 +92,12 @@ QUANTIZERS = [
 @pytest.mark.parametrize(("name", "scale", "dtype", "k"), QUANTIZERS)
 def test_the_quantizer_matches_its_definition(kernel_target, name, scale, dtype, k, widens):
     check_quantizer(kernel_target, hostile(kernel_target, k, dtype), name, scale, widens)
+
+
+@pytest.mark.parametrize("widens", [False, True], ids=["codes", "values"])
+@pytest.mark.parametrize(("name", "rule"), [("mxfp8", "floor"), ("mxfp4", "even")])
+def test_the_quantizer_follows_a_producers_rule(kernel_target, name, rule, widens):
+    check_quantizer(kernel_target, hostile(kernel_target, 131, BF16), name, "token", widens, rule)
 
 
 @pytest.mark.parametrize(("name", "scale", "dtype", "k"), QUANTIZERS[1:])

@@ -19,6 +19,7 @@ EXPORTS = {
     "3 bits": {"scheme": "W3A16", "group_size": 64},
     "5 bits": {"scheme": "W5A16", "group_size": 64, "sym": False},
     "mxfp4": {"scheme": "MXFP4"},
+    "mxfp4, rounding up": {"scheme": "MXFP4_RCEIL"},
     "mxfp8": {"scheme": "MXFP8"},
     "nvfp4": {"scheme": "NVFP4"},
     "static fp8": {"scheme": "FP8_STATIC"},
@@ -75,5 +76,4 @@ def test_an_export_runs_as_in_auto_round(tmp_path, name):
         found, expected = ours(ids).logits, theirs(ids).logits
     error = ((found - expected).norm() / expected.norm()).item()
     print(f"{name}: the logits differ by {error:.1e}")
-    # Its rules for the scales of activations differ slightly from ours.
-    assert error < (0.15 if "fp" in name else 2e-3)
+    assert error < (2e-2 if name == "static fp8" else 2e-3)

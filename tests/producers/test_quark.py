@@ -10,7 +10,7 @@ quark = pytest.importorskip("quark.torch")
 
 SCHEMES = """
     fp8 ptpc_fp8 int8 int4_wo_32 uint4_wo_32 int4_wo_per_channel uint4_wo_per_channel int4_fp8
-    mxfp4_weight_only mxfp4_fp8 nvfp4 fp4_block16_scale_e4m3
+    mxfp4 mxfp4_weight_only mxfp4_fp8 nvfp4 fp4_block16_scale_e4m3
 """.split()  # noqa: SIM905
 
 

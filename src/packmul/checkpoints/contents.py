@@ -89,12 +89,6 @@ class Contents:
             f"its quantized activations {reason}, so those activations stay in 16 bits"
         ] = None
 
-    def note_unrounded_scales(self) -> None:
-        self.activation_notes[
-            "it rounds the scales of activations up to powers of two, "
-            "but packmul keeps them in float32"
-        ] = None
-
     def note_unclipped(self, bound: object) -> None:
         self.activation_notes[
             f"it clips activations at {bound} before it rounds them, but packmul clips none"

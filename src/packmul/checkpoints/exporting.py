@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from packmul.checkpoints.engines import Group
 from packmul.checkpoints.merging import is_expert, merged_layers
-from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION
+from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION, LAYOUTS_VERSION
 from packmul.formats import (
     ACTIVATION_GROUP,
     FLOAT_DTYPES,
@@ -26,12 +26,12 @@ from packmul.formats import (
 from packmul.formats.bits import pack_bits
 from packmul.weight import Weight
 
-_VERSION = "0.21.0"  # whose layouts these are: from 0.18 on, odd widths straddle words
 _FP8_BLOCK = 128
 _INTEGERS = [FORMATS[f"int{bits}"] for bits in range(1, 9)]
 _NVFP4 = Scheme(
     FORMATS["nvfp4"], 16, torch.float8_e4m3fn, False, outer=Outer(None, torch.float32, True)
 )
+_ITS_OWN_MXFP4 = Activations.named("mxfp4", "group", "even")
 _FIXED_LAYOUTS = {
     _NVFP4: "nvfp4-pack-quantized",
     Scheme(FORMATS["mxfp4"], 32, torch.float8_e8m0fnu, False): "mxfp4-pack-quantized",
@@ -51,6 +51,8 @@ def traits_of(w: Weight) -> Traits | None:
     """Returns None unless compressed-tensors holds the matrix exactly, and still reads it."""
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
+        return None
+    if (kind := w._layout.scheme.activations) and kind.rounding and kind != _ITS_OWN_MXFP4:
         return None
     tensor_scale = _tensor_scale(w) if scheme == _NVFP4 or _is_fp8_by_row(scheme) else None
     if scheme in _FIXED_LAYOUTS:
@@ -212,7 +214,7 @@ class Exporter:
         layouts = {group["format"] for group in groups}
         config = {
             "quant_method": "compressed-tensors",
-            "version": _VERSION,
+            "version": LAYOUTS_VERSION,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
@@ -234,6 +236,8 @@ def _input_arguments(activations: Activations) -> dict[str, Any]:
             "group_size": activations.block,
             "dynamic": "local" if is_nvfp4 else True,
             "scale_dtype": str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8),
+            # The library writes every field, so our reader takes this one as the sign of its rule.
+            **({"observer": None} if activations == _ITS_OWN_MXFP4 else {}),
         }
     is_static = activations.scaling == "static"
     return {

@@ -23,11 +23,15 @@ ACTIVATION_KINDS = {
 
 _NAMES = {kind: name for name, kind in ACTIVATION_KINDS.items()}
 _LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127, FP4: 6}
+MANTISSA_BITS = 23  # of float32
 SMALLEST_SCALE = 2.0**-126
 """float32's smallest normal number, and the scale of a row of zeros."""
 
 Scaling = Literal["token", "group", "static"]
 SCALINGS: tuple[Scaling, ...] = get_args(Scaling)
+Rounding = Literal["rceil", "floor", "even", "ceil"]
+"""A producer's rule for a scale that is a power of two. `exponent_offset` defines each."""
+ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 ActivationScale = Literal["token", "group"] | float | Tensor
 
 
@@ -37,11 +41,16 @@ class Activations(NamedTuple):
     dtype: torch.dtype  # float8_e4m3fn, int8 or float4_e2m1fn_x2
     scaling: Scaling  # for MX always "group"; for NVFP4, that of the second level
     block: int = 0  # columns under each of the one-byte scales that a block-scaled MMA applies
+    rounding: Rounding | None = None  # None means "rceil" for MX, and float scales for the others
 
     @staticmethod
-    def named(name: str, scaling: Scaling) -> "Activations":
+    def named(name: str, scaling: Scaling, rounding: Rounding | None = None) -> "Activations":
         dtype, block = ACTIVATION_KINDS[name]
-        activations = Activations(dtype, scaling, block)
+        if name.startswith("mx"):
+            rounding = None if rounding == "rceil" else rounding
+        elif rounding and ((name, rounding) != ("fp8", "rceil") or scaling == "static"):
+            raise ValueError(f"rounding is {rounding!r}, which these {name} activations lack")
+        activations = Activations(dtype, scaling, block, rounding)
         if block and (scaling == "group") == activations.has_outer:
             raise ValueError(f"scaling is {scaling!r}, which {name} activations do not have")
         return activations
@@ -64,6 +73,27 @@ class Activations(NamedTuple):
         """The greatest magnitude of a code."""
         return _LARGEST[self.dtype]
 
+    @property
+    def exponent_offset(self) -> int:
+        """Returns what turns the bits of a float32 `amax` into its scale's, but for the mantissa.
+
+        It takes off the exponent of `largest`. One carries back in if `amax`'s mantissa is:
+
+            rceil  above that of `largest`, so that nothing is clipped
+            floor  never, as in the OCP specification
+            even   so near 2 that it would round up to it in a code
+            ceil   above 1
+        """
+        fraction, exponent = math.frexp(self.largest)
+        one, code_bits = 1 << MANTISSA_BITS, 1 if self.dtype == FP4 else 3
+        carry = {
+            "rceil": int((2 - 2 * fraction) * one) - 1,
+            "floor": 0,
+            "even": one >> code_bits + 1,
+            "ceil": one - 1,
+        }
+        return carry[self.rounding or "rceil"] - (exponent - 1) * one
+
     def groups(self, k: int) -> int:
         """Scales in a row of `k` columns."""
         if self.block or self.scaling == "group":
@@ -77,7 +107,8 @@ class Activations(NamedTuple):
             "static": "a static scale",
         }
         inner = f"a scale for each {self.block} under " if self.has_outer else ""
-        return f"{self.name} activations with {inner}{scales[self.scaling]}"
+        power = f" (a power of two, by {self.rounding})" if self.rounding else ""
+        return f"{self.name} activations with {inner}{scales[self.scaling]}{power}"
 
 
 def get_activations(
@@ -140,6 +171,7 @@ def quantize_rows(
     This is the definition, which kernels match bit for bit. Every step is in float32:
 
         scale = max(amax / largest, 2**-126), or the static one
+        scale = the next power of two, if `activations.rounding` is set
         code  = round(clamp(x / scale, -largest, largest)), ties to even, and 0 for NaN
 
     int8 has no NaN, so the scale carries it: that of a row or group which holds one is NaN.
@@ -153,6 +185,10 @@ def quantize_rows(
     if static_scale is None:
         # By a Python number, CUDA would multiply with the reciprocal and round twice.
         scales = (amax / amax.new_full((), largest)).clamp(min=SMALLEST_SCALE)
+        if activations.rounding:
+            mantissa = (1 << MANTISSA_BITS) - 1
+            powers = (scales.view(torch.int32) + mantissa & ~mantissa).view(torch.float32)
+            scales = powers.where(scales.isfinite(), scales)
     else:
         scales = static_scale.expand_as(amax).masked_fill(amax.isnan(), math.nan)
     steps = (groups / scales[..., None]).clamp(-largest, largest).nan_to_num(0.0)

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats.activations import SMALLEST_SCALE, Activations
+from packmul.formats.activations import MANTISSA_BITS, SMALLEST_SCALE, Activations
 from packmul.formats.numbers import FORMATS
 
 OUTER_BYTES = 4
 _E4M3 = torch.float8_e4m3fn
 _LARGEST_E4M3 = 448
-_MANTISSA_BITS = 23  # of float32
 _E8M0_NAN = 255
 
 
@@ -32,8 +31,9 @@ def quantize_blocks(
     Every step is in float32, and rounds to the nearest with ties to even. For MX:
 
         scale = the least power of two, from 2**-127, with amax(block) / scale <= largest
-        code  = round(x / scale)
+        code  = round(clamp(x / scale, -largest, largest))
 
+    A checkpoint may bring another rule for the scale, in `activations.rounding`.
     A block that holds a NaN or an infinity has the scale NaN and codes of 0. For NVFP4:
 
         outer = max(amax(token) / (6 * 448), 2**-126), or the static one
@@ -48,7 +48,7 @@ def quantize_blocks(
     if activations.has_outer:
         steps, scales = _two_levels(blocks, activations.largest, static_scale)
     else:
-        steps, scales = _powers_of_two(blocks, activations.largest)
+        steps, scales = _powers_of_two(blocks, activations.exponent_offset)
     steps = steps.flatten(1).clamp(-activations.largest, activations.largest)
     if activations.dtype == _E4M3:
         return BlockScaled(steps[:, :k].to(_E4M3).contiguous(), scales)
@@ -78,22 +78,12 @@ def with_outer(outer: Tensor, scales: Tensor) -> Tensor:
     return torch.cat([dense.view(torch.uint8).view(-1, OUTER_BYTES), scales], 1)
 
 
-def exponent_offset(largest: float) -> int:
-    """Added to the bits of a float32 size, it leaves the code of its MX scale as the exponent.
-
-    The exponent of `largest` is taken off, and one carries in if the mantissa exceeds its own.
-    """
-    fraction, exponent = math.frexp(largest)
-    mantissa = int((2 * fraction - 1) * 2**_MANTISSA_BITS)
-    return (1 << _MANTISSA_BITS) - 1 - mantissa - (exponent - 1 << _MANTISSA_BITS)
-
-
-def _powers_of_two(blocks: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+def _powers_of_two(blocks: Tensor, exponent_offset: int) -> tuple[Tensor, Tensor]:
     amax = blocks.abs().amax(2, keepdim=True)
     unusable = ~amax.isfinite()
     bits = amax.masked_fill(unusable, 0).view(torch.int32)
-    codes = (bits + exponent_offset(largest) >> _MANTISSA_BITS).clamp(min=0)
-    reciprocals = (254 - codes << _MANTISSA_BITS).view(torch.float32)
+    codes = (bits + exponent_offset >> MANTISSA_BITS).clamp(min=0)
+    reciprocals = (254 - codes << MANTISSA_BITS).view(torch.float32)
     steps = (blocks * reciprocals).masked_fill(unusable, 0)
     return steps, codes.masked_fill(unusable, _E8M0_NAN)[..., 0].to(torch.uint8)
 

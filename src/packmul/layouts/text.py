@@ -25,8 +25,8 @@ def layout_to_text(layout: Layout) -> str:
     values = {name: getattr(scheme, name) for name in _PLAIN_FIELDS}
     if outer is not None:
         values["outer"] = outer.group_size, dtype_name(outer.dtype), outer.divides
-    if scheme.activations is not None:
-        values["activations"] = scheme.activations.name, scheme.activations.scaling
+    if (kind := scheme.activations) is not None:
+        values["activations"] = kind.name, kind.scaling, kind.rounding
     if FORMATS.get(format.name) != format:
         values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}

@@ -16,7 +16,7 @@ from packmul.formats import (
     dtype_name,
     table_format,
 )
-from packmul.formats.activations import ACTIVATION_KINDS, SCALINGS
+from packmul.formats.activations import ACTIVATION_KINDS, ROUNDINGS, SCALINGS
 from packmul.weight import checks
 
 VERSION = 1
@@ -35,6 +35,7 @@ _OUTER_CHOICES: dict[str, list[object]] = {
 _ACTIVATION_CHOICES: dict[str, list[object]] = {
     "format": [*ACTIVATION_KINDS],
     "scaling": [*SCALINGS],
+    "rounding": [None, *ROUNDINGS],
 }
 
 
@@ -64,7 +65,9 @@ class Header(NamedTuple):
         if self.ordered_k is not None:
             fields["columns"] = self.ordered_k
         if (activations := scheme.activations) is not None:
-            fields["activations"] = {"format": activations.name, "scaling": activations.scaling}
+            kind = {"format": activations.name, "scaling": activations.scaling}
+            rounding = {"rounding": activations.rounding} if activations.rounding else {}
+            fields["activations"] = kind | rounding
         return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
     @staticmethod
@@ -98,7 +101,7 @@ def _parse_fields(value: object) -> Header:
         outer = Outer(_group_size(level), getattr(torch, level["dtype"]), level["divides"])
     if "activations" in fields:
         kind = _object("activations", fields["activations"], _ACTIVATION_CHOICES, set())
-        activations = Activations.named(kind["format"], kind["scaling"])
+        activations = Activations.named(kind["format"], kind["scaling"], kind.get("rounding"))
     scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
     scheme = Scheme(
         format, _group_size(fields), scale_dtype, bool(zeros), zeros, outer, activations
@@ -118,7 +121,7 @@ def _object(
     if not isinstance(fields, dict):
         raise ValueError(f"{name} must hold a JSON object")
     for field, allowed in choices.items():
-        value = fields.get(field, "missing")
+        value = fields.get(field, None if field == "rounding" else "missing")
         # To Python, though not to JSON, true and 1.0 equal 1.
         if not any(type(value) is type(choice) and value == choice for choice in allowed):
             raise ValueError(f"{field} is {value!r}; it must be one of {json.dumps(allowed)}")

@@ -140,7 +140,7 @@ def _activations(own: Settings, contents: Contents) -> Activations | None:
         return None
     kind, size = str(own.get("act_data_type")).lower(), own.get("act_group_size")
     if _MX.fullmatch(kind) and bits in (4, 8) and size == 32:
-        return Activations.named(f"mxfp{bits}", "group")
+        return Activations.named(f"mxfp{bits}", "group", "rceil" if "rceil" in kind else "floor")
     if _NV.fullmatch(kind) and (bits, size) == (4, 16):
         return Activations.named("nvfp4", "static" if kind.endswith("_gs") else "token")
     if _FP8.fullmatch(kind) and bits == 8 and "e5m2" not in kind:

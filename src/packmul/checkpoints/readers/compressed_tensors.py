@@ -21,6 +21,7 @@ from packmul.checkpoints.tensors import Entry, Tensors
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations, Quantized
 
 EXTENSION_VERSION = 1
+LAYOUTS_VERSION = "0.21.0"  # whose layouts we write: from 0.18 on, odd widths straddle words
 
 _LAYOUTS = [
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
@@ -41,7 +42,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     for group in groups:
         if (weights := group.section("weights")).get("dynamic"):
             weights.lacks("dynamic", "packmul reads only weights that are stored quantized")
-        is_honoured = group.get("weights") and _activations(group)
+        is_honoured = group.get("weights") and _activations(settings, group)
         if group.get("output_activations") or (group.get("input_activations") and not is_honoured):
             contents.note_activations()
     targets = _Targets([group for group in groups if group.get("weights")], settings, tensors)
@@ -61,12 +62,12 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         if module in wider.fields:
             packed = _widened(packed, wider.integer(module.lower()))
         contents.items[f"{module}.weight"] = common.with_activations(
-            packed, _activations(group), module, tensors, contents
+            packed, _activations(settings, group), module, tensors, contents
         )
     common.drop_runtime_scales(tensors, contents)
 
 
-def _activations(group: Settings) -> Activations | None:
+def _activations(settings: Settings, group: Settings) -> Activations | None:
     """None unless the group rounds its inputs in one of our ways."""
     inputs = group.section("input_activations")
     kind, size = str(inputs.get("type") or "int").lower(), inputs.get("group_size")
@@ -74,7 +75,7 @@ def _activations(group: Settings) -> Activations | None:
     if not inputs.fields or dtype is None or inputs.get("symmetric") not in (True, None):
         return None
     strategy = str(inputs.get("strategy") or ("tensor" if size is None else "group")).lower()
-    if kind == "float" and (block_scaled := _block_scaled(inputs, strategy)):
+    if kind == "float" and (block_scaled := _block_scaled(settings, inputs, strategy)):
         return block_scaled
     if inputs.get("num_bits") not in (8, None):
         return None
@@ -86,7 +87,7 @@ def _activations(group: Settings) -> Activations | None:
     return Activations(dtype, "group") if (strategy, size) == ("group", ACTIVATION_GROUP) else None
 
 
-def _block_scaled(inputs: Settings, strategy: str) -> Activations | None:
+def _block_scaled(settings: Settings, inputs: Settings, strategy: str) -> Activations | None:
     bits, size, dynamic = (
         inputs.get("num_bits") or 8,
         inputs.get("group_size"),
@@ -97,7 +98,10 @@ def _block_scaled(inputs: Settings, strategy: str) -> Activations | None:
         return Activations.named("nvfp4", "static" if str(dynamic).lower() == "local" else "token")
     has_powers = str(inputs.get("scale_dtype")).endswith(("uint8", "e8m0fnu"))
     if (strategy, size) == ("group", 32) and bits in (4, 8) and dynamic and has_powers:
-        return Activations.named("mxfp4" if bits == 4 else "mxfp8", "group")
+        # The library's rule for a scale gives our values in MXFP8, but not in MXFP4. No field names
+        # the rule, but only packmul leaves `observer` out, and only where it rounds up.
+        is_ours = settings.get("version") == LAYOUTS_VERSION and "observer" not in inputs.fields
+        return Activations.named(f"mxfp{bits}", "group", None if is_ours or bits == 8 else "even")
     return None
 
 

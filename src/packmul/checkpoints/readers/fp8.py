@@ -14,6 +14,7 @@ from packmul.checkpoints.readers.overrides import Overrides
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, Activations
+from packmul.formats.activations import Scaling
 
 # The last two are Mistral's and DeepSeek's own names.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight", ".scale")
@@ -89,8 +90,8 @@ def _activations(
     if scheme == "dynamic" and block == (1, common.MX_GROUP):
         return Activations.named("mxfp8", "group")
     if scheme == "dynamic" and (block is None or block[1] == ACTIVATION_GROUP):
-        if str(settings.get("scale_fmt")).lower() == "ue8m0":
-            contents.note_unrounded_scales()
-        return Activations(torch.float8_e4m3fn, "token" if block is None else "group")
+        has_powers = str(settings.get("scale_fmt")).lower() == "ue8m0"
+        scaling: Scaling = "token" if block is None else "group"
+        return Activations.named("fp8", scaling, "rceil" if has_powers else None)
     contents.note_activations()
     return None

@@ -19,6 +19,7 @@ from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.spellings import Rules
 from packmul.checkpoints.tensors import Entry, Tensors
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations, Outer, Quantized
+from packmul.formats.activations import Rounding
 
 _INTEGERS = {"int4": torch.int32, "uint4": torch.int32, "int8": torch.int8, "uint8": torch.uint8}
 _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -131,7 +132,9 @@ def _activations(layer: Settings) -> Activations | None:
     if _word(spec, "scale_format") == "e8m0":
         name = {"fp4": "mxfp4", "fp8_e4m3": "mxfp8"}.get(dtype)
         is_mx = is_dynamic and (span, size) == ("per_group", 32)
-        return Activations.named(name, "group") if name and is_mx else None
+        rules: list[Rounding] = ["even", "floor", "ceil"]
+        rule = spec.choice("scale_calculation_mode", among=rules, default="even")
+        return Activations.named(name, "group", rule) if name and is_mx else None
     name = {"fp8_e4m3": "fp8", "int8": "int8"}.get(dtype)
     if name is None or (name == "int8" and not spec.flag("symmetric", True)):
         return None

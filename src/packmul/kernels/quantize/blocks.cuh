@@ -73,7 +73,7 @@ DEVICE void encode(Vector vector, const Outer& outer, const Scale& scale, u32 (&
   if constexpr (kWidens) {
 #pragma unroll
     for (float& step : steps) {
-      if constexpr (kHasOuter) step = fminf(fmaxf(step, -kLargest), kLargest);  // MX cannot clip
+      if constexpr (kClips) step = fminf(fmaxf(step, -kLargest), kLargest);
       step = Code::nearest_value(step) * scale.value;
     }
 #pragma unroll

@@ -5,7 +5,6 @@ import struct
 import torch
 
 from packmul.formats.activations import FP4, Activations
-from packmul.formats.block_scaled import exponent_offset
 from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, Hardware
 from packmul.kernels.gemm.base import INPUT_TYPES, headers
 from packmul.kernels.quantize.rows import HELD_VECTORS
@@ -24,9 +23,10 @@ def block_program(
         activations,
         f"using Input = {INPUT_TYPES[x][0]};",
         f"constexpr float kLargest = {activations.largest};",
-        f"constexpr int kExponentOffset = {exponent_offset(activations.largest)};",
+        f"constexpr int kExponentOffset = {activations.exponent_offset};",
         f"constexpr int kHeld = {HELD_VECTORS};",
         _flag("kStatic", activations.scaling == "static"),
+        _flag("kClips", activations.has_outer or activations.rounding is not None),
         _flag("kWidens", widens),
         _flag("kConvertsFp4", converts),
     )

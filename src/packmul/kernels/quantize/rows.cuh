@@ -18,6 +18,9 @@ class Scale {
     const float size = Input::widen(largest_size);
     if constexpr (kStatic) value = size != size ? size : *static_scale;
     else value = max_nan(__fdiv_rn(size, kLargest), 0x1p-126f);
+    if constexpr (kPowerOfTwo) {  // any bit of the mantissa carries into the exponent
+      if (value < 0x1p127f) value = __uint_as_float(__float_as_uint(value) + 0x7fffff & ~0x7fffff);
+    }
     reciprocal = __frcp_rn(value);
   }
 

@@ -27,6 +27,7 @@ def quantize_program(x: torch.dtype, activations: Activations) -> Program:
         f"constexpr int kHeld = {HELD_VECTORS};",
         f"constexpr bool kBlockScales = {str(activations.scaling == 'group').lower()};",
         f"constexpr bool kStatic = {str(activations.scaling == 'static').lower()};",
+        f"constexpr bool kPowerOfTwo = {str(activations.rounding is not None).lower()};",
         '#include "quantize/rows.cuh"\n',
     ]
     return Program("packmul_quantize", "\n".join(lines), headers())
