@@ -16,6 +16,7 @@ from packmul.cli.doctor import doctor
 from packmul.hardware import NAMED, SCALED_MMA, SCALED_TCGEN05, TCGEN05, TMA_MMA
 from packmul.kernels import describe
 from packmul.kernels.gemm import base as kernel
+from packmul.kernels.sources import headers
 from packmul.ops.explain import request_of
 from packmul.planner.choose import Arithmetic
 from packmul.selfcheck import cases, compare, verdicts
@@ -210,7 +211,7 @@ def planting(simulate, monkeypatch):
     monkeypatch.setattr(compare, "_REPEATS", 1)
 
     def run(feature, header=None, old="", new="", case=None):
-        texts = dict(kernel.headers())
+        texts = dict(headers())
         assert header is None or old in texts[header]
         if header:
             texts[header] = texts[header].replace(old, new)

@@ -8,12 +8,13 @@ import typer
 from packmul import hardware, planner, runtime
 from packmul.cli import options
 from packmul.kernels import Epilogue
-from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.kernels.epilogue import VECTOR_CHANNELS
+from packmul.kernels.sources import whole_source
 from packmul.layouts.tiles import TiledLayout
 from packmul.models.hf.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
-from packmul.planner.report import report, whole_source
+from packmul.planner.report import report
 from packmul.selfcheck import verdicts
 
 
@@ -50,7 +51,7 @@ def explain(
         verdicts.settle(gpu, scheme)  # as a weight would
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
-    epilogue = Epilogue(dtype, aligned=n % RUN_CHANNELS == 0)
+    epilogue = Epilogue(dtype, aligned=n % VECTOR_CHANNELS == 0)
     layout = TiledLayout.on(card, scheme, n, k)
     request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)

@@ -10,4 +10,4 @@ TYPES = {
     "uint8": "U8",
     "bool": "Bool",
 }
-"""From torch's name to the struct in kernels/ptx/types.cuh or kernels/ptx/bytes.cuh."""
+"""From torch's name to the struct in kernels/ptx/types.cuh or kernels/numbers/bytes.cuh."""

@@ -1,4 +1,4 @@
-"""Generates the CUDA of a graph: one line a node, in the terms of runs.cuh and matrix.cuh.
+"""Generates the CUDA of a graph: one line a node, in the terms of vectors.cuh and matrix.cuh.
 
 Every name in it is made from a node's or an output's number. None comes from the user.
 """
@@ -14,7 +14,7 @@ from packmul.epilogues.graph import REDUCTIONS, Access, Extent, Graph, Output, c
 
 _FORMULA = """\
 struct Formula {{
-  static constexpr int kRunRegisters = {run_registers};
+  static constexpr int kVectorRegisters = {run_registers};
   static constexpr bool kPrefetches = {prefetches};
 
   struct Loads {{{loads}}};
@@ -29,8 +29,8 @@ struct Formula {{
 
   DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
-  DEVICE void apply(const Arguments& a, int m, const Place& place, const Run<kRunChannels>& acc,
-                    const Loads& loads) {{{apply}}}
+  DEVICE void apply(const Arguments& a, int m, const Place& place,
+                    const Vector<kVectorChannels>& acc, const Loads& loads) {{{apply}}}
 
   DEVICE void close(const Arguments& a, const Place& place) {{{close}}}
 }};
@@ -153,15 +153,15 @@ class Formula:
             case "acc":
                 return "acc"
             case "tokens":
-                return "Run<1>{float(m)}"
+                return "Vector<1>{float(m)}"
             case "load" if self._storage[i].dtype:
                 return f"a.v{i}.load(place, a.v{i}.seek(place)).values()"
             case "load":
-                return f"Run<1>{{float(a.v{i})}}"
+                return f"Vector<1>{{float(a.v{i})}}"
             case "constant" if math.isfinite(value := constant_value(node)):
-                return f"Run<1>{{{value:.8e}f}}"  # nine digits tell any two fp32 numbers apart
+                return f"Vector<1>{{{value:.8e}f}}"  # nine digits tell any two fp32 numbers apart
             case "constant":
-                return f"Run<1>{{__uint_as_float({node.numbers[0]:#x})}}"
+                return f"Vector<1>{{__uint_as_float({node.numbers[0]:#x})}}"
             case "pick" | "group_amax":
                 return f"{node.op}<{', '.join(map(str, node.numbers))}>({inputs})"
             case op if op in REDUCTIONS:

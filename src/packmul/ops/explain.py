@@ -9,9 +9,10 @@ from torch import Tensor
 from packmul import hardware, planner, runtime
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels import Compiled, Epilogue
-from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.epilogue.traced import FusedEpilogue
 from packmul.kernels.moe.routing import Grouping
+from packmul.kernels.sources import whole_source
 from packmul.layouts.row_scales import has_wide_scales
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
@@ -20,7 +21,7 @@ from packmul.ops.fused import fused_epilogue
 from packmul.ops.inputs import request_for
 from packmul.ops.linear import XScales, autocast, check_unusual_x, check_width
 from packmul.ops.strides import lies_aligned
-from packmul.planner.report import report, whole_source
+from packmul.planner.report import report
 from packmul.weight import Weight, checks
 
 DEFAULT_ARCH = "sm_90"
@@ -149,7 +150,7 @@ def request_of(
     layout = _layout_on(card, w)
     out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
     checks.check_float("out_dtype", out_dtype)
-    finish = Epilogue(out_dtype, aligned=layout.n % RUN_CHANNELS == 0)
+    finish = Epilogue(out_dtype, aligned=layout.n % VECTOR_CHANNELS == 0)
     if epilogue is not None or len(operands):
         finish = fused_epilogue(x, layout.n, epilogue, operands, out_dtype)
     if layout is not w._layout and not layout.weight_tile.scheme.is_block_scaled and not w.is_meta:

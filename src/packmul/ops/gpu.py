@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from packmul.kernels import Epilogue
-from packmul.kernels.epilogue import ARGUMENTS, RUN_CHANNELS
+from packmul.kernels.epilogue import ARGUMENTS, VECTOR_CHANNELS
 from packmul.ops import calls
 from packmul.ops.inputs import Inputs
 from packmul.ops.scratch import ScratchCall
@@ -45,7 +45,7 @@ def call_for(
     config: str | None,
 ) -> calls.Call | ScratchCall:
     """Plans and compiles it the first time. Of y's address only the alignment matters."""
-    aligned = (inputs.layout.n | y_stride | y_address // y_dtype.itemsize) % RUN_CHANNELS == 0
+    aligned = (inputs.layout.n | y_stride | y_address // y_dtype.itemsize) % VECTOR_CHANNELS == 0
     key = inputs.key((y_dtype, aligned), batch_invariant, config)
     if (call := calls.find(key)) is None:
         call = calls.keep(key, inputs.prepare(Epilogue(y_dtype, aligned), batch_invariant, config))

@@ -10,7 +10,7 @@ from packmul import planner, runtime
 from packmul.epilogues.matching import Operand
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Epilogue
-from packmul.kernels.epilogue import RUN_CHANNELS
+from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.moe.combine import COMBINING, combine_program, combine_shape
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.base import Layout
@@ -95,7 +95,7 @@ def run(
     inputs = Inputs(x, first.data, first.layout, first.bias, first.x_scale, upward)
     (h,) = binding.run(inputs, operands, None, batch_invariant, plan.configs[0])
 
-    columns = n + -n % RUN_CHANNELS
+    columns = n + -n % VECTOR_CHANNELS
     results = torch.empty(rows, columns, dtype=torch.float32, device=x.device)
     inputs = Inputs(h, second.data, second.layout, second.bias, second.x_scale, downward)
     gpu.multiply(inputs, results, columns, batch_invariant, plan.configs[1])
@@ -120,7 +120,7 @@ def requests(
     """What the two matmuls ask the planner."""
     layouts = first.layout, second.layout
     grouping = grouping or _grouping(hardware, tokens, top_k, len(first.data), *layouts)
-    unrounded = Epilogue(torch.float32, aligned=second.layout.n % RUN_CHANNELS == 0)
+    unrounded = Epilogue(torch.float32, aligned=second.layout.n % VECTOR_CHANNELS == 0)
     stages = (first, epilogue, grouping), (second, unrounded, grouping._replace(gathers=False))
     asked = []
     for (_, layout, bias, *_), finish, own in stages:

@@ -1,7 +1,5 @@
 """A plan in words."""
 
-import re
-
 from packmul.hardware import TCGEN05
 from packmul.kernels import Compiled, Infeasible, Kernel, describe
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
@@ -10,7 +8,6 @@ from packmul.planner import tcgen05
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
-from packmul.runtime import Program
 from packmul.runtime.compiler import has_compiler
 
 _RUNNERS_UP = 4
@@ -66,16 +63,6 @@ def report(request: Request, plan: Plan) -> str:
         for title, lines in sections.items()
         for i, line in enumerate(lines)
     )
-
-
-def whole_source(program: Program) -> str:
-    """The generated source, and then each header that it draws on."""
-    unused, texts = dict(program.headers), [program.source]
-    for text in texts:  # which grows
-        for name in re.findall(r'"([\w/]+\.cuh)"', text):
-            if name in unused:
-                texts.append(f"// ---- {name} ----\n{unused.pop(name)}")
-    return "\n".join(texts)
 
 
 def _unused(request: Request) -> list[str]:

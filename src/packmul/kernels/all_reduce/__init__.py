@@ -8,9 +8,9 @@ import torch
 
 from packmul.hardware import Hardware
 from packmul.kernels.decoder import FLOAT_TYPES
-from packmul.kernels.epilogue import RUN_CHANNELS, Epilogue
-from packmul.kernels.gemm.base import headers
+from packmul.kernels.epilogue import VECTOR_CHANNELS, Epilogue
 from packmul.kernels.gemm.config import Config
+from packmul.kernels.sources import headers
 from packmul.runtime import LaunchShape, Program
 
 SUMMING = struct.Struct("2Q q 2I")
@@ -50,11 +50,11 @@ class SendingEpilogue(Epilogue):
 
 
 def count_runs(m: int, n: int) -> int:
-    return m * -(-n // RUN_CHANNELS)
+    return m * -(-n // VECTOR_CHANNELS)
 
 
 def inbox_words(ranks: int, slot_runs: int) -> int:
-    return HEADER_WORDS + 2 * ranks * slot_runs * RUN_CHANNELS
+    return HEADER_WORDS + 2 * ranks * slot_runs * VECTOR_CHANNELS
 
 
 def pack_inboxes(addresses: Sequence[int], rank: int, slot_runs: int) -> bytes:
@@ -68,7 +68,7 @@ def sum_program(hardware: Hardware, ranks: int, out: torch.dtype, n: int) -> Pro
         _inbox_source(ranks),
         f"using Output = {FLOAT_TYPES[out].cuda};",
         f"constexpr int kThreads = {_THREADS}, kSms = {hardware.sms};",
-        f"constexpr bool kAlignedOutput = {str(n % RUN_CHANNELS == 0).lower()};",
+        f"constexpr bool kAlignedOutput = {str(n % VECTOR_CHANNELS == 0).lower()};",
         '#include "all_reduce/sum.cuh"\n',
     ]
     return Program("packmul_all_reduce", "\n".join(lines), headers())

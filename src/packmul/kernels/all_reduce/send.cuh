@@ -27,11 +27,11 @@ class Epilogue {
   DEVICE void drain(int first_token, Sums sums) {
     const Inboxes& inboxes = problem.arguments;
     const u32 slot = inboxes.slot(turn.half, inboxes.rank);
-    const u32 row_runs = ceil_div(problem.n, kRunChannels);
+    const u32 row_runs = ceil_div(problem.n, kVectorChannels);
     if (turn.failure) return;
     drain_runs(problem, tile, first_token, sums, [&](int token, u32 channel, float4 run) {
       const uint4 words = {word(run.x), word(run.y), word(run.z), word(run.w)};
-      const u32 index = slot + (tile.token + token) * row_runs + channel / kRunChannels;
+      const u32 index = slot + (tile.token + token) * row_runs + channel / kVectorChannels;
 #pragma unroll
       for (int i = 0; i < kRanks; ++i) st_relaxed_sys(inboxes.run(i, index), words);
     });

@@ -3,7 +3,7 @@
 #pragma once
 #include "all_reduce/inbox.cuh"
 #include "ptx/sync.cuh"
-#include "epilogue/store.cuh"
+#include "ptx/global.cuh"
 
 // Packed by `SUMMING` in all_reduce.py, up to the inboxes.
 struct Summing {
@@ -80,5 +80,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                      {kEmpty, kEmpty, kEmpty, kEmpty});
     }
   }
-  store_run<Output, kAlignedOutput>(job.y + token * job.n + channel, sum, job.n - channel);
+  st_global_rounded<Output, kAlignedOutput>(job.y + token * job.n + channel, sum, job.n - channel);
 }

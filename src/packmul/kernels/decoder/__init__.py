@@ -8,17 +8,19 @@ import torch
 from packmul.formats import Scheme
 from packmul.kernels.decoder import groups, quads, values
 from packmul.kernels.decoder.floats import FLOAT_TYPES
-from packmul.layouts.tiles import WeightTile
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 
 __all__ = ["FLOAT_TYPES", "Decoder", "decoder"]
 
 _TEMPLATE = """\
 {includes}
-// One lane's share of a record. `step` and `channel` (0 or 1) are constants once unrolled.
+constexpr int kMmaChannels = {channels}, kTileK = {tile_k}, kTileSteps = {steps}, kStepK = {step_k};
+constexpr u32 kWeightTileBytes = {nbytes};
+
+// One lane's share of a weight tile. gemm/params.cuh explains each member.
 struct Decoder {{
-  static constexpr u32 kRecordBytes = {record_bytes};
   static constexpr int kGroupSteps = {group_steps};
-  static constexpr float kLift = 0x1p{lift}f;  // by which fragments come out too small
+  static constexpr float kRebias = 0x1p{lift}f;
 {members}
 
   // Each of so many threads calls it once, and then they meet at a barrier.
@@ -65,7 +67,11 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
     source = _TEMPLATE.format(
         includes="".join(f'#include "{header}"\n' for header in headers),
-        record_bytes=weight_tile.nbytes,
+        channels=MMA_CHANNELS,
+        tile_k=TILE_K,
+        steps=weight_tile.steps,
+        step_k=TILE_K // weight_tile.steps,
+        nbytes=weight_tile.nbytes,
         group_steps=max(weight_tile.steps // weight_tile.groups, 1),
         lift=method.lift,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),

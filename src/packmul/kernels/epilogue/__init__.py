@@ -13,7 +13,7 @@ from packmul.runtime import Program
 ARGUMENTS = struct.Struct("Q q")
 """y and its stride."""
 
-RUN_CHANNELS = 4  # that a thread stores at once
+VECTOR_CHANNELS = 4  # that a thread stores at once
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Epilogue:
             f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
             f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
             "struct Arguments { Output::Bits* y; i64 y_stride; };\n"
-            '#define EPILOGUE "epilogue/epilogue.cuh"\n'
+            '#define EPILOGUE "epilogue/plain.cuh"\n'
         )
 
     def describe(self) -> str:

@@ -3,7 +3,7 @@
 // The _rn intrinsics are never contracted into fused multiply-adds. So each step rounds as torch
 // rounds it, and gives the same bits in every kernel configuration.
 #pragma once
-#include "ptx/bytes.cuh"
+#include "numbers/bytes.cuh"
 #include "ptx/math.cuh"
 
 namespace op {

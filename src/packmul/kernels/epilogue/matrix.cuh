@@ -1,7 +1,7 @@
 // The operands and outputs of a generated epilogue, as functions of a token and a channel.
 #pragma once
 #include "ptx/global.cuh"
-#include "epilogue/runs.cuh"
+#include "epilogue/vectors.cuh"
 
 // One digit of the channel's number. A size of 0 never wraps.
 template <int kTermSpan, int kSize = 0>
@@ -30,8 +30,8 @@ struct Matrix {
   struct Raw {
     u32 pieces[kCount / kPieceItems][ceil_div(kPieceBytes, 4)];
 
-    DEVICE Run<kCount> values() const {
-      Run<kCount> run;
+    DEVICE Vector<kCount> values() const {
+      Vector<kCount> run;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const int byte = i % kPieceItems * sizeof(Bits);
@@ -64,7 +64,7 @@ struct Matrix {
   }
 
   template <int kGiven>
-  DEVICE void store(const Place& place, Cursor at, const Run<kGiven>& run) const {
+  DEVICE void store(const Place& place, Cursor at, const Vector<kGiven>& run) const {
     constexpr bool kInPairs = kPieceItems > 1 && requires { Type::pack(0.f, 0.f); };
     Raw raw = {};
 #pragma unroll

@@ -15,7 +15,7 @@
 #include "epilogue/trees.cuh"
 
 // A thread keeps its channels for the whole tile. Each round, the block covers kRows tokens.
-constexpr int kRowRuns = kTileChannels / kRunChannels, kRows = kMathThreads / kRowRuns;
+constexpr int kRowRuns = kTileChannels / kVectorChannels, kRows = kMathThreads / kRowRuns;
 static_assert(kRows * kRowRuns == kMathThreads);
 
 constexpr int kSegmentLanes = gcd(kRowRuns, 32);
@@ -25,12 +25,12 @@ DEVICE Matrix<F32, false, Term<kSpan>> as_matrix(const Partials& partials) {
   return {partials.data, {partials.steps[0], partials.steps[1]}};
 }
 DEVICE auto as_segments(const Partials& partials) {
-  return as_matrix<kSegmentLanes * kRunChannels>(partials);
+  return as_matrix<kSegmentLanes * kVectorChannels>(partials);
 }
 
 // Drops what lies outside the result, and the copies of an element that spans several runs.
 template <class Op, int kSpan, int kCount>
-DEVICE Run<kCount> masked(const Place& place, Run<kCount> run) {
+DEVICE Vector<kCount> masked(const Place& place, Vector<kCount> run) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     if (!place.inside(i, kCount) || !place.begins<kSpan>()) run.values[i] = Op::identity();
@@ -38,7 +38,7 @@ DEVICE Run<kCount> masked(const Place& place, Run<kCount> run) {
 }
 
 template <class Op, int kCount>
-DEVICE Run<1> over_segment(const Run<kCount>& run) {
+DEVICE Vector<1> over_segment(const Vector<kCount>& run) {
   return {across_lanes<Op, kSegmentLanes>(fold<Op>(run).values[0])};
 }
 
@@ -52,7 +52,7 @@ class OverChannels {
   }
 
   template <int kCount>
-  DEVICE void add(const Partials& partials, const Place& place, const Run<kCount>& run) {
+  DEVICE void add(const Partials& partials, const Place& place, const Vector<kCount>& run) {
     const auto cells = as_segments(partials);
     cells.store(place, cells.next(cursor, place), over_segment<Op>(masked<Op, kSpan>(place, run)));
   }
@@ -63,7 +63,7 @@ class OverChannels {
 template <class Op, int kSpan, bool kAndChannels>
 class OverTokens {
   static constexpr int kCount = run_count(kSpan);
-  Run<kCount> held;
+  Vector<kCount> held;
 
  public:
   DEVICE void open(const Partials&, const Place&) {
@@ -71,7 +71,7 @@ class OverTokens {
     for (float& value : held.values) value = Op::identity();
   }
 
-  DEVICE void add(const Partials&, const Place& place, const Run<kCount>& run) {
+  DEVICE void add(const Partials&, const Place& place, const Vector<kCount>& run) {
     held = each<Op::join>(held, masked<Op, kSpan>(place, run));
   }
 

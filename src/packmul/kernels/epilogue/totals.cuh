@@ -10,13 +10,13 @@
 // Along channels, a unit is what a whole warp of the matmul would hold. The tree then continues the
 // one that the matmul began, so a token's sum has the same bits for any width of tile.
 template <class Op>
-DEVICE Run<1> total(const Partials& partials, u32 row_index) {
+DEVICE Vector<1> total(const Partials& partials, u32 row_index) {
   const i64 cells = partials.row_cells;
   const int unit = partials.unit;
   const F32::Bits* row = partials.data + row_index * cells;
   float mine = Op::identity();
   for (i64 first = threadIdx.x % 32 * unit; first < cells; first += 32 * unit) {
-    Run<kMaxUnit> run;
+    Vector<kMaxUnit> run;
 #pragma unroll
     for (int i = 0; i < kMaxUnit; ++i)
       run.values[i] = i < unit && first + i < cells ? F32::widen(row[first + i]) : Op::identity();

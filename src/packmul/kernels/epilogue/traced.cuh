@@ -16,7 +16,7 @@ class Epilogue {
   static constexpr int kChunkRounds = ceil_div(kChunkTokens, kRoundTokens);
   static constexpr int kTileRounds = kTileTokens / kChunkTokens * kChunkRounds;
 
-  static constexpr int kRoundRegisters = Formula::kRunRegisters;
+  static constexpr int kRoundRegisters = Formula::kVectorRegisters;
   // Sixteen warps have few registers to spare, and need fewer to keep as many bytes in flight.
   static constexpr int kAheadRounds =
       ceil_div(kMathWarps > 8 ? 8 : 16, kRoundRegisters ? kRoundRegisters : 1);
@@ -66,11 +66,11 @@ class Epilogue {
   template <class Sums>
   DEVICE void drain(int first_token, Sums sums) {
     // All sums are requested first, so that their latencies overlap.
-    Run<kRunChannels> runs[kChunkRounds] = {};
+    Vector<kVectorChannels> runs[kChunkRounds] = {};
 #pragma unroll
     for (int round = 0; round < kChunkRounds; ++round)
 #pragma unroll
-      for (int i = 0; i < kRunChannels; i += 4)
+      for (int i = 0; i < kVectorChannels; i += 4)
         if (in_chunk(round)) {
           const float4 four = sums(round, round * kRoundTokens + own_token(), own_channel() + i);
           float* values = runs[round].values + i;
@@ -99,7 +99,7 @@ class Epilogue {
     return threadIdx.x / kRowRuns * kSplit + split_rank();
   }
   static DEVICE int own_channel() {
-    return (kDirect ? threadIdx.x / 8 : threadIdx.x % kRowRuns) * kRunChannels;
+    return (kDirect ? threadIdx.x / 8 : threadIdx.x % kRowRuns) * kVectorChannels;
   }
 
   static DEVICE bool in_chunk(int round) {
@@ -118,13 +118,13 @@ class Epilogue {
   static DEVICE constexpr int batch_at(int round) {
     const int batches = round / kAheadRounds;
     if (round % kAheadRounds) return 0;
-    if (batches == 0 || 2 * kRoundRegisters > kRunChannels) return kAheadRounds;
+    if (batches == 0 || 2 * kRoundRegisters > kVectorChannels) return kAheadRounds;
     return batches & (batches - 1) ? 0 : round;
   }
 
   // Counts from the tile's corner.
   static DEVICE Place in_tile(const Problem& problem, const Tile& tile, int token, int channel) {
-    const u32 first = u32(tile.strip * kStripChannels) + channel, n = problem.n;
+    const u32 first = u32(tile.strip * kMmaChannels) + channel, n = problem.n;
     return {tile.token + token, first, n, first < n && token < tile.tokens};
   }
 

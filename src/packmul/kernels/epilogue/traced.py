@@ -9,9 +9,9 @@ from typing import NamedTuple
 from packmul.epilogues.graph import Extent
 from packmul.epilogues.source import Formula
 from packmul.hardware import Hardware
-from packmul.kernels.epilogue import RUN_CHANNELS, Epilogue
-from packmul.kernels.gemm.base import headers
+from packmul.kernels.epilogue import VECTOR_CHANNELS, Epilogue
 from packmul.kernels.gemm.config import Config
+from packmul.kernels.sources import headers
 from packmul.layouts.tiles import MMA_CHANNELS
 from packmul.runtime import LaunchShape, Program
 
@@ -57,7 +57,9 @@ class FusedEpilogue(Epilogue):
     def takes_fragments(self) -> bool:
         """Operands that vary by token are read faster in the long rows that staging gives."""
         graph = self.formula.graph
-        is_local = graph.run_channels == RUN_CHANNELS >= graph.group_span and not graph.reductions
+        is_local = (
+            graph.run_channels == VECTOR_CHANNELS >= graph.group_span and not graph.reductions
+        )
         return is_local and not self.formula.load_registers(by_token=True)
 
     def needs_empty_tiles(self) -> bool:
@@ -80,7 +82,7 @@ class FusedEpilogue(Epilogue):
     def source(self) -> str:
         formula = self.formula
         lines = [
-            f"constexpr int kRunChannels = {formula.graph.run_channels};",
+            f"constexpr int kVectorChannels = {formula.graph.run_channels};",
             '#include "epilogue/matrix.cuh"',
             formula.arguments(),
             '#include "epilogue/partials.cuh"',
@@ -98,7 +100,7 @@ class FusedEpilogue(Epilogue):
         if not self.formula.graph.reductions:
             return ()
         lines = [
-            f"constexpr int kRunChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
+            f"constexpr int kVectorChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
             '#include "epilogue/matrix.cuh"',
             self.formula.arguments(),
             '#include "epilogue/totals.cuh"',

@@ -1,7 +1,7 @@
 // Reductions within a thread and within a warp. Both join neighbours first, so together they make
 // one binary tree over adjacent channels, however those are dealt out to threads.
 #pragma once
-#include "epilogue/runs.cuh"
+#include "epilogue/vectors.cuh"
 
 struct Sum {
   static DEVICE float identity() { return 0; }
@@ -18,7 +18,7 @@ struct Amin {
 
 // Joins neighbours until kLeft elements remain.
 template <class Op, int kLeft = 1, int kCount>
-DEVICE auto fold(const Run<kCount>& run) {
+DEVICE auto fold(const Vector<kCount>& run) {
   if constexpr (kCount <= kLeft) return run;
   else return fold<Op, kLeft>(each<Op::join>(pick<2, 0>(run), pick<2, 1>(run)));
 }
@@ -34,8 +34,8 @@ DEVICE float across_lanes(float value) {
 
 // A group never crosses the edge of a tile or of the result, so it needs no mask.
 template <int kSpan, int kCount>
-DEVICE auto group_amax(const Run<kCount>& run) {
+DEVICE auto group_amax(const Vector<kCount>& run) {
   auto result = fold<Amax, run_count(kSpan)>(run);
-  result.values[0] = across_lanes<Amax, kSpan / kRunChannels>(result.values[0]);
+  result.values[0] = across_lanes<Amax, kSpan / kVectorChannels>(result.values[0]);
   return result;
 }

@@ -17,7 +17,7 @@ constexpr int kBoxTokens = kTileTokens / kPair;
 constexpr u32 kBoxRowBytes = kInputBits == 4 ? 64 : 128, kBoxBytes = kBoxTokens * kBoxRowBytes;
 constexpr int kElementK = kInputBits == 4 ? 2 : 1;  // values in one `Input::Bits`
 constexpr int kBoxSteps = kBoxRowBytes / kStepBytes, kBoxK = kBoxSteps * kStepK;
-constexpr int kBlockBoxes = kBlockK / kBoxK, kSlotBoxes = kActivationSlotBytes / kBoxBytes;
+constexpr int kBlockBoxes = kTileK / kBoxK, kSlotBoxes = kActivationSlotBytes / kBoxBytes;
 static_assert(kSlotBoxes == kParts * kBlockBoxes || (kSlotBoxes == 1 && kParts == 1));
 static_assert(kActivationsOffset % 1024 == 0, "the swizzle repeats every 1024 bytes");
 

@@ -5,7 +5,6 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.memory_map import MemoryMap, Ring, plan_memory
+from packmul.kernels.sources import headers
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
@@ -200,7 +200,7 @@ class Kernel(Compiled):
         lines = [
             f"// {self.config}",
             *["#define BOUNDED_WAITS"] * self.hardware.bounds_waits,
-            '#include "ptx/bytes.cuh"',
+            '#include "numbers/bytes.cuh"',
             "",
             f"using Input = {INPUT_TYPES[types.x][0]};",
             f"using MmaSum = {'int' if types.x == torch.int8 else 'float'};",
@@ -378,10 +378,3 @@ class Kernel(Compiled):
 def require(condition: bool, reason: str) -> None:
     if not condition:
         raise Infeasible(reason)
-
-
-@functools.cache
-def headers() -> tuple[tuple[str, str], ...]:
-    root = Path(__file__).parents[1]
-    files = sorted(root.rglob("*.cuh"))
-    return tuple((file.relative_to(root).as_posix(), file.read_text("utf-8")) for file in files)

@@ -3,14 +3,14 @@
 #include "gemm/ring.cuh"
 #include "gemm/schedule.cuh"
 
-constexpr int kRunChannels = 4;
+constexpr int kVectorChannels = 4;
 
 // Calls `store(token, channel, run)` for each of this thread's runs that begins inside y, with a
 // token of the tile and a channel of y. The other arguments are those of `Epilogue::drain`.
 template <class Sums, class Store>
 DEVICE void drain_runs(const Problem& problem, const Tile& tile, int first_token, Sums sums,
                        Store store) {
-  constexpr int kRowRuns = kTileChannels / kRunChannels;
+  constexpr int kRowRuns = kTileChannels / kVectorChannels;
   constexpr int kRounds = ceil_div(ceil_div(kChunkTokens, kSplit) * kRowRuns, kMathThreads);
   constexpr bool kWholeRounds = kRounds * kMathThreads * kSplit == kChunkTokens * kRowRuns;
   auto token_of = [](int round) -> int {
@@ -19,7 +19,7 @@ DEVICE void drain_runs(const Problem& problem, const Tile& tile, int first_token
     return (round * kMathThreads + threadIdx.x) / kRowRuns * kSplit + split_rank();
   };
   auto channel_of = [](int round) -> int {
-    return (round * kMathThreads % kRowRuns + threadIdx.x) % kRowRuns * kRunChannels;
+    return (round * kMathThreads % kRowRuns + threadIdx.x) % kRowRuns * kVectorChannels;
   };
 
   // All loads go first, so that their latencies overlap.
@@ -32,7 +32,7 @@ DEVICE void drain_runs(const Problem& problem, const Tile& tile, int first_token
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int token = first_token + token_of(round);
-    const u32 channel = tile.strip * kStripChannels + channel_of(round);
+    const u32 channel = tile.strip * kMmaChannels + channel_of(round);
     const bool inside = token < tile.tokens && channel < problem.n;
     const bool in_chunk = kWholeRounds || token_of(round) < kChunkTokens;
     if (inside && in_chunk) store(token, channel, runs[round]);

@@ -21,7 +21,7 @@ static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only 
 constexpr u32 kStagingPartBytes = kChunkTokens * kStagingRowBytes;
 
 // It cannot go into the factors, which may lie at the very top of fp32's range.
-constexpr float kLift = Decoder::kLift;
+constexpr float kLift = Decoder::kRebias;
 
 class Finisher {
   static constexpr bool kEarlyScales = kTileTokens <= 64;  // longer tiles lack the registers
@@ -40,11 +40,11 @@ class Finisher {
   DEVICE Finisher(const Problem& problem, const Tile& tile, const Thread& me)
       : problem(problem), tile(tile), me(me), epilogue(problem, tile) {
     const bool has_expert = tile.expert != kNoExpert;
-    const u32 channel = (tile.strip + me.strip) * kStripChannels + me.lane / 4 * 2;
+    const u32 channel = (tile.strip + me.strip) * kMmaChannels + me.lane / 4 * 2;
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
       if (has_expert && me.strip + s < tile.strips)
-        ld_global(factors[s], tile.own(problem, problem.factors) + channel + s * kStripChannels);
+        ld_global(factors[s], tile.own(problem, problem.factors) + channel + s * kMmaChannels);
 
     griddepcontrol_wait();
     epilogue.open();
@@ -55,7 +55,7 @@ class Finisher {
     for (int s = 0; s < kWarpStrips; ++s)
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        if (const u32 at = channel + s * kStripChannels + i; at < problem.n)
+        if (const u32 at = channel + s * kMmaChannels + i; at < problem.n)
           ld_global(biases[s][i], problem.bias + i64(tile.expert) * problem.n + at);
   }
 
@@ -93,7 +93,7 @@ class Finisher {
     const int token = me.lane % 4 * 2;
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s) {
-      auto cursor = plain.seek(token, (me.strip + s) * kStripChannels + me.lane / 4 * 2);
+      auto cursor = plain.seek(token, (me.strip + s) * kMmaChannels + me.lane / 4 * 2);
 #pragma unroll
       for (int octet = 0; octet < kTokenOctets; ++octet) {
         if (octet % 2 == 0 && octet > 0 && 8 * octet >= tile.tokens) break;
@@ -152,7 +152,7 @@ class Finisher {
   template <class... Fetch>
   DEVICE void stage(const Accumulators& acc, int first_token, Fetch... fetch) const {
     const int token = me.lane % 4 * 2;
-    const u32 corner = staged_at(me.part, token, me.strip * kStripChannels + me.lane / 4 * 2);
+    const u32 corner = staged_at(me.part, token, me.strip * kMmaChannels + me.lane / 4 * 2);
 #pragma unroll
     for (int s = 0; s < kWarpStrips; ++s)
 #pragma unroll
@@ -160,7 +160,7 @@ class Finisher {
         (fetch(s, first_token + 8 * octet), ...);
 #pragma unroll
         for (int i = 0; i < 2; ++i)
-          st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kStripChannels,
+          st_shared_f32x2(corner + (8 * octet + i) * kStagingRowBytes + s * 4 * kMmaChannels,
                           finished(acc, s, first_token / 8 + octet, i));
       }
   }

@@ -13,7 +13,7 @@ DEVICE void multiply_block(Accumulators& acc, Decoder (&records)[kWarpStrips], c
   constexpr int kOpenGroups = Decoder::kGroupSteps == 1 ? 2 : 1;
   MmaSum unscaled[kOpenGroups][kWarpStrips][kTokens / 2] = {};
 #pragma unroll
-  for (int step = 0; step < kBlockSteps; step += 2) {  // one ldmatrix feeds two steps
+  for (int step = 0; step < kTileSteps; step += 2) {  // one ldmatrix feeds two steps
     u32 a[2][kWarpStrips][4];
 #pragma unroll
     for (int i = 0; i < 2; ++i)

@@ -2,7 +2,6 @@
 #pragma once
 #include "ptx/copy.cuh"
 #include "moe/routing.cuh"
-#include "decoder/units.cuh"
 
 // What quantized activations must be multiplied by. A token has a float if kTokenScales, and then
 // kScaleWords words for each block of K: a float, or four bytes for a block-scaled MMA.
@@ -29,11 +28,12 @@ struct Parameters {
   Problem problem;
 };
 
-constexpr int kTileStrips = kTileChannels / kStripChannels;
+constexpr int kStepBytes = 32;
+constexpr int kTileStrips = kTileChannels / kMmaChannels;
 constexpr int kPartWarps = kTileStrips / kWarpStrips;
 constexpr int kMathWarps = kPartWarps * kParts, kMathThreads = 32 * kMathWarps;
 constexpr int kTokenOctets = kTileTokens / 8;  // an MMA takes tokens in eights
-static_assert(kPartWarps * kWarpStrips * kStripChannels == kTileChannels);
+static_assert(kPartWarps * kWarpStrips * kMmaChannels == kTileChannels);
 
 // Math warps come first. Each owns kWarpStrips strips, all of the tile's tokens, and every
 // kParts-th block of K, starting from its `part`.

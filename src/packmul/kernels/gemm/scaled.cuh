@@ -10,7 +10,7 @@
 #pragma once
 #include "gemm/mma_loop.cuh"
 
-static_assert(kBlockBoxes == 1 && kStepScales * kBlockSteps == 4 * kScaleWords);
+static_assert(kBlockBoxes == 1 && kStepScales * kTileSteps == 4 * kScaleWords);
 
 // Adds one block of K to `acc`.
 template <int kTokens>
@@ -27,7 +27,7 @@ DEVICE void multiply_block(Accumulators& acc, Decoder (&records)[kWarpStrips], c
   }
 
 #pragma unroll
-  for (int step = 0; step < kBlockSteps; step += 2) {  // one ldmatrix feeds two steps
+  for (int step = 0; step < kTileSteps; step += 2) {  // one ldmatrix feeds two steps
     const auto word = [&](int i) { return (step + i) * kStepScales / 4; };
     const auto byte = [&](int i) { return (step + i) * kStepScales % 4; };
     WeightOperand a[2][kWarpStrips];

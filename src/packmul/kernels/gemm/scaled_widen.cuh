@@ -4,7 +4,7 @@
 // MMA `j` takes code `j` from each half of every register. That reorders K, but alike for both
 // operands.
 #pragma once
-#include "ptx/micro.cuh"
+#include "numbers/block_scaled.cuh"
 
 constexpr int kHalfCodes = 16 / kInputBits;
 

@@ -55,7 +55,7 @@ class Schedule {
   static constexpr u32 kBandPieces = ceil_div(1024, kTileTokens);
 
   const Problem& problem;
-  const u32 strips = (problem.n - 1) / kStripChannels + 1;
+  const u32 strips = (problem.n - 1) / kMmaChannels + 1;
   const u32 channel_tiles = (strips - 1) / (kPair * kTileStrips) + 1;
   const u32 pieces = count_pieces();
   u32 index = blockIdx.x / (kSplit * kPair);
@@ -84,9 +84,9 @@ class Schedule {
       piece_index = band_start + within % band_pieces;
       channel_tile = within / band_pieces;
     }
-    const Piece piece = find_piece(piece_index);
+    const MTile piece = find_piece(piece_index);
     const int strip = (channel_tile * kPair + pair_rank()) * kTileStrips;
-    const int blocks = piece.expert == kNoExpert ? 0 : (problem.k - 1) / kBlockK + 1;
+    const int blocks = piece.expert == kNoExpert ? 0 : (problem.k - 1) / kTileK + 1;
     return {.piece = int(piece_index),
             .token = piece.row,
             .tokens = piece.rows,
@@ -108,7 +108,7 @@ class Schedule {
   }
 
   // Bytes from a record to the one for the next block of K.
-  DEVICE i64 block_pitch() const { return i64(strips) * Decoder::kRecordBytes; }
+  DEVICE i64 block_pitch() const { return i64(strips) * kWeightTileBytes; }
 
  private:
   DEVICE u32 count_pieces() const {
@@ -117,7 +117,7 @@ class Schedule {
     return problem.routing.count_pieces(problem.m);
   }
 
-  DEVICE Piece find_piece(int i) const {
+  DEVICE MTile find_piece(int i) const {
     if constexpr (kGrouped) return problem.routing.piece(i);
     const int row = i * kTileTokens;
     return {row, min(kTileTokens, problem.m - row), 0, pieces == 1};

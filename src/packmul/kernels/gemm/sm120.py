@@ -91,7 +91,7 @@ class WideningMmaKernel(BlockScaledKernel):
         codes = {"e2m1": "SmallFloat<4, 1>", "e4m3": "SmallFloat<8, 3>", "e5m2": "SmallFloat<8, 2>"}
         return (
             plain_instruction("mma_bf16", 16, "f32", "bf16", "bf16")
-            + '#include "ptx/micro.cuh"\n'
+            + '#include "numbers/block_scaled.cuh"\n'
             + f"using WeightCode = {codes[a]};\nusing TokenCode = {codes[b]};\n"
             + '#include "gemm/scaled_widen.cuh"\n'
         )

@@ -39,7 +39,7 @@ static_assert(kTileTokens % kMmaTokenStep == 0 && kChunkTokens % 16 == 0);
 
 constexpr int kMmaWarp = kMathWarps + kDecoderWarps;
 constexpr int kSlotSteps = kSlotBoxes * kBoxSteps;  // in a slot of activations
-static_assert(kSlotSteps == kBlockSteps || (kPair == 1 && kInputBits == 16));
+static_assert(kSlotSteps == kTileSteps || (kPair == 1 && kInputBits == 16));
 
 DEVICE void decode_weights(const Problem& problem, int warp, int lane) {
   Decoder::prepare(32 * warp + lane, 32 * kDecoderWarps);
@@ -52,7 +52,7 @@ DEVICE void decode_weights(const Problem& problem, int warp, int lane) {
   WeightScales scales(warp, lane);
   auto read_record = [&] {
     weights.wait_full();
-    record.load(weights.data() + strip * Decoder::kRecordBytes, lane);
+    record.load(weights.data() + strip * kWeightTileBytes, lane);
     scales.load(weights.data());
   };
 
@@ -63,9 +63,9 @@ DEVICE void decode_weights(const Problem& problem, int warp, int lane) {
 #pragma unroll 1
     while (blocks-- > 0) {
       // All of a record is decoded before its slot is free, which is then refilled in a moment.
-      u32 a[kBlockSteps][4];
+      u32 a[kTileSteps][4];
 #pragma unroll
-      for (int step = 0; step < kBlockSteps; ++step) record.decode(step, a[step]);
+      for (int step = 0; step < kTileSteps; ++step) record.decode(step, a[step]);
       operands.wait_empty();
       operands.store(a);
       scales.store(operands.data());
@@ -111,7 +111,7 @@ DEVICE void multiply(const Problem& problem) {
     for (int block = tile.first_block; block < tile.end_block; ++block) {
       operands.wait_full();
 #pragma unroll
-      for (int first = 0; first < kBlockSteps; first += kSlotSteps) {
+      for (int first = 0; first < kTileSteps; first += kSlotSteps) {
         await_activations(activations);
         tcgen05_fence_after_sync();
         copy_token_scales(operands.data(), activations);

@@ -48,7 +48,7 @@ class TensorRing : public Ring<0, kSlots, 0, kBarriers, kArrivals, kReleases> {
   // Sees the lanes from this strip's on.
   DEVICE explicit TensorRing(int strip = 0) {
     ld_shared_b32(&first, allocation_address());
-    first += strip * kStripChannels * kTensorLane + kColumn;
+    first += strip * kMmaChannels * kTensorLane + kColumn;
   }
 
   DEVICE u32 data() const { return first + this->index() * kSlotColumns; }
@@ -65,10 +65,10 @@ struct Operands : TensorRing<kOperandsColumn, kOperandSlots, kOperandSlotColumns
                              kOperandArrivals, 1> {
   using TensorRing::TensorRing;
 
-  DEVICE void store(const u32 (&a)[kBlockSteps][4]) const {
+  DEVICE void store(const u32 (&a)[kTileSteps][4]) const {
     tcgen05_fence_after_sync();
 #pragma unroll
-    for (int step = 0; step < kBlockSteps; step += 2)
+    for (int step = 0; step < kTileSteps; step += 2)
       tcgen05_st_16x128b_x4(weights(step), a[step], a[step + 1]);
   }
   DEVICE void complete_stores() const { tcgen05_wait_st(); }
@@ -87,12 +87,12 @@ class Operands<true> : public Ring<kSharedOperandsOffset, kOperandSlots,
 
  public:
   DEVICE explicit Operands(int strip = 0)
-      : corner(swizzled_offset(strip * kStripChannels + threadIdx.x % 16, threadIdx.x / 16 % 2)) {}
+      : corner(swizzled_offset(strip * kMmaChannels + threadIdx.x % 16, threadIdx.x / 16 % 2)) {}
 
   // The swizzle is an xor, so a step's place can join it afterwards.
-  DEVICE void store(const u32 (&a)[kBlockSteps][4]) const {
+  DEVICE void store(const u32 (&a)[kTileSteps][4]) const {
 #pragma unroll
-    for (int step = 0; step < kBlockSteps; ++step) {
+    for (int step = 0; step < kTileSteps; ++step) {
       const u32 box = data() + step / kBoxSteps * kOperandBoxBytes;
       stmatrix_x4(box + (corner ^ step % kBoxSteps * kStepBytes), a[step]);
     }

@@ -9,7 +9,7 @@
 
 static_assert(!kTensorScales || !kViaShared);
 
-constexpr u32 kWeightScalesColumn = kBlockSteps * kStepColumns, kWeightWordColumns = 4;
+constexpr u32 kWeightScalesColumn = kTileSteps * kStepColumns, kWeightWordColumns = 4;
 constexpr u32 kTokenScalesColumn = kWeightScalesColumn + kScaleWords * kWeightWordColumns;
 constexpr u32 kTokenWordColumns = kScaleTokens / 32;
 
@@ -23,11 +23,11 @@ class WeightScales {
 
   DEVICE void load(u32 records) {
     if (!kTensorScales || word >= kScaleWords) return;
-    const u32 first = records + lane / 16 * Decoder::kRecordBytes + kRecordScalesOffset +
+    const u32 first = records + lane / 16 * kWeightTileBytes + kRecordScalesOffset +
                       (lane % 8 * kScaleWords + word) * 8;
 #pragma unroll
     for (int i = 0; i < kWeightWordColumns; ++i)
-      ld_shared_b64(pairs[i], first + 2 * i * Decoder::kRecordBytes);
+      ld_shared_b64(pairs[i], first + 2 * i * kWeightTileBytes);
   }
 
   // `strip` is the warp's own strip in a slot of operands.
@@ -37,7 +37,7 @@ class WeightScales {
 #pragma unroll
     for (int i = 0; i < kWeightWordColumns; ++i)
       words[i] = prmt(pairs[i][0], pairs[i][1], lane & 8 ? 0x7531 : 0x6420);
-    const u32 quarter = strip - word * kStripChannels * kTensorLane;
+    const u32 quarter = strip - word * kMmaChannels * kTensorLane;
     tcgen05_st_32x32b_x4(quarter + kWeightScalesColumn + word * kWeightWordColumns, words);
   }
 };
@@ -59,7 +59,7 @@ DEVICE void multiply_step(u32 sums, const OperandRing& operands, u64 tokens,
   const auto weights = operands.weights(step);
   if constexpr (kTensorScales) {
     constexpr bool kUe8m0 = kScaleWords == 1;  // NVFP4's are e4m3, and twice as many
-    const int scale = step * (4 * kScaleWords / kBlockSteps), word = scale / 4;
+    const int scale = step * (4 * kScaleWords / kTileSteps), word = scale / 4;
     tcgen05_mma<kPair, Kind>(sums, weights, tokens, form.scaled_bits(kUe8m0, scale % 4),
                              operands.data() + kWeightScalesColumn + word * kWeightWordColumns,
                              operands.data() + kTokenScalesColumn + word * kTokenWordColumns, adds);

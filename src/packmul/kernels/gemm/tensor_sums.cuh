@@ -11,7 +11,7 @@
 
 // The address of a token's sums, in one of the warp's strips.
 DEVICE u32 sums_at(const SumRing& sums, int strip, int token) {
-  return sums.data() + strip * kStripChannels * kTensorLane + token;
+  return sums.data() + strip * kMmaChannels * kTensorLane + token;
 }
 
 DEVICE void finish_from_tensor_memory(Finisher& finisher, const Tile& tile, SumRing& sums) {
@@ -89,7 +89,7 @@ DEVICE void promote_tile(Accumulators& acc, const Tile& tile, const Thread& me, 
     read_records(records, weights, me);
     if constexpr (kBlockScales) activations.wait_full();
 #pragma unroll
-    for (int step = 0; step < kBlockSteps; step += Decoder::kGroupSteps)
+    for (int step = 0; step < kTileSteps; step += Decoder::kGroupSteps)
       promote_group(acc, tile, sums, records, step, scales_of(activations, 0));
   }
   if (tile.first_block < tile.end_block) release();

@@ -8,7 +8,7 @@
 #include "gemm/ring.cuh"
 #include "gemm/schedule.cuh"
 
-constexpr u32 kPartBytes = kTileStrips * Decoder::kRecordBytes;
+constexpr u32 kPartBytes = kTileStrips * kWeightTileBytes;
 static_assert(kWeightSlotBytes == kParts * kPartBytes);
 
 // Bounds the slots that are requested but have not landed. The grid as a whole needs only enough of
@@ -39,10 +39,10 @@ DEVICE void load_weights(const Problem& problem, int lane) {
   Throttle throttle;
   for (Schedule schedule(problem); schedule.has_tile(); schedule.advance()) {
     const Tile tile = schedule.tile();
-    const u32 bytes = tile.strips * Decoder::kRecordBytes;
+    const u32 bytes = tile.strips * kWeightTileBytes;
     const i64 pitch = schedule.block_pitch();
     const u8* source = tile.own(problem, problem.records) + tile.first_block * pitch +
-                       i64(tile.strip) * Decoder::kRecordBytes;
+                       i64(tile.strip) * kWeightTileBytes;
     // Weights that no other block wants should not push the activations out of the L2.
     const u64 policy =
         tile.reads_weights_once ? createpolicy_evict_first() : createpolicy_evict_normal();
@@ -76,7 +76,7 @@ DEVICE void load_weights(const Problem& problem, int lane) {
 // Reads a math warp's records from the ring's current slot.
 DEVICE void read_records(Decoder (&records)[kWarpStrips], const WeightRing& ring,
                          const Thread& me) {
-  const u32 first = ring.data() + me.part * kPartBytes + me.strip * Decoder::kRecordBytes;
+  const u32 first = ring.data() + me.part * kPartBytes + me.strip * kWeightTileBytes;
 #pragma unroll
-  for (int s = 0; s < kWarpStrips; ++s) records[s].load(first + s * Decoder::kRecordBytes, me.lane);
+  for (int s = 0; s < kWarpStrips; ++s) records[s].load(first + s * kWeightTileBytes, me.lane);
 }

@@ -17,7 +17,7 @@ constexpr int kSlotSteps = kSlotBoxes / kParts * kBoxSteps;  // that one warpgro
 template <int kTokens>
 DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
                           WeightRing& weights, ActivationRing& activations) {
-  static_assert(kSlotSteps % kBatchSteps == 0 && kBlockSteps % (2 * kBatchSteps) == 0);
+  static_assert(kSlotSteps % kBatchSteps == 0 && kTileSteps % (2 * kBatchSteps) == 0);
   u32 a[2][kBatchSteps][kWarpStrips][4];
   u32 draining = 0;  // the empty barrier of the slot whose last wgmma may still be in flight
   u64 descriptor;
@@ -31,7 +31,7 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
     read_records(records, weights, me);
 
 #pragma unroll
-    for (int batch = 0; batch < kBlockSteps; batch += kBatchSteps) {
+    for (int batch = 0; batch < kTileSteps; batch += kBatchSteps) {
       // The batch that last read this buffer was retired by the wait below, one round ago.
       auto& buffer = a[batch / kBatchSteps % 2];
 #pragma unroll

@@ -26,12 +26,12 @@ struct HeldRecord {
 
 // Multiplies the tokens from kFirst on by one block. `meanwhile` runs under the last wgmma.
 template <int kTokens, int kFirst = 0, class Work>
-DEVICE void multiply_slices(float* acc, const Decoder& record, const u32 (&a)[kBlockSteps][4],
+DEVICE void multiply_slices(float* acc, const Decoder& record, const u32 (&a)[kTileSteps][4],
                             u64 descriptor, u32 x_scales, Work meanwhile) {
   constexpr bool kIsLast = kFirst + kSliceTokens >= kTokens;
   constexpr int kEnd = kIsLast ? kTokens : kFirst + kSliceTokens, kLength = kEnd - kFirst;
 #pragma unroll
-  for (int first = 0; first < kBlockSteps; first += Decoder::kGroupSteps) {
+  for (int first = 0; first < kTileSteps; first += Decoder::kGroupSteps) {
     const int end = first + Decoder::kGroupSteps;
     MmaSum sums[kLength / 2];
     wgmma_fence();
@@ -42,7 +42,7 @@ DEVICE void multiply_slices(float* acc, const Decoder& record, const u32 (&a)[kB
       else wgmma<kLength, true>(sums, a[step], b);
     }
     wgmma_commit_group();
-    if (kIsLast && end == kBlockSteps) meanwhile();
+    if (kIsLast && end == kTileSteps) meanwhile();
     wgmma_wait_group<0>();
     pin<kLength / 2>(sums);
     add_group<kLength>(acc + kFirst / 2, sums, record, first, x_scales + 4 * kFirst);
@@ -62,9 +62,9 @@ DEVICE void multiply_tile(Accumulators& acc, const Tile& tile, const Thread& me,
   };
   auto multiply_block = [&](HeldRecord& record, HeldRecord& next) {
     if constexpr (!kReadsAhead) record.read(weights, me);
-    u32 a[kBlockSteps][4];
+    u32 a[kTileSteps][4];
 #pragma unroll
-    for (int step = 0; step < kBlockSteps; ++step) {
+    for (int step = 0; step < kTileSteps; ++step) {
       record.decoder->decode(step, a[step]);
       pin<4>(a[step]);
     }

@@ -4,7 +4,6 @@
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
 #include "moe/routing.cuh"
-#include "epilogue/store.cuh"
 
 // Packed by `COMBINING` in combine.py.
 struct Combining {
@@ -55,5 +54,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       sum = {add(0, sum.x), add(1, sum.y), add(2, sum.z), add(3, sum.w)};
     }
   }
-  store_run<Output, kAlignedOutput>(job.y + i64(token) * job.n + 4 * run, sum, job.n - 4 * run);
+  st_global_rounded<Output, kAlignedOutput>(job.y + i64(token) * job.n + 4 * run, sum,
+                                             job.n - 4 * run);
 }

@@ -6,8 +6,8 @@ import torch
 
 from packmul.hardware import Hardware
 from packmul.kernels.decoder import FLOAT_TYPES
-from packmul.kernels.epilogue import RUN_CHANNELS
-from packmul.kernels.gemm.base import headers
+from packmul.kernels.epilogue import VECTOR_CHANNELS
+from packmul.kernels.sources import headers
 from packmul.runtime import LaunchShape, Program
 
 COMBINING = struct.Struct("2Q Qq 2Q 3i 4x")
@@ -23,12 +23,12 @@ def combine_program(weights: torch.dtype, out: torch.dtype, n: int, top_k: int) 
         f"using Weight = {FLOAT_TYPES[weights].cuda};",
         f"using Output = {FLOAT_TYPES[out].cuda};",
         f"constexpr int kThreads = {_THREADS}, kBatch = {min(top_k, _MAX_BATCH)};",
-        f"constexpr bool kAlignedOutput = {str(n % RUN_CHANNELS == 0).lower()};",
+        f"constexpr bool kAlignedOutput = {str(n % VECTOR_CHANNELS == 0).lower()};",
         '#include "moe/combine.cuh"\n',
     ]
     return Program("packmul_combine", "\n".join(lines), headers())
 
 
 def combine_shape(hardware: Hardware, tokens: int, n: int) -> LaunchShape:
-    blocks = tokens * -(-n // (RUN_CHANNELS * _THREADS))
+    blocks = tokens * -(-n // (VECTOR_CHANNELS * _THREADS))
     return LaunchShape(blocks, _THREADS, dependent=hardware.has_tma)

@@ -17,19 +17,19 @@ constexpr int kNoExpert = -1;
 DEVICE int expert_of(i64 id, int experts) { return u64(id) < experts ? id : kNoExpert; }
 
 // Adjacent rows of one expert, no more than a tile holds.
-struct alignas(16) Piece {
+struct alignas(16) MTile {
   int row, rows, expert;
   int is_whole;  // the expert has no other
 };
 
-struct Pieces {
+struct MTiles {
   int count;
-  Piece list[1];  // the longest first
+  MTile list[1];  // the longest first
 };
 
 // Packed by `ROUTING` in routing.py.
 struct Routing {
-  const Pieces* pieces;  // or null: then each row is a piece of its own, and goes by its id
+  const MTiles* pieces;  // or null: then each row is a piece of its own, and goes by its id
   const int* sources;    // for each row, the one of x that it reads; or null for `row / top_k`
   Indices ids;
   i64 expert_bytes;  // from one expert's records and factors to the next one's
@@ -37,7 +37,7 @@ struct Routing {
 
   DEVICE int count_pieces(int rows) const { return pieces ? pieces->count : rows; }
 
-  DEVICE Piece piece(int index) const {
+  DEVICE MTile piece(int index) const {
     if (pieces) return pieces->list[index];
     const int expert = expert_of(ids[index], experts);
     return {.row = index, .rows = expert != kNoExpert, .expert = expert, .is_whole = false};

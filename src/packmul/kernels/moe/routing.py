@@ -4,7 +4,8 @@ import struct
 from typing import NamedTuple
 
 from packmul.hardware import Hardware
-from packmul.kernels.gemm.base import LENGTH_STEP, headers
+from packmul.kernels.gemm.base import LENGTH_STEP
+from packmul.kernels.sources import headers
 from packmul.runtime import LaunchShape, Program
 
 ROUTING = struct.Struct("2Q Qq q 2i")

@@ -21,7 +21,7 @@ struct Sorting {
   int rows, experts, top_k;
   int share;  // of the ids, for each block
   struct List {
-    Pieces* pieces;  // or null
+    MTiles* pieces;  // or null
     int tile_rows;
     int least_count;  // to which it is filled up with empty pieces
   } lists[2];
@@ -111,7 +111,7 @@ DEVICE void list_pieces(const Sorting::List& list, int experts, int warp, int la
     const bool is_mine = e <= experts && too_short < rows && rows <= longest;
     if (!__any_sync(~0u, is_mine)) continue;
     const int count = is_mine ? groups()[group].pieces : 0, end = groups()[group].end;
-    Piece* pieces = list.pieces->list + listed + running_sum(count) - count;
+    MTile* pieces = list.pieces->list + listed + running_sum(count) - count;
     for (int i = 0; i < count; ++i) {
       const int row = start_of(group) + i * rows;
       pieces[i] = {row, min(rows, end - row), e < experts ? e : kNoExpert, count == 1};

@@ -50,3 +50,19 @@ DEVICE void st_global_if(u32 wanted, void* address, const u32* a) {
 DEVICE void prefetch_global_l2(u64 address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+// Stores four floats as a `Type` of types.cuh. With kAligned, all four are wanted and their address
+// is aligned to their size, so one instruction does it. Otherwise only the first `count` are.
+template <class Type, bool kAligned>
+DEVICE void st_global_rounded(typename Type::Bits* address, float4 a, u32 count) {
+  if constexpr (!kAligned) {
+    const float values[] = {a.x, a.y, a.z, a.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (i < count) address[i] = Type::narrow(values[i]);
+  } else if constexpr (sizeof(*address) == 4) {
+    *reinterpret_cast<float4*>(address) = a;
+  } else {
+    *reinterpret_cast<uint2*>(address) = {Type::pack(a.x, a.y), Type::pack(a.z, a.w)};
+  }
+}

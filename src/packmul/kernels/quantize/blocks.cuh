@@ -7,7 +7,7 @@
 // It writes codes, and scales as the matmul's loader wants them (problem.cuh). With kWidens it
 // writes each code times its scale in bf16 instead, which is exact, for the 16-bit pipelines.
 #pragma once
-#include "ptx/micro.cuh"
+#include "numbers/block_scaled.cuh"
 #include "ptx/fp4.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"

@@ -6,8 +6,9 @@ import torch
 
 from packmul.formats.activations import FP4, Activations
 from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, Hardware
-from packmul.kernels.gemm.base import INPUT_TYPES, headers
+from packmul.kernels.gemm.base import INPUT_TYPES
 from packmul.kernels.quantize.rows import HELD_VECTORS
+from packmul.kernels.sources import headers
 from packmul.runtime import Program
 
 WIDENING = struct.Struct("3Q 3q")
@@ -39,7 +40,7 @@ def widen_program(activations: Activations) -> Program:
 def _program(name: str, activations: Activations, *constants: str) -> Program:
     bits, mantissa_bits = (4, 1) if activations.dtype == FP4 else (8, 3)
     lines = [
-        '#include "ptx/micro.cuh"',
+        '#include "numbers/block_scaled.cuh"',
         f"using Code = SmallFloat<{bits}, {mantissa_bits}>;",
         f"constexpr int kCodeBits = {bits};",
         _flag("kHasOuter", activations.has_outer),

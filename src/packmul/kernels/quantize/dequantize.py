@@ -8,7 +8,8 @@ import torch
 from packmul.formats.activations import FP4
 from packmul.kernels.decoder import FLOAT_TYPES, Decoder, decoder
 from packmul.kernels.decoder.quads import is_e5m2
-from packmul.kernels.gemm.base import INPUT_TYPES, headers
+from packmul.kernels.gemm.base import INPUT_TYPES
+from packmul.kernels.sources import headers
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, TiledLayout, WeightTile
 from packmul.runtime import LaunchShape, Program
 
@@ -31,7 +32,7 @@ class Dequantizer(NamedTuple):
         weight_tile, dtype, backward = self
         micro_groups = weight_tile.groups if weight_tile.scheme.is_block_scaled else 0
         lines = [
-            '#include "ptx/bytes.cuh"',
+            '#include "numbers/bytes.cuh"',
             "",
             f"using Output = {FLOAT_TYPES[dtype].cuda};",
             "using Input = Output;  // the decoder's name for it",

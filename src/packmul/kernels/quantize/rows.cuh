@@ -3,7 +3,7 @@
 // A block takes one token, and a thread eight values at a time. It keeps its first kHeld vectors in
 // registers while the token's largest value is found, and reads any others twice.
 #pragma once
-#include "ptx/bytes.cuh"
+#include "numbers/bytes.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
 #include "quantize/vectors.cuh"

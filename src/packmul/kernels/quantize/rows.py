@@ -6,7 +6,8 @@ import torch
 
 from packmul.formats.activations import Activations
 from packmul.hardware import Hardware
-from packmul.kernels.gemm.base import INPUT_TYPES, headers
+from packmul.kernels.gemm.base import INPUT_TYPES
+from packmul.kernels.sources import headers
 from packmul.runtime import LaunchShape, Program
 
 QUANTIZING = struct.Struct("4Q 2q 2I")
@@ -20,7 +21,7 @@ _EARLY_TOKENS = 16  # on an H100, 64 gain 0.3 us on some shapes and lose 2 on ot
 
 def quantize_program(x: torch.dtype, activations: Activations) -> Program:
     lines = [
-        '#include "ptx/bytes.cuh"',
+        '#include "numbers/bytes.cuh"',
         f"using Input = {INPUT_TYPES[x][0]};",
         f"using Code = {INPUT_TYPES[activations.dtype][0]};",
         f"constexpr float kLargest = {activations.largest};",

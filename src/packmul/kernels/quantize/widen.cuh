@@ -1,7 +1,7 @@
 // Turns activations that come block-scaled into bf16, which is exact, for the 16-bit pipelines.
 // A block of threads takes one token, and a thread eight values at a time.
 #pragma once
-#include "ptx/micro.cuh"
+#include "numbers/block_scaled.cuh"
 #include "ptx/bits.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"

@@ -2,7 +2,6 @@
 #pragma once
 #include "gemm/drain.cuh"
 #include "ptx/global.cuh"
-#include "epilogue/store.cuh"
 
 // Every math thread makes one for each tile.
 class Epilogue {
@@ -30,7 +29,7 @@ class Epilogue {
   DEVICE void drain(int first_token, Sums sums) {
     drain_runs(problem, tile, first_token, sums, [&](int token, u32 channel, float4 run) {
       const auto& [y, y_stride] = problem.arguments;
-      store_run<Output, kAlignedOutput>(y + (tile.token + token) * y_stride + channel, run,
+      st_global_rounded<Output, kAlignedOutput>(y + (tile.token + token) * y_stride + channel, run,
                                         problem.n - channel);
     });
   }
@@ -49,7 +48,7 @@ class Epilogue {
 
   DEVICE Cursor seek(int token, int channel) const {
     const auto& [y, y_stride] = problem.arguments;
-    const u32 column = tile.strip * kStripChannels + channel;
+    const u32 column = tile.strip * kMmaChannels + channel;
     return {u64(y + (tile.token + token) * y_stride + column),
             column < problem.n ? tile.tokens - token : 0};
   }

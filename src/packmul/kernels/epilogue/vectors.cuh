@@ -5,7 +5,7 @@
 // The elements share the run's channels evenly, so a gate has half as many as the sums, and a
 // token's scale has one.
 template <int kCount>
-struct Run {
+struct Vector {
   float values[kCount];
 
   // Element `i`, as seen from a run of `count`.
@@ -22,7 +22,7 @@ __host__ __device__ constexpr int gcd(int a, Others... others) {
 
 // The elements in a run of a value that changes every `span` channels, or never if that is 0.
 __host__ __device__ constexpr int run_count(int span) {
-  return kRunChannels / gcd(kRunChannels, span);
+  return kVectorChannels / gcd(kVectorChannels, span);
 }
 
 // Where a run lies in the result.
@@ -32,7 +32,7 @@ struct Place {
   bool wanted;  // its first element exists, and is this thread's
   int stride;  // in tokens, to the thread's next run
 
-  DEVICE u32 channel_of(int i, int count) const { return channel + i * (kRunChannels / count); }
+  DEVICE u32 channel_of(int i, int count) const { return channel + i * (kVectorChannels / count); }
   DEVICE bool inside(int i, int count) const {
     return wanted && (i == 0 || channel_of(i, count) < n);
   }
@@ -41,15 +41,15 @@ struct Place {
   template <int kSpan>
   DEVICE bool begins() const {
     if constexpr (kSpan == 0) return channel == 0;
-    else return kSpan <= kRunChannels || channel % kSpan == 0;
+    else return kSpan <= kVectorChannels || channel % kSpan == 0;
   }
 };
 
 template <auto kFunction, int... kCounts>
-DEVICE auto each(const Run<kCounts>&... inputs) {
+DEVICE auto each(const Vector<kCounts>&... inputs) {
   constexpr int kAll = (kCounts | ...);  // powers of two, of which the largest is wanted
   constexpr int kCount = kAll >= 8 ? 8 : kAll >= 4 ? 4 : kAll >= 2 ? 2 : 1;
-  Run<kCount> result;
+  Vector<kCount> result;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) result.values[i] = kFunction(inputs.at(i, kCount)...);
   return result;
@@ -57,8 +57,8 @@ DEVICE auto each(const Run<kCounts>&... inputs) {
 
 // run[kFirst::kStep]
 template <int kStep, int kFirst, int kCount>
-DEVICE Run<kCount / kStep> pick(const Run<kCount>& run) {
-  Run<kCount / kStep> result;
+DEVICE Vector<kCount / kStep> pick(const Vector<kCount>& run) {
+  Vector<kCount / kStep> result;
 #pragma unroll
   for (int i = 0; i < kCount / kStep; ++i) result.values[i] = run.values[i * kStep + kFirst];
   return result;

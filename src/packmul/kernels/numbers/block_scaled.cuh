@@ -1,6 +1,6 @@
 // The codes and scales of block-scaled formats, for GPUs whose tensor cores cannot read them.
 #pragma once
-#include "ptx/bytes.cuh"
+#include "numbers/bytes.cuh"
 
 template <int kBits, int kMantissaBits>
 struct SmallFloat {
