@@ -13,10 +13,11 @@ from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.epilogues.matching import Function
 from packmul.integrations.vllm import internals, parameters, policy
 from packmul.integrations.vllm.expert_formats import FORMATS, Format
-from packmul.models import gating, warmup
+from packmul.models import gating
 from packmul.nn import MoE
 from packmul.ops.interleave import interleave
 from packmul.ops.moe import moe
+from packmul.tuning.warmup import warmup
 from packmul.weight import Weight
 from packmul.weight.stacking import stack_in_chunks
 

@@ -11,8 +11,8 @@ from packmul.epilogues.matching import Function, Outline, find_outline
 from packmul.integrations.vllm import gating, internals, parameters, policy
 from packmul.integrations.vllm.rows import Rows
 from packmul.layouts.tiles import TiledLayout
-from packmul.models import warmup
 from packmul.ops import operators
+from packmul.tuning.warmup import warmup
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.order import gather
