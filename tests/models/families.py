@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from packmul.models.families import FAMILIES
+
 SIZES = {
     "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1,
     "num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64,
@@ -76,3 +78,8 @@ def build(family: str, dtype: torch.dtype = torch.float32, **changes: object):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def with_trait(trait: str) -> list[str]:
+    """The names in packmul's own table whose rows have it."""
+    return [name for name, family in FAMILIES.items() if getattr(family, trait)]

@@ -8,8 +8,8 @@ import torch
 import packmul as pm
 from packmul.models.engine import decoding
 from packmul.models.engine.decoding import Decoder
-from packmul.models.fusion import ATTENTION_FAMILIES
 from tests.models import tiny
+from tests.models.families import with_trait
 
 PROMPTS = torch.randint(64, (2, 7), generator=torch.Generator().manual_seed(0))
 
@@ -32,7 +32,7 @@ def assert_greedy(model, ids, decoder, count=6, slack=1e-4):
     return whole
 
 
-@pytest.mark.parametrize("family", ATTENTION_FAMILIES)
+@pytest.mark.parametrize("family", with_trait("decodes"))
 def test_each_family(family):
     sliding = family in ("Mistral", "Ministral", "Mixtral", "Gemma2", "Gemma3", "GptOss")
     settings = {"sliding_window": 4} if sliding else {}
@@ -45,7 +45,7 @@ def test_each_family(family):
     assert tiny.logits(model).equal(before)
 
 
-@pytest.mark.parametrize("family", ["Qwen2Moe", "SmolLM3"])
+@pytest.mark.parametrize("family", with_trait("window_in_mask"))
 def test_a_window_that_only_the_mask_knows_is_left_to_transformers(family):
     types = ["full_attention", "sliding_attention"]
     assert not decoding.can_decode(build(family, sliding_window=4, layer_types=types))

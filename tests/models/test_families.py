@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import packmul as pm
 from packmul.models.conversion.experts import Arrangement
+from packmul.models.families import FAMILIES, Family, family_of
 from packmul.nn.variants import BatchedMoE, NormedMoE
 from tests.checkpoints import folders
 from tests.checkpoints.folders import normal
@@ -125,6 +126,27 @@ def test_llama4_multiplies_only_for_the_chosen_experts(top_k, monkeypatch):
     dense.get_submodule(LLAMA4_EXPERTS).register_forward_hook(lambda _, x, y: 2 * y)
     assert_close(logits(model), logits(dense))
     assert rows == [5 * top_k, 5 * 4]
+
+
+@pytest.mark.parametrize("kind", ["global", "backward"])
+def test_llama4s_experts_are_called_for_every_kind_of_hook(kind):
+    model, seen = pm.quantize_model(families.build("llama4_text"), "int8"), []
+    experts = model.get_submodule(LLAMA4_EXPERTS)
+    register = {
+        "global": nn.modules.module.register_module_forward_hook,
+        "backward": experts.register_full_backward_hook,
+    }[kind]
+    with register(lambda module, *_: seen.append(module)):
+        model(tiny.IDS).logits.sum().backward()
+    assert seen.count(experts) == 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_row_of_the_table_names_a_class_of_transformers(name):
+    kind = getattr(transformers, f"{name}Model")
+    assert family_of(kind, "Model") is FAMILIES[name]
+    assert family_of(kind, "Attention") == Family()
+    assert family_of(type(kind.__name__, (kind,), {}), "Model") == Family()  # a model's own code
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "jetmoe", "mamba", "mamba2"])

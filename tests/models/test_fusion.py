@@ -16,6 +16,7 @@ from packmul.models import fusion
 from packmul.nn import joint
 from packmul.tuning.sites import find_sites
 from tests.models import tiny
+from tests.models.families import with_trait
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}
 
@@ -52,7 +53,7 @@ def joint_matmuls(model):
     return [call.kwargs["epilogue"] for call in spy.call_args_list]
 
 
-@pytest.mark.parametrize("family", fusion.ATTENTION_FAMILIES)
+@pytest.mark.parametrize("family", with_trait("merges_qkv"))
 def test_each_family_multiplies_once_for_q_k_and_v(family):
     dense = tiny.family(family)
     model = pm.quantize_model(copy.deepcopy(dense), "int4")

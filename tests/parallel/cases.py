@@ -14,10 +14,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import packmul as pm
-from packmul.models.parallel.plans import FAMILIES, MLP_FAMILIES
 from packmul.nn.joint import Part
 from packmul.nn.parallel import is_sharded
 from tests.models import tiny
+from tests.models.families import with_trait
 from tests.weight.samples import assert_product, randn
 from tests.weight.variants import experts, variant
 
@@ -133,7 +133,11 @@ def family(name):
     expected = tiny.logits(model)
     with warnings.catch_warnings(record=True, action="always") as caught:
         pm.parallelize(model)
-    whole = [] if name in FAMILIES else [f"every rank keeps all of each {name}Attention"]
+    whole = (
+        []
+        if name in with_trait("shards_attention")
+        else [f"every rank keeps all of each {name}Attention"]
+    )
     assert [str(each.message).partition(":")[0] for each in caught] == whole
     assert_rounding(tiny.logits(model), expected)
 
@@ -308,7 +312,7 @@ CASES = {
 }
 AT_TWO = {
     **{case.__name__: case for case in (shared_parameters_are_frozen, refusals)},
-    **{name: partial(family, name) for name in MLP_FAMILIES},
+    **{name: partial(family, name) for name in with_trait("shards_mlp")},
 }
 BY_WORLD_SIZE = {2: CASES | AT_TWO, 4: CASES | {"subgroups": subgroups}}
 
@@ -316,7 +320,9 @@ BY_WORLD_SIZE = {2: CASES | AT_TWO, 4: CASES | {"subgroups": subgroups}}
 def prepare(world_size):
     """Imports the models before the ranks are forked."""
     for name in (
-        MLP_FAMILIES if world_size == 2 else ("Llama", "GptOss", "Mixtral", "Qwen2", "Qwen3")
+        with_trait("shards_mlp")
+        if world_size == 2
+        else ("Llama", "GptOss", "Mixtral", "Qwen2", "Qwen3")
     ):
         getattr(transformers, f"{name}ForCausalLM")
     return BY_WORLD_SIZE[world_size]

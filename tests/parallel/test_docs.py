@@ -2,9 +2,9 @@ import re
 
 import torch
 
-from packmul.models.parallel.plans import FAMILIES, MLP_FAMILIES
 from packmul.models.parallel.styles import STYLES
 from tests import pages
+from tests.models.families import with_trait
 
 
 def test_the_page():
@@ -17,4 +17,5 @@ def test_the_page():
     )
     assert set(re.findall(r'^\| `"(\w+)"` \|', page, re.MULTILINE)) == set(STYLES)
     both, mlps = (re.split(", | and ", found) for found in re.findall(r"MLPs of (.*?) \|", page))
-    assert (tuple(both), (*both, *mlps)) == (FAMILIES, MLP_FAMILIES)
+    assert both == with_trait("shards_attention")
+    assert sorted(both + mlps) == with_trait("shards_mlp")

@@ -12,18 +12,12 @@ from packmul._torch import has_any_global_hook, has_hooks
 from packmul.checkpoints.heap import release_temporaries
 from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
+from packmul.models.families import family_of
 from packmul.models.gating import find_gate
-from packmul.nn.base import change_class
+from packmul.nn.base import change_class, is_observed
 from packmul.nn.joint import Part, can_join, join, sharing
 from packmul.weight import Weight
 
-# These give `hidden_states` as it comes to all three projections. If another class did not, its
-# results would be right, but each projection would multiply for all three.
-ATTENTION_FAMILIES = (
-    *("Llama", "Mistral", "Ministral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"),
-    *("Cohere", "Gemma", "Gemma2", "Gemma3", "GptOss", "Granite", "Olmo2", "SmolLM3"),
-)
-_ATTENTIONS = {f"{family}Attention" for family in ATTENTION_FAMILIES}
 _MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
 _LAST_LAYERS = ("o_proj", "down_proj")
 _GATED_CLASSES: dict[type[Module], type[Module]] = {}
@@ -42,7 +36,7 @@ def fuse(model: Module) -> None:
         return layers if all(uses[id(p)] == 1 for x in layers for p in x.parameters()) else []
 
     for block in [m for m in model.modules() if type(m).__module__.startswith("transformers.")]:
-        if type(block).__name__ in _ATTENTIONS:
+        if family_of(type(block), "Attention").merges_qkv:
             if layers := free_layers(block, "q_proj", "k_proj", "v_proj"):
                 _join(layers)
                 if share_input not in block._forward_pre_hooks.values():
@@ -92,7 +86,7 @@ class Gated(Module):
             and gate.joint is up.joint
             and gate.index < up.index
             and _gains_from_epilogues(gate.joint.weight)
-            and not any(map(_is_hooked, (gate, up, function)))
+            and not any(map(is_observed, (gate, up, function)))
             # The gradient of an epilogue is float32, which takes twice the time and memory.
             and not (self.training and torch.is_grad_enabled())
         )
@@ -156,10 +150,6 @@ def _gated(kind: type[Module]) -> type[Module]:
 def _gains_from_epilogues(w: Weight) -> bool:
     """On a CPU an epilogue runs in torch, and its float32 sums rule out ATen's packed kernels."""
     return type(w._cell.layout) is TiledLayout
-
-
-def _is_hooked(module: Module) -> bool:
-    return has_hooks(module) or bool(has_any_global_hook()) or "forward" in module.__dict__
 
 
 class _Term:

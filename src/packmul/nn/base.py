@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from packmul._torch import has_any_global_hook, has_hooks
 from packmul.weight import Weight
 from packmul.weight.captures import check_kernel_stays
 from packmul.weight.checks import check_operand
@@ -129,6 +130,11 @@ def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
     module.__class__ = kind
     if "_old_forward" in vars(module):  # accelerate has wrapped the former class's method
         vars(module)["_old_forward"] = MethodType(kind.forward, module)
+
+
+def is_observed(module: torch.nn.Module) -> bool:
+    """Tells whether a hook or a wrapper expects the module's call, so that nothing may skip it."""
+    return has_hooks(module) or bool(has_any_global_hook()) or "forward" in module.__dict__
 
 
 def bias_for(weight: Weight, name: str, bias: Tensor | None) -> Parameter | None:

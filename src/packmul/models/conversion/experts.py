@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from packmul.epilogues.matching import Function
+from packmul.models.families import FAMILIES, family_of
 from packmul.models.gating import find_epilogue, find_gate
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule, change_class
@@ -65,10 +66,10 @@ class Arrangement:
         return values.mT.contiguous() if self.is_transposed and values.dim() == 3 else values
 
 
-# Gated experts that do not declare transformers' interface, by the names of their classes.
+# Gated experts that do not declare transformers' interface, by their family's `experts`.
 _OUTSIDERS: dict[str, tuple[Arrangement, type[MoE]]] = {
-    "Llama4TextExperts": (Arrangement(True, False, True, True), BatchedMoE),
-    "LongcatFlashExperts": (Arrangement(True, False, False, True), MoE),
+    "batched": (Arrangement(True, False, True, True), BatchedMoE),
+    "undeclared": (Arrangement(True, False, False, True), MoE),
 }
 
 
@@ -76,8 +77,7 @@ def _outsider(module: Module) -> tuple[Arrangement, type[MoE]] | None:
     # Older LongCats keep the experts that compute nothing among the others.
     if _FLAGS[0] in vars(module) or vars(module).get("zero_expert_num"):
         return None
-    is_theirs = type(module).__module__.startswith("transformers.")
-    return _OUTSIDERS.get(type(module).__name__) if is_theirs else None
+    return _OUTSIDERS.get(family_of(type(module), "Experts").experts)
 
 
 @dataclass(frozen=True)
@@ -156,9 +156,10 @@ def holds_experts(module: Module) -> bool:
     """Whether it has dense experts in one tensor, in transformers' usual way or another."""
     if isinstance(module, QuantizedModule):
         return False
-    if type(module).__name__ == "DbrxExperts":  # whose matrices lie one below the other
+    name = type(module).__name__  # a model's own code counts too, as this only leads to a warning
+    if name in (f"{key}Experts" for key, row in FAMILIES.items() if row.experts == "flat"):
         return True
-    is_named = Arrangement.of(module) is not None or "Experts" in type(module).__name__
+    is_named = Arrangement.of(module) is not None or "Experts" in name
     return is_named and any(p.dim() == 3 for p in module.parameters(recurse=False))
 
 

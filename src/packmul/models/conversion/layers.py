@@ -10,6 +10,8 @@ from typing import Any, cast
 import torch
 from torch.nn import Module, Parameter
 
+from packmul.models.families import family_of
+
 _MULTIPLYING_NAMES = {
     "weight", "bias", "T", "mT", "t", "transpose", "torch", "nn", "functional", "F", "linear",
     "matmul", "super", "forward",
@@ -39,8 +41,7 @@ def is_conv1d(module: Module) -> bool:
 
 def is_grouped(module: Module) -> bool:
     """Whether it is JetMoE's layer, which has a matrix for each expert and no bias."""
-    kind = type(module)
-    return kind.__name__ == "JetMoeParallelExperts" and kind.__module__.startswith("transformers.")
+    return family_of(type(module), "ParallelExperts").experts == "grouped"
 
 
 def read_layers(model: Module) -> Iterator[Module]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from packmul.nn.base import change_class
+from packmul.nn.base import change_class, is_observed
 from packmul.nn.variants import BatchedMoE
 
 
@@ -15,8 +15,7 @@ class SparseLlama4TextMoe(Llama4TextMoe):
 
     def forward(self, hidden_states: Tensor) -> Any:
         experts = self._modules["experts"]
-        # A hook or a wrapper expects the original's call.
-        if type(experts) is not BatchedMoE or _is_watched(experts):
+        if type(experts) is not BatchedMoE or is_observed(experts):
             return super().forward(hidden_states)  # type: ignore[no-untyped-call]
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
@@ -29,7 +28,3 @@ def route_sparsely(model: Module) -> None:
     for block in model.modules():
         if type(block) is Llama4TextMoe and type(block._modules["experts"]) is BatchedMoE:
             change_class(block, SparseLlama4TextMoe)
-
-
-def _is_watched(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)

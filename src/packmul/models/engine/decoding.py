@@ -12,10 +12,8 @@ from torch.nn import Module
 
 from packmul._torch import inductor_options, recompile_limit
 from packmul.models.engine.attention import BACKEND, Slots, Step
-from packmul.models.fusion import ATTENTION_FAMILIES
+from packmul.models.families import family_of
 
-_MODELS = {f"{family}ForCausalLM" for family in ATTENTION_FAMILIES}
-_WINDOW_IN_MASK = ("Qwen2MoeForCausalLM", "SmolLM3ForCausalLM")  # and perhaps nowhere else
 # Settings of a generation config that change the greedy token, beside `repetition_penalty`.
 _OTHER_RULES = (
     *("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty"),
@@ -31,13 +29,13 @@ _GPU_STEP_OPTIONS = ("triton.enable_pdl", "combo_kernels")
 
 def can_decode(model: Any) -> bool:
     """Other families may keep state, or rules of attention, that the backend never hears of."""
-    if (name := type(model).__name__) not in _MODELS:
+    if not (family := family_of(type(model), "ForCausalLM")).decodes:
         return False
     config = model.config
     return (
         getattr(config, "is_causal", True)
         and not getattr(config, "use_bidirectional_attention", False)
-        and not (name in _WINDOW_IN_MASK and "sliding_attention" in config.layer_types)
+        and not (family.window_in_mask and "sliding_attention" in config.layer_types)
         and "longrope" not in str(model.model.rotary_emb.rope_type)  # it outdates cached keys
         and not any(getattr(model.generation_config, rule) for rule in _OTHER_RULES)
     )

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-# These come with code of their own, which is the other architecture's.
-_SAME_CODE = {"kimi_k2": "deepseek_v3"}
+from packmul.models.families import FAMILIES
 
 
 def known_type(fields: dict[str, Any]) -> str | None:
-    """It is that of the class which the config names, unless the model brings its own code."""
+    """Finds the architecture behind a `model_type` that transformers does not know.
+
+    It is that of the class which the config names, unless the model brings its own code.
+    """
     import transformers
 
-    if fields["model_type"] in _SAME_CODE:
-        return _SAME_CODE[fields["model_type"]]
-    names = fields.get("architectures")
-    if fields.get("auto_map") or not isinstance(names, list):
-        return None
+    names = [f"{key}Model" for key, row in FAMILIES.items() if fields["model_type"] in row.aliases]
+    if not names and not fields.get("auto_map") and isinstance(fields.get("architectures"), list):
+        names = fields["architectures"]
     for name in names:
         kind = getattr(transformers, str(name), None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):

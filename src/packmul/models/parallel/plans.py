@@ -9,23 +9,13 @@ from torch.nn import Module
 
 from packmul.models.conversion.experts import holds_experts, routers_of
 from packmul.models.conversion.quantize import matches
+from packmul.models.families import family_of
 from packmul.models.fusion import Gated
 from packmul.models.parallel import styles
 from packmul.nn.base import QuantizedModule
 from packmul.weight.sharding import check_count
 
 Plan = Mapping[str, str | tuple[str, int]]
-
-# Shapes do not tell whether a block treats its heads or channels apart, so these are the families
-# whose code does. transformers' own plans are no guide: they have none for gpt-oss's attention, and
-# they cut Gemma 3n's MLP, which takes statistics over all of its channels.
-FAMILIES = (
-    *("Arcee", "Cohere", "Cohere2", "Dots1", "Ernie4_5", "Ernie4_5_Moe", "Exaone4", "Gemma"),
-    *("Gemma2", "Gemma3", "Glm", "Glm4", "Glm4Moe", "GptOss", "Granite", "GraniteMoe", "Helium"),
-    *("Llama", "Ministral", "Mistral", "Mixtral", "Nemotron", "Olmo", "Qwen2", "Qwen2Moe"),
-    *("Qwen3", "Qwen3Moe", "SeedOss", "SmolLM3"),
-)
-MLP_FAMILIES = (*FAMILIES, "DeepseekV3", "Olmo2", "Olmo3", "Phi3")
 
 # Parts of every expert keep all ranks equally busy, however few the tokens, but narrow parts make
 # poor matmuls. This boundary between the two is not measured.
@@ -104,11 +94,9 @@ def _usual_style(module: Module, count: int) -> str | None:
     if styles.is_experts(module):
         experts, size = styles.experts_shape(module)
         return "intermediate" if experts < count or size >= count * _NARROWEST_PART else "expert"
-    if not kind.__module__.startswith("transformers."):
-        return None
-    if kind.__name__.removesuffix("Attention") in FAMILIES and styles.is_attention(module):
+    if family_of(kind, "Attention").shards_attention and styles.is_attention(module):
         return "attention"
-    if kind.__name__.removesuffix("MLP") in MLP_FAMILIES and styles.mlp_layers(module):
+    if family_of(kind, "MLP").shards_mlp and styles.mlp_layers(module):
         return "mlp"
     return None
 
