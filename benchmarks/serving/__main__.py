@@ -5,8 +5,11 @@ A MODEL is a family and a format from models.py, such as llama-int4. KERNELS is 
 """
 
 import argparse
+import contextlib
 import json
+import os
 import random
+import signal
 import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -36,34 +39,35 @@ def main() -> None:
     if arguments.load:
         return report.show(json.loads(arguments.load.read_text())["engines"])
     versions = {name: metadata.version(name) for name in ("packmul", "torch", "vllm")}
-    with TemporaryDirectory() as folder:
-        logs = {name: Path(folder, f"{i}.log") for i, name in enumerate(arguments.engines)}
-        for results in compare(logs, arguments):
-            for name, log in logs.items():
-                results[name]["log"] = log.read_text().splitlines()
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        homes = {name: Path(folder, str(i)) for i, name in enumerate(arguments.engines)}
+        for results in compare(homes, arguments):
+            for name, home in homes.items():
+                results[name]["log"] = (home / "log").read_text().splitlines()
             if arguments.save:
                 record = {"gpu": torch.cuda.get_device_name(), **versions, "engines": results}
                 arguments.save.write_text(json.dumps(record, indent=1))
     report.show(results)
 
 
-def compare(logs: dict[str, Path], arguments: argparse.Namespace) -> Iterator[Results]:
+def compare(homes: dict[str, Path], arguments: argparse.Namespace) -> Iterator[Results]:
     """Gives the results so far after each step, so that a run that is cut short loses little."""
     context, pipes, processes = engine.processes(), {}, {}
-    for name, log in logs.items():
-        log.touch()
+    for name, home in homes.items():
+        home.mkdir()
+        (home / "log").touch()
         pipes[name], theirs = context.Pipe()
-        call = *name.split(":"), arguments.layers, log, theirs
+        call = *name.split(":"), arguments.layers, home, theirs
         processes[name] = context.Process(target=worker.serve, args=call)
         processes[name].start()
         theirs.close()
-    results: Results = {name: {} for name in logs}
+    results: Results = {name: {} for name in homes}
 
     def ask(action: Callable[..., Any], case: str) -> None:
         # A GPU that is hot from one engine's turn slows the next, so the order changes.
         for name, result in random.sample([*results.items()], len(results)):
             if "error" in result:
-                processes[name].kill()
+                kill(processes[name].pid)
                 continue
             pipes[name].send((action, case))
             if isinstance(found := answer(pipes[name], _ANSWER_SECONDS), dict):
@@ -87,7 +91,12 @@ def compare(logs: dict[str, Path], arguments: argparse.Namespace) -> Iterator[Re
                 yield results
     finally:
         for process in processes.values():
-            process.kill()
+            kill(process.pid)
+
+
+def kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def answer(pipe: Connection, seconds: float) -> Any:

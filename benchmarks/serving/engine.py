@@ -13,7 +13,7 @@ SWITCHES = {"packmul": "1", "packmul-all": "all"}
 """Any other choice of kernels is "stock", or the name of one of vLLM's back ends."""
 
 _VARIABLES = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -37,6 +37,11 @@ def prepare(kernels: str, caches: Path) -> None:
     folders = "VLLM_CACHE_ROOT", "PACKMUL_CACHE_DIR", "HUMMING_CACHE_DIR", "TRITON_CACHE_DIR"
     for variable in (*folders, "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[variable] = str(caches / variable.lower())
+    adapt()
+
+
+def adapt() -> None:
+    """Patches vLLM for a quick start, and torch if it is older than vLLM asks for."""
     if not hasattr(torch.accelerator, "empty_host_cache"):
         _adapt_old_torch()
 
@@ -48,8 +53,10 @@ def prepare(kernels: str, caches: Path) -> None:
     SamplingParams.for_sampler_warmup = staticmethod(SamplingParams)
 
 
-def start(model: Path, kernels: str, caches: Path, **options: Any) -> Any:
+def start(model: Path, kernels: str, caches: Path, apart: bool = False, **options: Any) -> Any:
+    """With `apart`, the scheduler and the model get a process of their own, as in a server."""
     prepare(kernels, caches)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(apart))
     from vllm import LLM
 
     if kernels not in ("stock", *SWITCHES):

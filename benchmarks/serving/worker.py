@@ -1,17 +1,20 @@
-"""One engine in a process of its own, which times a case whenever it is asked to."""
+"""The client of one engine, which times a case whenever it is asked to."""
 
 import os
 import random
 import time
 import traceback
+from collections.abc import Iterator
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
-
-import torch
+from uuid import uuid4
 
 from benchmarks.serving import engine, models
+
+Kernels = list[tuple[float, float, str]]
+"""The start, the end and the name of each, in order."""
 
 
 class Case(NamedTuple):
@@ -27,95 +30,95 @@ CASES = {
     "prefill": Case(4, 2000, 1),
 }
 _CACHED_TOKENS = 14_336
+_TRACED_TOKENS = 12
 
 
-def serve(model: str, kernels: str, layers: int | None, log: Path, pipe: Connection) -> None:
+def serve(model: str, kernels: str, layers: int | None, folder: Path, pipe: Connection) -> None:
     """Answers first with how the start went, and then with each result that is asked for."""
-    with log.open("w") as file:
+    os.setpgrp()  # so that the engine's process can be killed with this one
+    with (folder / "log").open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     try:
-        with TemporaryDirectory() as scratch:
-            llm, report = _start(model, kernels, layers, Path(scratch))
-            pipe.send(report)
-            while request := pipe.recv():
-                action, case = request
-                pipe.send(action(llm, CASES[case]))
+        llm, report = _start(model, kernels, layers, folder)
+        pipe.send(report)
+        while request := pipe.recv():
+            action, case = request
+            pipe.send(action(llm, CASES[case]))
     except Exception:
         traceback.print_exc()
         pipe.send({"error": traceback.format_exc()[-1500:]})
 
 
 def tokens_per_second(llm: Any, case: Case) -> float:
-    """Decoding is what the whole takes, less what its first token does."""
-    first = _seconds(llm, case._replace(new_tokens=1))
+    """Decoding is timed over the steps in which every sequence gets a token."""
+    begin = time.perf_counter()
+    steps = [(tokens, time.perf_counter()) for tokens in _generate(llm, case)]
     if case.new_tokens == 1:
-        return case.sequences * case.prompt_tokens / first
-    return case.sequences * (case.new_tokens - 1) / (_seconds(llm, case) - first)
+        return case.sequences * case.prompt_tokens / (steps[-1][1] - begin)
+    ends = [end for tokens, end in steps if tokens == case.sequences]
+    return case.sequences * (len(ends) - 1) / (ends[-1] - ends[0])
 
 
 def gpu_microseconds(llm: Any, case: Case) -> float:
-    """The time for which the GPU is busy in one step: a decoded token, or the whole prefill."""
-    first = _busy(_kernels(llm, case._replace(new_tokens=1)))
-    if case.new_tokens == 1:
-        return first
-    return (_busy(_kernels(llm, case._replace(new_tokens=9))) - first) / 8
-
-
-def profile(llm: Any, case: Case) -> list[str]:
-    """The kernels of the last step, in order, with their starts and durations in microseconds."""
-    events = _kernels(llm, case._replace(new_tokens=min(case.new_tokens, 4)))
-    first = len(_kernels(llm, case._replace(new_tokens=1)))
-    events = events[-((len(events) - first) // 3 or first) :]
-    origin = events[0][0]
-    return [f"{start - origin:9.1f} {end - start:8.1f} {name[:110]}" for start, end, name in events]
-
-
-def _start(model: str, kernels: str, layers: int | None, scratch: Path) -> tuple[Any, Any]:
-    begin = time.perf_counter()
-    cache = _CACHED_TOKENS * models.write_config(model, scratch, layers)
-    engine.prepare(kernels, scratch)
-    from vllm.model_executor.model_loader import dummy_loader
-
-    dummy_loader.initialize_single_dummy_weight = models.randomize
-    options: dict[str, Any] = {"max_model_len": 2048, "max_num_batched_tokens": 8192}
-    if layers is not None:
-        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 16, 64]}
-        options["compilation_config"] = {"mode": 0, **graphs}
-    llm = engine.start(
-        scratch, kernels, scratch, load_format="dummy", kv_cache_memory_bytes=cache, **options
-    )
-    for case in CASES.values():
-        tokens_per_second(llm, case._replace(new_tokens=min(case.new_tokens, 5)))
-    (weights,) = llm.collective_rpc(lambda worker: worker.model_runner.model_memory_usage)
-    return llm, {"start_s": time.perf_counter() - begin, "weight_bytes": weights}
-
-
-def _seconds(llm: Any, case: Case) -> float:
-    from vllm import SamplingParams
-
-    prompts = [
-        {"prompt_token_ids": random.choices(range(models.SMALL_VOCABULARY), k=case.prompt_tokens)}
-        for _ in range(case.sequences)
-    ]
-    settings = SamplingParams(max_tokens=case.new_tokens, ignore_eos=True, detokenize=False)
-    begin = time.perf_counter()
-    llm.generate(prompts, settings, use_tqdm=False)
-    return time.perf_counter() - begin
-
-
-def _kernels(llm: Any, case: Case) -> list[tuple[float, float, str]]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        _seconds(llm, case)
-        torch.cuda.synchronize()
-    events = [e for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return sorted((e.time_range.start, e.time_range.end, e.name) for e in events)
-
-
-def _busy(kernels: list[tuple[float, float, str]]) -> float:
-    """Dependent launches overlap, and that time counts once."""
+    """Returns the time for which a step keeps the GPU busy. Kernels that overlap count once."""
     total = reached = 0.0
-    for start, end, _ in kernels:
+    for start, end, _ in _trace_step(llm, case):
         total += max(0.0, end - max(start, reached))
         reached = max(reached, end)
     return total
+
+
+def profile(llm: Any, case: Case) -> list[str]:
+    """Lists the kernels of a step, with their starts and durations in microseconds."""
+    kernels = _trace_step(llm, case)
+    origin = kernels[0][0]
+    return [f"{start - origin:9.1f} {end - start:8.1f} {name}" for start, end, name in kernels]
+
+
+def _start(model: str, kernels: str, layers: int | None, folder: Path) -> tuple[Any, Any]:
+    begin = time.perf_counter()
+    options: dict[str, Any] = {
+        "load_format": "dummy",
+        "kv_cache_memory_bytes": _CACHED_TOKENS * models.write_config(model, folder, layers),
+        "max_model_len": 2048,
+        "max_num_batched_tokens": 8192,
+        "worker_extension_cls": "benchmarks.serving.probe.Probe",
+    }
+    if layers is not None:
+        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 16, 64]}
+        options["compilation_config"] = {"mode": 0, **graphs}
+    llm = engine.start(folder, kernels, folder, apart=True, **options)
+    for case in CASES.values():
+        list(_generate(llm, case._replace(new_tokens=min(case.new_tokens, 5))))
+    (weights,) = llm.collective_rpc("weight_bytes")
+    return llm, {"start_s": time.perf_counter() - begin, "weight_bytes": weights}
+
+
+def _generate(llm: Any, case: Case) -> Iterator[int]:
+    """Streams random prompts through the engine, and yields the number of tokens of each step."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    settings = SamplingParams(
+        max_tokens=case.new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+    for _ in range(case.sequences):
+        prompt = random.choices(range(models.SMALL_VOCABULARY), k=case.prompt_tokens)
+        llm.llm_engine.add_request(uuid4().hex, {"prompt_token_ids": prompt}, settings)
+    while llm.llm_engine.has_unfinished_requests():
+        yield len(llm.llm_engine.step())
+
+
+def _trace_step(llm: Any, case: Case) -> Kernels:
+    """Returns the kernels of a whole prefill, or of one step from the middle of decoding."""
+    llm.collective_rpc("start_trace")
+    list(_generate(llm, case._replace(new_tokens=min(case.new_tokens, _TRACED_TOKENS))))
+    (kernels,) = llm.collective_rpc("stop_trace")
+    if case.new_tokens == 1:
+        return kernels
+    starts = [i for i, (_, _, name) in enumerate(kernels) if "gumbel_sample" in name]
+    first, last = list(pairwise(starts))[-_TRACED_TOKENS // 2]
+    return kernels[first:last]

@@ -111,7 +111,6 @@ def test_the_server_quantizes_a_dense_model_and_answers(tmp_path, pytestconfig):
     with (tmp_path / "log").open("w") as log:
         server = subprocess.Popen(
             [sys.executable, "-c", script, "serve", folder, *options.split()],
-            env=os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"},  # so that `prepare` holds
             stdout=log,
             stderr=log,
             start_new_session=True,
