@@ -5,7 +5,7 @@ from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.formats import Codebook
 from packmul.integrations import offloading as _offloading
 from packmul.integrations import pretrained as _pretrained
-from packmul.integrations.patching import patch_transformers
+from packmul.integrations.pretrained import patch_transformers
 from packmul.models import load, parallelize, quantize_model, save
 from packmul.nn import Linear, MoE
 from packmul.ops.explain import explain

@@ -43,7 +43,7 @@ EnableTorchFunction = _C._EnableTorchFunction
 # Hooks that were registered for all modules.
 global_forward_pre_hooks = _module._global_forward_pre_hooks
 global_forward_hooks = _module._global_forward_hooks
-has_any_global_hook = _module._has_any_global_hook
+has_any_global_hook: Callable[[], object] = _module._has_any_global_hook
 
 local_scalar_dense = torch.ops.aten._local_scalar_dense.default  # the operator behind `item()`
 
@@ -105,7 +105,9 @@ def constant_source(name: str) -> Any:
 
 def python_dispatcher() -> Any:
     """Returns a context in which operators take symbolic sizes."""
-    return torch._dispatch.python.enable_python_dispatcher()
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
 
 
 class LocalMode(_python_dispatch.TorchDispatchMode):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 import packmul as pm
 from packmul.checkpoints.spellings import spellings
 from packmul.formats.bits import pack_bits
-from packmul.weight.widening import widened
+from packmul.weight.regrouping import widened
 from tests.checkpoints import folders
 from tests.checkpoints.folders import integers, normal
 from tests.models import families

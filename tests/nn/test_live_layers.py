@@ -7,7 +7,7 @@ import torch
 
 import packmul as pm
 from packmul.nn.joint import join
-from packmul.weight import captures
+from packmul.weight import overwriting
 from packmul.weight.hooks import install_hooks
 from tests.weight.samples import assert_product, on_each_device, randn, sample, values_of
 
@@ -58,8 +58,8 @@ def capture(monkeypatch):
     """Makes stand-ins for captured graphs, since a build of torch for the CPU cannot make any."""
     install_hooks()  # so that undoing the patch leaves the real hook
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda _: None)
-    monkeypatch.setattr(captures, "_graphs", weakref.WeakSet())
-    captures._watch_graphs()
+    monkeypatch.setattr(overwriting, "_graphs", weakref.WeakSet())
+    overwriting._watch_graphs()
 
     def stand_in():
         torch.cuda.CUDAGraph.capture_begin(graph := torch.nn.Module())

@@ -12,8 +12,9 @@ import packmul as pm
 from packmul.formats import FORMATS, Quantized, Scheme
 from packmul.weight.checks import MAX_EXPERTS
 from packmul.weight.copies import overwrite
-from packmul.weight.create import stack_blocks
+from packmul.weight.create import from_source
 from packmul.weight.state import Stored, to_state
+from packmul.weight.streams import Source
 from tests.weight.memory import peak_bytes
 from tests.weight.samples import assert_product, on_each_device, randn, sample, values_of
 from tests.weight.variants import BF16, F16, F32, build, each_variant, experts, stacked, variant
@@ -147,24 +148,26 @@ def test_stack_takes_different_groups_and_orders():
         assert values_of(w).equal(torch.stack([v.values for v in variants]))
 
 
-def test_stack_blocks_asks_for_one_expert_at_a_time():
+def test_a_source_is_asked_for_one_expert_at_a_time():
     samples, events = [sample(100, 128, seed=seed) for seed in range(3)], []
 
-    def opener(index):
-        def blocks():
-            whole = Quantized(samples[index].codes, samples[index].scales)
-            yield from (whole.take(slice(30)), whole.take(slice(30, None)))
-            events.append(("done", index))
+    def blocks(index):
+        events.append(("open", index))
+        whole = Quantized(samples[index].codes, samples[index].scales)
+        yield from (whole.take(slice(30)), whole.take(slice(30, None)))
+        events.append(("done", index))
 
-        return lambda: events.append(("open", index)) or blocks()
+    def stack(count):
+        scheme = Scheme(FORMATS["int4"], 128, BF16, False)
+        source = Source(scheme, (count,), 100, 128, [*map(blocks, range(count))])
+        return from_source(source, F16, torch.device("cpu"), None)
 
-    scheme, cpu = Scheme(FORMATS["int4"], 128, BF16, False), torch.device("cpu")
-    w = stack_blocks(scheme, 100, 128, [opener(index) for index in range(3)], F16, cpu)
+    w = stack(3)
     assert events == [(event, index) for index in range(3) for event in ("open", "done")]
     assert w.dtype == F16
     assert values_of(w).equal(torch.stack([s.values for s in samples]))
     with pytest.raises(ValueError, match=r"the weight has shape \[0, 100, 128\]"):
-        stack_blocks(scheme, 100, 128, [], F16, cpu)
+        stack(0)
 
 
 @on_each_device

@@ -13,8 +13,8 @@ from packmul.formats import Activations, ActivationScale, get_activations
 from packmul.formats.activations import ACTIVATION_KINDS
 from packmul.ops.interleave import interleave
 from packmul.weight import Weight
+from packmul.weight.regrouping import widened
 from packmul.weight.state import Stored
-from packmul.weight.widening import widened
 
 ScaleChoice = ActivationScale | Literal["auto"]
 

@@ -10,9 +10,9 @@ from packmul.bench.measure import measure, random_weight
 from packmul.bench.plot import check_plot
 from packmul.bench.plot import plot as draw
 from packmul.bench.results import Results
+from packmul.checkpoints.devices import get_device
 from packmul.cli import options
-from packmul.models.hf.loading import get_device
-from packmul.models.progress import track
+from packmul.tuning.progress import track
 
 _DEFAULTS = {  # shapes and tokens: on a GPU, the four projections of Llama-3-8B
     "cuda": ("6144x4096,4096x4096,28672x4096,4096x14336", "1,8,16,32,64,128,256,512,1024,4096"),

@@ -6,12 +6,12 @@ import torch
 import typer
 
 from packmul import hardware, planner, runtime
+from packmul.checkpoints.devices import get_device
 from packmul.cli import options
 from packmul.kernels import Epilogue
 from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.sources import whole_source
 from packmul.layouts.tiles import TiledLayout
-from packmul.models.hf.loading import get_device
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
 from packmul.ops.inputs import request_for
 from packmul.planner.report import report

@@ -20,7 +20,6 @@ _ROUNDINGS = ", ".join(ACTIVATION_KINDS)
 Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
-Activations = Annotated[str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}.")]
 AnyActivations = Annotated[
     str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}, {_ROUNDINGS}.")
 ]
@@ -59,9 +58,10 @@ def parse_group_size(text: str) -> GroupSize:
     return size
 
 
-def parse_activations(text: str) -> torch.dtype:
+def parse_activations(text: str, *others: str) -> torch.dtype:
     if (name := _ALIASES.get(text, text)) not in _DTYPES:
-        raise ValueError(f"--activations is {text!r}; it must be one of {', '.join(_DTYPES)}")
+        names = ", ".join([*_DTYPES, *others])
+        raise ValueError(f"--activations is {text!r}; it must be one of {names}")
     return _DTYPES[name]
 
 
@@ -69,10 +69,7 @@ def parse_any_activations(text: str) -> tuple[torch.dtype, formats.Activations |
     """The dtype of x, and what the weight rounds it to."""
     if text in ACTIVATION_KINDS:
         return torch.bfloat16, formats.get_activations(text)[0]
-    if (name := _ALIASES.get(text, text)) not in _DTYPES:
-        names = f"{', '.join(_DTYPES)}, {_ROUNDINGS}"
-        raise ValueError(f"--activations is {text!r}; it must be one of {names}")
-    return _DTYPES[name], None
+    return parse_activations(text, *ACTIVATION_KINDS), None
 
 
 def parse_rounding(activations: str, scale: str) -> dict[str, Any]:

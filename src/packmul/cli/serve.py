@@ -9,7 +9,8 @@ import typer
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.devices import get_device
 from packmul.cli import loading, options
-from packmul.models.hf.loading import load, model_class, read_config, require_transformers
+from packmul.models.hf.configs import model_class, read_config
+from packmul.models.hf.loading import load, require_transformers
 
 
 def serve(

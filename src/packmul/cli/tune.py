@@ -8,9 +8,9 @@ import typer
 
 from packmul import runtime
 from packmul.checkpoints import Checkpoint, Hub, Source
+from packmul.checkpoints.devices import get_device
 from packmul.cli import options
 from packmul.models import load
-from packmul.models.hf.loading import get_device
 from packmul.planner import table
 from packmul.tuning import tune as tuning
 from packmul.weight import quantize

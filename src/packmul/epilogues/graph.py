@@ -20,6 +20,20 @@ MIN_RUN_CHANNELS = 4
 MAX_TENSORS = 32  # in and out each, which keeps a kernel's parameter well under its 4 KB
 
 
+TYPES = {
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8E4M3",
+    "float8_e5m2": "F8E5M2",
+    "int8": "S8",
+    "uint8": "U8",
+    "bool": "Bool",
+}
+"""An epilogue can load, round to and store these dtypes, each of which fp32 holds exactly. The
+values name their structs in kernels/ptx/."""
+
+
 class Term(NamedTuple):
     """Adds `channel // span % size * step` to the index along `axis`."""
 

@@ -11,9 +11,8 @@ from torch import SymInt, Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from packmul._torch import isolated
-from packmul.epilogues.dtypes import TYPES
 from packmul.epilogues.elementwise import RULES, Argument
-from packmul.epilogues.graph import MAX_TENSORS, Graph, Output
+from packmul.epilogues.graph import MAX_TENSORS, TYPES, Graph, Output
 from packmul.epilogues.tracing import MAX_OPERATIONS, Progress, cannot_fuse, trace
 from packmul.epilogues.values import ELEMENTS, Value, Values
 from packmul.epilogues.views import TOKENS, Shape, Unfusable

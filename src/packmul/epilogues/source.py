@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from packmul.epilogues.dtypes import TYPES
-from packmul.epilogues.graph import REDUCTIONS, Access, Extent, Graph, Output, constant_value
+from packmul.epilogues.graph import REDUCTIONS, TYPES, Access, Extent, Graph, Output, constant_value
 
 _FORMULA = """\
 struct Formula {{

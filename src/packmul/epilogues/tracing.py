@@ -1,6 +1,7 @@
 """Runs an epilogue on fake tensors with a symbolic M, and notes the line behind each operation."""
 
 import inspect
+import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -8,12 +9,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import SymBool, SymFloat, SymInt, Tensor, fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
-from packmul._torch import FakeTensor, constant_source, python_dispatcher, tree_leaves
-from packmul.epilogues.recording import Fakes, Recorder
+from packmul._torch import (
+    FakeTensor,
+    FakeTensorMode,
+    LocalMode,
+    constant_source,
+    local_scalar_dense,
+    python_dispatcher,
+    tree_leaves,
+    tree_map,
+    unset_fake_temporarily,
+)
 from packmul.epilogues.views import TOKENS, Shape, Unfusable, resolve
 
 MAX_OPERATIONS = 256
@@ -26,6 +36,8 @@ _READS_DATA = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__"),
     *("item", "tolist", "numpy", "is_nonzero"),
 }
+_SYMBOLIC = SymInt | SymFloat | SymBool
+_NUMBERS = "formula", local_scalar_dense
 _OTHER_TOKENS = 2**31 - 19  # the prime before TOKENS
 _ONE_KERNEL = "one kernel serves every M, so only shapes and arithmetic can use acc.shape[0]"
 _lock = threading.RLock()  # fake tensors share their caches
@@ -55,13 +67,13 @@ def trace(
     Shapes that do not fit raise `Misfit`. The caller must be `isolated`.
     """
     sizes = _Sizes()
-    fakes = Fakes(shape_env=sizes, allow_non_fake_inputs=True)
+    fakes = _Fakes(shape_env=sizes, allow_non_fake_inputs=True)
     with _lock, python_dispatcher(), fakes:
         inputs = [
             torch.empty([resolve(size, sizes.m) for size in shape], dtype=dtype)
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
-        with Recorder(inputs) as recorder, _Watcher(recorder.graph, sizes, inputs[1:], progress):
+        with _Recorder(inputs) as recorder, _Watcher(recorder.graph, sizes, inputs[1:], progress):
             result = _run(function, inputs, progress)
     sizes.check()
 
@@ -92,6 +104,74 @@ def _run(function: Callable[..., Any], inputs: Sequence[Tensor], progress: Progr
             raise
         # Python objects to an operand's shape, as in `a, b = table.unbind(1)`.
         raise Misfit(f"the epilogue raises {error!r}") from error
+
+
+class _Fakes(FakeTensorMode, LocalMode):
+    """Makes tensors that have shapes and no data."""
+
+    avoid_device_init = False  # or, without a GPU, torch would put in a stand-in for CUDA
+
+
+class _Recorder(LocalMode):
+    """Writes down the ATen operators that run. Each node holds its result as `meta["val"]`.
+
+    Beside operators, a node may be a `literal` tensor, or a `formula` for a Python number in M.
+    `make_fx` does this too, but it patches `torch.nn.Module` and sets flags for the whole process
+    while it runs, which makes calls in other threads fail.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = fx.Graph()
+        self._tensors: dict[int, tuple[Tensor, fx.Node]] = {}  # by id, which the tensor holds on to
+        self._scalars: dict[object, fx.Node] = {}  # by their sympy expressions
+        for i, tensor in enumerate(inputs):
+            self._note(self.graph.placeholder(f"input_{i}"), tensor)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":  # a question, such as for the device
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # otherwise autograd has taken composites apart
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if func is torch.ops.aten.lift_fresh.default:  # the result of torch.tensor
+            node = self.graph.create_node("get_attr", "literal")
+            with unset_fake_temporarily():
+                node.meta["number"] = args[0].item() if args[0].numel() == 1 else None
+        else:
+            node = self.graph.call_function(func, *tree_map(self.argument, (args, kwargs)))
+        result = func(*args, **kwargs)
+        self._note(node, result)
+        return result
+
+    def argument(self, value: Any) -> Any:
+        """What stands for a value in the graph."""
+        if isinstance(value, Tensor):
+            return self._tensors[id(value)][1]
+        if not isinstance(value, _SYMBOLIC):
+            return value
+        if value.node.expr not in self._scalars:
+            self._note(self.graph.create_node("get_attr", "formula"), value)
+        return self._scalars[value.node.expr]
+
+    def _note(self, node: fx.Node, result: Any) -> None:
+        node.meta["val"] = result
+        if isinstance(result, Tensor):
+            node.meta["val"] = result.detach()  # which keeps its shape, if `unsqueeze_` follows
+            self._tensors[id(result)] = result, node
+        elif isinstance(result, tuple | list):
+            parts = [
+                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(result))
+            ]
+            for part, value in zip(parts, result, strict=True):
+                self._note(part, value)
+            node.meta["val"] = [part.meta["val"] for part in parts]
+        elif isinstance(result, _SYMBOLIC) and node.target in _NUMBERS:
+            self._scalars[result.node.expr] = node
 
 
 class _UsesTokens(Exception):

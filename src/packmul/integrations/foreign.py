@@ -23,8 +23,8 @@ from packmul.checkpoints.devices import main_device
 from packmul.checkpoints.reading import CONFIG
 from packmul.integrations.stored import StoredConfig
 from packmul.integrations.transformers import PackmulConfig
-from packmul.models.hf.aliases import known_type
-from packmul.models.hf.loading import configure_generation, default_dtype, read_config
+from packmul.models.hf.configs import configure_generation, known_type, read_config
+from packmul.models.hf.loading import default_dtype
 
 Function = Callable[..., Any]
 Options = dict[str, Any]

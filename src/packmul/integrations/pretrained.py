@@ -9,7 +9,7 @@ import copy
 import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +20,7 @@ from torch.nn import Module
 from packmul.checkpoints.engines import GUARD
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
 from packmul.integrations.importing import starts_with, when_imported
+from packmul.models.hf.loading import require_transformers
 from packmul.nn import MoE
 from packmul.weight import Weight
 
@@ -28,6 +29,20 @@ Function = Callable[..., Any]
 
 def install() -> None:
     when_imported("transformers.modeling_utils", _wrap)
+
+
+@cache
+def patch_transformers() -> None:
+    """Makes `from_pretrained` open every quantized checkpoint that `load` reads, as `load` does.
+
+    So do `pipeline`, PEFT and any other tool that calls it. This lasts for the process, and a
+    second call does nothing. Dense checkpoints, methods that packmul does not know, and calls
+    with another library's `quantization_config` stay with transformers.
+    """
+    require_transformers()
+    from packmul.integrations import foreign
+
+    foreign.install()
 
 
 def _wrap(modeling: ModuleType) -> None:

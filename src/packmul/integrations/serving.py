@@ -10,7 +10,7 @@ from transformers.cli.serving import model_manager
 
 from packmul.checkpoints import Checkpoint, Source
 from packmul.models.engine.generation import load_tokenizer
-from packmul.models.hf.loading import configure_generation, read_config
+from packmul.models.hf.configs import configure_generation, read_config
 
 # In transformers 5.17 the manager loads models itself, and has `_load_processor`.
 _THEIRS: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)

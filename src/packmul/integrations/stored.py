@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul.checkpoints import Checkpoint, Source
 from packmul.checkpoints.contents import Contents
@@ -15,27 +14,20 @@ from packmul.checkpoints.reading import QUANTIZATION_KEYS
 from packmul.checkpoints.unpacking import Choice, Unpacker
 from packmul.models import fusion
 from packmul.models.hf.deferred import AbortError
-from packmul.models.hf.streaming import Job, Streamer, stand_ins
+from packmul.models.hf.streaming import Carrier, Job, Streamer, stand_ins
 
 _METHOD = "packmul-stored"
 
 
 @register_quantization_config(_METHOD)
-class StoredConfig(QuantizationConfigMixin):
+class StoredConfig(Carrier):
     """It has no settings, as the checkpoint says what each weight is.
 
     That is the `opened` one, or else the one whose files transformers has found.
     """
 
     def __init__(self, opened: tuple[Source, Contents] | None = None) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
-        self.opened = opened
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
+        self.quant_method, self.opened = _METHOD, opened
 
     def clear(self, config: Any) -> None:
         """Removes the settings that transformers would hand to the producer's package."""
@@ -48,10 +40,6 @@ class StoredConfig(QuantizationConfigMixin):
 
 @register_quantizer(_METHOD)
 class _Reader(Streamer):
-    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        self.dtype = dtype
-        return dtype
-
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_: Any
     ) -> None:

@@ -70,13 +70,6 @@ class PackmulConfig(QuantizationConfigMixin):
 class _Quantizer(Packer):
     quantization_config: PackmulConfig
 
-    def is_serializable(self) -> bool:
-        return True
-
-    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        self.dtype = dtype
-        return dtype
-
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return self.is_selected(param_name)
 

@@ -10,9 +10,8 @@ from torch.nn import Parameter
 
 from packmul._torch import has_any_global_hook, has_hooks
 from packmul.weight import Weight
-from packmul.weight.captures import check_kernel_stays
 from packmul.weight.checks import check_operand
-from packmul.weight.overwriting import check_same_kind, overwrite
+from packmul.weight.overwriting import check_kernel_stays, check_same_kind, overwrite
 from packmul.weight.state import PARTS, Stored, part_names, to_state
 
 

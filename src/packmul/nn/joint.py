@@ -15,16 +15,15 @@ from torch.nn import Parameter
 
 from packmul._torch import disabled_torch_function
 from packmul.epilogues.matching import Function
+from packmul.layouts.tiles import TiledLayout
 from packmul.nn.base import QuantizedModule, change_class, copy_of
 from packmul.nn.linear import Linear
-from packmul.nn.postponing import may_be_captured, postpone
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
 from packmul.weight import Weight
-from packmul.weight.captures import REMEDY
 from packmul.weight.order import same_order
-from packmul.weight.slicing import disown
-from packmul.weight.windows import window
+from packmul.weight.overwriting import REMEDY, graphs_exist
+from packmul.weight.slicing import disown, window
 
 
 class Joint(QuantizedModule):
@@ -176,7 +175,7 @@ class Part(Linear):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         bias = self.joint.bias
         if bias is not None and bias.requires_grad != requires_grad:
-            if may_be_captured(self.joint):
+            if _may_be_captured(self.joint):
                 raise RuntimeError(f"a fused layer has to move for its bias to differ; {REMEDY}")
             self.leave()  # or the other layers' biases would change too
         torch.nn.Module.requires_grad_(self, requires_grad)
@@ -205,11 +204,11 @@ class Part(Linear):
             self._stand_in(self.weight, bias)._load_from_state_dict(
                 state, prefix, metadata, *reports
             )
-        elif not assigns and may_be_captured(joint):
+        elif not assigns and _may_be_captured(joint):
             copy, count = self._stand_in(disown(self.weight), copy_of(self.bias)), len(errors)
             copy._load_from_state_dict(state, prefix, metadata, *reports)
             if len(errors) == count:
-                postpone(joint, index, copy, prefix, errors)
+                _postpone(joint, index, copy, prefix, errors)
         else:
             self.leave()
             self._load_from_state_dict(state, prefix, metadata, *reports)  # now `Linear`'s
@@ -258,3 +257,33 @@ def _kind(layer: Linear, with_rows: bool) -> tuple[object, ...]:
     x_scale = None if w._x_scale is None or w.is_meta else w._x_scale.item()
     numbers = w._layout.scheme, x_scale, w.dtype, w.device, w.shape[0 if with_rows else 1 :]
     return *numbers, layer.batch_invariant, bias is not None and (bias.dtype, bias.requires_grad)
+
+
+def _may_be_captured(joint: Joint) -> bool:
+    return type(joint.weight._layout) is TiledLayout and graphs_exist()
+
+
+class _Waiting(str):
+    """An error of `load_state_dict`, which is withdrawn once the joint has taken all its layers."""
+
+    joint: Joint
+    layers: dict[int, Linear]
+
+
+def _postpone(joint: Joint, index: int, values: Linear, prefix: str, errors: list[str]) -> None:
+    """Loads a layer whose act-order or static scale changes, while a graph may use its joint.
+
+    A graph would not see the layer leave, and a layer sees only its own part of a state. So the new
+    values wait until there are some for all rows, and the load fails if there never are.
+    """
+    earlier = (each for each in errors if isinstance(each, _Waiting) and each.joint is joint)
+    if (error := next(earlier, None)) is None:
+        error = _Waiting(
+            f"cannot load {prefix}weight: its act-order or static activation scale differs from "
+            f"that of the layers that it is fused with, so it has to move; {REMEDY}"
+        )
+        error.joint, error.layers = joint, {}
+        errors.append(error)
+    error.layers[index] = values
+    if joint.refill(error.layers):
+        errors[:] = [each for each in errors if each is not error]

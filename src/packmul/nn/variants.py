@@ -1,12 +1,17 @@
-"""Kinds of `MoE` for the families whose experts do more than add up their weighted results."""
+"""Layers for the families whose experts are not called as a `MoE` is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from packmul.nn.base import QuantizedModule
 from packmul.nn.moe import MoE
+from packmul.ops.grouped import grouped_linear
+from packmul.weight import Weight
 
 
 class _Separate(MoE):
@@ -38,3 +43,26 @@ class NormedMoE(_Separate):
         weights = expert_weights * ((expert_ids >= 0) & (expert_ids < count))
         weighted: Tensor = normed.unflatten(0, expert_ids.shape).float() * weights.unsqueeze(-1)
         return weighted.sum(-2).to(x.dtype)
+
+
+class GroupedLinear(QuantizedModule):
+    """What JetMoE's experts become, in its attention and in its MLPs. `weight` is `[E, N, K]`."""
+
+    weight: Weight
+    _BIAS_OF: ClassVar = {"weight": "bias"}
+
+    def forward(self, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
+        """`expert_size` has each expert's number of rows."""
+        offsets = torch.tensor([*accumulate(expert_size)], device=inputs.device)
+        y: Tensor = grouped_linear(
+            inputs, self.weight, offsets, batch_invariant=self.batch_invariant
+        )
+        return y
+
+    def extra_repr(self) -> str:
+        return f"{list(self.weight.shape)}, {self.weight._describe()}"
+
+    def _adopt(self, weight: Tensor, batch_invariant: bool) -> None:
+        self.batch_invariant = batch_invariant
+        self._set_weight("weight", weight)
+        self.register_parameter("bias", None)

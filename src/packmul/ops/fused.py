@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from packmul.epilogues.bytecode import Opaque
-from packmul.epilogues.dtypes import TYPES
 from packmul.epilogues.fingerprint import fingerprint
-from packmul.epilogues.graph import MAX_TENSORS
+from packmul.epilogues.graph import MAX_TENSORS, TYPES
 from packmul.epilogues.matching import (
     Function,
     Operand,

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
-from packmul.models.progress import track
 from packmul.ops import calls
 from packmul.ops.fused import Result
 from packmul.planner import table
+from packmul.tuning.progress import track
 from packmul.tuning.sites import Site, check_tokens, find_sites
 from packmul.tuning.timer import Timer
 from packmul.tuning.trials import trial

@@ -8,8 +8,8 @@ import torch
 
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
-from packmul.models.progress import track
 from packmul.runtime import build
+from packmul.tuning.progress import track
 from packmul.tuning.sites import check_tokens, find_sites
 from packmul.weight import Weight
 

@@ -38,6 +38,11 @@ def check_weight(name: str, value: object) -> None:
         )
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+
+
 def check_dense(name: str, value: object) -> Tensor:
     if type(value) is not Tensor and (isinstance(value, Weight) or not isinstance(value, Tensor)):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a dense torch.Tensor")

@@ -10,9 +10,8 @@ from torch import Tensor
 from packmul._torch import DisableTorchFunctionSubclass
 from packmul.formats import FLOAT_DTYPES, IntegerFormat, Quantized
 from packmul.layouts.base import Layout, row_ranges
-from packmul.weight.captures import check_kernel_stays
 from packmul.weight.create import assemble
-from packmul.weight.overwriting import check_same_kind, overwrite
+from packmul.weight.overwriting import check_kernel_stays, check_same_kind, overwrite
 from packmul.weight.state import header_of
 from packmul.weight.storage import allocate, choose_layout, fill, publish
 from packmul.weight.tensor import LayoutCell, Weight, check_dtype, implements, unsupported

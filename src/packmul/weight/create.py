@@ -1,7 +1,7 @@
 """Makes weights: from a dense tensor, or from blocks of quantized rows."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -148,28 +148,6 @@ def from_blocks(
     the scale of static activations.
     """
     return from_source(Source(scheme, (), n, k, [blocks], None, x_scale), dtype, device, g_idx)
-
-
-def stack_blocks(
-    scheme: Scheme,
-    n: int,
-    k: int,
-    experts: Sequence[Callable[[], Iterable[Quantized]]],
-    dtype: torch.dtype,
-    device: torch.device,
-    g_idx: Tensor | None = None,
-    x_scale: Tensor | None = None,
-) -> Weight:
-    """`from_blocks` for `[E, N, K]`, where `g_idx` is `[K]` or `[E, K]`.
-
-    An expert is called for its rows only when those of the one before are in the final buffer.
-    """
-
-    def blocks(expert: Callable[[], Iterable[Quantized]]) -> Iterator[Quantized]:
-        yield from expert()
-
-    source = Source(scheme, (len(experts),), n, k, [*map(blocks, experts)], None, x_scale)
-    return from_source(source, dtype, device, g_idx)
 
 
 def from_source(

@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from packmul._torch import EnableTorchFunction, make_wrapper_subclass
 from packmul.formats import Quantized
 from packmul.weight.checks import check_shape
 from packmul.weight.create import assemble
 from packmul.weight.order import Order
-from packmul.weight.regrouping import CutError, common_scheme, regroup
+from packmul.weight.regrouping import CutError, common_scheme, in_scheme, regroup
 from packmul.weight.streams import Lead, Resident, Source
 from packmul.weight.tensor import Place, Weight, implements, unsupported
 
@@ -66,17 +67,11 @@ def any_columns(w: Weight, columns: range) -> Weight:
     with suppress(CutError):
         return _slice(w, (..., slice(columns.start, columns.stop)))
     if scheme.scale_dtype == torch.int8:
-        return any_columns(_with_one_level(w), columns)
+        # The new scales are the float32 products that `dequantize` makes of the two levels.
+        flat = in_scheme(w, replace(scheme, scale_dtype=torch.float32, outer=None))
+        return any_columns(flat, columns)
     source = _ordered_columns(w._lead, w._matrices(), range(w._layout.n), columns)
     return assemble(source._replace(x_scale=w._x_scale), w.dtype, w.device)
-
-
-def _with_one_level(w: Weight) -> Weight:
-    """Its scales are the float32 products that `dequantize` makes of the two levels."""
-    old, columns = w._layout.scheme, range(w._layout.k)
-    new = replace(old, scale_dtype=torch.float32, outer=None)
-    matrices = [(regroup(block, old, new, columns) for block in m) for m in w._matrices()]
-    return assemble(w._source()._replace(scheme=new, matrices=matrices), w.dtype, w.device)
 
 
 def _whole_rows(lead: Lead, matrices: list[Resident], rows: range) -> Source:
@@ -167,3 +162,31 @@ def _parse(index: object, shape: Sequence[int]) -> tuple[Lead, range, range, ran
     lead = (len(experts),) if stacked else ()
     check_shape("the slice", (*lead, len(rows), len(columns)))
     return lead, experts, rows, columns
+
+
+_CONTENTS = ("_packed", "_columns", "_x_scale", "_cell")
+
+
+def window(whole: Weight, rows: slice) -> Weight:
+    """`whole[rows]` as a frozen parameter."""
+    n, k = whole.shape
+    shape = len(range(n)[rows]), k
+    unread = make_wrapper_subclass(_Unread, shape, dtype=whole.dtype, device=whole.device)
+    vars(unread).update(_is_param=True, _origin=(whole, rows))
+    return unread
+
+
+class _Unread(Weight):
+    """Copies only once its contents are needed: PEFT asks each layer for its dtype many times."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _CONTENTS:
+            raise AttributeError(name)
+        whole, rows = self._origin
+        with EnableTorchFunction():  # slices need it, and an operator has turned it off
+            copy = whole[rows]
+        copy._cell.is_window = True
+        self._hold(copy._inner(), copy._cell)
+        del self._origin
+        self.__class__ = Weight  # type: ignore[assignment]
+        return getattr(self, name)

@@ -16,17 +16,16 @@ from torch.nn import Module, Parameter
 from packmul.checkpoints.merging import merged_layers
 from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind, get_activations
 from packmul.models import fusion
-from packmul.models.conversion.adapters import adapters, trained_layers
 from packmul.models.conversion.experts import Experts, adapt_blocks, holds_experts, routers_of
-from packmul.models.conversion.heads import language_heads, task_heads
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
+from packmul.models.conversion.spared import adapters, language_heads, task_heads, trained_layers
 from packmul.nn import Linear
 from packmul.nn.base import change_class
-from packmul.nn.grouped import GroupedLinear
 from packmul.nn.parallel import check_whole
+from packmul.nn.variants import GroupedLinear
 from packmul.ops.interleave import interleave
 from packmul.weight import Weight, quantize
-from packmul.weight.checks import check_flag
+from packmul.weight.checks import check_flag, check_model
 from packmul.weight.create import make_scheme
 from packmul.weight.streams import naming_expert
 
@@ -64,28 +63,12 @@ def quantize_model(
         fuse: In transformers' Llama-style blocks, runs q, k and v as one matmul, and gate and up
             with their activation as another.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    recipe = Recipe(
-        format,
-        group_size,
-        symmetric,
-        zero_kind,
-        scale_dtype,
-        activations,
-        activation_scale,
-        parse_skip(skip),
-    )
+    check_model(model)
+    options = group_size, symmetric, zero_kind, scale_dtype, activations, activation_scale
+    recipe = Recipe(format, *options, parse_skip(skip))
     check_flag("batch_invariant", batch_invariant)
     check_flag("fuse", fuse)
     check_whole(model, "quantized")
-    _convert(model, recipe, batch_invariant)
-    if fuse:
-        fusion.fuse(model)
-    return model
-
-
-def _convert(model: Module, recipe: "Recipe", batch_invariant: bool) -> None:
     layers, mixtures = recipe.select(model)
     # Every weight is made before any layer changes. Layers that shared one still do.
     made: dict[Tensor, Parameter] = {}
@@ -105,6 +88,9 @@ def _convert(model: Module, recipe: "Recipe", batch_invariant: bool) -> None:
         gate_up, down = (made[dense] for dense in experts.weights.values())
         experts.convert(gate_up, down, batch_invariant)
     adapt_blocks(model)
+    if fuse:
+        fusion.fuse(model)
+    return model
 
 
 def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
@@ -117,7 +103,7 @@ def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which layers to quantize, and how."""
+    """Says which layers to quantize, and how. All fields but `skip` are `quantize`'s arguments."""
 
     format: str | Codebook
     group_size: GroupSize
@@ -223,16 +209,7 @@ class Recipe:
     def _matrix(self, dense: Tensor) -> Weight:
         if dense.is_meta:
             raise ValueError("it is on the meta device, so it has no data")
-        return quantize(
-            dense,
-            self.format,
-            group_size=self.group_size,
-            symmetric=self.symmetric,
-            zero_kind=self.zero_kind,
-            scale_dtype=self.scale_dtype,
-            activations=self.activations,
-            activation_scale=self.activation_scale,
-        )
+        return quantize(dense, **{key: value for key, value in vars(self).items() if key != "skip"})
 
     def spared(self, model: Module) -> set[int]:
         """The ids of the modules to leave alone."""

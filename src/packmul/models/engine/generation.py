@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, TextStreamer
 
 from packmul.checkpoints import Checkpoint
 from packmul.models.engine.decoding import Decoder, can_decode
-from packmul.models.hf.loading import model_class, read_config
+from packmul.models.hf.configs import model_class, read_config
 
 Message = dict[str, str]
 

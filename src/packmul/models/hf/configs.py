@@ -1,14 +1,26 @@
-"""Refuses a config whose counts are absurd, and finds the key at fault in an impossible one."""
+"""Makes transformers' configs from a checkpoint's, and finds the model's class.
+
+It refuses a config whose counts are absurd, and names the key at fault in an impossible one.
+"""
 
 import contextlib
+import json
 import math
+import os
 import re
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from packmul.checkpoints import limits
+from packmul.checkpoints import Checkpoint, limits
+from packmul.checkpoints.reading import QUANTIZATION_KEYS
+from packmul.models.families import FAMILIES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _BLOCKS = "layers?|blocks?|stages|flows|codebooks|quantizers|hidden_groups|layers_per_stack"
 _LAYERS = rf"(\w+_)?(num|n)_(\w+_)?({_BLOCKS})|(\w*(en|de)coder\w*_)?(layers|depths?)"
@@ -30,6 +42,109 @@ _LIMITS = {
 _SIZES = rf"{_EXPERTS}|{_POSITIONS}|num_(attention|key_value)_heads|n_heads?|num_heads|" + (
     "(moe_)?intermediate_size|hidden_size|head_dim|vocab_size|n_embd|d_model|d_ff"
 )
+
+
+def config_file(checkpoint: Checkpoint) -> str:
+    gguf = checkpoint.gguf
+    return os.path.join(checkpoint.source.place, "config.json") if gguf is None else str(gguf.path)
+
+
+def read_config(checkpoint: Checkpoint) -> "PreTrainedConfig":
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if not (fields := _without_quantization(checkpoint.config)):
+        checkpoint.source.require("config.json")
+    model_type = str(fields.get("model_type"))
+    fields["model_type"] = model_type if model_type in CONFIG_MAPPING else model_type.lower()
+    if fields["model_type"] not in CONFIG_MAPPING:
+        fields["model_type"] = known_type(fields)
+    if fields["model_type"] is None:
+        raise ValueError(
+            f"config.json of {checkpoint.source} has model_type {model_type!r}, which this "
+            "transformers does not know; packmul never runs a model's own code"
+        )
+    fields.pop("transformers_weights", None)  # which is about these files, and not the model
+    check_config(fields, file := config_file(checkpoint))
+    # AutoConfig's rules apply only to files, and it cannot read one that starts with a BOM.
+    with TemporaryDirectory() as folder, naming_the_key(fields, file):
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # each architecture validates in its own way
+            raise ValueError(f"config.json of {checkpoint.source} is invalid: {error}") from error
+    config.name_or_path = str(checkpoint.source)
+    return config
+
+
+def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
+    """transformers would hand those settings to the producer's package."""
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key.lower() not in QUANTIZATION_KEYS
+    }
+
+
+def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
+    """The class that the checkpoint was saved from, or else the likeliest for its config."""
+    import transformers
+
+    if (kind := _first_class(config.architectures or ())) is not None:
+        return kind
+    # Encoders have a causal class too, which their checkpoints do not fit.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    causal = [] if is_encoder else [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+    for mapping in (*causal, transformers.MODEL_MAPPING):
+        if isinstance(found := mapping.get(type(config), None), type):
+            return found
+    raise ValueError(f"config.json names no class of transformers: {config.architectures}")
+
+
+def known_type(fields: dict[str, Any]) -> str | None:
+    """Finds the architecture behind a `model_type` that transformers does not know.
+
+    It is that of the class which the config names, unless the model brings its own code.
+    """
+    from transformers import CONFIG_MAPPING
+
+    names = [f"{key}Model" for key, row in FAMILIES.items() if fields["model_type"] in row.aliases]
+    if not names and not fields.get("auto_map") and isinstance(fields.get("architectures"), list):
+        names = fields["architectures"]
+    kind = _first_class(names)
+    model_type = None if kind is None else getattr(kind.config_class, "model_type", None)
+    return model_type if model_type in CONFIG_MAPPING else None
+
+
+def _first_class(names: Iterable[object]) -> type["PreTrainedModel"] | None:
+    import transformers
+
+    kinds = (getattr(transformers, str(name), None) for name in names)
+    base = transformers.PreTrainedModel
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, base)), None)
+
+
+def configure_generation(model: Any, checkpoint: Checkpoint) -> None:
+    from transformers import GenerationConfig
+
+    own = model.generation_config
+    if checkpoint.source.find("generation_config.json"):
+        settings = checkpoint.source.read_json("generation_config.json")
+        model.generation_config = GenerationConfig.from_dict(settings)
+    elif checkpoint.gguf is None:  # older models keep those settings in config.json
+        fields = _without_quantization(checkpoint.config)
+        model.generation_config = GenerationConfig.from_model_config(fields)
+        model.generation_config.update(defaults_only=True, **own.to_diff_dict())
+    if checkpoint.gguf is not None:
+        found = model.generation_config
+        ends = _union(found.eos_token_id, own.eos_token_id)
+        found.eos_token_id = ends if len(ends) > 1 else next(iter(ends), None)
+        suppressed = _union(found.suppress_tokens, checkpoint.gguf.suppressed_tokens())
+        found.suppress_tokens = suppressed or None
+
+
+def _union(*groups: int | list[int] | None) -> list[int]:
+    lists = [group if isinstance(group, list) else [group] for group in groups]
+    return [*dict.fromkeys(token for tokens in lists for token in tokens if token is not None)]
 
 
 def check_config(fields: dict[str, Any], file: str) -> None:

@@ -8,7 +8,7 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from packmul.checkpoints.contents import Plain
 from packmul.checkpoints.limits import MAX_BUFFER_BYTES
-from packmul.models.hf.deferred import Item
+from packmul.models.hf.gathering import Item
 from packmul.models.hf.renaming import Conversions
 
 _CONTAINERS = (ModuleList, ModuleDict, Sequential)

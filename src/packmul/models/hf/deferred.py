@@ -12,8 +12,7 @@ from torch import Tensor
 
 from packmul._torch import tree_map_only
 from packmul.checkpoints.contents import Packed, PackedExperts, Plain
-from packmul.models.hf.gathering import GatheredDense
-from packmul.models.hf.gathering import Item as Item
+from packmul.models.hf.gathering import GatheredDense, Item
 
 
 class AbortError(BaseException):

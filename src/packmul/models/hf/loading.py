@@ -1,33 +1,34 @@
 """`load`: a Hugging Face model, from a quantized checkpoint or quantized while it is read."""
 
-import json
 import os
 from collections.abc import Iterable
 from importlib.util import find_spec
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from packmul import runtime
 from packmul.checkpoints import Checkpoint, Hub, Source
+from packmul.checkpoints.adapters import ADAPTER_CONFIG
 from packmul.checkpoints.contents import Contents
-from packmul.checkpoints.devices import DeviceMap, main_device
-from packmul.checkpoints.devices import get_device as get_device
-from packmul.checkpoints.reading import QUANTIZATION_KEYS
+from packmul.checkpoints.devices import DeviceMap, get_device, main_device
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.models import fusion
 from packmul.models.conversion.quantize import Recipe, parse_skip
-from packmul.models.hf.aliases import known_type
-from packmul.models.hf.configs import check_config, expert_count, naming_the_key
-from packmul.models.hf.stored_adapter import apply_adapter, check_adapter
+from packmul.models.hf.configs import (
+    config_file,
+    configure_generation,
+    expert_count,
+    model_class,
+    naming_the_key,
+    read_config,
+)
 from packmul.weight.checks import check_flag, check_float
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
 
 def load(
@@ -105,12 +106,14 @@ def load(
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
     checkpoint = Checkpoint(Source.at(source, hub))
     config = read_config(checkpoint)
-    check_adapter(checkpoint, is_sharded=group is not None)
+    _check_adapter(checkpoint, is_sharded=group is not None)
     _check_experts(checkpoint)
     kind, contents = model_class(config), checkpoint.open()
-    _check_runnable(checkpoint, contents, recipe, batch_invariant, choice)
-    if fused_all_reduce and recipe is None and not contents.is_quantized:
-        raise ValueError(f"{checkpoint.source} is dense, so fused_all_reduce needs a format")
+    if recipe is None and not contents.is_quantized:
+        asked = {"activations": choice.kind, "batch_invariant": batch_invariant}
+        for argument, value in (asked | {"fused_all_reduce": fused_all_reduce}).items():
+            if value:
+                raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")
     if dtype is None:
         dtype = default_dtype(checkpoint, contents, device)
     elif on_gpu and dtype == torch.float32 and (recipe or contents.is_quantized):
@@ -119,23 +122,45 @@ def load(
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     unpacker = Unpacker(contents, dtype, device, choice)
     job = Job(str(checkpoint.source), unpacker, recipe, batch_invariant, group, fused_all_reduce)
-    with naming_the_key(checkpoint.config, _config_file(checkpoint)):
-        placing = {
-            "device_map": device_map,
-            "max_memory": max_memory,
-            "offload_folder": offload_folder,
-        }
-        placing = {} if device_map is None else placing
+    placing: dict[str, Any] = {"max_memory": max_memory, "offload_folder": offload_folder}
+    placing = {} if device_map is None else placing | {"device_map": device_map}
+    with naming_the_key(checkpoint.config, config_file(checkpoint)):
         model = build_model(kind, config, job, attn_implementation, **placing)
     if fuse:
         fusion.fuse(model)
     if checkpoint.adapter:
-        apply_adapter(model, checkpoint)
+        _apply_adapter(model, checkpoint)
     contents.warn(checkpoint.source, activations=not choice.forced and recipe is None)
     model.name_or_path = model.config.name_or_path = str(checkpoint.source)
     if model.can_generate():
         configure_generation(model, checkpoint)
     return model
+
+
+def _check_adapter(checkpoint: Checkpoint, is_sharded: bool) -> None:
+    """Raises what it can before any weight is read."""
+    situation = f"{checkpoint.source} holds an adapter, in {ADAPTER_CONFIG}"
+    if checkpoint.adapter and is_sharded:
+        raise ValueError(f"{situation}, and shards take none; load it without a group")
+    if checkpoint.adapter and find_spec("peft") is None:
+        raise ImportError(f"{situation}, which needs PEFT: pip install peft")
+
+
+def _apply_adapter(model: Any, checkpoint: Checkpoint) -> None:
+    """Puts the adapter from a model's own folder on it, as `from_pretrained` does."""
+    from peft import PeftConfig
+
+    path = checkpoint.source.require(ADAPTER_CONFIG)
+    tensors = {name: entry.read() for name, entry in checkpoint.adapter.items()}
+    try:
+        config = PeftConfig.from_pretrained(str(path.parent))
+        report = model.load_adapter(peft_config=config, adapter_state_dict=tensors)
+    except Exception as error:  # each kind of adapter fails in its own way
+        raise ValueError(f"cannot apply the adapter of {path}: {error}") from error
+    if unused := sorted(report.unexpected_keys):
+        raise ValueError(f"the adapter of {path} has {unused[0]}, for which the model has no place")
+    if missing := sorted(report.missing_keys):
+        raise ValueError(f"the adapter of {path} lacks {missing[0]}")
 
 
 def default_dtype(checkpoint: Checkpoint, contents: Contents, device: torch.device) -> torch.dtype:
@@ -144,113 +169,17 @@ def default_dtype(checkpoint: Checkpoint, contents: Contents, device: torch.devi
     return torch.bfloat16 if on_gpu and dtype == torch.float32 else dtype
 
 
-def configure_generation(model: Any, checkpoint: Checkpoint) -> None:
-    from transformers import GenerationConfig
-
-    own = model.generation_config
-    if checkpoint.source.find("generation_config.json"):
-        settings = checkpoint.source.read_json("generation_config.json")
-        model.generation_config = GenerationConfig.from_dict(settings)
-    elif checkpoint.gguf is None:  # older models keep those settings in config.json
-        fields = _without_quantization(checkpoint.config)
-        model.generation_config = GenerationConfig.from_model_config(fields)
-        model.generation_config.update(defaults_only=True, **own.to_diff_dict())
-    if checkpoint.gguf is not None:
-        found = model.generation_config
-        ends = _union(found.eos_token_id, own.eos_token_id)
-        found.eos_token_id = ends if len(ends) > 1 else next(iter(ends), None)
-        suppressed = _union(found.suppress_tokens, checkpoint.gguf.suppressed_tokens())
-        found.suppress_tokens = suppressed or None
-
-
-def _union(*groups: int | list[int] | None) -> list[int]:
-    lists = [group if isinstance(group, list) else [group] for group in groups]
-    return [*dict.fromkeys(token for tokens in lists for token in tokens if token is not None)]
-
-
-def _check_runnable(
-    checkpoint: Checkpoint,
-    contents: Contents,
-    recipe: Recipe | None,
-    batch_invariant: bool,
-    choice: Choice,
-) -> None:
-    if (batch_invariant or choice.kind) and recipe is None and not contents.is_quantized:
-        argument = "activations" if choice.kind else "batch_invariant"
-        raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")
-
-
 def _check_experts(checkpoint: Checkpoint) -> None:
     """compressed-tensors can leave each layer its own number of experts; transformers cannot."""
     for settings in checkpoint.stated_settings:
-        sparsity, text = (
-            settings.section("moe_sparsity_config"),
-            checkpoint.config.get("text_config"),
-        )
+        sparsity = settings.section("moe_sparsity_config")
+        text = checkpoint.config.get("text_config")
         count = expert_count(text if isinstance(text, dict) else checkpoint.config)
         is_uniform = all(kept in (None, count) for kept in sparsity.items("num_experts"))
         if sparsity.fields and not (sparsity.get("method") == "prune" and is_uniform):
             settings.refuse("moe_sparsity_config", f"packmul builds {count} whole experts a layer")
 
 
-def _config_file(checkpoint: Checkpoint) -> str:
-    gguf = checkpoint.gguf
-    return os.path.join(checkpoint.source.place, "config.json") if gguf is None else str(gguf.path)
-
-
 def require_transformers() -> None:
     if find_spec("transformers") is None:
         raise ImportError("loading a model needs transformers: pip install 'transformers>=5.17'")
-
-
-def read_config(checkpoint: Checkpoint) -> "PreTrainedConfig":
-    from transformers import CONFIG_MAPPING, AutoConfig
-
-    if not (fields := _without_quantization(checkpoint.config)):
-        checkpoint.source.require("config.json")
-    model_type = str(fields.get("model_type"))
-    fields["model_type"] = model_type if model_type in CONFIG_MAPPING else model_type.lower()
-    if fields["model_type"] not in CONFIG_MAPPING:
-        fields["model_type"] = known_type(fields)
-    if fields["model_type"] is None:
-        raise ValueError(
-            f"config.json of {checkpoint.source} has model_type {model_type!r}, which this "
-            "transformers does not know; packmul never runs a model's own code"
-        )
-    fields.pop("transformers_weights", None)  # which is about these files, and not the model
-    check_config(fields, file := _config_file(checkpoint))
-    # AutoConfig's rules apply only to files, and it cannot read one that starts with a BOM.
-    with TemporaryDirectory() as folder, naming_the_key(fields, file):
-        Path(folder, "config.json").write_text(json.dumps(fields))
-        try:
-            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # each architecture validates in its own way
-            raise ValueError(f"config.json of {checkpoint.source} is invalid: {error}") from error
-    config.name_or_path = str(checkpoint.source)
-    return config
-
-
-def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
-    """transformers would hand those settings to the producer's package."""
-    return {
-        key: _without_quantization(value) if isinstance(value, dict) else value
-        for key, value in fields.items()
-        if key.lower() not in QUANTIZATION_KEYS
-    }
-
-
-def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
-    """The class that the checkpoint was saved from, or else the likeliest for its config."""
-    import transformers
-
-    for name in config.architectures or ():
-        kind = getattr(transformers, str(name), None)
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind
-    # Encoders have a causal class too, which their checkpoints do not fit.
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    causal = [] if is_encoder else [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-    for mapping in (*causal, transformers.MODEL_MAPPING):
-        if isinstance(kind := mapping.get(type(config), None), type):
-            return kind
-    raise ValueError(f"config.json names no class of transformers: {config.architectures}")

@@ -37,6 +37,13 @@ class Packer(HfQuantizer, ConversionOps):
         if self.placement is not None:
             self.placement.dispatch(model)
 
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        self.dtype = dtype
+        return dtype
+
+    def is_serializable(self) -> bool:
+        return True
+
     def get_quantize_ops(self) -> ConversionOps:
         return self
 

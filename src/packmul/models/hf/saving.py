@@ -15,7 +15,7 @@ from packmul.models.conversion.experts import routers_of
 from packmul.models.hf.state import modules_of, state_of, unwrapped
 from packmul.nn.parallel import check_whole
 from packmul.weight import Weight
-from packmul.weight.checks import check_flag
+from packmul.weight.checks import check_flag, check_model
 
 
 def save(
@@ -36,8 +36,7 @@ def save(
         tokenizer: A tokenizer or a processor of transformers, to save beside the model.
         overwrite: Replaces the checkpoint in a folder that is not empty. Other files stay.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_model(model)
     if tokenizer is not None and not callable(getattr(tokenizer, "save_pretrained", None)):
         raise TypeError(
             f"tokenizer is a {type(tokenizer).__name__}; it must be a tokenizer or a processor of "

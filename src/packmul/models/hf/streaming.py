@@ -19,9 +19,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts, Plain
 from packmul.checkpoints.unpacking import SIXTEEN_BITS, Unpacker
 from packmul.models.conversion.experts import Arrangement, Experts, holds_experts
-from packmul.models.conversion.heads import task_heads
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
 from packmul.models.conversion.quantize import Recipe
+from packmul.models.conversion.spared import task_heads
 from packmul.models.hf.coverage import check_coverage, check_missing
 from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
 from packmul.models.hf.gathering import GatheredPacked, Parts, gather_experts
@@ -90,25 +90,27 @@ def build_model(
     return cast(PreTrainedModel, model if placing else model.to(job.unpacker.device))
 
 
-@register_quantization_config(_METHOD)
-class _Settings(QuantizationConfigMixin):
-    def __init__(self, job: Job) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
-        self.job, self.is_built = job, False
+class Carrier(QuantizationConfigMixin):
+    """A `quantization_config` that only carries an open checkpoint to its quantizer."""
+
+    quant_method: Any
 
     def __deepcopy__(self, _: object) -> Self:
-        return self  # the job is as large as the checkpoint's list of tensors, and takes notes
+        return self  # the checkpoint's list of tensors is large, and it takes notes
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
+        return {"quant_method": self.quant_method}
+
+
+@register_quantization_config(_METHOD)
+class _Settings(Carrier):
+    def __init__(self, job: Job) -> None:
+        self.quant_method, self.job, self.is_built = _METHOD, job, False
 
 
 @register_quantizer(_METHOD)
 class Streamer(Packer):
     quantization_config: _Settings
-
-    def is_serializable(self) -> bool:
-        return False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.start(model, self.quantization_config.job)
@@ -200,11 +202,11 @@ class Streamer(Packer):
             unpacker = replace(unpacker, device=torch.device("cpu"), choice=SIXTEEN_BITS)
         elif recipe:
             unpacker = replace(unpacker, choice=SIXTEEN_BITS)
-        if isinstance(value, Stacked) or isinstance(first, GatheredPacked):
+        is_stack = isinstance(value, Stacked) or isinstance(first, GatheredPacked)
+        if is_stack:
             parts = value.experts if isinstance(value, Stacked) else cast(Any, first).parts
-            if arrangement is None or (
-                isinstance(value, Stacked) and len(parts[0]) != arrangement.parts(own)
-            ):
+            is_theirs = isinstance(value, Stacked)  # transformers has put it together
+            if arrangement is None or (is_theirs and len(parts[0]) != arrangement.parts(own)):
                 refuse(first)
             if any(isinstance(item, Plain) for each in parts for item in each):
                 return self._dequantize_mixed(name, parts, arrangement)
@@ -218,7 +220,6 @@ class Streamer(Packer):
         is_turned = is_conv1d(layer) or by_column
         expected = shape[::-1] if is_turned else shape
         expected = arrangement.shape(shape) if arrangement else expected
-        is_stack = isinstance(value, Stacked) or isinstance(first, GatheredPacked)
         origin = f"the stack of {first.origin}" if is_stack else first.origin
         _check_shape(origin, weight.shape, expected)
         if stays_packed:

@@ -19,7 +19,7 @@ from packmul.nn.parallel import QuantizedRowShard, check_whole, mark_sharded
 from packmul.nn.ranks import Ranks
 from packmul.ops.all_reduce import Exchange
 from packmul.weight import Weight
-from packmul.weight.checks import check_flag
+from packmul.weight.checks import check_flag, check_model
 from packmul.weight.hooks import install_hooks
 
 if TYPE_CHECKING:
@@ -46,8 +46,7 @@ def parallelize(
         fused_all_reduce: With few tokens, quantized row-parallel layers send their sums straight to
             the other GPUs. See docs/all_reduce.md.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_model(model)
     check_flag("fused_all_reduce", fused_all_reduce)
     sharding = Sharding(model, group, plan)
     if fused_all_reduce:
