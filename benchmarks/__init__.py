@@ -1,1 +1,4 @@
-"""Benchmarks, and the modules that they share. Run them from the repository's root."""
+"""Benchmarks, and the modules that they share.
+
+Run one from the repository's root, as in `python -m benchmarks.moe`.
+"""

@@ -1,36 +1,48 @@
-"""Matmuls with 8-bit activations on a GPU, on the projections of Llama-3-8B and Llama-3-70B.
+"""Times matmuls with 8-bit activations, on the projections of Llama-3-8B and Llama-3-70B.
 
-    python -m benchmarks.activations
-
-Every contender is given bf16 tokens, so quantizing them is inside the timing. Calls replay from a
-CUDA graph, with cold weights. `humming` uses its own quantizer, and is the fastest of its settings
-for dependent launch. `scaled_mm` is `torch._scaled_mm` behind one Triton kernel, and
-`scaled_mm-fast` adds `use_fast_accum`. `cublas` and `packmul-bf16` leave the tokens in bf16.
+Every contender is given the same codes and bf16 tokens, so rounding the tokens is inside the
+timing. Humming uses its own quantizer, and counts with the fastest of its settings for PDL.
+`scaled_mm` is `torch._scaled_mm` behind one Triton kernel. The peers need Hopper or later.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks import race
-from benchmarks.activation_contenders import CONTENDERS, Mode, Way
-from benchmarks.weights import random_coded
-
-SHAPES = (
-    *((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
-    *((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),
+import packmul as pm
+from benchmarks.harness import (
+    LLAMA_3_8B,
+    LLAMA_3_70B,
+    Benchmark,
+    print_table,
+    speed_up,
+    take_turns,
+    text,
 )
-WITH_PEERS = {
-    "int4-fp8": Mode("int4", 128, "fp8", peers=("humming", "cublas", "packmul-bf16")),
-    "fp8-fp8": Mode(
-        "fp8", None, "fp8", peers=("scaled_mm", "scaled_mm-fast"), tokens=(1, 16, 64, 4096)
-    ),
-}
-OTHERS = {
+from benchmarks.weights import Coded, random_coded
+from packmul.bench.measure import attempt, check, checked_rows, copies, normal
+from packmul.bench.peers import DENSE, OURS, Humming, Matmul
+from packmul.bench.results import Cell, Results
+
+UNROUNDED, SCALED_MM, FAST_MM = "packmul in 16 bits", "scaled_mm", "scaled_mm with use_fast_accum"
+
+
+class Mode(NamedTuple):
+    format: str
+    group_size: int | tuple[int, int] | None
+    activations: str
+    activation_scale: str = "token"
+    peers: tuple[str, ...] = (DENSE,)
+    tokens: tuple[int, ...] = (1, 64, 512, 4096)
+
+
+MODES = {  # each is named after its weights and its activations
+    "int4-fp8": Mode("int4", 128, "fp8", peers=("Humming", DENSE, UNROUNDED)),
+    "fp8-fp8": Mode("fp8", None, "fp8", peers=(SCALED_MM, FAST_MM), tokens=(1, 16, 64, 4096)),
     "int4-int8": Mode("int4", 128, "int8"),
     "int8-int8": Mode("int8", None, "int8"),
     "ternary-int8": Mode("ternary", 128, "int8"),
@@ -38,82 +50,117 @@ OTHERS = {
     "mxfp4-fp8": Mode("mxfp4", 32, "fp8"),
     "fp6-fp8": Mode("fp6", 128, "fp8"),
 }
-MODES = WITH_PEERS | OTHERS
+HUMMING_SETTINGS = {  # whether its quantizer uses PDL, and whether its matmul does
+    "plain": (False, False),
+    "pdl-matmul": (False, True),
+    "pdl": (True, True),
+}
+# The reference never rounds the tokens. Rounding them to e4m3 alone leaves an RMS error of 0.027.
+TOLERANCES = {"int8": 0.1, "fp8": 0.2, DENSE: 0.05, UNROUNDED: 0.05, FAST_MM: 0.5}
 
 
-def shape(text: str) -> tuple[int, int]:
-    n, k = map(int, text.split("x"))
-    return n, k
+def packmul(w: Coded, mode: Mode) -> dict[str, Matmul]:
+    weight = w.pack(activations=mode.activations, activation_scale=mode.activation_scale)
+    return {OURS: Matmul(pm.linear, [weight])}
 
 
-def entry(way: Way, x: Tensor, expected: Tensor) -> race.Entry:
-    count = race.call_count(way.copies, way.nbytes, 2 * x.numel() * expected.shape[1])
-    return race.Entry([way.bind(x, i % way.copies) for i in range(count)], expected, way.tolerance)
+def unrounded(w: Coded, mode: Mode) -> dict[str, Matmul]:
+    return {UNROUNDED: Matmul(pm.linear, [w.pack()])}
 
 
-def measure(
-    runner: race.Race, name: str, n: int, k: int, tokens: Sequence[int], names: Sequence[str]
-) -> Iterator[dict[str, race.Result]]:
-    """A cell for each number of tokens."""
-    mode, generator = MODES[name], torch.Generator("cuda").manual_seed(0)
-    w = random_coded(mode.format, (n, k), generator, mode.group_size)
-    ways: dict[str, Way] = {}
-    for make in dict.fromkeys(CONTENDERS[contender] for contender in names):
-        with runner.attempt(make.__name__):
-            ways |= {c: way for c, way in make(w, mode).items() if c.partition("/")[0] in names}
-    dense = w.dense()
-    for m in tokens:
-        x = torch.randn(m, k, generator=generator, dtype=torch.bfloat16, device="cuda")
-        expected = x[race.checked_rows(m)].float() @ dense.T
-        makers = {contender: partial(entry, way, x, expected) for contender, way in ways.items()}
-        yield runner.run(makers, rest=m >= 64, mode=name, n=n, k=k, m=m)
+def cublas(w: Coded, mode: Mode) -> dict[str, Matmul]:
+    return {DENSE: Matmul(torch.nn.functional.linear, [w.dense().bfloat16()])}
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    modes = parser.add_mutually_exclusive_group()
-    modes.add_argument(
-        "--modes", nargs="+", choices=list(MODES), default=list(WITH_PEERS), help="weights-tokens"
-    )
-    modes.add_argument(
-        "--others",
-        action="store_const",
-        const=list(OTHERS),
-        dest="modes",
-        help="the modes whose only peer is cuBLAS, in place of the usual two",
-    )
-    parser.add_argument("--shapes", type=shape, nargs="+", default=SHAPES, metavar="NxK")
-    parser.add_argument("--tokens", type=int, nargs="+", help="each mode has a default")
-    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=CONTENDERS)
-    parser.add_argument("--json", type=Path, help="gets every setting's times as they come")
-    return parser
+def scaled_mm(name: str, w: Coded, mode: Mode) -> dict[str, Matmul]:
+    """With fast accumulation, sums stay in the tensor cores, and the error grows with K."""
+    from benchmarks.fp8_rows import quantize_rows
+
+    scales = w.scales.float().view(1, -1)
+
+    def multiply(x: Tensor, codes: Tensor) -> Tensor:
+        x, x_scales = quantize_rows(x)
+        return torch._scaled_mm(
+            x, codes.T, x_scales, scales, out_dtype=torch.bfloat16, use_fast_accum=name == FAST_MM
+        )
+
+    return {name: Matmul(multiply, [w.codes.view(torch.float8_e4m3fn)])}
+
+
+def humming(w: Coded, mode: Mode) -> dict[str, Matmul]:
+    layer, found = Humming(w.pack(), fp8=True), {}
+    for setting, (quantizer_pdl, matmul_pdl) in HUMMING_SETTINGS.items():
+        multiply, tensors, _ = layer.matmul(pdl=matmul_pdl)
+        found[f"Humming/{setting}"] = Matmul(partial(multiply, use_pdl=quantizer_pdl), tensors)
+    return found
+
+
+CONTENDERS: dict[str, Callable[[Coded, Mode], dict[str, Matmul]]] = {
+    OURS: packmul,
+    "Humming": humming,
+    SCALED_MM: partial(scaled_mm, SCALED_MM),
+    FAST_MM: partial(scaled_mm, FAST_MM),
+    DENSE: cublas,
+    UNROUNDED: unrounded,
+}
+
+
+def measure_shape(label: str, n: int, k: int, options: argparse.Namespace) -> Iterator[Cell]:
+    mode, case = MODES[label], {"mode": label, "shape": f"{n}x{k}"}
+    generator = torch.Generator(options.device).manual_seed(0)
+    w, matmuls = random_coded(mode.format, (n, k), generator, mode.group_size), {}
+    for name in (OURS, *mode.peers):
+        if name in options.contenders:
+            with attempt(name, case):
+                matmuls |= CONTENDERS[name](w, mode)
+    dense, cold = w.dense(), {name: copies(matmul.tensors) for name, matmul in matmuls.items()}
+    for m in options.tokens or mode.tokens:
+        x, entries = normal(m, k, device=options.device, seed=m), {}
+        expected = x[checked_rows(m)].float() @ dense.T
+        for name, matmul in matmuls.items():
+            most = TOLERANCES.get(name, TOLERANCES[mode.activations])
+            calls = [partial(matmul.multiply, x, *copy) for copy in cold[name]]
+            entries[name] = calls, partial(check, expected, most=most, rms=most / 5)
+        yield from take_turns(case | {"m": m}, entries, options)
+
+
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    for label in options.modes:
+        for n, k in options.shapes:
+            yield from measure_shape(label, n, k, options)
+
+
+def show(results: Results) -> None:
+    """Cells are chained / spaced, as geometric means over the shapes."""
+    for label in results.values("mode"):
+        own, rows = results.where(mode=label), []
+        peers = [name for name in own.names if name != OURS]
+        for m in own.values("m"):
+            point = own.where(m=m)
+            ratios = [text(*(speed_up(point, mode, peer) for mode in own.modes)) for peer in peers]
+            rows.append(
+                [m, text(*(point.mean(mode, OURS) for mode in own.modes), digits=1), *ratios]
+            )
+        print(f"\n{label}, on {', '.join(own.values('shape'))}")
+        print_table(["M", "us", *(f"Over {peer}" for peer in peers)], rows, labels=0)
 
 
 def main() -> None:
-    options = parser().parse_args()
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (9, 0):
-        raise SystemExit("This benchmark needs an NVIDIA GPU from Hopper on.")
-
-    runner = race.Race(options.json)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: us, chained / spaced")
-    for name in options.modes:
-        tokens = options.tokens or MODES[name].tokens
-        names = [c for c in ("packmul", *MODES[name].peers) if c in options.contenders]
-        if not names:
-            continue
-        race.print_header(["Mode", "N x K", "M"], names)
-        cells: dict[int, list[dict[str, race.Result]]] = {m: [] for m in tokens}
-        for n, k in options.shapes:
-            for m, cell in zip(tokens, measure(runner, name, n, k, tokens, names), strict=True):
-                cells[m].append(cell)
-                race.print_row(name, f"{n}x{k}", m, *race.columns([cell], names))
-            torch.cuda.empty_cache()
-        for m in tokens:
-            race.print_row(name, "geometric mean", m, *race.columns(cells[m], names))
-    if runner.failed:
-        raise SystemExit(f"Failed or wrong: {', '.join(sorted(runner.failed))}")
+    benchmark = Benchmark("activations", __doc__)
+    benchmark.add_device()
+    benchmark.add_choices("--modes", MODES, default=["int4-fp8", "fp8-fp8"])
+    benchmark.add_argument(
+        "--others",
+        action="store_const",
+        const=[label for label, mode in MODES.items() if mode.peers == (DENSE,)],
+        dest="modes",
+        help="the modes whose only peer is dense bf16, in place of the usual two",
+    )
+    benchmark.add_choices("--contenders", CONTENDERS)
+    benchmark.add_shapes([*LLAMA_3_8B.values(), *LLAMA_3_70B])
+    benchmark.add_counts("--tokens", None, "each mode has a default")
+    benchmark.add_counts("--rounds", 3)
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

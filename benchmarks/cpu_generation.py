@@ -1,4 +1,4 @@
-"""Tokens/s of greedy decoding on the CPU: dense against quantized, in one process.
+"""Times the greedy loop of `packmul run` on the CPU: dense against quantized, in one process.
 
 The models take turns, so that a change in the machine's load falls on all of them.
 """
@@ -6,10 +6,13 @@ The models take turns, so that a change in the machine's load falls on all of th
 import argparse
 import statistics
 import time
+from collections.abc import Iterator
 
 import torch
 
 import packmul as pm
+from benchmarks.harness import Benchmark, figure, print_table, text
+from packmul.bench.results import Cell, Results
 from packmul.checkpoints import Checkpoint, Source
 from packmul.models.engine import generation
 
@@ -23,47 +26,63 @@ VARIANTS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    parser.add_argument("--tokens", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument(
-        "--cpu-time", action="store_true", help="for a busy machine: one thread, and its CPU time"
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    torch.set_num_threads(1 if options.cpu_time else options.threads)
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    options.setup.update(
+        model=options.model,
+        instructions=torch.backends.cpu.get_cpu_capability(),
+        dtype=options.dtype,
+        threads=str(torch.get_num_threads()),
+        clock="CPU time" if options.cpu_time else "wall time",
     )
-    args = parser.parse_args()
-    torch.set_num_threads(1 if args.cpu_time else args.threads)
-    clock = time.process_time if args.cpu_time else time.perf_counter
-
-    prompter = generation.Prompter(Checkpoint(Source.at(args.model)), args.tokens)
+    prompter = generation.Prompter(Checkpoint(Source.at(options.model)), options.tokens)
     ids = prompter.encode([{"role": "user", "content": PROMPT}])
     models = {
-        name: pm.load(args.model, "cpu", dtype=getattr(torch, args.dtype), **VARIANTS[name])
-        for name in dict.fromkeys(["dense", *args.variants])
+        name: pm.load(options.model, "cpu", dtype=getattr(torch, options.dtype), **VARIANTS[name])
+        for name in dict.fromkeys(["dense", *options.variants])
     }
-    rates = {name: [] for name in models}
-    for turn in range(1 + args.rounds):
+    for turn in range(1 + options.rounds):
         for name, model in models.items():
             model.generation_config.eos_token_id = None
             writer = generation.Writer(model, prompter.tokenizer)
-            answer = writer.answer(ids, args.tokens, lambda _: None, clock)
+            rate = writer.answer(ids, options.tokens, lambda _: None, clock).tokens_per_second
+            if rate is None:
+                raise SystemExit("--tokens must be at least 2, since the first is not timed")
             if turn:  # the first warms up
-                rates[name].append(answer.tokens_per_second)
+                nbytes = sum(p.nbytes for p in model.parameters())
+                yield Cell(name, {"round": turn}, {"tokens_per_second": rate, "bytes": nbytes})
 
-    capability = torch.backends.cpu.get_cpu_capability()
-    timing = f"{torch.get_num_threads()} threads, {'CPU' if args.cpu_time else 'wall'} time"
-    print(f"torch {torch.__version__}, {capability}, {args.dtype}, {timing}\n")
-    print("| Weights | MB | Tokens/s | Against dense (range over rounds) |\n|---|---|---|---|")
-    for name, model in models.items():
-        ratios = [rate / dense for rate, dense in zip(rates[name], rates["dense"], strict=True)]
-        print(
-            f"| {name} | {generation.weight_bytes(model)[1] / 1e6:.0f} "
-            f"| {statistics.median(rates[name]):.1f} "
-            f"| {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
-        )
+
+def show(results: Results) -> None:
+    def rates(name: str) -> list[float]:
+        return [
+            figure(results, "tokens_per_second", name, round=r) for r in results.values("round")
+        ]
+
+    rows = []
+    for name in results.names:
+        ratios = [rate / dense for rate, dense in zip(rates(name), rates("dense"), strict=True)]
+        against = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        megabytes = text(figure(results, "bytes", name) / 1e6, digits=0)
+        rows.append([name, megabytes, text(statistics.median(rates(name)), digits=1), against])
+    print_table(["Weights", "MB", "Tokens/s", "Against dense (range over rounds)"], rows)
+
+
+def main() -> None:
+    benchmark = Benchmark("cpu_generation", __doc__, "cpu")
+    benchmark.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    benchmark.add_argument(
+        "--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"]
+    )
+    benchmark.add_choices("--variants", VARIANTS)
+    benchmark.add_counts("--tokens", 16)
+    benchmark.add_counts("--rounds", 5)
+    benchmark.add_counts("--threads", torch.get_num_threads())
+    benchmark.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: one thread, and its CPU time"
+    )
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

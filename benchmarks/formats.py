@@ -1,61 +1,48 @@
-"""Each weight format on a GPU, beside Humming where it is installed and has the format.
-
-python benchmarks/formats.py
-"""
+"""Times each weight format, beside Humming where it is installed and has the format."""
 
 import argparse
-from statistics import geometric_mean
+from collections.abc import Iterator
 
 import torch
 
-from packmul.bench.measure import measure, random_weight
+from benchmarks.harness import Benchmark, print_table, speed_up, text
+from packmul.bench import measure as bench
 from packmul.bench.peers import OURS
-from packmul.bench.results import Cell
-from packmul.weight import Weight
+from packmul.bench.results import Cell, Results
 
-NAMES = ("int4", "int2", "int3", "int8", "fp8", "mxfp4", "nvfp4", "nf4", "Q4_K")
-SHAPES = ((8192, 8192), (4096, 14336))
-TOKENS = (1, 64, 4096)
+FORMATS = ("int4", "int2", "int3", "int8", "fp8", "mxfp4", "nvfp4", "nf4", "Q4_K")
 Q4_K = {"group_size": 32, "symmetric": False, "zero_kind": "offset", "scale_dtype": torch.int8}
 
 
-def weight(name: str, n: int, k: int) -> Weight:
-    format, options = ("int4", Q4_K) if name == "Q4_K" else (name, {})
-    return random_weight(n, k, format, torch.device("cuda"), **options)
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    for name in options.formats:
+        format, keywords = ("int4", Q4_K) if name == "Q4_K" else (name, {})
+        for n, k in options.shapes:
+            w = bench.random_weight(n, k, format, options.device, **keywords)
+            yield from bench.measure(w, name, options.tokens)
 
 
-def ratios(above: list[Cell], below: list[Cell]) -> str:
-    """Chained and spaced, as geometric means over the cells."""
-    if len(above) != len(below):
-        return "-"
-    pairs = list(zip(above, below, strict=True))
-    chained = geometric_mean(a.chained / b.chained for a, b in pairs)
-    return f"{chained:.2f} / {geometric_mean(a.spaced / b.spaced for a, b in pairs):.2f}"
+def show(results: Results) -> None:
+    """Times are microseconds, chained / spaced."""
+    tokens, modes, int4 = results.values("m"), results.modes, results.where(format="int4")
+    rows = []
+    for name in results.values("format"):
+        own = results.where(format=name)
+        times = [[own.where(m=m).mean(mode, OURS) for mode in modes] for m in tokens]
+        against_int4 = text(*(own.mean(mode, OURS) / int4.mean(mode, OURS) for mode in modes))
+        over_humming = text(*(speed_up(own, mode, "Humming") for mode in modes))
+        rows.append([name, *(text(*each, digits=1) for each in times), against_int4, over_humming])
+    titles = [f"M = {m}" for m in tokens]
+    print_table(["Format", *titles, "Time against int4", "Speed-up over Humming"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cells", action="store_true", help="also print every timing")
-    arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}: microseconds, chained / spaced")
-    print(
-        "| Format |", *(f"M = {m} |" for m in TOKENS), "Time against int4 | Speed-up over Humming |"
-    )
-    int4: list[Cell] = []
-    for name in NAMES:
-        cells = [cell for shape in SHAPES for cell in measure(weight(name, *shape), TOKENS)]
-        ours, theirs = ([c for c in cells if c.name == who] for who in (OURS, "Humming"))
-        int4 = int4 or ours
-        times = [
-            " / ".join(
-                f"{geometric_mean(getattr(c, mode) for c in ours if c.m == m):.1f}"
-                for mode in ("chained", "spaced")
-            )
-            for m in TOKENS
-        ]
-        print("|", " | ".join([name, *times, ratios(ours, int4), ratios(theirs, ours)]), "|")
-        if arguments.cells:
-            print(*ours, *theirs, sep="\n")
+    benchmark = Benchmark("formats", __doc__)
+    benchmark.add_device()
+    benchmark.add_choices("--formats", FORMATS)
+    benchmark.add_shapes([(8192, 8192), (4096, 14336)])
+    benchmark.add_counts("--tokens", [1, 64, 4096])
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def _quantize(x, codes, scales, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """e4m3 `[M, K]`, and float32 scales `[M, 1]`."""
+    """Returns e4m3 codes `[M, K]`, and float32 scales `[M, 1]`."""
     rows, width = x.shape
     codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(rows, 1, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""A random model shaped like Llama-3-8B, in the loop of `packmul run --compile`.
+"""Times a random model shaped like Llama-3-8B, in the loop of `packmul run --compile`.
 
 Each variant lives in a process of its own. They compile at the same time, and then take turns, so
 that a change in the card's temperature falls on all of them.
@@ -8,15 +8,18 @@ import argparse
 import multiprocessing
 import statistics
 import time
+import traceback
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from benchmarks.harness import Benchmark, figure, medians, print_table, text
 from benchmarks.llama import VARIANTS, build
+from packmul.bench.results import Cell, Results
 from packmul.models.engine.decoding import Decoder
-from packmul.models.engine.generation import weight_bytes
 
 
 class Case(NamedTuple):
@@ -27,30 +30,43 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "Prefill of 2048, ms": Case(1, 2048, 0),
-    "Batch 1, tokens/s": Case(1, 128, 255),
-    "Batch 1 after 2048, tokens/s": Case(1, 2048, 127),
-    "Batch 32, tokens/s": Case(32, 128, 127),
-    "Batch 1 uncompiled, tokens/s": Case(1, 128, 127, compile=False),
+    "decode": Case(1, 128, 255),
+    "decode-long": Case(1, 2048, 127),
+    "uncompiled": Case(1, 128, 127, compile=False),
+    "batch": Case(32, 128, 127),
+    "prefill": Case(1, 2048, 0),
+}
+ROWS = {  # the case, the figure, its unit, and the digits to show
+    "Batch 1, tokens/s": ("decode", "tokens_per_second", 1, 0),
+    "The same after 2,048 tokens": ("decode-long", "tokens_per_second", 1, 0),
+    "Batch 1 without `--compile`": ("uncompiled", "tokens_per_second", 1, 0),
+    "Batch 32, tokens/s": ("batch", "tokens_per_second", 1, 0),
+    "Prefill of 2,048 tokens, ms": ("prefill", "seconds", 1e-3, 1),
+    "Weights, GB": ("model", "bytes", 1e9, 2),
+    "Peak in that prefill, GB": ("prefill", "peak_bytes", 1e9, 2),
+    "Peak at batch 32, GB": ("batch", "peak_bytes", 1e9, 2),
+    "Cosine of logits with int4's": ("model", "cosine", 1, 3),
 }
 _PREFILLS = 8  # in a round, back to back
 
 _decoders: dict[Case, Decoder] = {}  # of a worker
 
 
-def prepare(variant: str, layers: int) -> tuple[int, Tensor]:
+def prepare(variant: str, layers: int, cases: list[Case]) -> tuple[int, Tensor]:
     """Returns the bytes of the weights, and some logits to compare."""
-    model = build(variant, layers)
+    model = build(variant, layers, torch.device("cuda"))
     with torch.no_grad():
         logits = model(torch.arange(128, device="cuda")[None], logits_to_keep=1).logits
-    for case in CASES.values():
+    for case in cases:
         _decoders[case] = Decoder(model, case.batch, compile=case.compile)
-        measure(case)
+        run(case)
     torch.cuda.empty_cache()
-    return weight_bytes(model)[1], logits.float().flatten().cpu()
+    return sum(p.nbytes for p in model.parameters()), logits.float().flatten().cpu()
 
 
-def measure(case: Case) -> float:
+def run(case: Case) -> dict[str, float]:
+    """The peak is the one with this case's cache alone."""
+    torch.cuda.reset_peak_memory_stats()
     times = []
     for _ in range(1 if case.new else _PREFILLS):
         ids = torch.randint(100_000, (case.batch, case.prompt))  # which no cache holds
@@ -59,53 +75,57 @@ def measure(case: Case) -> float:
         times.append(first - start)
     if not _decoders[case].uses_graph:
         raise RuntimeError("the step was not captured")
-    return case.batch * case.new / (rest[-1] - first) if rest else 1e3 * statistics.median(times)
+    others = sum(decoder.cache_bytes for each, decoder in _decoders.items() if each != case)
+    figures = {"peak_bytes": torch.cuda.max_memory_allocated() - others}
+    if rest:
+        return figures | {"tokens_per_second": case.batch * case.new / (rest[-1] - first)}
+    return figures | {"seconds": statistics.median(times)}
 
 
-def peak_bytes(case: Case) -> int:
-    """With this case's cache alone."""
-    others = [decoder for each, decoder in _decoders.items() if each != case]
-    torch.cuda.reset_peak_memory_stats()
-    measure(case)
-    return torch.cuda.max_memory_allocated() - sum(decoder.cache_bytes for decoder in others)
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    options.setup["layers"] = str(options.layers)
+    context, cases = multiprocessing.get_context("spawn"), [CASES[name] for name in options.cases]
+    workers = {name: ProcessPoolExecutor(1, context) for name in options.variants}
+    jobs = {
+        name: pool.submit(prepare, name, options.layers, cases) for name, pool in workers.items()
+    }
+    for name, job in jobs.items():
+        if error := job.exception():
+            traceback.print_exception(error)
+            options.failures.append(name)
+            workers.pop(name).shutdown()
+
+    for name in workers:
+        nbytes, logits = jobs[name].result()
+        figures = {"bytes": nbytes}
+        if "int4" in workers:
+            figures["cosine"] = torch.cosine_similarity(logits, jobs["int4"].result()[1], 0).item()
+        yield Cell(name, {"case": "model"}, figures)
+    for label in options.cases:
+        rounds = [
+            {name: worker.submit(run, CASES[label]).result() for name, worker in workers.items()}
+            for _ in range(options.rounds)
+        ]
+        for name in workers:
+            yield Cell(name, {"case": label}, medians([each[name] for each in rounds]))
+
+
+def show(results: Results) -> None:
+    rows = []
+    for title, (case, key, unit, digits) in ROWS.items():
+        if case in results.values("case"):
+            found = (figure(results, key, name, case=case) for name in results.names)
+            rows.append([title, *(text(number / unit, digits=digits) for number in found)])
+    print_table(["", *results.names], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=list(VARIANTS))
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-
-    context = multiprocessing.get_context("spawn")
-    workers = {name: ProcessPoolExecutor(1, context) for name in args.variants}
-    jobs = {name: worker.submit(prepare, name, args.layers) for name, worker in workers.items()}
-    for name, job in jobs.items():
-        if error := job.exception():
-            print(f"{name} FAILED: {error!r}\n{error.__cause__}")
-            workers.pop(name).shutdown()
-    sizes = {name: jobs[name].result()[0] for name in workers}
-    logits = {name: jobs[name].result()[1] for name in workers}
-
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.layers} layers\n")
-    print("|", " | ".join(["", *workers]), "|\n|---|" + "--:|" * len(workers))
-    for title, case in CASES.items():
-        rounds = [
-            [worker.submit(measure, case).result() for worker in workers.values()]
-            for _ in range(args.rounds)
-        ]
-        row(title, [statistics.median(column) for column in zip(*rounds, strict=True)], 1)
-    row("Weights, GB", [size / 1e9 for size in sizes.values()], 2)
-    for title, case in {"prefill": Case(1, 2048, 0), "batch 32": Case(32, 128, 127)}.items():
-        peaks = [worker.submit(peak_bytes, case).result() / 1e9 for worker in workers.values()]
-        row(f"Peak in {title}, GB", peaks, 2)
-    if "int4" in logits:
-        cosines = [torch.cosine_similarity(y, logits["int4"], 0).item() for y in logits.values()]
-        row("Cosine of logits with int4's", cosines, 3)
-
-
-def row(title: str, values: list[float], digits: int) -> None:
-    print("|", " | ".join([title, *(f"{value:.{digits}f}" for value in values)]), "|", flush=True)
+    benchmark = Benchmark("generation", __doc__)
+    benchmark.add_choices("--variants", VARIANTS)
+    benchmark.add_choices("--cases", CASES)
+    benchmark.add_counts("--layers", 32)
+    benchmark.add_counts("--rounds", 3)
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

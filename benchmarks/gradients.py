@@ -1,37 +1,39 @@
-"""The forward and backward passes of Llama-3-8B's projections: int4 beside frozen dense bfloat16.
+"""Times both passes of Llama-3-8B's projections, in int4 and in frozen dense bfloat16.
 
-Times replay from CUDA graphs, with cold weights, and are summed over a block's four projections.
-Memory is the most that one of them takes in both passes, its weight included.
-
-    python -m benchmarks.gradients
+Times are chained, and summed over a block's four projections. Memory is the most that one of them
+takes in both passes, with its weight.
 """
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 import packmul as pm
-from benchmarks.epilogues import PROJECTIONS, swiglu_of_halves
-from benchmarks.race import Entry, Race, checked_rows, cold_copies, print_row
+from benchmarks.epilogues import swiglu_of_halves
+from benchmarks.harness import LLAMA_3_8B, Benchmark, figure, print_table, take_turns, text
 from benchmarks.weights import random_coded
+from packmul.bench.measure import check, checked_rows, copies, normal
+from packmul.bench.peers import DENSE, OURS
+from packmul.bench.results import Case, Cell, Results
 
-TOKENS = (256, 2048, 8192)
-TOLERANCE = 0.1
+GATED = "gate_up with SwiGLU"
+TOLERANCES = {"most": 0.1, "rms": 0.02}
 
 Layer = Callable[[Tensor, Tensor], Tensor]
 
 
-def both_passes(layer: Layer, x: Tensor, w: Tensor, dy: Tensor) -> Tensor:
+def both_passes(layer: Layer, x: Tensor, dy: Tensor, w: Tensor) -> Tensor:
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         return torch.autograd.grad(layer(x, w), x, dy)[0]
 
 
-def forward_pass(layer: Layer, x: Tensor, w: Tensor, _: Tensor) -> Tensor:
+def forward_pass(layer: Layer, x: Tensor, dy: Tensor, w: Tensor) -> Tensor:
     with torch.enable_grad():
         return layer(x.detach().requires_grad_(), w).detach()
 
@@ -43,67 +45,81 @@ def peak_bytes(call: Callable[[], Tensor]) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def measure(
-    race: Race, contenders: dict[str, tuple[Layer, Tensor]], exact: Tensor, m: int
-) -> dict[str, tuple[float, float, float]]:
-    """Microseconds forward and backward, and MiB. `exact` is the last one's weight in float32."""
-    random = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    *_, (reference, _) = contenders.values()
-    x, rows = random(m, exact.shape[1]), checked_rows(m)
-    dy = random(m, reference(x[:1].float(), exact).shape[1])
+def measure_layer(
+    case: Case, ours: tuple[Layer, Tensor], exact: tuple[Layer, Tensor], options: argparse.Namespace
+) -> Iterator[Cell]:
+    """`exact` is the dense layer, with its weight in float32."""
+    (reference, dense), m = exact, case["m"]
+    x, rows = normal(m, dense.shape[1], device=dense.device), checked_rows(m)
+    dy = normal(m, reference(x[:1].float(), dense).shape[1], device=dense.device, seed=1)
+    contenders = {OURS: ours, DENSE: (reference, dense.bfloat16())}
+    cold = {name: copies([w]) for name, (_, w) in contenders.items()}
 
-    def entry(step: Callable[..., Tensor], layer: Layer, w: Tensor) -> Entry:
-        copies = [w.clone() for _ in range(cold_copies(w.nbytes))]
-        calls = [functools.partial(step, layer, x, copy, dy) for copy in copies]
-        return Entry(calls, step(reference, x[rows].float(), exact, dy[rows].float()), TOLERANCE)
-
-    steps = {"forward": forward_pass, "both": both_passes}
-    makers = {
-        f"{name}/{label}": functools.partial(entry, step, *contender)
-        for name, contender in contenders.items()
-        for label, step in steps.items()
-    }
-    results, figures = race.run(makers, rest=False, tokens=m), {}
-    for name, (layer, w) in contenders.items():
-        forward, both = (results[f"{name}/{label}"].chained for label in steps)
-        peak = w.nbytes + peak_bytes(functools.partial(both_passes, layer, x, w, dy))
-        figures[name] = forward, both - forward, peak / 2**20
-    return figures
+    for label, step in {"forward": forward_pass, "both": both_passes}.items():
+        expected = step(reference, x[rows].float(), dy[rows].float(), dense)
+        verify = partial(check, expected, **TOLERANCES)
+        entries = {
+            name: ([partial(step, layer, x, dy, *copy) for copy in cold[name]], verify)
+            for name, (layer, _) in contenders.items()
+        }
+        for cell in take_turns(case | {"pass": label}, entries, options):
+            if x.is_cuda:
+                (call, *_), (_, w) = entries[cell.name][0], contenders[cell.name]
+                cell.figures["peak_bytes"] = w.nbytes + peak_bytes(call)
+            yield cell
 
 
-def print_figures(label: str, m: int, cells: list[dict[str, tuple[float, float, float]]]) -> None:
-    ours, dense = (torch.tensor([cell[name] for cell in cells]) for name in ("int4", "bf16"))
-    forward, backward = (f"{ours[:, i].sum():.0f} / {dense[:, i].sum():.0f}" for i in (0, 1))
-    speed = dense[:, :2].sum() / ours[:, :2].sum()
-    memory = f"{ours[:, 2].max():.0f} / {dense[:, 2].max():.0f}"
-    print_row(label, m, forward, backward, f"{speed:.2f}", memory)
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    generator = torch.Generator(options.device).manual_seed(0)
+    for projection in options.projections:
+        coded = random_coded("int4", LLAMA_3_8B[projection], generator)
+        w, dense = coded.pack(), coded.dense()
+        layers = {projection: ((pm.linear, w), (linear, dense))}
+        if projection == "gate_up":  # with an epilogue, whose gradient is float32
+            layers[GATED] = (
+                (partial(pm.linear, epilogue=pm.swiglu), w),
+                (lambda x, w: swiglu_of_halves(linear(x, w)), torch.cat([dense[::2], dense[1::2]])),
+            )
+        for layer, pair in layers.items():
+            for m in options.tokens:
+                yield from measure_layer({"layer": layer, "m": m}, *pair, options)
+
+
+def totals(results: Results, layers: list[str], name: str) -> tuple[float, float, float]:
+    """Returns the microseconds of the forward pass and of both, and the peak in MiB."""
+
+    def each(key: str, label: str) -> list[float]:
+        return [figure(results, key, name, layer=layer, **{"pass": label}) for layer in layers]
+
+    forward, both = (sum(each("chained", label)) for label in ("forward", "both"))
+    return forward, both, max(each("peak_bytes", "both"), default=math.nan) / 2**20
+
+
+def show(results: Results) -> None:
+    """Cells are int4 / bfloat16."""
+    plain = [layer for layer in results.values("layer") if layer != GATED]
+    groups = {"All four" if len(plain) == len(LLAMA_3_8B) else ", ".join(plain): plain}
+    if GATED in results.values("layer"):
+        groups[GATED] = [GATED]
+    rows = []
+    for title, layers in groups.items():
+        for m in results.values("m"):
+            pair = [totals(results.where(m=m), layers, name) for name in (OURS, DENSE)]
+            forward, both, peak = zip(*pair, strict=True)
+            backward = [whole - part for whole, part in zip(both, forward, strict=True)]
+            times = [text(*each, digits=0) for each in (forward, backward)]
+            rows.append([title, m, *times, text(both[1] / both[0]), text(*peak, digits=0)])
+    titles = ["Layers", "Tokens", "Forward, us", "Backward, us", "Speed over bf16", "Peak, MiB"]
+    print_table(titles, rows)
 
 
 def main() -> None:
-    race, generator = Race(), torch.Generator("cuda").manual_seed(0)
-    cells = defaultdict(list)
-    for name, shape in PROJECTIONS.items():
-        coded = random_coded("int4", shape, generator)
-        w, exact = coded.pack(), coded.dense()
-        contenders = {"int4": (pm.linear, w), "bf16": (linear, exact.bfloat16())}
-        for m in TOKENS:
-            cells["All four", m].append(measure(race, contenders, exact, m))
-        if name == "gate_up":  # with an epilogue, whose gradient is float32
-            halves = torch.cat([exact[0::2], exact[1::2]])
-            contenders = {
-                "int4": (functools.partial(pm.linear, epilogue=pm.swiglu), w),
-                "bf16": (lambda x, w: swiglu_of_halves(linear(x, w)), halves.bfloat16()),
-            }
-            for m in TOKENS:
-                cells["gate_up with SwiGLU", m].append(measure(race, contenders, halves, m))
-
-    print(f"{torch.cuda.get_device_name()}: int4 / bf16")
-    print_row("Layers", "Tokens", "Forward, us", "Backward, us", "Speed over bf16", "Peak, MiB")
-    print("|---" * 6 + "|")
-    for (label, m), found in cells.items():
-        print_figures(label, m, found)
-    if race.failed:
-        raise SystemExit(f"wrong or failed: {sorted(race.failed)}")
+    benchmark = Benchmark("gradients", __doc__)
+    benchmark.add_device()
+    benchmark.add_choices("--projections", LLAMA_3_8B)
+    benchmark.add_counts("--tokens", [256, 2048, 8192])
+    benchmark.add_counts("--rounds", 3)
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ must be on the PATH.
 import argparse
 import json
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packmul as pm
+from benchmarks.harness import Benchmark, print_table, text
+from packmul.bench.results import Cell, Results
 
 PROMPT = "The quickest way from Paris to London is"
 TOLERANCE = 0.01  # of the largest logit; llama.cpp keeps keys and values in float16
@@ -67,8 +70,7 @@ def call(*command: object) -> None:
         raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
 
 
-@torch.no_grad()
-def check(kind: str, dense: Path, down: bool) -> bool:
+def check(kind: str, dense: Path, down: bool) -> Cell:
     folder = dense.parent
     packed, decoded = folder / f"{kind}.gguf", folder / "decoded.gguf"
     options, mix = (["--tensor-type", f"ffn_down={kind.lower()}"], "Q8_0") if down else ([], kind)
@@ -86,24 +88,42 @@ def check(kind: str, dense: Path, down: bool) -> bool:
     expected = torch.from_numpy(np.fromfile(folder / "llamacpp-decoded.bin", np.float32))
     found = pm.load(packed, "cpu", dtype=torch.float32)(ids[None].long()).logits[0, -1]
     error = float((found - expected).abs().max() / expected.abs().max())
+    counts = {"equal": equal, "packed": len(weights), "stored": len(stored)}
     file = f"{kind} in `ffn_down`" if down else kind
-    print(f"| {file} | {types} | {equal} of {len(weights)} | {growth:.2f} | {error:.2%} |")
-    return equal == len(weights) == len(stored) and error < TOLERANCE
+    return Cell(file, {"types": types}, counts | {"growth": growth, "error": error})
+
+
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    options.setup["model"] = options.model
+    with TemporaryDirectory() as folder:
+        write_dense(options.model, dense := Path(folder, "dense.gguf"))
+        for kind in options.types:
+            cell = check(kind, dense, options.down)
+            equal, packed, stored, _, error = cell.figures.values()
+            if not (equal == packed == stored and error < TOLERANCE):
+                options.failures.append(f"packmul and llama.cpp disagree on {kind}")
+            yield cell
+
+
+def show(results: Results) -> None:
+    rows = []
+    for file, case, figures in results.cells:
+        equal = f"{figures['equal']:.0f} of {figures['packed']:.0f}"
+        rows.append(
+            [file, case["types"], equal, text(figures["growth"]), f"{figures['error']:.2%}"]
+        )
+    titles = ["File", "Its matrices", "Equal", "Size against the file's", "Error of logits"]
+    print_table(titles, rows, labels=2)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--types", nargs="+", default=["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M"])
-    parser.add_argument("--down", action="store_true", help="give ffn_down the type, others Q8_0")
-    arguments = parser.parse_args()
-    with TemporaryDirectory() as folder:
-        write_dense(arguments.model, dense := Path(folder, "dense.gguf"))
-        print("| File | Its matrices | Equal | Size against the file's | Error of logits |")
-        print("|---|---|--:|--:|--:|")
-        wrong = [kind for kind in arguments.types if not check(kind, dense, arguments.down)]
-    if wrong:
-        raise SystemExit(f"packmul and llama.cpp disagree on {', '.join(wrong)}")
+    benchmark = Benchmark("llama_cpp", __doc__, "cpu")
+    benchmark.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    benchmark.add_argument("--types", nargs="+", default=["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_M"])
+    benchmark.add_argument(
+        "--down", action="store_true", help="give ffn_down the type, others Q8_0"
+    )
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

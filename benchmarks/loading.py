@@ -1,4 +1,4 @@
-"""Peak memory and time of `pm.load` on the CPU, for a model and for one ten times its size.
+"""Measures the memory and time of `pm.load` on the CPU, for a model and one ten times its size.
 
 Each checkpoint is a Llama with random codes, and is loaded by a process of its own. Memory is the
 growth of that process's resident set, so it includes the allocator's waste. Linux only.
@@ -10,7 +10,7 @@ import multiprocessing
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,13 +22,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import packmul as pm
+from benchmarks.harness import Benchmark, print_table, text
+from packmul.bench.results import Cell, Results
 
 HIDDEN, INTERMEDIATE, VOCABULARY = 2048, 5632, 256
 Parts = dict[str, Tensor]
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Random bytes that are finite in every float type."""
+    """Draws random bytes that are finite in every float type."""
     *outer, last = shape
     return torch.randint(64, (*outer, last * dtype.itemsize), dtype=torch.uint8).view(dtype)
 
@@ -142,44 +144,52 @@ def resident(field: str) -> int:
     return int(match[1]) * 1024
 
 
-def measure(folder: Path, warm_up: Path) -> tuple[int, int, float]:
-    """The model's bytes, the peak's bytes, and seconds of CPU time."""
+def load(folder: Path, warm_up: Path) -> dict[str, float]:
+    """Returns the bytes of the model and of the peak, and the seconds of CPU time."""
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", ".*activations stay in 16 bits")
     transformers.logging.disable_progress_bar()
     pm.load(warm_up, "cpu")  # so that imports do not count
     before, start = resident("VmRSS"), time.process_time()
     model = pm.load(folder, "cpu")
-    seconds = time.process_time() - start
-    return sum(p.nbytes for p in model.parameters()), resident("VmHWM") - before, seconds
+    seconds, nbytes = time.process_time() - start, sum(p.nbytes for p in model.parameters())
+    return {"bytes": nbytes, "peak_bytes": resident("VmHWM") - before, "seconds": seconds}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=1, help="of the smaller model")
-    parser.add_argument("--kind", choices=KINDS, action="append")
-    arguments = parser.parse_args()
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["__main__", "transformers.models.llama.modeling_llama"])
-    print(f"Two dense copies of the largest layer: {4 * HIDDEN * INTERMEDIATE / 1e6:.0f} MB\n")
-    print("| Checkpoint | Model (MB) | Peak above it (MB) | Seconds | Ratio of times |")
-    print("|---|---|---|---|---|")
-    for kind in arguments.kind or KINDS:
-        results = []
-        for layers in (arguments.layers, 10 * arguments.layers):
+    options.setup["two dense copies of the largest layer"] = (
+        f"{4e-6 * HIDDEN * INTERMEDIATE:.0f} MB"
+    )
+    for kind in options.kinds:
+        for layers in options.layers:
             with TemporaryDirectory() as folder, TemporaryDirectory() as warm_up:
                 write(kind, Path(warm_up), 1, 256, 256)
                 write(kind, Path(folder), layers, HIDDEN, INTERMEDIATE)
                 with processes.Pool(1) as pool:
-                    results.append(pool.apply(measure, (Path(folder), Path(warm_up))))
-        cells = [
-            kind,
-            " / ".join(f"{size / 1e6:.0f}" for size, _, _ in results),
-            " / ".join(f"{(peak - size) / 1e6:.0f}" for size, peak, _ in results),
-            " / ".join(f"{seconds:.2f}" for _, _, seconds in results),
-            f"{results[1][2] / results[0][2]:.1f}",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
+                    figures = pool.apply(load, (Path(folder), Path(warm_up)))
+            yield Cell(kind, {"layers": layers}, figures)
+
+
+def show(results: Results) -> None:
+    """A cell has a figure for each number of layers."""
+    rows = []
+    for kind in results.names:
+        runs = [cell.figures for cell in results.cells if cell.name == kind]
+        sizes = text(*(run["bytes"] / 1e6 for run in runs), digits=0)
+        peaks = text(*((run["peak_bytes"] - run["bytes"]) / 1e6 for run in runs), digits=0)
+        seconds = [run["seconds"] for run in runs]
+        rows.append([kind, sizes, peaks, text(*seconds), text(seconds[-1] / seconds[0], digits=1)])
+    titles = ["Checkpoint", "Model (MB)", "Peak above it (MB)", "Seconds", "Ratio of times"]
+    print_table(titles, rows)
+
+
+def main() -> None:
+    benchmark = Benchmark("loading", __doc__, "cpu")
+    benchmark.add_choices("--kinds", KINDS)
+    benchmark.add_counts("--layers", [1, 10])
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
-"""A whole layer of experts on a GPU: packmul, Humming, and bf16 `torch._grouped_mm`.
-
-    python -m benchmarks.moe
+"""Times a whole layer of experts: packmul, Humming, and bf16 `torch._grouped_mm`.
 
 The layer runs from the tokens, the experts' ids and their weights to the combined output. The
-router is outside. `humming` is the fastest of its indexed and grouped matmuls, with and without
-dependent launch, between the Triton kernels of moe_glue.py. `humming-matmuls` is those two matmuls
-alone: a floor that no such kernels can move.
+router is outside. Humming counts with the fastest of its indexed and grouped matmuls, with and
+without PDL, between the Triton kernels of moe_glue.py. "Humming's matmuls" are those two alone,
+which is a floor that no such kernels can move. The peers need Hopper or later.
 
 Each call of a CUDA graph has a routing of its own and the next copy of the weights, so they are
 cold. Each token draws distinct experts. Under skewed routing the r-th most popular of the shuffled
@@ -13,13 +11,13 @@ experts is drawn with a weight of 1 / r.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from benchmarks import race
+from benchmarks.harness import Benchmark, print_table, speed_up, take_turns, text
 from benchmarks.moe_contenders import CONTENDERS, Way
 from benchmarks.moe_data import (
     MODELS,
@@ -31,80 +29,92 @@ from benchmarks.moe_data import (
     random_layer,
     reference,
 )
+from packmul.bench.measure import Entry, attempt, check, checked_rows
+from packmul.bench.peers import OURS
+from packmul.bench.results import Cell, Results
+from packmul.tuning.timer import cold_copies
 
-TOKENS = (1, 16, 128, 1024, 4096)
-_TOLERANCE = 0.1  # a peer rounds to bf16 after each matmul and after each part of a split K
+# A peer rounds to bf16 after each matmul, and after each part of a split-K sum.
+TOLERANCES = {"most": 0.1, "rms": 0.02}
+# A graph has as many routings as take an H100 about a millisecond, within these limits.
+_BYTES_A_GRAPH, _FLOPS_A_GRAPH = 3e9, 8e11
+_FEWEST_ROUTINGS, _MOST_ROUTINGS = 2, 48
 
 
-def cold_copies(model: Model, experts: int) -> int:
-    """For calls that each read this many experts of 4 bits."""
-    return race.cold_copies(experts * model.expert_size // 2)
+def count_copies(model: Model, experts: int, device: torch.device) -> int:
+    """Returns how many copies stay cold, if each call reads this many experts of 4 bits."""
+    return cold_copies(experts * model.expert_size // 2, device) if device.type == "cuda" else 1
 
 
-def cold_batches(model: Model, tokens: int, routing: str) -> list[tuple[Batch, int]]:
-    """The calls of one graph: a batch, and which copy of the weights it meets."""
-    experts = len(random_batch(model, tokens, routing).ids.unique())
-    copies = cold_copies(model, experts)
+def cold_batches(
+    model: Model, tokens: int, routing: str, device: torch.device
+) -> list[tuple[Batch, int]]:
+    """Returns a batch for each call of a graph, and which copy of the weights it meets."""
+    draw = partial(random_batch, model, tokens, routing, device)
+    experts = len(draw(seed=0).ids.unique())
+    copies = count_copies(model, experts, device)
     nbytes, flops = experts * model.expert_size // 2, 2 * tokens * model.top_k * model.expert_size
-    calls = race.call_count(copies, nbytes, flops)
-    return [(random_batch(model, tokens, routing, seed), seed % copies) for seed in range(calls)]
+    wanted = min(_MOST_ROUTINGS, round(min(_BYTES_A_GRAPH / nbytes, _FLOPS_A_GRAPH / flops)))
+    # Every copy has the same number of turns, so that a replay also starts cold.
+    calls = copies * max(1, max(_FEWEST_ROUTINGS, wanted) // copies)
+    return [(draw(seed=seed), seed % copies) for seed in range(calls)]
 
 
-def prepare(runner: race.Race, layer: Layer, names: Sequence[str]) -> dict[str, Way]:
+def check_layer(expected: Tensor, finish: Callable[[Tensor], Tensor], y: Tensor) -> None:
+    check(expected, finish(y), **TOLERANCES)
+
+
+def measure_model(label: str, layer: Layer, options: argparse.Namespace) -> Iterator[Cell]:
     ways: dict[str, Way] = {}
-    for make in dict.fromkeys(CONTENDERS[name] for name in names):
-        with runner.attempt(make.__name__):
-            ways |= make(layer, cold_copies(layer.model, layer.model.top_k))
-    return {name: way for name, way in ways.items() if name.partition("/")[0] in names}
+    copies = count_copies(layer.model, layer.model.top_k, options.device)
+    for name in options.contenders:
+        with attempt(name, {"model": label}):
+            ways |= CONTENDERS[name](layer, copies)
+    for tokens in options.tokens:
+        for routing in options.routings:
+            case = {"model": label, "m": tokens, "routing": routing}
+            batches = cold_batches(layer.model, tokens, routing, options.device)
+            last, _ = batches[-1]
+            expected = reference(layer, Batch(*(each[checked_rows(tokens)] for each in last)))
+            entries: dict[str, Entry] = {}
+            for name, way in ways.items():
+                with attempt(name, case):
+                    works = [way(*call) for call in batches]
+                    verify = partial(check_layer, expected, works[-1].finish)
+                    entries[name] = [work.timed for work in works], verify
+            yield from take_turns(case, entries, options)
 
 
-def measure(
-    runner: race.Race, name: str, layer: Layer, ways: dict[str, Way], tokens: int, routing: str
-) -> dict[str, race.Result]:
-    batches = cold_batches(layer.model, tokens, routing)
-    last, _ = batches[-1]
-    expected = reference(layer, Batch(*(t[race.checked_rows(tokens)] for t in last)))
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    for label in options.models:
+        yield from measure_model(label, random_layer(MODELS[label], options.device), options)
 
-    def entry(way: Way) -> race.Entry:
-        works = [way(*call) for call in batches]
-        return race.Entry([work.timed for work in works], expected, _TOLERANCE, works[-1].finish)
 
-    makers = {contender: partial(entry, way) for contender, way in ways.items()}
-    return runner.run(makers, rest=tokens >= 64, model=name, tokens=tokens, routing=routing)
+def show(results: Results) -> None:
+    peers, routings = [name for name in results.names if name != OURS], results.values("routing")
+    for mode in results.modes:
+        rows = []
+        for label in results.values("model"):
+            own = results.where(model=label)
+            for m in own.values("m"):
+                points = [own.where(m=m, routing=routing) for routing in routings]
+                ratios = [text(*(speed_up(each, mode, peer) for each in points)) for peer in peers]
+                times = text(*(each.mean(mode, OURS) for each in points), digits=1)
+                rows.append([label, m, times, *ratios])
+            rows.append([label, "Mean", "", *(text(speed_up(own, mode, peer)) for peer in peers)])
+        print(f"\n{mode.capitalize()}, {' / '.join(routings)}")
+        print_table(["Model", "Tokens", "packmul, us", *(f"Over {peer}" for peer in peers)], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    for option, choices in (
-        ("--models", MODELS),
-        ("--routings", ZIPF_EXPONENTS),
-        ("--contenders", CONTENDERS),
-    ):
-        parser.add_argument(option, nargs="+", choices=list(choices), default=list(choices))
-    parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
-    parser.add_argument("--json", type=Path, help="gets every setting's times as they come")
-    options = parser.parse_args()
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (9, 0):
-        parser.exit(1, "This benchmark needs an NVIDIA GPU from Hopper on.\n")
-
-    runner, names = race.Race(options.json), [c for c in CONTENDERS if c in options.contenders]
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: us, chained / spaced")
-    race.print_header(["Model", "Tokens", "Routing"], names, "Humming's setting")
-    for name in options.models:
-        layer = random_layer(MODELS[name])
-        ways, cells = prepare(runner, layer, names), []
-        for tokens in options.tokens:
-            for routing in options.routings:
-                cells.append(measure(runner, name, layer, ways, tokens, routing))
-                _, setting = race.best(cells[-1], "humming", "chained") or (None, "-")
-                race.print_row(name, tokens, routing, *race.columns(cells[-1:], names), setting)
-        race.print_row(name, "all", "geometric mean", *race.columns(cells, names), "")
-        del layer, ways
-        torch.cuda.empty_cache()
-    if runner.failed:
-        parser.exit(1, f"Failed or wrong: {', '.join(sorted(runner.failed))}\n")
+    benchmark = Benchmark("moe", __doc__)
+    benchmark.add_device()
+    benchmark.add_choices("--models", MODELS)
+    benchmark.add_choices("--routings", ZIPF_EXPONENTS)
+    benchmark.add_choices("--contenders", CONTENDERS)
+    benchmark.add_counts("--tokens", [1, 16, 128, 1024, 4096])
+    benchmark.add_counts("--rounds", 3)
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import packmul as pm
-from benchmarks import humming_peer
 from benchmarks.moe_data import Batch, Layer, Model
 from benchmarks.moe_glue import Glue, Sorted
+from packmul.bench.peers import DENSE, OURS, Humming, Matmul
 
-HUMMING_SETTINGS = {
+HUMMING_MATMULS = "Humming's matmuls"
+HUMMING_SETTINGS = {  # the kind of matmul, and whether it uses PDL
     "indexed": ("indexed", False),
     "indexed+pdl": ("indexed", True),
     "grouped": ("grouped_contiguous", False),
@@ -26,7 +27,7 @@ class Work(NamedTuple):
 
 
 Way = Callable[[Batch, int], Work]
-"""Prepares a batch for one copy of the weights."""
+"""A way prepares a batch for one copy of the weights."""
 
 
 def packmul(layer: Layer, copies: int) -> dict[str, Way]:
@@ -38,12 +39,12 @@ def packmul(layer: Layer, copies: int) -> dict[str, Way]:
     def way(batch: Batch, copy: int) -> Work:
         return Work(partial(moe, batch.x, *weights[copy], batch.ids, batch.weights))
 
-    return {"packmul": way}
+    return {OURS: way}
 
 
 def bf16(layer: Layer, copies: int) -> dict[str, Way]:
-    """`torch._grouped_mm`, which takes no bias, so the next kernel adds it."""
-    model, glue = layer.model, Glue(layer.model.experts, dependent=True)
+    """`torch._grouped_mm` takes no bias, so the next kernel adds it."""
+    model, glue = layer.model, Glue(layer.model.experts, pdl=True)
     first = [
         torch.stack([w.expert(expert).dense().bfloat16() for expert in range(model.experts)])
         for w in (layer.gate_up, layer.down)
@@ -53,59 +54,55 @@ def bf16(layer: Layer, copies: int) -> dict[str, Way]:
     def whole(batch: Batch, gate_up: Tensor, down: Tensor) -> Tensor:
         order = glue.sort(batch.ids)
         ends = order.offsets[1:]
-        y = torch._grouped_mm(glue.spread(batch.x, order), gate_up, ends)
+        y = torch._grouped_mm(glue.permute(batch.x, order), gate_up, ends)
         y = glue.gate(y, model.epilogue is pm.clamped_swiglu, layer.gate_up_bias, order)
         y = torch._grouped_mm(y, down, ends)
         return glue.combine(y, batch.ids, batch.weights, order, layer.down_bias)
 
-    return {"bf16": lambda batch, copy: Work(partial(whole, batch, *weights[copy]))}
+    return {DENSE: lambda batch, copy: Work(partial(whole, batch, *weights[copy]))}
 
 
-def humming_configs(model: Model) -> list[Any]:
-    options = {"experts": model.experts, "bias": model.biased}
-    return [humming_peer.layer_config(model.format, n, k, **options) for n, k in model.shapes]
-
-
-def humming(layer: Layer, copies: int) -> dict[str, Way]:
-    """The whole layer in each setting, and its two matmuls with all else done beforehand."""
+def humming(whole: bool, layer: Layer, copies: int) -> dict[str, Way]:
+    """Gives the whole layer in each setting, or its two matmuls with all else done beforehand."""
     parts = (layer.gate_up, layer.gate_up_bias), (layer.down, layer.down_bias)
-    matmuls = [
-        humming_peer.Matmul(config, w, bias, copies)
-        for config, (w, bias) in zip(humming_configs(layer.model), parts, strict=True)
-    ]
+    stacks = [Humming(w.pack(), bias) for w, bias in parts]
+    weights = [[[t.clone() for t in s.matmul().tensors] for s in stacks] for _ in range(copies)]
 
-    def way(kind: str, dependent: bool, whole: bool, batch: Batch, copy: int) -> Work:
-        steps = _HummingSteps(layer.model, matmuls, kind, dependent, batch, copy)
+    def way(kind: str, pdl: bool, matmuls: list[Matmul], batch: Batch, copy: int) -> Work:
+        bound = [partial(_multiply, *pair) for pair in zip(matmuls, weights[copy], strict=True)]
+        tiles = [stack.schedule(batch.ids.numel(), kind)["block_shape"][0] for stack in stacks]
+        steps = _HummingSteps(layer.model, bound, tiles if kind == "indexed" else None, pdl, batch)
         return Work(steps.whole) if whole else steps.matmuls()
 
+    name = "Humming" if whole else HUMMING_MATMULS
     return {
-        f"{name}/{setting}": partial(way, *choices, whole)
-        for name, whole in (("humming", True), ("humming-matmuls", False))
-        for setting, choices in HUMMING_SETTINGS.items()
+        f"{name}/{setting}": partial(way, *choice, [stack.matmul(*choice) for stack in stacks])
+        for setting, choice in HUMMING_SETTINGS.items()
     }
 
 
+def _multiply(matmul: Matmul, tensors: list[Tensor], x: Tensor, **routing: object) -> Tensor:
+    return matmul.multiply(x, *tensors, **routing)
+
+
 class _HummingSteps:
-    """Indexed matmuls gather and scatter rows themselves. Grouped ones need them sorted."""
+    """Indexed matmuls gather and scatter rows themselves, in M-tiles of `tiles` rows.
+
+    Grouped ones, which have no `tiles`, need the rows sorted.
+    """
 
     def __init__(
         self,
         model: Model,
-        matmuls: list[humming_peer.Matmul],
-        kind: str,
-        dependent: bool,
+        matmuls: list[Callable[..., Tensor]],
+        tiles: list[int] | None,
+        pdl: bool,
         batch: Batch,
-        copy: int,
     ) -> None:
-        self._batch, self._indexed = batch, kind == "indexed"
-        self._glue = Glue(model.experts, dependent)
+        self._matmuls, self._tiles, self._batch = matmuls, tiles, batch
+        self._glue = Glue(model.experts, pdl)
         self._gate = partial(self._glue.gate, clamped=model.epilogue is pm.clamped_swiglu)
         self._combine = partial(self._glue.combine, ids=batch.ids, weights=batch.weights)
-        plans = [
-            humming_peer.schedule(m.config, kind, batch.ids.numel(), dependent) for m in matmuls
-        ]
-        self._tiles = [plan.tile_rows for plan in plans]
-        self._matmuls = [m.bind(plan, copy) for m, plan in zip(matmuls, plans, strict=True)]
 
     def whole(self) -> Tensor:
         gate_up, down, order = self._route()
@@ -123,7 +120,7 @@ class _HummingSteps:
 
     def _route(self) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor], Sorted | None]:
         x, ids, _ = self._batch
-        if self._indexed:
+        if self._tiles:
             gate_up, down = (
                 partial(m, sorted_ids=t.pairs, expert_ids=t.experts, num_tokens_padded=t.length)
                 for m, t in zip(self._matmuls, self._glue.align(ids, *self._tiles), strict=True)
@@ -131,7 +128,12 @@ class _HummingSteps:
             return partial(gate_up, x, top_k=ids.shape[1]), down, None
         order = self._glue.sort(ids)
         gate_up, down = (partial(m, expert_layout=order.offsets) for m in self._matmuls)
-        return partial(gate_up, self._glue.spread(x, order)), down, order
+        return partial(gate_up, self._glue.permute(x, order)), down, order
 
 
-CONTENDERS = {"packmul": packmul, "humming": humming, "humming-matmuls": humming, "bf16": bf16}
+CONTENDERS: dict[str, Callable[[Layer, int], dict[str, Way]]] = {
+    OURS: packmul,
+    "Humming": partial(humming, True),
+    HUMMING_MATMULS: partial(humming, False),
+    DENSE: bf16,
+}

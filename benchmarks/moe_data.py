@@ -23,7 +23,7 @@ class Model(NamedTuple):
 
     @property
     def shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """N and K of gate_up and of down."""
+        """These are N and K of gate_up, and of down."""
         return (2 * self.intermediate, self.hidden), (self.hidden, self.intermediate)
 
     @property
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     weights: Tensor  # float32, likewise
 
 
-def random_layer(model: Model, device: str = "cuda") -> Layer:
+def random_layer(model: Model, device: torch.device) -> Layer:
     generator = torch.Generator(device).manual_seed(0)
     weights = [random_coded(model.format, (model.experts, *s), generator) for s in model.shapes]
     biases = [
@@ -64,9 +64,7 @@ def random_layer(model: Model, device: str = "cuda") -> Layer:
     return Layer(model, *weights, *biases)
 
 
-def random_batch(
-    model: Model, tokens: int, routing: str, seed: int = 0, device: str = "cuda"
-) -> Batch:
+def random_batch(model: Model, tokens: int, routing: str, device: torch.device, seed: int) -> Batch:
     """Each token draws `top_k` distinct experts, one after another, by their popularity.
 
     `"uniform"` makes all equally popular. `"skewed"` shuffles the experts and gives the r-th a
@@ -83,7 +81,7 @@ def random_batch(
 
 
 def reference(layer: Layer, batch: Batch) -> Tensor:
-    """The layer's output in float32, an expert at a time."""
+    """Computes the layer's output in float32, an expert at a time."""
 
     def project(x: Tensor, w: Coded, bias: Tensor | None, expert: int) -> Tensor:
         y = x @ w.expert(expert).dense().T

@@ -1,7 +1,7 @@
 """What a library of grouped matmuls needs around them to make a layer, as Triton kernels.
 
 A pair is a token and one of its experts, numbered `token * top_k + choice`. No step takes more
-launches than it does in vLLM. With `dependent`, each kernel starts before the last has ended.
+launches than it does in vLLM. With `pdl`, each kernel starts before the last has ended.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _COLUMNS = 1024  # 16 bytes for each of 128 threads
 
 
 class Tiles(NamedTuple):
-    """Pairs by expert, each expert's padded to whole tiles with the number of pairs."""
+    """Holds the pairs by expert. Each expert's are padded to M-tiles, with the number of pairs."""
 
     pairs: Tensor
     experts: Tensor  # of each tile
@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    """Pairs by expert, without padding."""
+    """Holds the pairs by expert, without padding."""
 
     rows: Tensor  # of each pair
     experts: Tensor  # of each row
@@ -34,8 +34,8 @@ class Sorted(NamedTuple):
 
 
 @triton.jit
-def _follow(DEPENDENT: tl.constexpr):
-    if DEPENDENT:
+def _follow(PDL: tl.constexpr):
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
@@ -43,10 +43,10 @@ def _follow(DEPENDENT: tl.constexpr):
 @triton.jit
 def _count(
     ids, counts, ranks,
-    PAIRS: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, DEPENDENT: tl.constexpr,
+    PAIRS: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Counts a chunk's pairs by expert, and numbers each among those of its expert."""
-    _follow(DEPENDENT)
+    _follow(PDL)
     pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     expert = tl.load(ids + pair, pair < PAIRS, 0)
     counts += tl.program_id(0) * EXPERTS
@@ -59,7 +59,7 @@ def _count(
 @triton.jit
 def _rank(ids, counts, ranks, PAIRS: tl.constexpr, EXPERTS: tl.constexpr, CHUNK: tl.constexpr,
           CHUNKS: tl.constexpr):  # fmt: skip
-    """A chunk's pairs, their experts, their ranks within those, and the size of every expert."""
+    """Returns a chunk's pairs, their experts, their ranks in those, and every expert's size."""
     pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     expert = tl.load(ids + pair, pair < PAIRS, 0).to(tl.int32)
     every = tl.arange(0, EXPERTS)
@@ -94,9 +94,9 @@ def _tile(pair, expert, rank, sizes, pairs, experts, length, PAIRS: tl.constexpr
 def _align(
     ids, counts, ranks, pairs, experts, length, other_pairs, other_experts, other_length,
     TILE: tl.constexpr, OTHER_TILE: tl.constexpr, PAIRS: tl.constexpr, EXPERTS: tl.constexpr,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, DEPENDENT: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    _follow(DEPENDENT)
+    _follow(PDL)
     pair, expert, rank, sizes = _rank(ids, counts, ranks, PAIRS, EXPERTS, CHUNK, CHUNKS)
     _tile(pair, expert, rank, sizes, pairs, experts, length, PAIRS, TILE)
     if OTHER_TILE != TILE:
@@ -108,9 +108,9 @@ def _align(
 @triton.jit
 def _sort(
     ids, counts, ranks, rows, experts, offsets, PAIRS: tl.constexpr, EXPERTS: tl.constexpr,
-    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, DEPENDENT: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    _follow(DEPENDENT)
+    _follow(PDL)
     pair, expert, rank, sizes = _rank(ids, counts, ranks, PAIRS, EXPERTS, CHUNK, CHUNKS)
     starts = tl.cumsum(sizes, 0) - sizes
     row = tl.gather(starts, expert, 0) + rank
@@ -122,11 +122,11 @@ def _sort(
 
 
 @triton.jit
-def _spread(
+def _permute(
     x, rows, out,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    _follow(DEPENDENT)
+    _follow(PDL)
     token, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.load(rows + token * TOP_K + tl.arange(0, TOP_K))[:, None]
     values = tl.load(x + token * WIDTH + column, column < WIDTH)
@@ -135,16 +135,16 @@ def _spread(
 
 @triton.jit
 def _halves(words):
-    """The two bfloat16 of each int32."""
+    """Returns the two bfloat16 of each int32."""
     return (words << 16).to(tl.float32, bitcast=True), (words & -65536).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _gate(
     y, bias, experts, out,
-    WIDTH: tl.constexpr, CLAMPED: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WIDTH: tl.constexpr, CLAMPED: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    _follow(DEPENDENT)
+    _follow(PDL)
     parts: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = tl.program_id(0) // parts
     column = tl.program_id(0) % parts * COLUMNS + tl.arange(0, COLUMNS)
@@ -164,9 +164,9 @@ def _gate(
 @triton.jit
 def _combine(
     y, weights, rows, bias, ids, out,
-    WIDTH: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, DEPENDENT: tl.constexpr,
+    WIDTH: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    _follow(DEPENDENT)
+    _follow(PDL)
     token, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
     for choice in tl.static_range(TOP_K):
@@ -180,14 +180,14 @@ def _combine(
 
 
 class Glue:
-    """For a power of two of experts, a `top_k` that is one too, and up to 65,535 tokens."""
+    """The number of experts and `top_k` must be powers of two, and tokens at most 65,535."""
 
-    def __init__(self, experts: int, dependent: bool) -> None:
+    def __init__(self, experts: int, pdl: bool) -> None:
         self._experts = experts
-        self._launch = {"DEPENDENT": dependent, "launch_pdl": dependent}
+        self._launch = {"PDL": pdl, "launch_pdl": pdl}
 
     def align(self, ids: Tensor, tile: int, other_tile: int) -> tuple[Tiles, Tiles]:
-        """For two matmuls that gather and scatter their own rows."""
+        """Makes the M-tiles of two matmuls that gather and scatter their own rows."""
 
         def empty(tile: int) -> Tiles:
             most = ids.numel() // tile + min(ids.numel(), self._experts)
@@ -204,18 +204,18 @@ class Glue:
         self._route(_sort, ids, *order)
         return order
 
-    def spread(self, x: Tensor, order: Sorted) -> Tensor:
-        """Each token, copied to the rows of its pairs."""
+    def permute(self, x: Tensor, order: Sorted) -> Tensor:
+        """Copies each token to the rows of its pairs."""
         (tokens, width), pairs = x.shape, len(order.rows)
         out = x.new_empty(pairs, width)
         grid = triton.cdiv(width, _COLUMNS), tokens
-        _spread[grid](x, order.rows, out, width, pairs // tokens, _COLUMNS, **self._launch)
+        _permute[grid](x, order.rows, out, width, pairs // tokens, _COLUMNS, **self._launch)
         return out
 
     def gate(
         self, y: Tensor, clamped: bool, bias: Tensor | None = None, order: Sorted | None = None
     ) -> Tensor:
-        """SwiGLU of interleaved channels. A bias needs the order."""
+        """Applies SwiGLU to interleaved channels. A bias needs the order."""
         words = y.view(torch.int32)
         rows, width = words.shape
         out = y.new_empty(rows, width)
@@ -232,7 +232,7 @@ class Glue:
         order: Sorted | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """The weighted sum of each token's rows, which lie in `order` or else by pair."""
+        """Sums each token's weighted rows, which lie in `order` or else by pair."""
         (tokens, top_k), width = ids.shape, y.shape[1]
         out = y.new_empty(tokens, width)
         rows = None if order is None else order.rows

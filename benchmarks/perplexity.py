@@ -1,4 +1,4 @@
-"""Perplexity of a language model on a text file: dense against quantized.
+"""Measures the perplexity of a language model on a text file: dense against quantized.
 
 The text's first tokens are cut into windows that do not overlap. Each window is scored by itself,
 so every token but its first is predicted from those before it in the window.
@@ -10,6 +10,7 @@ window after the scored ones, over the largest code.
 import argparse
 import hashlib
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +20,8 @@ import torch
 from transformers import AutoTokenizer
 
 import packmul as pm
-from packmul.models.engine.generation import weight_bytes
+from benchmarks.harness import Benchmark, print_table, text
+from packmul.bench.results import Cell, Results
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "dense": {},
@@ -31,7 +33,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "fp8": {"format": "fp8"},
 }
 DEFAULTS = list(VARIANTS)
-# Such as "int4 x fp8 token": the weights, the activations, and what shares a scale of theirs.
+# A name like "int4 x fp8 token" gives the weights, the activations, and what shares their scale.
 VARIANTS |= {
     f"{format} x {kind} {scale}": {"format": format, "activations": kind, "activation_scale": scale}
     for format, kind in [("int4", "fp8"), ("int4", "int8"), ("fp8", "fp8"), ("int8", "int8")]
@@ -63,7 +65,7 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
 
 @torch.inference_mode()
 def largest_inputs(model: Any, ids: torch.Tensor) -> dict[str, float]:
-    """For each linear layer but the head."""
+    """Finds the largest magnitude that each linear layer but the head is given."""
     found: dict[str, float] = {}
 
     def record(name: str, _: object, inputs: tuple[torch.Tensor]) -> None:
@@ -85,47 +87,64 @@ def with_static_scales(model: Any, largest: dict[str, float], format: str, kind:
     return model
 
 
-def quantized_twice(source: str, device: str, stored: str, **options: Any) -> Any:
+def quantized_twice(source: str, device: torch.device, stored: str, **options: Any) -> Any:
     with TemporaryDirectory() as folder:
         pm.save(pm.load(source, device, format=stored), folder)
         return pm.load(folder, device, **options)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--variants", nargs="+", default=DEFAULTS, choices=list(VARIANTS))
-    parser.add_argument("--windows", type=int, default=8)
-    parser.add_argument("--window-tokens", type=int, default=1024)
-    args = parser.parse_args()
-
-    content, count = args.text.read_bytes(), (args.windows + 1) * args.window_tokens
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+def read_windows(options: argparse.Namespace) -> torch.Tensor:
+    """Returns the ids of the windows to score, and of one more."""
+    if options.text is None:
+        raise SystemExit("Name a text file, or a saved run with --load.")
+    content, count = options.text.read_bytes(), (options.windows + 1) * options.window_tokens
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer(content.decode(), add_special_tokens=False, verbose=False)["input_ids"]
     if len(ids) < count:
-        parser.error(f"{args.text} has {len(ids)} tokens; these windows need {count}")
-    rows = torch.tensor(ids[:count]).view(-1, args.window_tokens)
-    windows, unscored = rows[:-1], rows[-1]
+        raise SystemExit(f"{options.text} has {len(ids)} tokens; these windows need {count}")
+    options.setup.update(
+        model=options.model,
+        text=f"{options.text.name} (SHA-256 {hashlib.sha256(content).hexdigest()[:16]})",
+        windows=f"{options.windows} of {options.window_tokens} tokens",
+    )
+    return torch.tensor(ids[:count]).view(-1, options.window_tokens)
 
-    print(f"{args.model}, torch {torch.__version__}, on {args.device}")
-    print(f"{args.text.name}, SHA-256 {hashlib.sha256(content).hexdigest()[:16]}")
-    print(f"{args.windows} windows of {args.window_tokens} tokens\n")
-    print("| Weights | MB | Perplexity |\n|---|---|---|")
+
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    rows, source = read_windows(options), (options.model, options.device)
+    windows, unscored = rows[:-1], rows[-1]
     largest: dict[str, float] = {}
-    for name in args.variants:
-        options = VARIANTS[name]
-        if options.get("activation_scale") == "static":
-            largest = largest or largest_inputs(pm.load(args.model, args.device), unscored)
-            dense = pm.load(args.model, args.device)
-            model = with_static_scales(dense, largest, options["format"], options["activations"])
-        elif "stored" in options:
-            model = quantized_twice(args.model, args.device, **options)
+    for name in options.variants:
+        variant = VARIANTS[name]
+        if variant.get("activation_scale") == "static":
+            largest = largest or largest_inputs(pm.load(*source), unscored)
+            dense = pm.load(*source)
+            model = with_static_scales(dense, largest, variant["format"], variant["activations"])
+        elif "stored" in variant:
+            model = quantized_twice(*source, **variant)
         else:
-            model = pm.load(args.model, args.device, **options)
-        megabytes = weight_bytes(model)[1] / 1e6
-        print(f"| {name} | {megabytes:.0f} | {perplexity(model, windows):.2f} |", flush=True)
+            model = pm.load(*source, **variant)
+        nbytes = sum(p.nbytes for p in model.parameters())
+        yield Cell(name, {}, {"bytes": nbytes, "perplexity": perplexity(model, windows)})
+
+
+def show(results: Results) -> None:
+    rows = [
+        [name, text(figures["bytes"] / 1e6, digits=0), text(figures["perplexity"])]
+        for name, _, figures in results.cells
+    ]
+    print_table(["Weights", "MB", "Perplexity"], rows)
+
+
+def main() -> None:
+    benchmark = Benchmark("perplexity", __doc__, "cpu")
+    benchmark.add_argument("text", type=Path, nargs="?", help="a UTF-8 text file")
+    benchmark.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    benchmark.add_device()
+    benchmark.add_choices("--variants", VARIANTS, DEFAULTS)
+    benchmark.add_counts("--windows", 8)
+    benchmark.add_counts("--window-tokens", 1024)
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

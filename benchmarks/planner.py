@@ -1,24 +1,28 @@
-"""Start-up, host time, batch invariance and the cost model's accuracy, on a GPU with int4.
+"""Measures start-up, tuning, the cost model's accuracy and batch invariance, on a GPU with int4.
 
-python benchmarks/planner.py
+The model is the four projections of Llama-3-8B. The run begins with an empty kernel cache.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
 
 import packmul as pm
-from packmul.bench.measure import random_weight
-from packmul.tuning.timer import Timer, cold_copies
+from benchmarks.harness import LLAMA_3_8B, Benchmark, figure, print_table, speed_up, text
+from packmul.bench.measure import check, checked_rows, copies, normal, race, random_weight
+from packmul.bench.peers import OURS
+from packmul.bench.results import Cell, Results
 
-LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+INVARIANT = "batch_invariant"
+INVARIANT_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 # None of these shapes or counts was used to fit the cost model.
 UNSEEN = ((7168, 5120), (5120, 17408), (18432, 2304), (2304, 9216), (1536, 7168), (9216, 3072))
 UNSEEN_TOKENS = (3, 13, 29, 57, 100, 200, 333, 700, 1500)
@@ -31,7 +35,7 @@ torch.cuda.synchronize()
 start = time.perf_counter()
 pm.linear(dense[:1], w)
 torch.cuda.synchronize()
-print(f"{time.perf_counter() - start:.3f}", end="")
+print(time.perf_counter() - start)
 """
 
 
@@ -42,61 +46,75 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def layers(shapes: tuple[tuple[int, int], ...]) -> torch.nn.ModuleList:
-    weights = (random_weight(n, k, "int4", torch.device("cuda")) for n, k in shapes)
-    return torch.nn.ModuleList(map(pm.Linear, weights))
+def layers(shapes: Iterable[tuple[int, int]], device: torch.device) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(pm.Linear(random_weight(n, k, "int4", device)) for n, k in shapes)
 
 
-def tokens(m: int, w: pm.Weight) -> torch.Tensor:
-    return torch.randn(m, w.shape[1], dtype=w.dtype, device=w.device)
+def step(title: str, seconds: float) -> Cell:
+    return Cell(OURS, {"step": title}, {"seconds": seconds})
 
 
-def host_time(w: pm.Weight) -> None:
-    x, dense = tokens(1, w), w.dequantize()
-    calls = partial(pm.linear, x, w), partial(torch.nn.functional.linear, x, dense)
-    rounds = [
-        [seconds(lambda call=call: [call() for _ in range(100)]) for call in calls]
-        for _ in range(30)
+def batch_invariance(w: pm.Weight, tokens: Iterable[int]) -> Iterator[Cell]:
+    (n, k), cold, dense = w.shape, copies([w]), w.dequantize(torch.float32)
+    for m in tokens:
+        x = normal(m, k, device=w.device, seed=m)
+        verify = partial(check, x[checked_rows(m)].float() @ dense.T)
+        entries = {
+            name: ([partial(pm.linear, x, *copy, batch_invariant=flag) for copy in cold], verify)
+            for name, flag in {OURS: False, INVARIANT: True}.items()
+        }
+        yield from race({"shape": f"{n}x{k}", "m": m}, entries, w.device)
+
+
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    options.setup["cores"] = str(os.cpu_count())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["PACKMUL_CACHE_DIR"] = f"{folder}/first"
+        for cache in ("cold", "warm") if "start-up" in options.parts else ():
+            first = subprocess.check_output([sys.executable, "-c", FIRST_CALL], text=True)
+            yield step(f"A process's first call, {cache} cache", float(first))
+
+        os.environ["PACKMUL_CACHE_DIR"] = f"{folder}/model"
+        if "model" in options.parts:
+            model = layers(options.shapes or LLAMA_3_8B.values(), options.device)
+            most = max(options.tokens or [8192])
+            yield step(f"`warmup` to {most} tokens", seconds(partial(pm.warmup, model, most)))
+            for layer in model:
+                yield from batch_invariance(layer.weight, options.tokens or INVARIANT_TOKENS)
+            keywords = {"tokens": options.tokens} if options.tokens else {}
+            yield step("`tune` after that", seconds(partial(pm.tune, model, **keywords)))
+
+        if "estimate" in options.parts:
+            model = layers(options.shapes or UNSEEN, options.device)
+            for tuned in pm.tune(model, options.tokens or UNSEEN_TOKENS):
+                case = {"unseen": "{}x{}".format(*tuned.shape), "tokens": tuned.tokens}
+                yield Cell(OURS, case, {"loss": tuned.estimated_seconds / tuned.seconds})
+
+
+def show(results: Results) -> None:
+    rows = [
+        [title, f"{figure(results, 'seconds', step=title):.3g} s"]
+        for title in results.values("step")
     ]
-    ours, theirs = (1e4 * statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"Host time a call: {ours:.1f} us; F.linear: {theirs:.1f} us")
-
-
-def batch_invariance(weights: list[pm.Weight]) -> None:
-    timer = Timer(weights[0].device)
-    for m in (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096):
-        ratios = []
-        for w in weights:
-            x, copies = tokens(m, w), [w.clone() for _ in range(cold_copies(w.nbytes, w.device))]
-            default, invariant = (
-                timer.time([partial(pm.linear, x, copy, batch_invariant=flag) for copy in copies])
-                for flag in (False, True)
-            )
-            ratios.append([ours / usual for ours, usual in zip(invariant, default, strict=True)])
-        chained, spaced = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        worst = max(map(max, ratios))
-        print(f"Batch-invariant, M = {m}: {chained:.2f} / {spaced:.2f} times; worst {worst:.2f}")
+    if losses := [cell.figures["loss"] for cell in results.cells if "loss" in cell.figures]:
+        ratio = f"{statistics.geometric_mean(losses):.3f} times as long; {max(losses):.2f} at worst"
+        rows.append(["The estimate's choice against the tuned one", ratio])
+    for m in results.values("m"):
+        own = results.where(m=m)
+        shapes = [own.where(shape=shape) for shape in own.values("shape")]
+        means = text(*(speed_up(own, mode, INVARIANT) for mode in own.modes))
+        each = [speed_up(shape, mode, INVARIANT) for shape in shapes for mode in own.modes]
+        ratio = f"{means} times as long; {max(each):.2f} on the worst shape"
+        rows.append([f"`batch_invariant=True`, M = {m}", ratio])
+    print_table(["What", "Measured"], rows, labels=2)
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["PACKMUL_CACHE_DIR"] = f"{folder}/first"
-        for cache in ("cold", "warm"):
-            first = subprocess.check_output([sys.executable, "-c", FIRST_CALL], text=True)
-            print(f"First call of a process, {cache} cache: {first} s")
-
-        os.environ["PACKMUL_CACHE_DIR"] = f"{folder}/model"
-        model = layers(LLAMA_3_8B)
-        print(f"warmup, to 8192 tokens: {seconds(lambda: pm.warmup(model, 8192)):.1f} s")
-        host_time(model[1].weight)
-        batch_invariance([layer.weight for layer in model])
-        print(f"tune: {seconds(lambda: pm.tune(model)):.1f} s")
-
-        results = pm.tune(layers(UNSEEN), UNSEEN_TOKENS)
-        losses = [each.estimated_seconds / each.seconds for each in results]
-        mean = statistics.geometric_mean(losses)
-        print(f"Estimate against tuned, unseen shapes: {mean:.3f} times; worst {max(losses):.2f}")
+    benchmark = Benchmark("planner", __doc__)
+    benchmark.add_choices("--parts", ["start-up", "model", "estimate"])
+    benchmark.add_shapes(None)
+    benchmark.add_counts("--tokens", None, "each part has default shapes and tokens")
+    benchmark.run(measure, show)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Coded(NamedTuple):
         )
 
     def dense(self) -> Tensor:
-        """float32 `[N, K]`, of one matrix."""
+        """Decodes one matrix to float32 `[N, K]`."""
         table = torch.tensor(FORMATS[self.format].values, device=self.codes.device)
         (n, k), (rows, columns) = self.codes.shape, self.scales.shape
         blocks = table[self.codes.int()].view(rows, n // rows, columns, k // columns)
@@ -43,7 +43,7 @@ def random_coded(
     group_size: GroupSize = "auto",
     scale_dtype: torch.dtype = torch.bfloat16,
 ) -> Coded:
-    """Bell-shaped like real weights, since a GPU's power, and so its clock, depends on the data.
+    """Draws bell-shaped weights, since a GPU's power, and so its clock, depends on the data.
 
     A product with them is about as large as its input. `scale_dtype` yields to a format's own.
     """

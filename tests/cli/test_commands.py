@@ -134,7 +134,7 @@ def test_bench(packmul, device, monkeypatch):
         "bench --shapes 256x256,128x512 --tokens 1,5 --save run.json --device", device
     )
     assert "Geometric means over 256x256" in printed
-    cells = Results.load(Path("run.json")).cells
+    cells = Results.load(Path("run.json"), "packmul bench").cells
     assert sum(cell.name == "packmul" for cell in cells) == 4
     assert sum(cell.name == "dense bf16" for cell in cells) == 4
 
@@ -144,11 +144,11 @@ def test_bench_compares_with_the_best_peer_of_each_shape(packmul):
     odd = "<b>$x^2$ & co"
     times = {"packmul": (1, 4), "dense bf16": (8, 8), "a": (2, 100), odd: (100, 8)}
     cells = [
-        Cell(name, n, 128, 1, own[i], 2 * own[i])
+        Cell(name, {"shape": f"{n}x128", "m": 1}, {"chained": own[i], "spaced": 2 * own[i]})
         for name, own in times.items()
         for i, n in enumerate((16, 32))
     ]
-    Results("A card", "int4", cells).save(Path("run.json"))
+    Results("packmul bench", {"device": "A card"}, cells).save(Path("run.json"))
     rows = [line.split() for line in packmul("bench --load run.json --plot run.svg").splitlines()]
     assert ["1", "2.0", "8.0", "14.1", "28.3", "4.00", "2.00"] in rows
     assert odd in texts(Path("run.svg").read_text())

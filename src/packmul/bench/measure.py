@@ -1,73 +1,98 @@
-"""Checks and times every contender on one shape."""
+"""Checks and times several ways to do the same work."""
 
+import contextlib
 import timeit
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul.bench.peers import DENSE, OURS, Layer, Problem, installed
-from packmul.bench.results import Cell
-from packmul.formats import Quantized
-from packmul.tuning.timer import Timer, Timing, cold_copies
+from packmul.bench.peers import DENSE, OURS, installed
+from packmul.bench.results import Case, Cell
+from packmul.tuning.timer import Call, Check, Timer, cold_copies
 from packmul.weight import Weight, quantize
 
-_CHECKED_TOKENS = 64
-_TOLERANCE = 0.03  # of an element plus the typical one: about four steps of bf16
+Entry = tuple[Sequence[Call], Check]  # the arguments of `Timer.time`
+
+_timer = cache(Timer)
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return {"device": name, "torch": str(torch.__version__)}
+
+
+def normal(*shape: int, device: torch.device, seed: int = 0) -> Tensor:
+    """Bell-shaped data matters, because a GPU's power, and so its clock, depends on the data."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
 
 def random_weight(n: int, k: int, format: str, device: torch.device, **options: Any) -> Weight:
-    """Bell-shaped like a real one: a GPU's power, and so its clock, depends on the data."""
-    generator = torch.Generator(device).manual_seed(0)
-    dense = torch.randn(n, k, generator=generator, device=device, dtype=torch.bfloat16)
-    return quantize(dense.mul_(0.02), format, **options)
+    return quantize(normal(n, k, device=device).mul_(0.02), format, **options)
 
 
-def measure(w: Weight, tokens: Sequence[int]) -> Iterator[Cell]:
-    (n, k), device = w.shape, w.device
-    generator = torch.Generator(device).manual_seed(1)
+def copies(tensors: Sequence[Tensor], nbytes: int = 0) -> list[list[Tensor]]:
+    """Makes enough copies to keep them cold. A call reads `nbytes` of the tensors, or else all."""
+    nbytes, device = nbytes or sum(tensor.nbytes for tensor in tensors), tensors[0].device
+    count = cold_copies(nbytes, device) if device.type == "cuda" else 1
+    return [[tensor.clone() for tensor in tensors] for _ in range(count)]
 
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
 
-    problem = Problem(w, Quantized.cat(list(w._blocks())), tokens)
-    dense, contenders = w.dequantize(torch.float32), installed(device, problem.scheme)
+def checked_rows(tokens: int) -> slice:
+    """Picks up to 128 rows. An odd step visits every position within a tile."""
+    return slice(None, None, -(-tokens // 128) | 1)
 
-    layers: dict[str, list[Layer]] = {}
-    for name, contender in contenders.items():
-        nbytes = 2 * n * k if name == DENSE else w.nbytes
-        try:
-            another = contender.make(problem)
-            count = cold_copies(nbytes, device) if device.type == "cuda" else 1
-            layers[name] = [another() for _ in range(count)]
-            layers[name][0](normal(tokens[0], k))
-        except Exception as error:  # a peer may be of any version, and refuse any shape
-            if name in (OURS, DENSE):
-                raise
-            layers.pop(name, None)
-            warnings.warn(f"{name} cannot run {n}x{k}: {error}", stacklevel=1)
 
-    time = Timer(device).time if device.type == "cuda" else _time_on_cpu
-    for m in tokens:
-        x = normal(m, k)
-        rows = slice(None, None, -(-m // _CHECKED_TOKENS))
-        expected = x[rows].float() @ dense.T
-        allowed = _TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
-        for name, copies in layers.items():
-            if m > contenders[name].max_tokens:
-                continue
-            if ((copies[0](x)[rows] - expected).abs() <= allowed).all():
-                chained, spaced = time([partial(layer, x) for layer in copies])
-                yield Cell(name, n, k, m, 1e6 * chained, 1e6 * spaced)
-            elif name == OURS:
-                raise RuntimeError(f"packmul is wrong for {n}x{k} at M = {m}; please report this")
+def check(expected: Tensor, y: Tensor, most: float = 0.03, rms: float = 0.01) -> None:
+    """Compares the `checked_rows` of y. `most` is a share of an element plus the typical one, by
+    default about four steps of bf16, and `rms` a share of the typical one."""
+    errors, typical = y[checked_rows(len(y))] - expected, expected.square().mean().sqrt()
+    near = (errors.abs() <= most * (expected.abs() + typical)).all()
+    if not (near and errors.square().mean().sqrt() <= rms * typical and y.isfinite().all()):
+        raise RuntimeError("its result is wrong; please report this to its maintainers")
+
+
+@contextlib.contextmanager
+def attempt(name: str, case: Case) -> Iterator[None]:
+    """A peer may be of any version and refuse any shape, so its failure is only a warning."""
+    try:
+        yield
+    except Exception as error:
+        if name in (OURS, DENSE):
+            raise RuntimeError(f"{name} failed for {case}: {error}") from error
+        warnings.warn(f"{name} failed for {case}: {error}", stacklevel=1)
+
+
+def race(case: Case, entries: Mapping[str, Entry], device: torch.device) -> list[Cell]:
+    cells = []
+    for name, (calls, verify) in entries.items():
+        with attempt(name, case):
+            if device.type == "cuda":
+                seconds = _timer(device).time(calls, verify)._asdict()
             else:
-                warnings.warn(f"{name} is wrong for {n}x{k} at M = {m}", stacklevel=1)
+                verify(calls[-1]())
+                seconds = {"chained": min(timeit.repeat(calls[0], number=1, repeat=5))}
+            cells.append(Cell(name, case, {key: round(1e6 * s, 3) for key, s in seconds.items()}))
+    return cells
 
 
-def _time_on_cpu(calls: Sequence[partial[Tensor]]) -> Timing:
-    seconds = min(timeit.repeat(calls[0], number=1, repeat=5))
-    return Timing(seconds, seconds)
+def measure(w: Weight, format: str, tokens: Sequence[int]) -> Iterator[Cell]:
+    """Races every installed contender on one weight."""
+    (n, k), dense, ready = w.shape, w.dequantize(torch.float32), {}
+    case: Case = {"format": format, "shape": f"{n}x{k}"}
+    for name, make in installed(w).items():
+        with attempt(name, case):
+            ready[name] = (matmul := make(w)), copies(matmul.tensors)
+    for m in tokens:
+        x = normal(m, k, device=w.device, seed=m)
+        verify = partial(check, x[checked_rows(m)].float() @ dense.T)
+        entries = {
+            name: ([partial(matmul.multiply, x, *copy) for copy in weights], verify)
+            for name, (matmul, weights) in ready.items()
+            if m <= matmul.max_tokens
+        }
+        yield from race(case | {"m": m}, entries, w.device)

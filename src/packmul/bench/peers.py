@@ -1,12 +1,11 @@
-"""The contenders, each given the same weights and bf16 activations."""
+"""The contenders, each of which is given the same weights and bf16 activations."""
 
 import contextlib
-import copy
+import functools
 import importlib.util
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,71 +15,86 @@ from packmul.formats.bits import pack_bits
 from packmul.ops.linear import linear
 from packmul.weight import Weight
 
-GROUP_SIZE = 128
 OURS, DENSE = "packmul", "dense bf16"
-_TINYGEMM_MAX_TOKENS = 16  # its time grows in proportion
+_GROUP_SIZE = 128
 _HUMMING_SCALES = {torch.float8_e4m3fn: "float8e4m3", torch.float8_e8m0fnu: "float8e8m0"}
 _VLLM_UINT4B8 = 1125899907892224  # vLLM's name for 4-bit codes with a zero point of 8
 
-Layer = Callable[[Tensor], Tensor]
 
+class Matmul(NamedTuple):
+    """A contender's product is `multiply(x, *tensors)`. The tensors hold its weight."""
 
-class Problem(NamedTuple):
-    weight: Weight
-    rows: Quantized
-    tokens: Sequence[int]
-
-    @property
-    def scheme(self) -> Scheme:
-        return self.weight._layout.scheme
-
-    def words(self) -> Tensor:
-        """int32 `[N, K * bits / 32]`, with the first code in the lowest bits."""
-        return pack_bits(self.rows.codes, self.scheme.format.bits).contiguous().view(torch.int32)
-
-
-class Contender(NamedTuple):
-    make: Callable[[Problem], Callable[[], Layer]]
-    """Prepares a problem. Each call of the result gives a layer with weights of its own."""
+    multiply: Callable[..., Tensor]
+    tensors: Sequence[Tensor]
     max_tokens: float = float("inf")
 
 
-def installed(device: torch.device, scheme: Scheme) -> dict[str, Contender]:
-    """Those that take this scheme."""
-    found = {OURS: Contender(_packmul), DENSE: Contender(_dense)}
-    if device.type != "cuda" or scheme.has_zeros:
+def installed(w: Weight) -> Mapping[str, Callable[[Weight], Matmul]]:
+    """Finds the contenders that can take `w`."""
+    scheme = w._layout.scheme
+    found = {OURS: lambda w: Matmul(linear, [w]), DENSE: _dense}
+    if w.device.type != "cuda" or scheme.has_zeros:
         return found
     if importlib.util.find_spec("humming") and _humming_type(scheme.format):
-        found["Humming"] = Contender(_humming)
-    if scheme == Scheme(FORMATS["int4"], GROUP_SIZE, torch.bfloat16, False):
-        found["tinygemm"] = Contender(_tinygemm, _TINYGEMM_MAX_TOKENS)
+        found["Humming"] = lambda w: Humming(w).matmul()
+    if scheme == Scheme(FORMATS["int4"], _GROUP_SIZE, torch.bfloat16, False):
+        found["tinygemm"] = _tinygemm
         with contextlib.suppress(ImportError):
             importlib.import_module("vllm._custom_ops")  # which registers these operators
         if hasattr(torch.ops._C, "marlin_gemm"):
-            found["Marlin"] = Contender(_marlin)
+            found["Marlin"] = _marlin
         if hasattr(torch.ops._C, "machete_mm"):
-            found["Machete"] = Contender(_machete)
+            found["Machete"] = _machete
     return found
 
 
-def _packmul(problem: Problem) -> Callable[[], Layer]:
-    return lambda: _bound(linear, problem.weight.clone())
+class Humming:
+    """Holds a weight or a stack of experts in Humming's layout. With `fp8`, it rounds x to FP8."""
 
+    def __init__(self, w: Weight, bias: Tensor | None = None, fp8: bool = False) -> None:
+        from humming.layer import HummingLayer
 
-def _dense(problem: Problem) -> Callable[[], Layer]:
-    w = problem.weight.dequantize(torch.bfloat16)
-    return lambda: _bound(torch.nn.functional.linear, w.clone())
+        (*experts, n, k), scheme, (words, rows) = w.shape, w._layout.scheme, _unpacked(w)
+        config = {"dtype": _humming_type(scheme.format), "group_size": scheme.group_size or 0}
+        tensors = {"weight": words, "weight_scale": rows.scales}
+        tensors = {name: tensor.view(*experts, n, -1) for name, tensor in tensors.items()}
+        if scheme.scale_dtype in _HUMMING_SCALES:
+            config["scale_dtype"] = _HUMMING_SCALES[scheme.scale_dtype]
+        if scheme.outer is not None and (outer := rows.outer_scales) is not None:
+            config["scale_2_type"] = "tensor"
+            tensors["weight_scale_2"] = 1 / outer[0] if scheme.outer.divides else outer[0]
+        layer = HummingLayer(
+            *(n, k, config, {"dtype": "float8e4m3" if fp8 else "bfloat16"}),
+            pad_n_to_multiple=256,  # as vLLM pads. Inputs and outputs keep their own shapes.
+            pad_k_to_multiple=128,
+            num_experts=experts[0] if experts else None,
+            has_bias=bias is not None,
+            torch_dtype=torch.bfloat16,
+        )
+        layer.to(w.device).load_from_tensors(tensors | ({} if bias is None else {"bias": bias}))
+        layer.transform()
+        self._config, self._tensors = layer.humming_config, layer.state_dict()
 
+    def schedule(self, rows: int, kind: str) -> Any:
+        """Returns the choice of its own heuristics. Given their whole table, it compiles all."""
+        from humming.tune import get_heuristics_config
 
-def _tinygemm(problem: Problem) -> Callable[[], Layer]:
-    nibbles = problem.words().view(torch.uint8)
-    w = torch._convert_weight_to_int4pack(nibbles << 4 | nibbles >> 4, 8)
-    scales_and_offsets = torch.nn.functional.pad(
-        problem.rows.scales.T[..., None], (0, 1)
-    ).contiguous()
-    return lambda: _bound(
-        torch._weight_int4pack_mm, w.clone(), GROUP_SIZE, scales_and_offsets.clone()
-    )
+        return get_heuristics_config(self._config, shape_m=rows, gemm_type=kind)
+
+    def matmul(self, kind: str = "dense", pdl: bool = True) -> Matmul:
+        """Its `multiply` passes keywords on to Humming, such as those of a routing."""
+        from humming.forward import humming_forward
+
+        names, compute = list(self._tensors), json.dumps({"gemm_type": kind})
+        launch = {"use_pdl": pdl and self._config.sm_version >= 90}
+        tuning = functools.cache(lambda rows: json.dumps(self.schedule(rows, kind) | launch))
+
+        def multiply(x: Tensor, *tensors: Tensor, **keywords: Any) -> Any:
+            keywords |= zip(names, tensors, strict=True)
+            keywords["tuning_config"] = tuning(len(x) * keywords.get("top_k", 1))
+            return humming_forward(self._config, x, compute_config=compute, **keywords)
+
+        return Matmul(multiply, list(self._tensors.values()))
 
 
 def _humming_type(format: Format) -> str | None:
@@ -89,64 +103,47 @@ def _humming_type(format: Format) -> str | None:
     return f"u{format.name}" if format.name.startswith("int") else None
 
 
-def _humming(problem: Problem) -> Callable[[], Layer]:
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
-
-    n, k = problem.weight.shape
-    scheme, outer = problem.scheme, problem.rows.outer_scales
-    config = {"dtype": _humming_type(scheme.format), "group_size": scheme.group_size or 0}
-    tensors = {"weight": problem.words(), "weight_scale": problem.rows.scales}
-    if scheme.scale_dtype in _HUMMING_SCALES:
-        config["scale_dtype"] = _HUMMING_SCALES[scheme.scale_dtype]
-    if scheme.outer is not None and outer is not None:
-        config["scale_2_type"] = "tensor"
-        tensors["weight_scale_2"] = 1 / outer[0] if scheme.outer.divides else outer[0]
-    layer = HummingLayer(shape_n=n, shape_k=k, weight_config=config, torch_dtype=torch.bfloat16)
-    layer.to(problem.weight.device).load_from_tensors(tensors)
-    layer.transform()
-    # Its own choices, with dependent launch switched on. Rows that no call needs would be compiled.
-    dependent = torch.cuda.get_device_capability(problem.weight.device) >= (9, 0)
-    rows = [
-        (above, most, choice | {"use_pdl": dependent})
-        for above, most, choice in get_heuristics_config(layer.humming_config)
-        if any(above < m <= most for m in problem.tokens)
-    ]
-
-    def another() -> Layer:
-        twin = copy.copy(layer)
-        twin._parameters, twin._buffers = copy.deepcopy((layer._parameters, layer._buffers))
-        return partial(twin, tuning_config=json.dumps(rows))
-
-    return another
+def _unpacked(w: Weight) -> tuple[Tensor, Quantized]:
+    """Returns the codes as int32 words with the first code in the lowest bits, and the rows."""
+    rows = Quantized.cat(list(w._blocks()))
+    return pack_bits(rows.codes, w._layout.scheme.format.bits).contiguous().view(torch.int32), rows
 
 
-def _marlin(problem: Problem) -> Callable[[], Layer]:
-    (n, k), device = problem.weight.shape, problem.weight.device
-    w = torch.ops._C.gptq_marlin_repack(problem.words().T.contiguous(), k, n, 4)
-    # Within each 64 channels, its scales lie as an 8 x 8 transpose.
-    scales = problem.rows.scales.T.unflatten(1, (-1, 8, 8)).mT.flatten(1).contiguous()
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    locks = torch.zeros(sms, dtype=torch.int32, device=device)
-
-    def multiply(x: Tensor, w: Tensor, scales: Tensor) -> Tensor:
-        tensors = x, None, w, None, scales, None, None, locks
-        y: Tensor = torch.ops._C.marlin_gemm(
-            *tensors, _VLLM_UINT4B8, len(x), n, k, False, True, False
-        )
-        return y
-
-    return lambda: _bound(multiply, w.clone(), scales.clone())
+def _dense(w: Weight) -> Matmul:
+    return Matmul(torch.nn.functional.linear, [w.dequantize(torch.bfloat16)])
 
 
-def _machete(problem: Problem) -> Callable[[], Layer]:
-    dtype, scales = torch.bfloat16, problem.rows.scales.T.contiguous()
-    w = torch.ops._C.machete_prepack_B(problem.words().T, dtype, _VLLM_UINT4B8, dtype)
-    rest = None, GROUP_SIZE, None, None, None
-    return lambda: _bound(
-        torch.ops._C.machete_mm, w.clone(), _VLLM_UINT4B8, None, scales.clone(), *rest
+def _tinygemm(w: Weight) -> Matmul:
+    words, rows = _unpacked(w)
+    nibbles = words.view(torch.uint8)
+    codes = torch._convert_weight_to_int4pack(nibbles << 4 | nibbles >> 4, 8)
+    scales_and_offsets = torch.nn.functional.pad(rows.scales.T[..., None], (0, 1)).contiguous()
+    return Matmul(
+        lambda x, codes, scales: torch._weight_int4pack_mm(x, codes, _GROUP_SIZE, scales),
+        [codes, scales_and_offsets],
+        max_tokens=16,  # its time grows in proportion
     )
 
 
-def _bound(function: Callable[..., Tensor], *arguments: object) -> Layer:
-    return lambda x: function(x, *arguments)
+def _marlin(w: Weight) -> Matmul:
+    (n, k), (words, rows) = w.shape, _unpacked(w)
+    codes = torch.ops._C.gptq_marlin_repack(words.T.contiguous(), k, n, 4)
+    # Within each 64 channels, its scales lie as an 8 x 8 transpose.
+    scales = rows.scales.T.unflatten(1, (-1, 8, 8)).mT.flatten(1).contiguous()
+    locks = words.new_zeros(torch.cuda.get_device_properties(w.device).multi_processor_count)
+
+    def multiply(x: Tensor, codes: Tensor, scales: Tensor) -> Any:
+        tensors = x, None, codes, None, scales, None, None, locks
+        return torch.ops._C.marlin_gemm(*tensors, _VLLM_UINT4B8, len(x), n, k, False, True, False)
+
+    return Matmul(multiply, [codes, scales])
+
+
+def _machete(w: Weight) -> Matmul:
+    words, rows = _unpacked(w)
+    codes = torch.ops._C.machete_prepack_B(words.T, torch.bfloat16, _VLLM_UINT4B8, torch.bfloat16)
+    machete, rest = torch.ops._C.machete_mm, (None, _GROUP_SIZE, None, None, None)
+    return Matmul(
+        lambda x, codes, scales: machete(x, codes, _VLLM_UINT4B8, None, scales, *rest),
+        [codes, rows.scales.T.contiguous()],
+    )

@@ -26,26 +26,21 @@ def plot(results: Results, path: Path) -> None:
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
         figure = Figure(figsize=(5 * len(results.modes) + 0.5, 4), layout="constrained")
         panels = figure.subplots(1, len(results.modes), sharey=True, squeeze=False)[0]
+        tokens = sorted(results.values("m"))
         for axes, mode in zip(panels, results.modes, strict=True):
-            for name in results.names:
-                if name == DENSE:
-                    continue
-                speeds = {
-                    m: dense / own
-                    for m in results.tokens
-                    if (own := results.mean([name], m, mode))
-                    and (dense := results.mean([DENSE], m, mode))
-                }
+            for name in [name for name in results.names if name != DENSE]:
+                points = (results.where(m=m) for m in tokens)
+                speeds = [point.mean(mode, DENSE) / point.mean(mode, name) for point in points]
                 width, order = (2.6, 3) if name == OURS else (1.2, 2)
-                axes.plot(
-                    *zip(*speeds.items(), strict=True), ".-", label=name, lw=width, zorder=order
-                )
+                axes.plot(tokens, speeds, ".-", label=name, lw=width, zorder=order)
             axes.axhline(1, color="grey", lw=0.8, ls="--", label=DENSE)
             axes.set(xscale="log", xlabel="Tokens", title=_TITLES[mode])
-            axes.set_xticks(results.tokens, map(str, results.tokens))
+            axes.set_xticks(tokens, map(str, tokens))
             axes.minorticks_off()
             axes.grid(alpha=0.25)
         panels[0].set(ylabel=f"Speed-up over {DENSE}", ylim=(0, None))
         panels[-1].legend(frameon=False)
-        figure.suptitle(f"{results.weights} weights on {results.device}")
+        figure.suptitle(
+            f"{', '.join(results.values('format'))} weights on {results.setup['device']}"
+        )
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,92 +1,74 @@
-"""What a benchmark measured, as a table and as a file."""
+"""What a benchmark measured, and the file that holds it."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from packmul.bench.peers import DENSE, OURS
+FORMAT = 2
+MODES = ("chained", "spaced")  # the figures that are microseconds a call
 
-FORMAT = 1
-
-Mode = Literal["chained", "spaced"]
+Case = dict[str, int | str]
 
 
 class Cell(NamedTuple):
-    name: str
-    n: int
-    k: int
-    m: int
-    chained: float  # microseconds
-    spaced: float
+    name: str  # of a contender, or "contender/setting" for one that is tried in several ways
+    case: Case  # such as the shape and M
+    figures: dict[str, float]
 
 
 class Results(NamedTuple):
-    device: str
-    weights: str  # their format
+    benchmark: str  # the command that measured them
+    setup: dict[str, str]  # such as the device
     cells: list[Cell]
 
     @property
-    def modes(self) -> list[Mode]:
-        return ["chained"] if self.device == "CPU" else ["chained", "spaced"]
-
-    @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(cell.name for cell in self.cells))
+        return list(dict.fromkeys(cell.name.partition("/")[0] for cell in self.cells))
 
     @property
-    def tokens(self) -> list[int]:
-        return sorted({cell.m for cell in self.cells})
+    def modes(self) -> list[str]:
+        return ["chained"] if self.setup["device"] == "CPU" else list(MODES)
 
-    def mean(self, names: list[str], m: int, mode: Mode) -> float | None:
-        """Over the shapes, of the fastest of `names` on each. None if that leaves a shape out."""
-        times: dict[tuple[int, int], list[float]] = {}
-        for cell in self.cells:
-            if cell.m == m:
-                own = [getattr(cell, mode)] if cell.name in names else []
-                times.setdefault((cell.n, cell.k), []).extend(own)
-        return geometric_mean(map(min, times.values())) if all(times.values()) else None
+    def values(self, label: str) -> list[Any]:
+        return list(dict.fromkeys(cell.case[label] for cell in self.cells if label in cell.case))
 
-    def table(self, mode: Mode) -> list[list[str]]:
-        """Microseconds a call, and packmul's speed-ups."""
-        rivals = {"over dense": [DENSE]}
-        if peers := [name for name in self.names if name not in (OURS, DENSE)]:
-            rivals["over the best peer"] = peers
-        rows = [["M", *self.names, *rivals]]
-        for m in self.tokens:
-            times = [self.mean([name], m, mode) for name in self.names]
-            ours = self.mean([OURS], m, mode)
-            theirs = [self.mean(names, m, mode) for names in rivals.values()]
-            rows.append(
-                [str(m)]
-                + [f"{time:.1f}" if time else "-" for time in times]
-                + [f"{time / ours:.2f}" if time and ours else "-" for time in theirs]
-            )
-        return rows
+    def where(self, **labels: int | str) -> Self:
+        return self._replace(cells=[c for c in self.cells if labels.items() <= c.case.items()])
+
+    def mean(self, mode: str, *names: str) -> float:
+        """Returns the geometric mean of each case's fastest of `names`, or NaN if one has none."""
+        times: dict[frozenset[object], list[float]] = {}
+        for name, case, figures in self.cells:
+            own = [figures[mode]] if name.partition("/")[0] in names else []
+            times.setdefault(frozenset(case.items()), []).extend(own)
+        return geometric_mean([min(own, default=math.nan) for own in times.values()] or [math.nan])
 
     def save(self, path: Path) -> None:
-        cells = [
-            cell._replace(chained=round(cell[4], 2), spaced=round(cell[5], 2))
-            for cell in self.cells
-        ]
-        content = {"format": FORMAT, **self._asdict(), "cells": cells}
-        path.write_text(json.dumps(content).replace("], [", "],\n[") + "\n", encoding="utf-8")
+        text = json.dumps({"format": FORMAT, **self._asdict()})
+        path.write_text(text.replace("}], [", "}],\n[") + "\n", encoding="utf-8")
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        try:
-            content = json.loads(path.read_bytes())
-            cells = [
-                Cell(str(name), int(n), int(k), int(m), float(chained), float(spaced))
-                for name, n, k, m, chained, spaced in content["cells"]
-            ]
-            if (
-                content["format"] == FORMAT
-                and cells
-                and all(0 < number < math.inf for cell in cells for number in cell[1:])
-            ):
-                return cls(str(content["device"]), str(content["weights"]), cells)
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-            pass
-        raise ValueError(f"{path} is not what `packmul bench --save` writes (format {FORMAT})")
+    def load(cls, path: Path, benchmark: str) -> Self:
+        with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            file, cells = json.loads(path.read_bytes()), []
+            if file["format"] == 1:
+                file = _from_format_1(file)
+            for name, case, figures in file["cells"]:
+                cells.append(Cell(str(name), dict(case), {f: float(figures[f]) for f in figures}))
+            times = [cell.figures.get(mode, 1) for cell in cells for mode in MODES]
+            known = (file["format"], file["benchmark"]) == (FORMAT, benchmark)
+            if known and cells and all(0 < time < math.inf for time in times):
+                return cls(benchmark, {**file["setup"], "device": file["setup"]["device"]}, cells)
+        raise ValueError(f"{path} is not what `{benchmark} --save` writes (formats 1 to {FORMAT})")
+
+
+def _from_format_1(file: dict[str, Any]) -> dict[str, Any]:
+    cells = []
+    for name, n, k, m, *times in file["cells"]:
+        case = {"format": file["weights"], "shape": f"{n}x{k}", "m": int(m)}
+        cells.append((name, case, dict(zip(MODES, times, strict=True))))
+    setup = {"device": file["device"]}
+    return {"format": FORMAT, "benchmark": "packmul bench", "setup": setup, "cells": cells}

@@ -1,12 +1,14 @@
-"""`packmul bench`."""
+"""The command `packmul bench`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from packmul.bench.measure import measure, random_weight
+from packmul.bench.measure import describe, measure, random_weight
+from packmul.bench.peers import DENSE, OURS
 from packmul.bench.plot import check_plot
 from packmul.bench.plot import plot as draw
 from packmul.bench.results import Results
@@ -14,6 +16,7 @@ from packmul.checkpoints.devices import get_device
 from packmul.cli import options
 from packmul.tuning.progress import track
 
+_COMMAND = "packmul bench"
 _DEFAULTS = {  # shapes and tokens: on a GPU, the four projections of Llama-3-8B
     "cuda": ("6144x4096,4096x4096,28672x4096,4096x14336", "1,8,16,32,64,128,256,512,1024,4096"),
     "cpu": ("4096x4096", "1,8"),
@@ -38,18 +41,34 @@ def bench(
             options.check_output(option, path, force)
     if plot is not None:
         check_plot(plot)
-    results = Results.load(load) if load else _run(shapes, tokens, format, get_device(device))
+    if load is None:
+        results = _run(shapes, tokens, format, get_device(device))
+    else:
+        results = Results.load(load, _COMMAND)
     if save is not None:
         results.save(save)
 
-    sizes = ", ".join(dict.fromkeys(f"{cell.n}x{cell.k}" for cell in results.cells))
-    typer.echo(f"{results.weights} on {results.device}: microseconds a call, and speed-ups")
+    formats, sizes = (", ".join(results.values(label)) for label in ("format", "shape"))
+    typer.echo(f"{formats} on {results.setup['device']}: microseconds a call, and speed-ups")
     typer.echo(f"Geometric means over {sizes}")
     for mode in results.modes:
         typer.echo(f"\n{mode.capitalize()}" if len(results.modes) > 1 else "")
-        options.print_table(results.table(mode))
+        options.print_table(_table(results, mode))
     if plot is not None:
         draw(results, plot)
+
+
+def _table(results: Results, mode: str) -> list[list[str]]:
+    rivals = {"over dense": [DENSE]}
+    if peers := [name for name in results.names if name not in (OURS, DENSE)]:
+        rivals["over the best peer"] = peers
+    rows = [["M", *results.names, *rivals]]
+    for m in sorted(results.values("m")):
+        mean = partial(results.where(m=m).mean, mode)
+        texts = [f"{mean(name):.1f}" for name in results.names]
+        texts += [f"{mean(*names) / mean(OURS):.2f}" for names in rivals.values()]
+        rows.append([str(m), *(text.replace("nan", "-") for text in texts)])
+    return rows
 
 
 def _run(shapes: str | None, tokens: str | None, format: str, device: torch.device) -> Results:
@@ -60,7 +79,6 @@ def _run(shapes: str | None, tokens: str | None, format: str, device: torch.devi
         cells = [
             cell
             for n, k in track(sizes, "Timing")
-            for cell in measure(random_weight(n, k, format, device), counts)
+            for cell in measure(random_weight(n, k, format, device), format, counts)
         ]
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    return Results(name, format, cells)
+    return Results(_COMMAND, describe(device), cells)
