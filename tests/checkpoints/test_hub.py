@@ -56,7 +56,9 @@ def test_a_missing_file_says_where_it_was_looked_for(cache):
         pm.load(NAME, revision="v2", subfolder="large", cache_dir=cache, local_files_only=True)
 
 
-@pytest.mark.parametrize("name", vars(Hub()))
+@pytest.mark.parametrize(
+    "name", ["revision", "token", "cache_dir", "subfolder", "local_files_only"]
+)
 def test_an_option_of_the_wrong_type_is_named(name):
     with pytest.raises(TypeError, match=f"{name} is of type int"):
         pm.load(NAME, **{name: 2})
@@ -79,6 +81,24 @@ def test_every_download_has_the_token_and_the_same_commit(cache, monkeypatch):
     companions(Source.at(NAME, Hub(local_files_only=True)), cache / "out")
     assert fetch.call_args.kwargs["local_files_only"]
     assert rest.call_count == 1
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_patched_from_pretrained_passes_on_its_download_options(
+    tmp_path, monkeypatch, restoring_transformers, force
+):
+    model = pm.quantize_model(tiny.build(), "int4", group_size=32)
+    pm.save(model, folder := tmp_path / "saved")
+    fetch = mock.Mock(side_effect=lambda _, name, **__: next(folder.glob(name), None))
+    monkeypatch.setattr("transformers.utils.hub.cached_file", fetch)
+    monkeypatch.setattr("transformers.utils.peft_utils.cached_file", fetch)
+    pm.patch_transformers()
+    options = {"force_download": force, "proxies": {"https": "unused"}}
+    loaded = type(model).from_pretrained(NAME, config=model.config, **options)
+    assert_same_model(loaded, model)
+    calls = [call.kwargs for call in fetch.mock_calls if call.args[1] == "model.safetensors"]
+    assert [call["force_download"] for call in calls] == [force] + [False] * (len(calls) - 1)
+    assert all(call.kwargs["proxies"] == options["proxies"] for call in fetch.mock_calls)
 
 
 def test_the_commands_take_them(cache, tmp_path):

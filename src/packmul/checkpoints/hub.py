@@ -15,6 +15,10 @@ class Hub:
     cache_dir: str | os.PathLike[str] | None = None
     subfolder: str | None = None
     local_files_only: bool = False
+    # Only a patched `from_pretrained` has these two.
+    force_download: bool = False
+    proxies: dict[str, str] | None = field(default=None, repr=False, compare=False)
+    _fetched: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         allowed: dict[str, tuple[Any, str]] = {
@@ -31,7 +35,8 @@ class Hub:
     def keywords(self) -> dict[str, Any]:
         """Returns the options as transformers' functions take them."""
         cache_dir = None if self.cache_dir is None else os.path.expanduser(self.cache_dir)
-        return vars(self) | {"cache_dir": cache_dir, "subfolder": "/".join(self._folders)}
+        options = {name: value for name, value in vars(self).items() if name != "_fetched"}
+        return options | {"cache_dir": cache_dir, "subfolder": "/".join(self._folders)}
 
     def fetch(self, repository: str, name: str, rare: bool) -> Path | None:
         """Returns a file's path in the cache, or None if the repository has no such file."""
@@ -42,11 +47,15 @@ class Hub:
             )
         from transformers.utils.hub import cached_file
 
+        # A file is asked for several times, and one new download is enough.
+        is_forced = self.force_download and (repository, name) not in self._fetched
+        if is_forced:
+            self._fetched.add((repository, name))
         try:
             found = cached_file(
                 repository,
                 name,
-                **self.keywords(),
+                **self.keywords() | {"force_download": is_forced},
                 _raise_exceptions_for_missing_entries=False,
                 _raise_exceptions_for_connection_errors=not rare,
             )

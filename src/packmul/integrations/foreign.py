@@ -81,11 +81,9 @@ def _asks_for_transformers(options: Options) -> bool:
 
 
 def _hub(options: Options) -> Hub:
-    places = {key: options.get(key) for key in ("revision", "token", "cache_dir")}
-    subfolder = str(options.get("subfolder") or "")
-    return Hub(
-        **places, subfolder=subfolder, local_files_only=bool(options.get("local_files_only"))
-    )
+    values = {key: options.get(key) for key in ("revision", "token", "cache_dir", "proxies")}
+    flags = {key: bool(options.get(key)) for key in ("local_files_only", "force_download")}
+    return Hub(**values, **flags, subfolder=str(options.get("subfolder") or ""))
 
 
 def _gguf(name: Any, options: Options) -> Checkpoint | None:
