@@ -132,6 +132,21 @@ def test_adapters_on_quantized_experts_are_refused(tmp_path):
         quantized().load_adapter(str(tmp_path))
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"], ["q_proj"]], ids=str)
+def test_targets_that_would_cover_dense_experts_are_reported(architecture, targets, recwarn):
+    def adapted(model):
+        model = adapt(model, peft.LoraConfig(target_modules=targets))
+        return {name for name, _ in model.named_parameters() if "lora_A" in name}
+
+    dense = adapted(tiny.build(architecture))
+    recwarn.clear()
+    quantized = adapted(pm.quantize_model(tiny.build(architecture), "int8"))
+    assert quantized == {name for name in dense if ".experts." not in name}
+    reports = [each for each in recwarn if "experts take no adapters" in str(each.message)]
+    assert len(reports) == (quantized != dense)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, names):
         super().__init__()

@@ -3,9 +3,12 @@
 PEFT offers no hook of its own, but torch reports each module that PEFT puts around ours.
 """
 
+import warnings
+
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from packmul.models.conversion.experts import Arrangement
 from packmul.nn import MoE
 from packmul.nn.parallel import is_sharded
 from packmul.weight import Weight
@@ -36,15 +39,20 @@ def _check_dense(module: Module) -> None:
 
 
 def _check_parameters(model: Module, targets: list[str]) -> None:
-    """A bare name passes: PEFT itself makes those of `"all-linear"`, which takes what there is."""
-    experts = [f".{path}" for path, module in model.named_modules() if isinstance(module, MoE)]
+    """PEFT itself makes bare names such as "down_proj" of `"all-linear"` and of modules' names."""
+    experts = {f".{path}": m for path, m in model.named_modules() if isinstance(m, MoE)}
+    bare_names = {name for m in experts.values() if (a := Arrangement.of(m)) for name in a.names}
+    problem = "but quantized experts take no adapters; keep them dense with skip='experts'"
     for target in sorted(targets):
         owner = target.rpartition(".")[0]
         if owner and any(path.endswith(f".{owner}") for path in experts):
-            raise NotImplementedError(
-                f"target_parameters holds {target!r}, but quantized experts take no adapters; "
-                "keep them dense with skip='experts'"
-            )
+            raise NotImplementedError(f"target_parameters holds {target!r}, {problem}")
+    if left_out := sorted(bare_names.intersection(targets)):
+        warnings.warn(
+            f"in a dense model these targets would cover the experts' {' and '.join(left_out)}, "
+            f"{problem}, or name only the other layers in target_modules",
+            stacklevel=1,
+        )
 
 
 at_first_use(lambda: register_module_module_registration_hook(_check_wrapper))
