@@ -59,7 +59,7 @@ class Source:
         return str(self)
 
     def find(self, name: str, *, rare: bool = False) -> Path | None:
-        """A file's local path, after downloading it if need be. None if there is no such file.
+        """Returns a file's local path, after downloading it if need be, or None if there is none.
 
         Offline, a `rare` file is taken to be absent unless it is in the cache.
         """
@@ -75,7 +75,7 @@ class Source:
         return path
 
     def list(self, pattern: str) -> list[str]:
-        """The matching names in a folder. The hub is not searched."""
+        """Lists the matching names in a folder. The hub is not searched."""
         if not os.path.isdir(self.place):
             return []
         return sorted(path.name for path in Path(self.place).glob(pattern) if path.is_file())

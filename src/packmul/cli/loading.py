@@ -1,4 +1,4 @@
-"""How `run` and `serve` load a model: as it is stored, or else as int4."""
+"""Loads a model for `run` and `serve`: as it is stored, or else as int4."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self

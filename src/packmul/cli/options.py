@@ -66,14 +66,14 @@ def parse_activations(text: str, *others: str) -> torch.dtype:
 
 
 def parse_any_activations(text: str) -> tuple[torch.dtype, formats.Activations | None]:
-    """The dtype of x, and what the weight rounds it to."""
+    """Returns the dtype of x, and what the weight rounds it to."""
     if text in ACTIVATION_KINDS:
         return torch.bfloat16, formats.get_activations(text)[0]
     return parse_activations(text, *ACTIVATION_KINDS), None
 
 
 def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
-    """`load`'s keywords for `--activations` and `--activation-scale`."""
+    """Returns `load`'s keywords for `--activations` and `--activation-scale`."""
     if activations not in ("auto", "none", *ACTIVATION_KINDS):
         raise ValueError(f"--activations is {activations!r}; it must be auto, none, {_ROUNDINGS}")
     if scale != "auto" and activations in ("auto", "none"):
@@ -141,5 +141,5 @@ def print_table(rows: list[list[str]], align: str = ">") -> None:
 
 
 def _count(word: str) -> int:
-    """0 for anything that is no size."""
+    """Returns 0 for anything that is no size."""
     return int(word) if re.fullmatch(r" *[0-9]{1,10} *", word) and int(word) <= MAX_DIMENSION else 0

@@ -42,7 +42,7 @@ class Team:
             typer.echo(text, err=True)
 
     def read(self) -> str | None:
-        """The user's next line, on every rank. None after the last."""
+        """Returns the user's next line on every rank, or None after the last."""
         lines = [""]
         if self.speaks:
             if sys.stdin.isatty():

@@ -1,4 +1,4 @@
-"""What a function's code can read from outside. It is asked on every call, and searches once."""
+"""Finds what a function's code can read from outside, and caches that for each code object."""
 
 import dis
 import functools
@@ -18,7 +18,7 @@ class Opaque(Exception):
 
 
 class Read(NamedTuple):
-    """A variable from outside, and the attributes that are taken straight after loading it."""
+    """Names a variable from outside, and the attributes that are taken straight from it."""
 
     scope: int
     name: str

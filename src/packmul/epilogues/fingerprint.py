@@ -1,4 +1,4 @@
-"""A key that changes whenever a function may have come to mean something else.
+"""Makes a key that changes whenever a function may have come to mean something else.
 
 The key holds the function's code and the present value of everything that the code can read from
 outside: defaults, closure cells, globals, and the attributes that it names on them, such as
@@ -61,7 +61,7 @@ def is_unchanged(function: Any, key: object) -> bool:
 
 
 class Walk:
-    """One pass over all that a function can reach."""
+    """Visits all that a function can reach, once."""
 
     __slots__ = ("_names", "_objects")
 
@@ -197,7 +197,7 @@ def _defines(kind: type[Module], name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _special_methods(kind: type) -> tuple[str, ...]:
-    """The methods behind an object's operators, which code calls without naming them."""
+    """Names the methods behind an object's operators, which code calls without naming them."""
     if issubclass(kind, enum.Enum | numbers.Number | FunctionType | functools.partial):
         bases = [base for base in kind.__mro__ if base.__module__ not in _VALUE_MODULES]
     else:

@@ -13,17 +13,17 @@ _LIMIT, _ALPHA = 7.0, 1.702  # gpt-oss's
 
 
 def swiglu(acc: Tensor) -> Tensor:
-    """`silu(gate) * up`, where gate and up are the even and the odd channels."""
+    """Computes `silu(gate) * up`, where gate and up are the even and the odd channels."""
     return silu(acc[..., 0::2]) * acc[..., 1::2]
 
 
 def geglu(acc: Tensor) -> Tensor:
-    """`gelu(gate) * up`, with the exact GELU."""
+    """Computes `gelu(gate) * up`, with the exact GELU."""
     return gelu(acc[..., 0::2]) * acc[..., 1::2]
 
 
 def clamped_swiglu(acc: Tensor) -> Tensor:
-    """gpt-oss's gate: `gate * sigmoid(1.702 * gate) * (up + 1)`, with both clamped at 7."""
+    """Computes gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with both clamped at 7."""
     gate, up = acc[..., 0::2].clamp(max=_LIMIT), acc[..., 1::2].clamp(-_LIMIT, _LIMIT)
     return gate * torch.sigmoid(gate * _ALPHA) * (up + 1)
 

@@ -50,7 +50,7 @@ class Term(NamedTuple):
 
 
 class Access(NamedTuple):
-    """Which element of an operand or an output belongs to a token and a channel."""
+    """Says which element of an operand or an output belongs to a token and a channel."""
 
     tensor: int  # its place among the operands, or among the outputs
     starts: tuple[int, ...]  # for each axis
@@ -66,7 +66,7 @@ class Access(NamedTuple):
 
     @property
     def span(self) -> int:
-        """0 if all channels share one element."""
+        """Counts the adjacent channels that share an element. It is 0 if all of them do."""
         return math.gcd(*(term.span for term in self.terms))
 
     def __str__(self) -> str:
@@ -100,7 +100,7 @@ class Node(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """The numbers of a reduction."""
+    """Names the `numbers` of a reduction's node."""
 
     over_tokens: int
     over_channels: int
@@ -116,7 +116,7 @@ class Output(NamedTuple):
 
     @property
     def leads_with_tokens(self) -> bool:
-        """If so, the caller gets x's leading dimensions in place of the first."""
+        """Tells whether the caller gets x's leading dimensions in place of the first."""
         return self.shape[:1] == (TOKENS,)
 
 
@@ -132,7 +132,7 @@ class Graph:
 
     @functools.cached_property
     def text(self) -> str:
-        """All of the graph, for an operator's argument. `parse` reads it."""
+        """Spells out all of the graph, for an operator's argument. `parse` reads it."""
         fields = self.operands, self.nodes, self.outputs, self.single
         return json.dumps(fields, separators=(",", ":"))
 
@@ -142,7 +142,7 @@ class Graph:
 
     @property
     def keeps_tokens_apart(self) -> bool:
-        """Whether each output has a row for each token, which depends on that token alone."""
+        """Tells whether each output has a row for each token, which depends on it alone."""
         extents = [Extent(*self.nodes[i].numbers) for i in self.reductions]
         return (
             all(output.leads_with_tokens for output in self.outputs)
@@ -157,30 +157,30 @@ class Graph:
 
     @functools.cached_property
     def tile_nodes(self) -> tuple[int, ...]:
-        """What the matmul's own kernel evaluates."""
+        """Lists the nodes that the matmul's own kernel evaluates."""
         early = [output.node for output in self.outputs if not self.is_total(output)]
         return ancestors(self.nodes, [*early, *self.reductions])
 
     @functools.cached_property
     def group_span(self) -> int:
-        """Of the widest group, which has to lie within one warp."""
+        """This is the span of the widest group, which has to lie within one warp."""
         return max((node.numbers[0] for node in self.nodes if node.op == "group_amax"), default=1)
 
     @property
     def run_channels(self) -> int:
-        """How many adjacent channels a thread takes at once."""
+        """Counts the adjacent channels that a thread takes at once."""
         return max(MIN_RUN_CHANNELS, self.group_span // 32)
 
     def run_count(self, span: int) -> int:
-        """The elements in a run, of a value with this span."""
+        """Counts the elements in a vector of a value with this span."""
         return self.run_channels // math.gcd(self.run_channels, span)
 
     def is_total(self, output: Output) -> bool:
-        """Whether the output has to wait for all tiles."""
+        """Tells whether the output has to wait for all tiles."""
         return any(i in self.reductions for i in self.total_nodes(output))
 
     def total_nodes(self, output: Output) -> tuple[int, ...]:
-        """What lies between the reductions and an output, both included."""
+        """Lists the nodes between the reductions and an output, both included."""
         return ancestors(self.nodes, [output.node], stop_at=REDUCTIONS)
 
     def __str__(self) -> str:
@@ -235,7 +235,7 @@ class Builder:
         return self.add("constant", numbers=struct.unpack("<I", packed))
 
     def rewrite(self, root: int, ops: Sequence[str], replace: Callable[[Node], int]) -> int:
-        """The expression `root`, with `replace(node)` in place of the nearest of those `ops`."""
+        """Rebuilds `root`, with `replace(node)` in place of the nearest of those `ops`."""
         new: dict[int, int] = {}
         for i in ancestors(self.nodes, [root], stop_at=ops):
             op, inputs, numbers, access = node = self.nodes[i]
@@ -261,7 +261,7 @@ class Builder:
 def ancestors(
     nodes: Sequence[Node], roots: Iterable[int], stop_at: Sequence[str] = ()
 ) -> tuple[int, ...]:
-    """The roots and all that they need, in order."""
+    """Returns the roots and all that they need, in order."""
     found, pending = set(), list(roots)
     while pending:
         if (i := pending.pop()) not in found:
@@ -271,7 +271,7 @@ def ancestors(
 
 
 def matrix_output(node: int, n: int, span: int) -> Output:
-    """The only output of an epilogue, as a plain `[M, n / span]` matrix."""
+    """Describes an epilogue's only output, a plain `[M, n / span]` matrix."""
     terms = Term(0, 0, 0, 1), Term(span, 0, 1, 1)
     return Output(node, None, (TOKENS, n // span), (0, 1), Access(0, (0, 0), terms))
 

@@ -1,4 +1,4 @@
-"""From a traced ATen graph to a `Graph`, one operator at a time."""
+"""Turns a traced ATen graph into a `Graph`, one operator at a time."""
 
 import functools
 import math
@@ -43,7 +43,7 @@ def lower(
     dtypes: Sequence[torch.dtype],
     progress: Progress,
 ) -> Graph:
-    """The graph of `function`, for `n` channels and operands of these shapes and dtypes."""
+    """Makes the graph of `function`, for `n` channels and operands of these shapes and dtypes."""
     traced, single = trace(function, [(TOKENS, n), *shapes], [torch.float32, *dtypes], progress)
     progress.steps = MAX_OPERATIONS  # further than any attempt that fails in its trace
     lowering = _Lowering(traced, n, shapes, progress)
@@ -229,7 +229,7 @@ class _Lowering:
         return argument if isinstance(argument, Value) else self.values.constant(argument)
 
     def _formula(self, expression: Any) -> Argument:
-        """A Python number that follows from M, which sympy has written down."""
+        """Lowers a Python number that follows from M, which sympy has written down."""
 
         def apply(function: str, *inputs: Argument) -> Value:
             return self.values.combine(function, [self._value(each) for each in inputs], ())
@@ -247,7 +247,7 @@ class _Lowering:
         return functools.reduce(rule, others, first) if others else rule(first)
 
     def _count(self, size: int) -> Value:
-        """A number of elements, as a value."""
+        """Turns a number of elements into a value."""
         if size % TOKENS:
             return self.values.constant(size)
         tokens = Value(self.values.builder.add("tokens"))
@@ -257,7 +257,7 @@ class _Lowering:
 
 
 def _name(node: fx.Node) -> str:
-    """Without the overload, and without the mark of an in-place operator."""
+    """Names an operator without its overload, and without the mark of an in-place one."""
     target = getattr(node.target, "overloadpacket", node.target)
     known = getattr(node.target, "namespace", "aten") == "aten"
     return str(getattr(target, "__name__", target)).removesuffix("_") if known else ""
@@ -285,7 +285,7 @@ def _storage(node: fx.Node) -> object:
 
 
 def _hint(size: Any) -> int:
-    """A size with `TOKENS` for M."""
+    """Returns a size with `TOKENS` in place of M."""
     size = size.meta["val"] if isinstance(size, fx.Node) else size
     hint: int | None = size.node.hint if isinstance(size, SymInt) else size
     if hint is None:

@@ -31,7 +31,7 @@ _MAX_GRAPHS = 1 << 12
 
 
 class Failure(NamedTuple):
-    """Why a function has no graph, in values that Dynamo takes for constants."""
+    """Says why a function has no graph, in values that Dynamo takes for constants."""
 
     message: str
     is_misfit: bool  # torch itself refuses these shapes
@@ -58,7 +58,7 @@ _AS_IT_IS = Reading()
 
 
 class Outline(NamedTuple):
-    """What the routes through torch need of a graph, in values that Dynamo takes for constants."""
+    """Holds what torch's routes need of a graph, in values that Dynamo takes for constants."""
 
     text: str
     single: bool
@@ -152,7 +152,7 @@ def _outline(graph: Graph) -> Outline:
 
 
 def fold(operand: Operand, reading: Reading, lead: Sequence[int]) -> Operand:
-    """The operand as it goes with an `[M, N]` result. This copies only if its strides demand it."""
+    """Shapes an operand for an `[M, N]` result. It copies only if the strides demand it."""
     if not reading.folds or not isinstance(operand, Tensor):
         return operand
     return operand.expand(*lead, *operand.shape[reading.stop :]).flatten(0, len(lead) - 1)
@@ -200,7 +200,7 @@ def _readings(shape: Sequence[int], lead: Sequence[int], n: int) -> list[Reading
 
 
 def _may_be_a_table(sizes: Sequence[int], n: int) -> bool:
-    """Whether leading sizes that suit x's could as well count heads, or the rows of a table.
+    """Tells whether leading sizes that suit x's could as well count heads, or a table's rows.
 
     The function sees a folded operand in another shape, where it may fit too and mean something
     else. Finding out costs a trace for each shape.

@@ -37,7 +37,7 @@ struct Formula {{
 
 
 class Storage(NamedTuple):
-    """How the tensor behind a load or an output lies in memory."""
+    """Says how the tensor behind a load or an output lies in memory."""
 
     dtype: str | None  # None is a Python number, passed by value
     itemsize: int
@@ -46,14 +46,14 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    """A graph, and as much about its tensors as a kernel is compiled for."""
+    """Holds a graph, and as much about its tensors as a kernel is compiled for."""
 
     graph: Graph
     loads: tuple[Storage, ...]  # in the order of `graph.loads`
     outputs: tuple[Storage, ...]
 
     def load_registers(self, by_token: bool) -> int:
-        """That the operands of one run take, those that vary by token or those that do not."""
+        """Counts the registers of one vector's operands: those that vary by token, or the rest."""
         registers = 0
         for i in self._tile_loads(by_token):
             storage, count = self._storage[i], self.graph.run_count(self.graph.loads[i].span)
@@ -61,7 +61,7 @@ class Formula:
         return registers
 
     def arguments(self) -> str:
-        """The struct of run-time values. Each field opens with an address or a number."""
+        """Writes the struct of run-time values. Each field opens with an address or a number."""
         fields = [
             f"{_matrix(storage, self.graph.loads[i]) if storage.dtype else 'double'} v{i};"
             for i, storage in self._storage.items()
@@ -72,7 +72,7 @@ class Formula:
         return f"struct Arguments {{{_block(fields, depth=0)}}};\n"
 
     def tile_source(self) -> str:
-        """What fused.cuh runs in the matmul's kernel."""
+        """Writes what traced.cuh runs in the matmul's kernel."""
         graph = self.graph
         fixed, moving = self._tile_loads(by_token=False), self._tile_loads(by_token=True)
         stores = [i for i, output in enumerate(graph.outputs) if not graph.is_total(output)]
@@ -107,7 +107,7 @@ class Formula:
         )
 
     def totals_source(self) -> str:
-        """What totals.cuh runs once the reductions' partials are in."""
+        """Writes what totals.cuh runs once the reductions' partials are in."""
         outputs = enumerate(self.graph.outputs)
         lines = [line for i, y in outputs if self.graph.is_total(y) for line in self._total(i, y)]
         parameters = "const Arguments& a, int m, u32 n, u32 index, bool wanted"
@@ -185,7 +185,7 @@ class Formula:
 
 
 def _row(extent: Extent) -> str:
-    """Of the matrix of partials, for the element at `place`."""
+    """Writes the row in the matrix of partials for the element at `place`."""
     if not extent.over_tokens:
         return "place.token"
     return "0" if extent.over_channels else f"place.channel / {extent.span}"
@@ -198,7 +198,7 @@ def _matrix(storage: Storage, access: Access) -> str:
 
 
 def _block(lines: Iterable[str], depth: int = 1) -> str:
-    """What goes between a pair of braces."""
+    """Indents lines to go between a pair of braces."""
     margin = "  " * depth
     body = "".join(f"\n{margin}  {line}" for line in lines)
     return body and f"{body}\n{margin}"

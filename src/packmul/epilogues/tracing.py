@@ -49,7 +49,7 @@ class Misfit(ValueError):
 
 @dataclass
 class Progress:
-    """How far an attempt has come. After a failure, it tells which operands may be to blame."""
+    """Says how far an attempt has come, and after a failure which operands may be to blame."""
 
     steps: int = 0
     operands: tuple[int, ...] = ()  # those that the function has used, in that order
@@ -149,7 +149,7 @@ class _Recorder(LocalMode):
         return result
 
     def argument(self, value: Any) -> Any:
-        """What stands for a value in the graph."""
+        """Returns what stands for a value in the graph."""
         if isinstance(value, Tensor):
             return self._tensors[id(value)][1]
         if not isinstance(value, _SYMBOLIC):
@@ -175,7 +175,7 @@ class _Recorder(LocalMode):
 
 
 class _UsesTokens(Exception):
-    """The argument says where. Torch would catch an `Unfusable`, and try another way."""
+    """Python has used M's value. Torch would catch an `Unfusable`, and try another way."""
 
 
 class _Sizes(ShapeEnv):
@@ -265,7 +265,7 @@ def _refuse_captured(site: str, values: Sequence[object], sizes: _Sizes) -> None
 
 
 def _user_line() -> str:
-    """The innermost line outside torch and packmul. There is none if the epilogue is torch's."""
+    """Quotes the innermost line outside torch and packmul, unless the epilogue is torch's."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _run.__code__:
         if not frame.f_code.co_filename.startswith(_LIBRARIES):

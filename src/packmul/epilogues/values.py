@@ -59,7 +59,7 @@ class Values:
         return Value(self._each_load(value, lambda index, view: self._unbound(index, change(view))))
 
     def slice(self, value: Value, dim: int, start: int, size: int, step: int) -> Value:
-        """A proper part of a dimension."""
+        """Takes a proper part of a dimension."""
         if value.frame is None:
             return self.view(value, lambda view: view.slice(dim, start, size, step))
         whole, span = value.frame.shape[dim], self._span(value.frame)
@@ -74,7 +74,7 @@ class Values:
         )
 
     def combine(self, op: str, inputs: Sequence[Value], shape: Shape) -> Value:
-        """An element-wise function, with broadcasting."""
+        """Applies an element-wise function, with broadcasting."""
         inputs = [self.view(value, lambda view: view.expand(shape)) for value in inputs]
         frames = [value.frame for value in inputs if value.frame is not None]
         if not frames:
@@ -166,7 +166,7 @@ class Values:
         return Access(tensor, view.starts, tuple(sorted(terms)))
 
     def _join(self, frames: Sequence[View]) -> View:
-        """The frame that all of these fit, some by broadcasting."""
+        """Finds the frame that all of these fit, some by broadcasting."""
         frame, *others = frames
         agree = True
         for other in others:

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 class Unfusable(NotImplementedError):
-    """A function that is valid torch, but that no kernel can follow."""
+    """The function is valid torch, but no kernel can follow it."""
 
 
 class Digit(NamedTuple):
@@ -96,7 +96,7 @@ def merged(digits: Iterable[Digit]) -> Dim:
 
 
 def resolve(size: int, m: int) -> int:
-    """What a size or a step comes to for `m` tokens."""
+    """Returns what a size or a step comes to for `m` tokens."""
     return size // TOKENS * m if size and size % TOKENS == 0 else size
 
 

@@ -87,7 +87,7 @@ def _hub(options: Options) -> Hub:
 
 
 def _gguf(name: Any, options: Options) -> Checkpoint | None:
-    """The file that `gguf_file` names, or the one in a folder that has no other model."""
+    """Finds the file that `gguf_file` names, or the one in a folder that has no other model."""
     if file := options.get("gguf_file"):
         is_path = os.path.isfile(file)
         source = Source.at(file) if is_path else replace(Source.at(name, _hub(options)), file=file)

@@ -1,4 +1,4 @@
-"""For wrapping the functions of another library, without importing it."""
+"""Helps to wrap the functions of another library, without importing it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ def when_imported(name: str, function: Callable[[ModuleType], None]) -> None:
 
 
 def starts_with(owner: object, function: str, *parameters: str) -> bool:
-    """Whether `owner` has this function, with these as its first parameters."""
+    """Tells whether `owner` has this function, with these as its first parameters."""
     found = getattr(owner, function, None)
     return callable(found) and (*signature(found).parameters,)[: len(parameters)] == parameters
 

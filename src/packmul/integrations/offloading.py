@@ -84,7 +84,7 @@ def _serving_weights(init_hook: Function) -> Function:
 
 
 class _Offloaded(Mapping[str, Tensor]):
-    """A state dict, with each packed weight also under its own name, made when it is asked for."""
+    """This is a state dict that also makes each packed weight on demand, under its own name."""
 
     def __init__(
         self, state: Mapping[str, Tensor], weights: Mapping[str, Weight], device: torch.device

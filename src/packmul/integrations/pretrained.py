@@ -147,7 +147,7 @@ def _dispatching(accelerate_dispatch: Function) -> Function:
 
 
 def _check_unused(model: Module, keys: Collection[str]) -> None:
-    """transformers would only list them, and go on with random weights or half an adapter."""
+    """Raises where transformers would go on with random weights, or with half an adapter."""
     if any(f"{key[:-7]}_codes" in keys for key in keys if key.endswith("_header")):
         raise ValueError(
             "this checkpoint has packmul's weights, but its config.json does not say so; "
@@ -188,7 +188,7 @@ def _marking(save_pretrained: Function) -> Function:
 
 
 def _guarding(to_json_file: Function) -> Function:
-    """A config's `save_pretrained` drops the guard just before it calls this."""
+    """Writes the guard again, which a config's `save_pretrained` has just dropped."""
 
     @wraps(to_json_file)
     def write(self: Any, json_file_path: Any, *arguments: Any, **options: Any) -> Any:

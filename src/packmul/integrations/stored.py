@@ -21,7 +21,7 @@ _METHOD = "packmul-stored"
 
 @register_quantization_config(_METHOD)
 class StoredConfig(Carrier):
-    """It has no settings, as the checkpoint says what each weight is.
+    """Has no settings, as the checkpoint says what each weight is.
 
     That is the `opened` one, or else the one whose files transformers has found.
     """

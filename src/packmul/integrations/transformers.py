@@ -18,7 +18,7 @@ from packmul.weight.checks import check_flag
 
 @register_quantization_config(METHOD)
 class PackmulConfig(QuantizationConfigMixin):
-    """A `quantization_config` for a dense checkpoint. The arguments are `quantize_model`'s."""
+    """Makes `from_pretrained` quantize a dense checkpoint. It takes `quantize_model`'s options."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class PackmulConfig(QuantizationConfigMixin):
         return Recipe(self.format, *options, *rounding, parse_skip(self.skip))
 
     def to_dict(self) -> dict[str, Any]:
-        """For config.json. Each saved weight's own header says what it is."""
+        """Returns config.json's part. Each saved weight's own header says what it is."""
         return dict(SETTINGS)
 
     @classmethod

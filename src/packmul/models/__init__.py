@@ -1,4 +1,12 @@
-"""Quantizing, loading, saving and sharding models. Only calls import transformers."""
+"""Works on whole models. Importing this package does not import transformers.
+
+conversion/   quantizes a model that is in memory: `quantize_model`
+hf/           reads and writes checkpoints through transformers: `load` and `save`
+parallel/     leaves each rank with its shard: `parallelize`
+engine/       decodes tokens with a static cache and a CUDA graph
+fusion        merges q, k and v, and gate and up; gating finds the epilogue for the latter
+families      lists what the others must know about particular architectures
+"""
 
 from packmul.models import peft_checks  # noqa: F401  (it registers a hook)
 from packmul.models.conversion.quantize import quantize_model

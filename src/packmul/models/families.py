@@ -1,4 +1,4 @@
-"""What packmul knows about particular families of models, beyond what it can find out by itself.
+"""Lists what packmul has to be told about each family of models.
 
 A *family* is an architecture of transformers, named by the prefix that its classes share: "Qwen3"
 is `Qwen3ForCausalLM`, `Qwen3Attention` and `Qwen3MLP`. A row states what that code does, where

@@ -123,7 +123,7 @@ def _shared(block: Module, x: Tensor) -> Tensor:
 
 
 def _is_quiet(module: Module, parts: list[Part]) -> bool:
-    """Whether only known code runs in it. This adds the parts that it holds to `parts`."""
+    """Tells whether only known code runs in a module, and adds its slices to `parts`."""
     if has_hooks(module) or ("forward" in module.__dict__ and not _only_moves_inputs(module)):
         return False
     if isinstance(module, Part):
@@ -137,7 +137,7 @@ def _is_quiet(module: Module, parts: list[Part]) -> bool:
 
 
 def _only_moves_inputs(module: Module) -> bool:
-    """That is all that accelerate's wrapper does for a `device_map`."""
+    """Tells whether the module's wrapper is accelerate's, for a `device_map`."""
     return type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
 
 

@@ -18,7 +18,7 @@ from packmul.epilogues.matching import Function
 
 
 def find_epilogue(experts: Any) -> Function | None:
-    """It takes rows in which gate and up alternate, whatever their order in `experts`."""
+    """Finds the gate of `experts`, as a function of rows in which gate and up alternate."""
     # From 2^-6 to 2^20, which is far above any limit that a gate clamps at.
     sizes = torch.logspace(-6, 20, 53, base=2, dtype=torch.float32, device="cpu")
     values = torch.cat([-sizes, sizes])
@@ -43,7 +43,7 @@ def find_epilogue(experts: Any) -> Function | None:
 
 
 def find_gate(function: Any) -> Function | None:
-    """The epilogue for `function(gate) * up`."""
+    """Finds the epilogue for `function(gate) * up`."""
     if any(True for _ in function.parameters()):
         return None
 
@@ -88,7 +88,7 @@ def limited_swiglu(acc: Tensor, limit: float) -> Tensor:
 
 
 def shifted_swiglu(acc: Tensor, limit: float, alpha: float) -> Tensor:
-    """`clamped_swiglu` with other constants."""
+    """Computes `clamped_swiglu` with other constants."""
     gate, up = acc[..., 0::2].clamp(max=limit), acc[..., 1::2].clamp(-limit, limit)
     return gate * torch.sigmoid(gate * alpha) * (up + 1)
 

@@ -1,4 +1,4 @@
-"""What a module needs in order to hold quantized weights: moving them, and their state dict."""
+"""Lets a module hold quantized weights: it moves them, and saves and loads their state."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -125,7 +125,7 @@ class QuantizedModule(torch.nn.Module):
 
 
 def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
-    """Unlike a new module, this keeps hooks and every reference."""
+    """Changes a module's class, which unlike a new module keeps hooks and every reference."""
     module.__class__ = kind
     if "_old_forward" in vars(module):  # accelerate has wrapped the former class's method
         vars(module)["_old_forward"] = MethodType(kind.forward, module)

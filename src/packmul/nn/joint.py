@@ -1,9 +1,10 @@
-"""Layers that share one weight, so that one matmul serves them all.
+"""A merged linear (`Joint`) holds the rows of several layers, so one matmul serves them all.
 
-Each stays a module under its own name, with its hooks, its adapters and its entries in a state
-dict. The first to be called multiplies for all, and leaves the product on its input for the others.
+Each layer becomes a slice of it (`Part`), and stays a module under its own name, with its hooks,
+its adapters and its entries in a state dict. The first slice to be called multiplies for all, and
+leaves the product on its input for the others.
 
-Pickles of models name `Joint` and `Part`, so they cannot be moved or renamed.
+Pickles of models name both classes and their attributes, so those cannot be moved or renamed.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ class Joint(QuantizedModule):
         return slice(start, start + self.sizes[index])
 
     def suits(self, state: dict[str, Any], prefix: str) -> bool:
-        """Whether a layer's state agrees in what all rows share."""
+        """Tells whether a layer's state agrees in what all rows share."""
         shared = {"columns": self.weight._columns, "x_scale": self.weight._x_scale}
         pairs = [(own, state.get(f"{prefix}weight_{name}")) for name, own in shared.items()]
         return all(
@@ -63,7 +64,7 @@ class Joint(QuantizedModule):
         )
 
     def take_back(self, index: int, layer: Linear) -> None:
-        """Of layers that left for a state that did not suit. If all did so alike, they return."""
+        """Notes a slice that left to load a state. Once all have left and agree, they return."""
         self._strays[index] = layer
         if layers := self.refill(self._strays):
             self._strays = {}
@@ -121,7 +122,7 @@ def _refuse_for_bias(consequence: str) -> NoReturn:
 
 
 class Part(Linear):
-    """A `Linear` whose rows lie in a `Joint`. Assigning to its weight or bias takes it out."""
+    """This is a slice of a merged linear. Assigning to its weight or bias takes it out."""
 
     joint: Joint
     index: int
@@ -129,7 +130,7 @@ class Part(Linear):
 
     @property
     def weight(self) -> Weight:  # type: ignore[override]
-        """A copy of its rows. Writing to that writes to them too."""
+        """Returns a copy of the slice's rows. Writing to the copy writes to them too."""
         return window(self.joint.weight, self.joint.rows(self.index))
 
     @property
@@ -153,7 +154,7 @@ class Part(Linear):
         return y.clone() if y.requires_grad else y  # autograd counts a write against all the rows
 
     def multiply(self, x: Tensor, epilogue: Function | None = None) -> Tensor:
-        """By all of the joint's rows."""
+        """Multiplies by all rows of the merged linear."""
         own: dict[str, Any] = self.joint._parameters
         invariant = self.batch_invariant
         y: Tensor = linear(
@@ -222,7 +223,7 @@ class Part(Linear):
 
 
 def can_join(layers: Sequence[object], alternate: bool = False) -> bool:
-    """Whether they are plain layers, whose rows would all come back from a `Joint` as they are."""
+    """Tells whether these are plain layers, whose rows a `Joint` would give back unchanged."""
     plain = [layer for layer in layers if type(layer) is Linear]
     if len(plain) != len(layers):
         return False
@@ -243,7 +244,7 @@ def _enter(joint: Joint, layers: Sequence[Linear]) -> None:
 
 
 def sharing(x: Tensor, takers: list[Part]) -> Tensor:
-    """An alias of x, on which the first of these parts leaves its product for the others.
+    """Returns an alias of x, on which the first slice leaves its product for the others.
 
     Nothing may write to x until each of them has been called.
     """
@@ -264,14 +265,14 @@ def _may_be_captured(joint: Joint) -> bool:
 
 
 class _Waiting(str):
-    """An error of `load_state_dict`, which is withdrawn once the joint has taken all its layers."""
+    """This is an error of `load_state_dict`, withdrawn once all of the slices have their values."""
 
     joint: Joint
     layers: dict[int, Linear]
 
 
 def _postpone(joint: Joint, index: int, values: Linear, prefix: str, errors: list[str]) -> None:
-    """Loads a layer whose act-order or static scale changes, while a graph may use its joint.
+    """Loads a layer whose act-order or static scale changes, while a graph may use its `Joint`.
 
     A graph would not see the layer leave, and a layer sees only its own part of a state. So the new
     values wait until there are some for all rows, and the load fails if there never are.

@@ -13,7 +13,7 @@ from packmul.weight.checks import check_dense, check_flag, check_weight
 
 
 class Linear(QuantizedModule, torch.nn.Linear):
-    """A linear layer whose weight is a frozen `Weight`. Its input and bias take gradients.
+    """This is a linear layer whose weight is a frozen `Weight`. Its input and bias take gradients.
 
     Args:
         weight: `[N, K]`. The layer shares its memory, as a `Parameter` does.
@@ -52,7 +52,7 @@ class Linear(QuantizedModule, torch.nn.Linear):
         activation_scale: ActivationScale = "token",
         batch_invariant: bool = False,
     ) -> Self:
-        """A quantized copy of `layer`. The arguments are those of `quantize`."""
+        """Makes a quantized copy of `layer`. The arguments are those of `quantize`."""
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer is a {type(layer).__name__}; it must be a torch.nn.Linear")
         weight = quantize(

@@ -17,7 +17,7 @@ from packmul.weight.checks import check_dense, check_flag, check_weight
 
 
 class MoE(QuantizedModule):
-    """Experts whose weights are frozen `Weight`s, run by `moe`. The router is the caller's.
+    """Runs `moe` on experts whose weights are frozen `Weight`s. The router is the caller's.
 
     Args:
         gate_up: `[E, 2I, H]`, in which the rows of gate and up alternate; see `interleave`.
@@ -80,7 +80,7 @@ class MoE(QuantizedModule):
         batch_invariant: bool = False,
         top_k: int | None = None,
     ) -> Self:
-        """A layer of quantized copies. The arguments are those of `MoE` and of `quantize`."""
+        """Makes a layer of quantized copies. The arguments are those of `MoE` and `quantize`."""
         _check_pair(check_dense("gate_up", gate_up), check_dense("down", down))
         pack = partial(
             quantize,

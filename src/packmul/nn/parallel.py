@@ -24,7 +24,7 @@ Arguments = tuple[Any, ...]
 
 
 class RowShard(Module):
-    """Some columns of a dense layer's weight, and all of its bias.
+    """Holds some columns of a dense layer's weight, and all of its bias.
 
     It is no `torch.nn.Linear`, so that PEFT refuses it: an adapter would add to the sum over ranks
     something that differs between them.
@@ -45,7 +45,7 @@ class RowShard(Module):
         return f"{sizes}, bias={self.bias is not None}"
 
     def _bias_once(self) -> Tensor | None:
-        """The first rank adds it. Every rank gets its gradient, so that their copies stay equal."""
+        """The first rank adds the bias. All get its gradient, so that their copies stay equal."""
         bias, is_first = self._parameters["bias"], self.ranks.rank == 0
         if bias is not None and needs_grad(bias):
             return self.ranks.enter(bias) * float(is_first)
@@ -53,7 +53,7 @@ class RowShard(Module):
 
 
 class QuantizedRowShard(QuantizedModule, RowShard):
-    """The same for a `Linear`. Its partial sums stay in float32."""
+    """This is a `RowShard` with a quantized weight. Its partial sums stay in float32."""
 
     weight: Weight
     batch_invariant: bool
@@ -74,7 +74,7 @@ class QuantizedRowShard(QuantizedModule, RowShard):
 
 
 class MoEShard(MoE):
-    """Some of the experts, or a part of each one's intermediate size."""
+    """Holds some of the experts, or a part of each one's intermediate size."""
 
     ranks: Ranks
     first_expert: int
@@ -104,7 +104,7 @@ def make_experts_shard(module: Module, ranks: Ranks, experts: range) -> None:
 
 
 def mark_inputs(module: Module, ranks: Ranks) -> None:
-    """For a module whose arguments are the same on all ranks, and reach only its shards."""
+    """Marks a module whose arguments are the same on all ranks, and reach only its shards."""
     module.register_forward_pre_hook(partial(_enter, ranks), with_kwargs=True)
 
 

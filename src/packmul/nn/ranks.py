@@ -16,7 +16,7 @@ from packmul.weight.checks import needs_grad
 
 
 class Ranks:
-    """A process group, as one of its members sees it."""
+    """This is a process group, as one of its members sees it."""
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         if not dist.is_available() or not dist.is_initialized():
@@ -39,7 +39,7 @@ class Ranks:
         return _apply(_Enter, x, self) if needs_grad(x) else x
 
     def sum(self, part: Tensor, in_order: bool = False) -> Tensor:
-        """The float32 sum over ranks, which may take the memory of `part`.
+        """Returns the float32 sum over ranks, which may take the memory of `part`.
 
         An all-reduce adds in an order that depends on an element's place in the tensor. `in_order`
         adds by rank, at the cost of sending every part to every rank.
@@ -49,7 +49,7 @@ class Ranks:
         return self._sum(part.float().contiguous(), in_order)
 
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
-        """The ranks' parts side by side, along the last dimension."""
+        """Puts the ranks' parts side by side, along the last dimension."""
         if needs_grad(part):
             return _apply(_Gather, part, self, widths)
         return self._gather(part, widths)

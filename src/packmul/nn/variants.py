@@ -22,7 +22,7 @@ class _Separate(MoE):
 
 
 class BatchedMoE(_Separate):
-    """Llama 4's experts, which take equally many rows each, one expert's after another's."""
+    """Runs Llama 4's experts, which take equally many rows each, one expert after another."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         count, hidden, _ = self.down.shape
@@ -32,7 +32,7 @@ class BatchedMoE(_Separate):
 
 
 class NormedMoE(_Separate):
-    """Experts whose results pass through a norm before they are weighted."""
+    """Runs experts whose results pass through a norm before they are weighted."""
 
     apply_norm: Callable[[Module, Tensor, Tensor], Tensor]  # the family's own method
 
@@ -46,7 +46,7 @@ class NormedMoE(_Separate):
 
 
 class GroupedLinear(QuantizedModule):
-    """What JetMoE's experts become, in its attention and in its MLPs. `weight` is `[E, N, K]`."""
+    """Runs one projection of JetMoE's experts, on rows sorted by expert. It is `[E, N, K]`."""
 
     weight: Weight
     _BIAS_OF: ClassVar = {"weight": "bias"}

@@ -187,7 +187,7 @@ def check_x_scale(x_scale: Tensor | None, scheme: Scheme, device: torch.device) 
 
 
 def check_same_x_scale(names: str, a: Weight, b: Weight) -> None:
-    """For weights of one scheme on one device."""
+    """The weights must have one scheme, and be on one device."""
     if a._x_scale is None or b._x_scale is None or a.is_meta or a._x_scale.equal(b._x_scale):
         return
     raise ValueError(

@@ -46,7 +46,7 @@ def _copy(
 def _empty_like(
     w: Weight, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
 ) -> Weight:
-    """For `Module.to_empty`. The result is blank, as arbitrary bytes may not be a weight."""
+    """Serves `Module.to_empty`. The result is blank, as arbitrary bytes may not be a weight."""
     dtype, device, k = dtype or w.dtype, device or w.device, w._cell.k
     check_dtype(dtype)
     layout = choose_layout(w._layout.scheme, w._layout.n, w._layout.k, device)
@@ -65,7 +65,7 @@ def _empty_like(
 
 
 def _blank_rows(layout: Layout, device: torch.device) -> Iterator[Quantized]:
-    """For schemes in which zero bytes are no zeros: a divisor cannot be 0, nor can e8m0."""
+    """Yields zeros for schemes whose zero bytes are none: a divisor cannot be 0, nor can e8m0."""
     scheme, format = layout.scheme, layout.scheme.format
     code = min(range(len(format.values)), key=lambda code: abs(format.values[code]))
     if isinstance(format, IntegerFormat) and scheme.has_zeros:
@@ -94,7 +94,7 @@ def _copy_into(w: Tensor, source: Tensor, non_blocking: bool = False) -> Weight:
 
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(w: Tensor, source: Tensor) -> None:
-    """`w.data = source`. By itself torch would move the shape and device, but not the contents."""
+    """Serves `w.data = source`, where torch would move the shape but not the contents."""
     if not isinstance(w, Weight) or not isinstance(source, Weight):
         raise unsupported("assigning .data to or from a dense tensor")
     if w._cell.is_window:
@@ -113,7 +113,7 @@ def _share_memory(w: Weight) -> Weight:
 
 @implements(Tensor.data_ptr)
 def _address(w: Weight) -> int:
-    """A wrapper's own is 0, and accelerate takes tensors with one address for the same."""
+    """A wrapper's address is 0, and accelerate takes tensors with one address for the same."""
     return w._packed.data_ptr()
 
 

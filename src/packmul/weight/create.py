@@ -104,7 +104,7 @@ def make_scheme(
     scale_dtype: torch.dtype | None = None,
     activations: Activations | None = None,
 ) -> Scheme:
-    """The scheme that `quantize` gives a matrix of `dtype` for these arguments."""
+    """Returns the scheme that `quantize` gives a matrix of `dtype` for these arguments."""
     checks.check_flag("symmetric", symmetric)
     numbers = get_format(format)
     _, size = get_group_shape(numbers, group_size)

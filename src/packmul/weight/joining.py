@@ -82,7 +82,7 @@ def _check_alike(weights: list[Weight], axis: int | None) -> None:
 
 
 def _kind(w: Weight, axis: int | None) -> tuple[object, ...]:
-    """What weights must share to be joined along `axis`, which counts from the end."""
+    """Returns what weights must share to be joined along `axis`, which counts from the end."""
     scheme = flattened(w._layout.scheme)
     outer = scheme.outer and (scheme.outer.dtype, scheme.outer.divides)
     numbers = scheme.format, scheme.scale_dtype, scheme.has_zeros, scheme.zero_kind, outer

@@ -1,4 +1,4 @@
-"""Act-order: a weight whose groups are not runs of adjacent columns.
+"""Act-order: a weight whose groups do not consist of adjacent columns.
 
 Its columns are stored sorted by group, and a call gathers x's columns to match. Groups of unequal
 size, as in a shard along K, are padded to whole stored groups, where x gets zeros. To layouts and
@@ -22,12 +22,12 @@ class Order(NamedTuple):
     k: int
 
     def places(self) -> Tensor:
-        """For each logical column, the stored one."""
+        """Returns the stored column of each logical one."""
         return self.columns.argsort()[..., : self.k]
 
 
 class Sorting(NamedTuple):
-    """How to store matrices that come with a group index each."""
+    """Says how to store matrices that come with a group index each."""
 
     scheme: Scheme
     k: int  # stored
@@ -35,7 +35,7 @@ class Sorting(NamedTuple):
     groups: Tensor  # [matrices, stored groups]: the given group
 
     def apply(self, index: int, blocks: Iterable[Quantized]) -> Iterator[Quantized]:
-        """The rows of matrix `index` as they are stored."""
+        """Yields the rows of matrix `index` as they are stored."""
         for rows in blocks:
             codes, groups = rows.codes, self.groups[index].to(rows.codes.device)
             if self.order is not None:
@@ -46,7 +46,7 @@ class Sorting(NamedTuple):
 
 
 def gather(x: Tensor, columns: Tensor, k: int) -> Tensor:
-    """`[..., k]` -> `[..., stored K]`."""
+    """Turns `[..., k]` into `[..., stored K]`."""
     return (x if columns.shape[0] == k else pad(x, (0, 1))).index_select(-1, columns)
 
 

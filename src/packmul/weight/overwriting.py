@@ -106,7 +106,7 @@ def overwrite(w: Weight, source: Source) -> None:
 
 
 class _Patch(NamedTuple):
-    """Some of a weight's matrices, as they will be."""
+    """Holds some of a weight's matrices, as they will be."""
 
     whole: Weight
     experts: range

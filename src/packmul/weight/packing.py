@@ -35,7 +35,7 @@ _gpu_parts = ContextVar("gpu_parts", default=64)
 
 @contextmanager
 def hurried() -> Iterator[None]:
-    """`pack` then makes an eighth of its launches. Its temporaries grow to the result's size."""
+    """Makes `pack` take an eighth of its launches. Its temporaries grow to the result's size."""
     token = _gpu_parts.set(8)
     try:
         yield
@@ -127,7 +127,7 @@ def pack(
 
 
 class _Rows:
-    """A checked tensor, each of whose rows serves `height` of a matrix's."""
+    """Holds a checked tensor, each of whose rows serves `height` rows of a matrix."""
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class _Rows:
 
 
 def _is_one_a_matrix(values: Tensor, lead: Lead) -> bool:
-    """Whether it is one number for each expert, or one for everything."""
+    """Tells whether `values` is one number for each expert, or one for everything."""
     for_each = values.shape[: len(lead)] == lead and values.numel() == math.prod(lead)
     return for_each or values.numel() == 1
 
@@ -177,7 +177,7 @@ def _typed_scales(scales: Tensor, format: Format) -> Tensor:
 def _typed_zeros(
     format: Format, scales: Tensor, zeros: Tensor | None, offsets: Tensor | None
 ) -> tuple[ZeroKind, Tensor, Tensor | None]:
-    """The kind of zeros, and the scales and zeros in the dtypes that will hold them exactly."""
+    """Returns the kind of zeros, and the scales and zeros in dtypes that hold them exactly."""
     if zeros is not None and offsets is not None:
         raise ValueError("zeros and offsets are both given; a weight has one or the other")
     name, values = ("zeros", zeros) if offsets is None else ("offsets", offsets)
@@ -201,7 +201,7 @@ def _typed_zeros(
 
 
 def _are_codes(zeros: Tensor, format: Format) -> bool:
-    """Whether these are whole numbers in the range of the codes. Integers must be."""
+    """Tells whether these are whole numbers in the range of the codes. Integers must be."""
     if zeros.is_complex() or (zeros.is_floating_point() and zeros.itemsize == 1):
         checks.check_float("zeros.dtype", zeros.dtype)
     if zeros.is_meta or not zeros.numel():

@@ -21,7 +21,7 @@ class CutError(ValueError):
 
 
 def common_scheme(schemes: Sequence[Scheme], cuts: Sequence[int], situation: str) -> Scheme:
-    """A scheme that holds the values of each of `schemes`, with a group boundary at each cut."""
+    """Finds a scheme that holds the values of all `schemes`, with a group boundary at each cut."""
     sizes = [scheme.group_size for scheme in schemes if scheme.group_size is not None]
     size = math.gcd(*(sizes or [_USUAL_GROUP]), *cuts) if sizes or cuts else None
     first, multiple = schemes[0], schemes[0].group_multiple
@@ -46,14 +46,14 @@ def common_scheme(schemes: Sequence[Scheme], cuts: Sequence[int], situation: str
 
 
 def flattened(scheme: Scheme) -> Scheme:
-    """With one level of scales in place of int8 ones, if float32 holds the products exactly."""
+    """Replaces int8 scales with one level of float32, if that holds the products exactly."""
     if scheme.scale_dtype == torch.int8 and scheme.outer and scheme.outer.dtype.itemsize == 2:
         return replace(scheme, scale_dtype=torch.float32, outer=None)
     return scheme
 
 
 def regroup(block: Quantized, old: Scheme, new: Scheme, columns: range) -> Quantized:
-    """These columns in the groups of `new`, each of which lies inside one of `old`."""
+    """Puts these columns into the groups of `new`, each of which lies inside one of `old`."""
     k = block.codes.shape[1]
     if old.outer is not None and new.outer is None:
         scales, zeros = group_scales(old, block, torch.float32), block.zeros

@@ -14,7 +14,7 @@ Whole = TypeVar("Whole", bound=Tensor)
 
 
 def shard(tensor: Whole, rank: int, world_size: int, *, dim: int, multiple: int = 1) -> Whole:
-    """An exact copy of `tensor.tensor_split(world_size, dim)[rank]`, for any weight.
+    """Returns an exact copy of `tensor.tensor_split(world_size, dim)[rank]`, for any weight.
 
     Args:
         tensor: A `Weight`, or a dense tensor that goes with one, such as its bias or its input.
@@ -42,7 +42,7 @@ def check_count(name: str, value: object) -> None:
 
 
 def divide(size: int, parts: int, multiple: int = 1, what: str = "elements") -> list[range]:
-    """As evenly as `multiple` allows. The first parts are the longer ones."""
+    """Divides `size` as evenly as `multiple` allows. The first parts are the longer ones."""
     units = -(-size // multiple)
     if units < parts:
         runs = f" in runs of {multiple}" if multiple > 1 else ""
@@ -53,7 +53,7 @@ def divide(size: int, parts: int, multiple: int = 1, what: str = "elements") -> 
 
 
 def take(tensor: Tensor, dim: int, spans: Sequence[range]) -> Tensor:
-    """A copy of these spans, one after another. It keeps nothing of the whole alive."""
+    """Copies these spans, one after another, and keeps nothing of the whole alive."""
     dim %= tensor.dim()
     if not isinstance(tensor, Weight):
         return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)

@@ -59,7 +59,7 @@ def _unbind(input: Weight, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def any_columns(w: Weight, columns: range) -> Weight:
-    """`w[..., a:b]`, also where indexing refuses because the result would be slower or rounded.
+    """Returns `w[..., a:b]`, even where indexing refuses a result that is slower or rounded.
 
     Columns that cannot start a group are stored as act-order's are, with the first group padded.
     """
@@ -112,7 +112,7 @@ def _ordered_columns(lead: Lead, matrices: list[Resident], rows: range, columns:
 
 
 def places_of(matrix: Resident) -> Tensor:
-    """For each logical column, the stored one."""
+    """Returns the stored column of each logical one."""
     if matrix.order is None:
         return torch.arange(matrix.layout.k, device=matrix.data.device)
     if matrix.data.is_meta:
@@ -121,7 +121,7 @@ def places_of(matrix: Resident) -> Tensor:
 
 
 def groups_of(matrix: Resident) -> Tensor:
-    """For each logical column, the stored group."""
+    """Returns the stored group of each logical column."""
     return places_of(matrix) // (matrix.layout.scheme.group_size or matrix.layout.k)
 
 
@@ -138,7 +138,7 @@ def take_rows(matrix: Resident, rows: range) -> Iterable[Quantized]:
 
 
 def _parse(index: object, shape: Sequence[int]) -> tuple[Lead, range, range, range]:
-    """The result's leading shape, and the matrices, rows and columns that it takes."""
+    """Returns the result's leading shape, and the matrices, rows and columns that it takes."""
     parts: list[Any] = list(index) if isinstance(index, tuple) else [index]
     at = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     del parts[at : at + 1]
@@ -168,7 +168,7 @@ _CONTENTS = ("_packed", "_columns", "_x_scale", "_cell")
 
 
 def window(whole: Weight, rows: slice) -> Weight:
-    """`whole[rows]` as a frozen parameter."""
+    """Returns `whole[rows]` as a frozen parameter, through which writes reach `whole`."""
     n, k = whole.shape
     shape = len(range(n)[rows]), k
     unread = make_wrapper_subclass(_Unread, shape, dtype=whole.dtype, device=whole.device)

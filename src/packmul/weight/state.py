@@ -32,7 +32,7 @@ def header_of(w: Weight) -> Header:
 
 
 def part_names(w: Weight) -> list[str]:
-    """Those of `PARTS` that this weight has."""
+    """Names those of `PARTS` that this weight has."""
     return ["header", *_tensors(header_of(w))]
 
 
@@ -58,7 +58,7 @@ def to_state(w: Weight) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Stored:
-    """A state that has passed every check, so that writing it cannot fail half way."""
+    """Holds a state that has passed every check, so that writing it cannot fail half way."""
 
     header: Header
     packed: Quantized  # `[*lead, N, ...]`; its codes are still a bit stream
@@ -117,7 +117,7 @@ class Stored:
         return stored
 
     def source(self, device: torch.device) -> Source:
-        """The contents, with each block unpacked on `device`."""
+        """Returns the contents, with each block unpacked on `device`."""
         matrices = [self._blocks(device, index) for index in range(math.prod(self.lead))]
         k = self.header.ordered_k or self.k
         return Source(self.scheme, self.lead, self.n, k, matrices, self.order, self.x_scale)
@@ -126,7 +126,7 @@ class Stored:
         return assemble(self.source(device), dtype, device)
 
     def _blocks(self, device: torch.device, index: int) -> Iterator[Quantized]:
-        """The rows of one matrix, with their columns as they are stored."""
+        """Yields the rows of one matrix, with their columns as they are stored."""
         k, matrix = self.header.ordered_k or self.k, self._matrix(index)
         for rows in row_ranges(self.n, k, device, experts=math.prod(self.lead)):
             block = matrix.take(rows).to(device)
@@ -152,7 +152,7 @@ class Stored:
 
 
 def _tensors(header: Header) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each part that follows the header."""
+    """Returns the shape and dtype of each part that follows the header."""
     scheme, rows, k = header.scheme, header.shape[:-1], header.ordered_k or header.shape[-1]
     tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
         "codes": ((*rows, stream_bytes(k, scheme.format.bits)), torch.uint8)

@@ -36,7 +36,7 @@ def choose_layout(scheme: Scheme, n: int, k: int, device: torch.device) -> Layou
 
 
 def allocate(layout: Layout, lead: Lead, device: torch.device) -> Tensor:
-    """uint8 `[*lead, pitch]`, of which only the padding between experts is initialised."""
+    """Returns uint8 `[*lead, pitch]`, in which only the padding between experts is set."""
     padding = -layout.nbytes % EXPERT_ALIGNMENT if lead else 0
     packed = torch.empty(*lead, layout.nbytes + padding, dtype=torch.uint8, device=device)
     if padding:
@@ -80,7 +80,7 @@ def publish(data: Tensor, layout: Layout) -> None:
 
 
 def _aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
-    """The same rows, in blocks that start at multiples of `Layout.ROW_ALIGNMENT`."""
+    """Yields the same rows, in blocks that start at multiples of `Layout.ROW_ALIGNMENT`."""
     rest = None
     for block in blocks:
         rows = block if rest is None else Quantized.cat([rest, block])

@@ -30,7 +30,7 @@ class Source(NamedTuple):
     x_scale: Tensor | None = None
 
     def companions(self) -> dict[str, Tensor]:
-        """What a weight holds beside its packed bytes, by attribute."""
+        """Returns what a weight holds beside its packed bytes, by attribute."""
         parts = {"_columns": self.order and self.order.columns, "_x_scale": self.x_scale}
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Resident:
-    """One matrix of a weight, where it lies. Iterating gives its rows as they are stored."""
+    """Views one matrix of a weight where it lies. Iterating gives its rows as they are stored."""
 
     layout: Layout
     data: Tensor
@@ -74,7 +74,7 @@ class Resident:
 
 
 def each_matrix(values: Tensor, lead: Sequence[int]) -> list[Tensor]:
-    """`[*lead, ...]` -> a view for each matrix."""
+    """Returns a view of each matrix in `[*lead, ...]`."""
     return [values[i] for i in range(lead[0])] if lead else [values]
 
 

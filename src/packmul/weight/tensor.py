@@ -37,7 +37,7 @@ def implements(*operations: object) -> Callable[[Handler], Handler]:
 
 
 class Place(NamedTuple):
-    """Where a slice lies in a larger weight, which consists of the tensors in `inner`."""
+    """Says where a slice lies in a larger weight, which consists of the tensors in `inner`."""
 
     inner: dict[str, Tensor]
     experts: range
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 
 
 class LayoutCell:
-    """The present layout of each matrix. Aliases share it, as a write can set `wide_scales`."""
+    """Holds a weight's present layout. Aliases share it, as a write can set `wide_scales`."""
 
     # Packed rows cannot be viewed, so a slice is a copy, and a write to it is repeated in each of
     # the weights that it comes from. It holds their cells weakly, and so keeps none of them alive.
@@ -63,7 +63,7 @@ class LayoutCell:
 
 
 class _MeanSize(float):
-    """A number of bytes an element. Times a count of elements, it gives whole bytes."""
+    """This is a number of bytes an element. Times a count of elements, it gives whole bytes."""
 
     def __mul__(self, count: float) -> float:
         product = float(self) * count
@@ -73,7 +73,7 @@ class _MeanSize(float):
 
 
 class Weight(Tensor):
-    """A quantized `[N, K]` matrix, or `[E, N, K]` experts. Make one with `quantize` or `pack`.
+    """This is a quantized `[N, K]` matrix, or `[E, N, K]` experts, from `quantize` or `pack`.
 
     It supports `linear`, `dequantize`, `to`, slices, `torch.cat`, `torch.stack`, `clone`, `copy_`
     and pickling. Any other operation raises: a weight never dequantizes by itself. Its `dtype` is
@@ -111,7 +111,7 @@ class Weight(Tensor):
         self._columns, self._x_scale = inner.get("_columns"), inner.get("_x_scale")
 
     def _inner(self) -> dict[str, Tensor]:
-        """The plain tensors that it consists of, by attribute."""
+        """Returns the plain tensors that the weight consists of, by attribute."""
         parts = {"_packed": self._packed, "_columns": self._columns, "_x_scale": self._x_scale}
         return {name: part for name, part in parts.items() if part is not None}
 
@@ -129,15 +129,15 @@ class Weight(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The memory that the weight occupies, padding included."""
+        """Counts the bytes that the weight occupies, padding included."""
         return sum(part.numel() * part.itemsize for part in self._inner().values())
 
     def element_size(self) -> float:  # type: ignore[override]
-        """The mean. transformers and others measure a model as `numel() * element_size()`."""
+        """Returns the mean, as transformers measures a model by `numel() * element_size()`."""
         return _MeanSize(self.nbytes / self.numel())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense tensor in `dtype` (default: the weight's)."""
+        """Returns the dense tensor in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
         layout, lead = self._layout, self._lead
@@ -167,7 +167,7 @@ class Weight(Tensor):
         return Source(layout.scheme, self._lead, layout.n, layout.k, *contents)
 
     def _blocks(self) -> Iterator[Quantized]:
-        """The rows of one matrix after another, with their columns as they are stored."""
+        """Yields the rows of one matrix after another, with their columns as they are stored."""
         return (block for matrix in self._matrices() for block in matrix)
 
     def _describe(self) -> str:
@@ -222,7 +222,7 @@ def _refuse_raw_access(*_: object, **__: object) -> None:
 
 @implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(w: Weight, requires_grad: bool = True) -> Weight:
-    """It cannot raise: `model.requires_grad_()` is a way to train the norms and biases."""
+    """Only warns, as `model.requires_grad_()` is a way to train the norms and biases."""
     if requires_grad:
         warnings.warn(
             "a quantized weight cannot train, so its requires_grad stays False; add an adapter "

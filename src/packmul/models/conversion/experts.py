@@ -28,7 +28,7 @@ _NORM = "post_expert_norm"
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a module lays out its parameters. A `MoE` that was such a module keeps the flags."""
+    """Says how a module lays out its parameters. It keeps these flags once it is a `MoE`."""
 
     has_gate: bool
     has_bias: bool
@@ -44,23 +44,23 @@ class Arrangement:
 
     @property
     def names(self) -> tuple[str, str]:
-        """Those of the parameters that become `gate_up` and `down`."""
+        """Names the parameters that become `gate_up` and `down`."""
         return "gate_up_proj" if self.has_gate else "up_proj", DOWN
 
     def parts(self, name: str) -> int:
-        """2 where all of an expert's gate comes before its up projection."""
+        """Returns 2 if all of an expert's gate comes before its up projection, and else 1."""
         return 2 if name != DOWN and self.has_gate and self.is_concatenated else 1
 
     def shape(self, own: torch.Size) -> torch.Size:
-        """A parameter's shape in a `MoE`."""
+        """Returns the shape that a parameter will have in a `MoE`."""
         return torch.Size([own[0], own[2], own[1]]) if self.is_transposed else own
 
     def matrices(self, name: str, expert: Tensor) -> tuple[Tensor, ...]:
-        """One expert of a parameter as `[N, K]` views: gate and up, or the whole."""
+        """Cuts one expert of a parameter into `[N, K]` views: gate and up, or the whole."""
         return (expert.T if self.is_transposed else expert).chunk(self.parts(name))
 
     def restore(self, name: str, values: Tensor) -> Tensor:
-        """A `MoE`'s dense weight or bias, in the module's own layout."""
+        """Puts a `MoE`'s dense weight or bias back into the module's own layout."""
         if self.parts(name) == 2:
             values = torch.cat([values[:, 0::2], values[:, 1::2]], 1)
         return values.mT.contiguous() if self.is_transposed and values.dim() == 3 else values
@@ -82,7 +82,7 @@ def _outsider(module: Module) -> tuple[Arrangement, type[MoE]] | None:
 
 @dataclass(frozen=True)
 class Experts:
-    """A module that a `MoE` can stand in for."""
+    """Describes a module that a `MoE` can stand in for."""
 
     module: Module
     arrangement: Arrangement
@@ -153,7 +153,7 @@ def adapt_blocks(model: Module) -> None:
 
 
 def holds_experts(module: Module) -> bool:
-    """Whether it has dense experts in one tensor, in transformers' usual way or another."""
+    """Tells whether a module has dense experts in one tensor, in whatever layout."""
     if isinstance(module, QuantizedModule):
         return False
     name = type(module).__name__  # a model's own code counts too, as this only leads to a warning
@@ -164,7 +164,7 @@ def holds_experts(module: Module) -> bool:
 
 
 def routers_of(block: Module) -> list[Module]:
-    """They are tiny, and a rounding error there sends a token to another expert."""
+    """Routers stay dense: they are tiny, and rounding would send tokens to other experts."""
     children = dict(block.named_children())
     has_experts = "experts" in children or "input_linear" in children  # the latter is JetMoE's
     return [children[name] for name in _ROUTERS if name in children and has_experts]

@@ -34,13 +34,13 @@ def only_multiplies(layer: Module) -> bool:
 
 
 def is_conv1d(module: Module) -> bool:
-    """Whether it is GPT-2's linear layer, whose weight is `[K, N]`."""
+    """Tells whether it is GPT-2's linear layer, whose weight is `[K, N]`."""
     kind = type(module)
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def is_grouped(module: Module) -> bool:
-    """Whether it is JetMoE's layer, which has a matrix for each expert and no bias."""
+    """Tells whether it is JetMoE's layer, which has a matrix for each expert and no bias."""
     return family_of(type(module), "ParallelExperts").experts == "grouped"
 
 
@@ -90,7 +90,7 @@ def _gives_the_product(kind: type[Module], has_bias: bool) -> bool:
 
 @cache
 def _reads_of(kind: type) -> frozenset[_Path]:
-    """Each path starts with `self`, or else is the end of a layer's name."""
+    """Finds the layers whose weight a class reads, by paths from `self` or by their ends."""
     functions = (f for f in _run_by_forward(kind) if "weight" in f.__code__.co_names)
     return frozenset(path for function in functions for path in _reads_in(function))
 
@@ -119,7 +119,7 @@ def _reads_in(function: Callable[..., Any]) -> Iterator[_Path]:
 
 
 def _needs_values(user: ast.AST) -> bool:
-    """Whether this use of a weight is one that a packed weight lacks."""
+    """Tells whether this use of a weight is one that a packed weight lacks."""
     if isinstance(user, ast.Attribute):
         return user.attr not in _DESCRIPTIONS
     if isinstance(user, ast.Call):

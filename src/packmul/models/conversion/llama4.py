@@ -11,7 +11,7 @@ from packmul.nn.variants import BatchedMoE
 
 
 class SparseLlama4TextMoe(Llama4TextMoe):
-    """The original gives every expert every token, as zeros where it was not chosen."""
+    """Runs only the chosen experts. The original gives the others zeros to multiply."""
 
     def forward(self, hidden_states: Tensor) -> Any:
         experts = self._modules["experts"]

@@ -120,7 +120,7 @@ class Recipe:
         make_scheme(self.format, self.group_size, torch.float32, *options)
 
     def select(self, model: Module) -> tuple[dict[str, Module], dict[str, Experts]]:
-        """The linear layers and the experts to convert, each under its first name."""
+        """Returns the linear layers and the experts to convert, each under its first name."""
         modules, spared = dict(model.named_modules()), self.spared(model)
         layers: dict[str, Module] = {}
         mixtures: dict[str, Experts] = {}
@@ -212,7 +212,7 @@ class Recipe:
         return quantize(dense, **{key: value for key, value in vars(self).items() if key != "skip"})
 
     def spared(self, model: Module) -> set[int]:
-        """The ids of the modules to leave alone."""
+        """Returns the ids of the modules to leave alone."""
         modules = dict(model.named_modules(remove_duplicate=False))
         roots = [router for module in modules.values() for router in routers_of(module)]
         roots += read_layers(model)
@@ -236,7 +236,7 @@ def convert_layer(layer: Module, weight: Tensor, batch_invariant: bool) -> None:
 
 
 def describe_activations(model: Module) -> str | None:
-    """What the model's quantized weights round their inputs to. None if none of them does."""
+    """Says what the model's quantized weights round their inputs to, if any of them does."""
     weights = (w for _, w in model.named_parameters(remove_duplicate=False))  # fused ones too
     kinds = Counter(w._layout.scheme.activations for w in weights if isinstance(w, Weight))
     if not any(kinds):

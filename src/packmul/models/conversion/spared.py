@@ -91,7 +91,7 @@ def _is_pretrained(module: Module) -> bool:
 
 
 def _is_backbone(module: Module) -> bool:
-    """Its other parts feed the models in it, as the projector between LLaVA's two does."""
+    """A backbone's other parts feed the models in it, as LLaVA's projector does."""
     kind = type(module)
     if not kind.__module__.startswith("transformers."):
         return False

@@ -16,7 +16,7 @@ BACKEND = "packmul"
 
 
 class Step(NamedTuple):
-    """The tokens of one call. All sequences of a batch have the same length."""
+    """Describes the tokens of one call. All sequences of a batch have the same length."""
 
     positions: Tensor
     visible: int  # slots of the cache that may matter; 0 if there is nothing before these tokens
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 
 class Slots:
-    """One layer's keys and values, as `[batch, capacity, heads, width]`."""
+    """Holds one layer's keys and values, as `[batch, capacity, heads, width]`."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -90,7 +90,7 @@ def _weights(
     sinks: Tensor | None,
     tokens: int,
 ) -> Tensor:
-    """Gemma 2 caps the scores, and each head of gpt-oss has one more, whose value is zero."""
+    """Takes the softmax, with Gemma 2's cap on scores and gpt-oss's sinks, whose value is zero."""
     scores = products.float() * scaling
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
@@ -117,7 +117,7 @@ def _flash(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """It reads the lengths on the device, so a graph's time follows them and not the capacity."""
+    """The lengths are read on the device, so a graph's time follows them, not the capacity."""
     operands = query, keys.flatten(0, 1), values.flatten(0, 1), query_starts, key_starts
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     y = flash_attention_forward(

@@ -28,7 +28,7 @@ _GPU_STEP_OPTIONS = ("triton.enable_pdl", "combo_kernels")
 
 
 def can_decode(model: Any) -> bool:
-    """Other families may keep state, or rules of attention, that the backend never hears of."""
+    """Tells whether a `Decoder` would give the tokens of transformers' greedy loop."""
     if not (family := family_of(type(model), "ForCausalLM")).decodes:
         return False
     config = model.config
@@ -165,7 +165,7 @@ class Decoder:
 
 @functools.cache
 def _compiled(is_stepping: bool, device: str) -> Callable[..., Any]:
-    """Two functions, or the changing lengths of prompts would make a step's shapes dynamic too."""
+    """Steps and prompts compile apart, or a prompt's length would make a step dynamic too."""
 
     def step(module: Module, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, *args, **kwargs)
@@ -181,7 +181,7 @@ def _compiled(is_stepping: bool, device: str) -> Callable[..., Any]:
 
 
 def _twin(model: Any) -> Any:
-    """New modules down to each layer's attention, around the same children and parameters."""
+    """Copies the modules down to each attention, around the same children and parameters."""
     config = copy.copy(model.config)
     config._attn_implementation = BACKEND
 
@@ -201,7 +201,7 @@ def _twin(model: Any) -> Any:
 
 
 def _capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
-    """None if the step waits for the device, as some rotary embeddings and dense experts do."""
+    """Returns None if the step waits for the device, as some RoPEs and dense experts do."""
     step()  # compiles
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:

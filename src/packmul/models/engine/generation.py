@@ -139,7 +139,7 @@ class Writer:
 
 
 def weight_bytes(model: torch.nn.Module) -> tuple[int, int]:
-    """The size of the model's parameters if they were all dense, and as they are."""
+    """Returns the size of the model's parameters if they were all dense, and as they are."""
     parameters = list(model.parameters())
     return sum(p.numel() * p.dtype.itemsize for p in parameters), sum(p.nbytes for p in parameters)
 

@@ -77,7 +77,7 @@ def read_config(checkpoint: Checkpoint) -> "PreTrainedConfig":
 
 
 def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
-    """transformers would hand those settings to the producer's package."""
+    """Drops the settings that transformers would hand to the producer's package."""
     return {
         key: _without_quantization(value) if isinstance(value, dict) else value
         for key, value in fields.items()
@@ -86,7 +86,7 @@ def _without_quantization(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
-    """The class that the checkpoint was saved from, or else the likeliest for its config."""
+    """Finds the class that the checkpoint was saved from, or else the likeliest one."""
     import transformers
 
     if (kind := _first_class(config.architectures or ())) is not None:
@@ -166,7 +166,7 @@ def check_config(fields: dict[str, Any], file: str) -> None:
 
 @contextlib.contextmanager
 def naming_the_key(fields: dict[str, Any], file: str) -> Iterator[None]:
-    """Each architecture fails in its own way, such as by dividing by zero, and names no key."""
+    """Blames a key for an architecture's own failure, such as a division by zero."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -39,7 +39,7 @@ def check_coverage(model: Any, items: Mapping[str, Item], source: str) -> None:
 
 
 def check_missing(model: Module, missing: Iterable[str], source: str) -> None:
-    """transformers would carry on with random values."""
+    """Raises for missing tensors, where transformers would carry on with random values."""
     # Encoders are often saved without a pooler, which only some heads read.
     optional = None if _POOLING_HEADS.search(type(model).__name__) else "pooler"
     if needed := sorted(key for key in missing if optional not in key.split(".")):
@@ -80,12 +80,12 @@ def _check_buffers(model: Module, places: Container[str], source: str) -> None:
 
 
 def _block_of(name: str) -> str | None:
-    """The name up to its first index, such as `model.layers.3.`."""
+    """Returns the name up to its first index, such as `model.layers.3.`."""
     return match[0] if (match := re.match(r".*?\.[0-9]+\.", name)) else None
 
 
 def _is_missed(item: Plain, target: str, modules: dict[str, Any]) -> bool:
-    """A whole part that is not built, such as another task's head, is no loss to the rest."""
+    """Tells whether the model needs this tensor. It can spare a whole part, such as a head."""
     prefix = f"{modules[''].base_model_prefix}."
     spellings = (target, prefix + target, target.removeprefix(prefix))
     path, rest = min((_owner(name, modules) for name in spellings), key=lambda pair: len(pair[1]))

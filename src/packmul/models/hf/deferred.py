@@ -94,13 +94,13 @@ class Deferred:
 
 @dataclass(frozen=True)
 class Single(Deferred):
-    """One of the checkpoint's tensors or weights."""
+    """Stands for one of the checkpoint's tensors or weights."""
 
     item: Item
 
     @property
     def is_packed_experts(self) -> bool:
-        """Those are `[E, N, K]` whichever way round the model keeps them, so nothing turns them."""
+        """Packed experts are `[E, N, K]` whichever way the model keeps them, so none is turned."""
         return not isinstance(self.item, Plain) and len(self.item.origin.shape) > 2
 
     @property
@@ -126,7 +126,7 @@ class Single(Deferred):
 
 @dataclass(frozen=True)
 class Stacked(Deferred):
-    """Experts, each of which is one matrix, or a gate above an up projection."""
+    """Stands for experts, each of which is one matrix, or a gate above an up projection."""
 
     experts: list[tuple[Item, ...]]
 

@@ -38,7 +38,7 @@ _SOURCES = {
 
 @dataclass(frozen=True, kw_only=True)
 class GatheredDense(Plain):
-    """A parameter of experts, whose `origin` only names it and gives its shape."""
+    """Stands for a parameter of experts. Its `origin` only names it and gives its shape."""
 
     parts: Parts
     arrangement: Arrangement
@@ -58,7 +58,7 @@ class GatheredDense(Plain):
 
 @dataclass(frozen=True)
 class GatheredPacked(PackedExperts):
-    """Experts of which some or all are quantized, with their rows in the model's order."""
+    """Stands for experts of which some or all are quantized, with rows in the model's order."""
 
     parts: Parts
 

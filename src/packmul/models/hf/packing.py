@@ -19,7 +19,7 @@ from packmul.models.hf.placement import Placement
 
 
 class Packer(HfQuantizer, ConversionOps):
-    """`select` and `expect`, then `pack` for each tensor, then `install`."""
+    """A subclass calls `select` and `expect`, then `pack` for each tensor, then `install`."""
 
     is_trainable = True
     is_compileable = True
@@ -54,7 +54,7 @@ class Packer(HfQuantizer, ConversionOps):
         }
 
     def take(self, name: str, value: Any) -> Tensor:
-        """What the loader is to put into the model for this value."""
+        """Returns what the loader is to put into the model for this value."""
         raise NotImplementedError
 
     def select(self, model: Any, layers: dict[str, Module], mixtures: dict[str, Experts]) -> None:
@@ -121,7 +121,7 @@ class Packer(HfQuantizer, ConversionOps):
         adapt_blocks(model)
 
     def packed_element_size(self) -> float:
-        """For `device_map="auto"`. One bit more allows for the scales."""
+        """Estimates bytes for `device_map="auto"`. One bit more allows for the scales."""
         return (get_format(self._recipe.format).bits + 1) / 8
 
     def _experts(

@@ -19,8 +19,10 @@ _STORES = ("cpu", "disk")
 
 @dataclass(frozen=True)
 class Placement:
-    """transformers would attach accelerate's hooks while the layers are still dense, and would
-    read what is on "disk" from the checkpoint as it is stored. So this does both in its place.
+    """Offloads in transformers' place.
+
+    That would attach accelerate's hooks while the layers are still dense, and would read what is on
+    "disk" from the checkpoint as it is stored.
     """
 
     device_map: dict[str, Any]
@@ -32,7 +34,7 @@ class Placement:
 
     @property
     def main(self) -> Any:
-        """Where the offloaded layers run."""
+        """Names the device on which the offloaded layers run."""
         gpus = (place for place in self.device_map.values() if str(place) not in _STORES)
         return next(gpus, "cpu")
 
@@ -63,7 +65,7 @@ class Placement:
         return mapped.view(tensor.shape)
 
     def dispatch(self, model: Any) -> None:
-        """accelerate's `dispatch_model` would take a state dict, which copies every weight."""
+        """Attaches the hooks itself, as accelerate's `dispatch_model` would copy every weight."""
         places = {*map(str, self.device_map.values())}
         if len(places) == 1 and "disk" not in places:
             return

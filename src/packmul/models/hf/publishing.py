@@ -1,4 +1,4 @@
-"""A transformers model under the names that its family is published with, and its config."""
+"""Gives a transformers model the names that its family is published with, and a config."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ from packmul.weight import Weight
 
 
 def as_published(model: Any, own: Listing) -> Listing:
-    """`own` has the model's own names."""
+    """Translates `own`, which has the model's own names, to the published ones."""
     tensors, modules = dict(own.tensors), dict(modules_of(model))
     experts = _take_experts(model, tensors)
     tensors = _without_ties(model, tensors)
@@ -57,7 +57,7 @@ def as_published(model: Any, own: Listing) -> Listing:
 
 
 def is_cut_for_publishing(model: Any) -> bool:
-    """Whether transformers would cut or join a quantized layer to give it its published name."""
+    """Tells whether transformers would cut or join a quantized layer to publish it."""
     layers = [f"{name}.weight" for name, layer in modules_of(model) if isinstance(layer, Linear)]
     rules = [rule.reverse_transform() for rule in Conversions(model).converters]
     return any(rule.rename_source_key(name)[1] for rule in rules for name in layers)
@@ -73,21 +73,21 @@ def untie(config: Any, model: Any) -> None:
 
 
 def _is_head_untied(model: Any) -> bool:
-    """Whether the config ties a head that is quantized."""
+    """Tells whether the config ties a head that is quantized."""
     head = model.get_output_embeddings()
     names = (f"{name}.weight" for name, module in modules_of(model) if module is head)
     return isinstance(head, Linear) and any(name in model.all_tied_weights_keys for name in names)
 
 
 def _replaces_modules(modules: Iterable[Module]) -> bool:
-    """For compressed-tensors, transformers swaps some for others, such as Llama 4's experts."""
+    """For compressed-tensors, transformers replaces some modules, such as Llama 4's experts."""
     patches: Any = MODULES_TO_PATCH_FOR_QUANTIZATION
     methods = (patches.get(type(m).__name__, {}).get("quantization_methods", ()) for m in modules)
     return any("compressed-tensors" in each for each in methods)
 
 
 def _initialises_without(model: Any, layers: Iterable[str]) -> bool:
-    """Packed layers have no `weight` there, and some families' initialisers still ask for it."""
+    """Some families' initialisers ask for `weight`, which compressed-tensors' layers lack."""
     try:
         with torch.device("meta"):
             skeleton = type(model)(copy.deepcopy(model.config))
@@ -103,7 +103,7 @@ def _initialises_without(model: Any, layers: Iterable[str]) -> bool:
 
 
 def _finds_parts(model: Any, layers: Mapping[str, str]) -> bool:
-    """Whether transformers' loader takes each part of a quantized weight to its layer as it is."""
+    """Tells whether transformers' loader takes each part of a weight to its layer unchanged."""
     conversions = Conversions(model)
     parts = ("weight", "weight_packed", "weight_scale")
     wanted = {f"{key}.{p}": f"{name}.{p}" for key, name in layers.items() for p in parts}
@@ -165,7 +165,7 @@ def _one_by_one(model: Any, path: str, own: str, weight: Weight) -> Mapping[str,
 def _published_experts(
     model: Any, name: str, weight: Weight, parts: int
 ) -> Mapping[str, Tensor | Piece]:
-    """A matrix for each expert and projection if that is how they are published, else the whole.
+    """Returns a matrix for each expert and projection if they are published so, else the whole.
 
     A small tensor of distinct numbers goes through transformers' conversion, and shows what went
     where.

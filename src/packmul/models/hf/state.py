@@ -1,4 +1,4 @@
-"""What a model's `state_dict` holds, without its copy of every weight or its wrappers' names."""
+"""Lists what `state_dict` would, without a copy of every weight or the names of wrappers."""
 
 from collections import OrderedDict
 from collections.abc import Iterator

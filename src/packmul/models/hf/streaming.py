@@ -91,7 +91,7 @@ def build_model(
 
 
 class Carrier(QuantizationConfigMixin):
-    """A `quantization_config` that only carries an open checkpoint to its quantizer."""
+    """This is a `quantization_config` that only carries an open checkpoint to its quantizer."""
 
     quant_method: Any
 

@@ -1,4 +1,4 @@
-"""Which modules to shard, and in what style: as the user says, or as suits the architecture."""
+"""Chooses the modules to shard, and their styles: as the user says, or as suits the family."""
 
 import warnings
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def resolve(model: Module, plan: object) -> dict[str, Entry]:
-    """The user's plan, by the first full name of each module."""
+    """Expands the user's plan to the first full name of each module."""
     if not isinstance(plan, Mapping) or not plan:
         raise TypeError(f"plan is {plan!r}; it must be a dict from modules' names to styles")
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -50,7 +50,7 @@ def resolve(model: Module, plan: object) -> dict[str, Entry]:
 
 
 def usual_plan(model: Module, count: int) -> dict[str, Entry]:
-    """For `count` ranks. It warns of linear layers and experts that it leaves whole."""
+    """Plans for `count` ranks, and warns of linear layers and experts that it leaves whole."""
     entries = {
         name: Entry(style)
         for name, module in model.named_modules()

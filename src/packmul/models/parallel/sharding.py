@@ -77,7 +77,7 @@ def _cut_all(model: Module, sharding: "Sharding") -> None:
 
 
 class Sharding:
-    """This rank's part of a model, which may still be a dense skeleton on the meta device."""
+    """Plans this rank's part of a model, which may be a dense skeleton on the meta device."""
 
     def __init__(
         self, model: Module, group: "ProcessGroup | None" = None, plan: Plan | None = None
@@ -103,13 +103,13 @@ class Sharding:
         self.exchange: Exchange | None = None
 
     def fuse_all_reduce(self, device: torch.device) -> None:
-        """A collective call, before `install`."""
+        """All ranks must call this together, before `install`."""
         if not (channels := max(share.summed_channels for share in self.shares.values())):
             raise ValueError("fused_all_reduce is True, but the plan has no row-parallel layer")
         self.exchange = Exchange(self.ranks.group, device, max_channels=channels)
 
     def cut(self, name: str, tensor: Tensor) -> Tensor:
-        """This rank's part of a parameter, or `tensor` itself if the rank keeps all of it.
+        """Returns this rank's part of a parameter, or `tensor` itself if it keeps all of it.
 
         A `Weight` is laid out as in a `Linear` or a `MoE`, and a dense tensor as in the model.
         """

@@ -153,7 +153,7 @@ def is_linear(module: object) -> bool:
 
 
 def mlp_layers(block: Module) -> Sequence[str] | None:
-    """Their names, with the last layer's last."""
+    """Names an MLP's linear layers, with `down_proj` last."""
     return next((names for names in _MLPS if _besides(block, names) == {}), None)
 
 
@@ -179,7 +179,7 @@ def is_experts(module: Module) -> bool:
 
 
 def experts_shape(module: Module) -> tuple[int, int]:
-    """The number of experts, and their intermediate size."""
+    """Returns the number of experts, and their intermediate size."""
     if type(module) is MoE:
         shape = module.down.shape
     elif (found := Experts.of(module)) and found.kind is MoE:
@@ -196,7 +196,7 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 
 def _besides(block: Module, layers: Sequence[str]) -> dict[str, Tensor] | None:
-    """The parameters outside these linear layers, if it has them all."""
+    """Returns the parameters outside these linear layers, if the block has them all."""
     if not all(is_linear(block._modules.get(name)) for name in layers):
         return None
     return {name: p for name, p in block.named_parameters() if name.partition(".")[0] not in layers}
@@ -205,7 +205,7 @@ def _besides(block: Module, layers: Sequence[str]) -> dict[str, Tensor] | None:
 def _block(
     block: Module, ranks: Ranks, rows: dict[str, list[range]], last: str, columns: range
 ) -> Share:
-    """Column-parallel layers that feed a row-parallel one.
+    """Shards column-parallel layers that feed a row-parallel one.
 
     Their common input is marked at the block. So its gradient takes one all-reduce, and the layers
     stay plain ones, which can be fused.
@@ -224,7 +224,7 @@ def _block(
 
 
 def _divide_heads(kv_heads: int, groups: int, count: int) -> list[tuple[range, range]]:
-    """Each rank's query heads and key-value heads. Each of the latter serves `groups` queries."""
+    """Returns each rank's query and key-value heads. `groups` queries share a key-value head."""
     divide(kv_heads * groups, count, what="heads")
     if kv_heads >= count:
         return [(_scaled(keys, groups), keys) for keys in divide(kv_heads, count)]
@@ -241,7 +241,7 @@ def _intermediate_span(size: int, ranks: Ranks, multiple: int | None) -> range:
 
 
 def _group_boundary(size: int, count: int) -> int:
-    """A cut inside a group costs more scales, and one off a multiple of 16 a gather of x."""
+    """A cut inside a group costs more scales, and one off a multiple of 16 gathers x."""
     possible = [unit for unit in _GROUP_SIZES if size >= unit * count]
     limit = size / count * (1 + _TOLERATED_EXCESS)
     even = (unit for unit in possible if len(divide(size, count, unit)[0]) <= limit)
@@ -258,7 +258,7 @@ def _keep(dim: int, *spans: range) -> Cut:
 
 
 def _halves(span: range, size: int) -> list[range]:
-    """The same channels of a gate, and of the up projection that follows it."""
+    """Returns the same channels of a gate, and of the up projection that follows it."""
     return [span, _shifted(span, size)]
 
 
