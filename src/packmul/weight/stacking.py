@@ -27,7 +27,7 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
         matrices = [w[row : row + n] for w in talls for row in range(0, len(w), n)]
         return cast(Weight, torch.stack(matrices))
 
-    # No record holds rows of two experts, so they only need to be moved.
+    # No weight tile holds rows of two experts, so they only need to be moved.
     layout, inner = replace(tall._layout, n=n), tall._inner()
     inner["_packed"] = packed = allocate(layout, (experts,), tall.device)
     for chunk in chunks:
@@ -36,10 +36,10 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
         layout = replace(layout, wide_scales=layout.wide_scales or source.wide_scales)
         assert replace(source, n=n, wide_scales=layout.wide_scales) == layout
         count, end = chunk.stop - chunk.start, layout.row_scales_offset
-        records, row_values = source.views(tall._packed, 0, source.n)
-        records = records.reshape(layout.k_tiles, count, -1).transpose(0, 1)
+        tiles, row_values = source.views(tall._packed, 0, source.n)
+        tiles = tiles.reshape(layout.k_tiles, count, -1).transpose(0, 1)
         row_values = row_values.unflatten(1, (count, n)).transpose(0, 1)
-        packed[chunk, :end].view(records.shape).copy_(records)
+        packed[chunk, :end].view(tiles.shape).copy_(tiles)
         packed[chunk, end : layout.nbytes] = row_values.flatten(1).contiguous().view(torch.uint8)
     publish(packed, layout)
     return Weight(inner, LayoutCell(layout, k), tall.dtype)

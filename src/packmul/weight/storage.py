@@ -74,7 +74,7 @@ def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> b
 
 
 def publish(data: Tensor, layout: Layout) -> None:
-    """Ends a write. A dependent launch reads weights before it waits for the previous kernel."""
+    """Ends a write. With PDL, a kernel reads weights before it waits for the previous one."""
     if isinstance(layout, TiledLayout) and (gpu := runtime.gpu_for(data.device)) is not None:
         gpu.fence()
 

@@ -19,14 +19,14 @@ class Step(NamedTuple):
     """Describes the tokens of one call. All sequences of a batch have the same length."""
 
     positions: Tensor
-    visible: int  # slots of the cache that may matter; 0 if there is nothing before these tokens
+    visible: int  # cached tokens that may matter; 0 if there is nothing before these tokens
     # For FlashAttention, in int32:
     lengths: Tensor  # of each sequence, with these tokens
     query_starts: Tensor
     key_starts: Tensor
 
 
-class Slots:
+class KVCache:
     """Holds one layer's keys and values, as `[batch, capacity, heads, width]`."""
 
     def __init__(self, capacity: int) -> None:
@@ -57,7 +57,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, width]`, and returns `[batch, tokens, heads, width]`."""
     step, tokens = packmul_step, query.shape[2]
-    keys, values = module.packmul_slots.write(step.positions, key, value)
+    keys, values = module.packmul_cache.write(step.positions, key, value)
     visible, is_plain = step.visible or tokens, softcap is None and s_aux is None
     window = sliding_window if sliding_window is not None and sliding_window < visible else None
     if is_plain and not step.visible and window is None:

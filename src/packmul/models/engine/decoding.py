@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from packmul._torch import inductor_options, recompile_limit
-from packmul.models.engine.attention import BACKEND, Slots, Step
+from packmul.models.engine.attention import BACKEND, KVCache, Step
 from packmul.models.families import family_of
 
 # Settings of a generation config that change the greedy token, beside `repetition_penalty`.
@@ -22,8 +22,8 @@ _OTHER_RULES = (
 )
 _LEAST_CAPACITY = 256
 _MOST_VARIANTS = 64  # that Dynamo may compile: for each capacity, batch and kind of layer
-# Dependent launch, and one kernel for independent ones. For Llama-3-8B on an H100 they save 3 and 2
-# of a layer's 68 microseconds.
+# PDL, and one kernel for independent ones. For Llama-3-8B on an H100 they save 3 and 2 of a layer's
+# 68 microseconds.
 _GPU_STEP_OPTIONS = ("triton.enable_pdl", "combo_kernels")
 
 
@@ -71,7 +71,7 @@ class Decoder:
     @property
     def cache_bytes(self) -> int:
         layers = self._model.model.layers if self._capacity else ()
-        return sum(t.nbytes for layer in layers for t in layer.self_attn.packmul_slots.tensors)
+        return sum(t.nbytes for layer in layers for t in layer.self_attn.packmul_cache.tensors)
 
     def release(self) -> None:
         """Drops the graph, which NCCL would wait for when its group is destroyed."""
@@ -86,14 +86,14 @@ class Decoder:
         self.release()
         capacity = max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
         for layer in self._model.model.layers:
-            layer.self_attn.packmul_slots = Slots(capacity)
+            layer.self_attn.packmul_cache = KVCache(capacity)
         self._position = torch.zeros(1, dtype=torch.long, device=self._device)
         self._tokens = self._position.new_zeros(self._batch, 1)
         starts = torch.arange(self._batch + 1, dtype=torch.int32, device=self._device)
         self._starts = starts, starts * capacity
 
         self._compiles = False
-        self._advance(self._tokens, 0)  # allocates the slots
+        self._advance(self._tokens, 0)  # allocates the cache
         self._compiles = self._can_compile
         if self._device.type == "cuda":
             with torch.cuda.device(self._device):
