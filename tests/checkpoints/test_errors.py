@@ -37,7 +37,7 @@ def group(targets=("Linear",), **weights):
     [
         (GPTQ, "scales", None, f"lacks the tensor {DOWN}.scales"),
         (GPTQ, "qweight", None, "is part of a quantized weight, but another of its tensors is"),
-        (GPTQ, "scales", lambda t: t[:3], r"shape \[3, 256\], but the config calls for \[4, 256\]"),
+        (GPTQ, "scales", lambda t: t[:3], r"shape \[3, 64\], but the config calls for \[4, 64\]"),
         (GPTQ, "scales", first(torch.nan), r"scales\[0, 0\] is nan"),
         (GPTQ, "qweight", torch.Tensor.float, "is float32; it must be int32"),
         (GPTQ, "qweight", torch.flatten, "it must have 2 dimensions"),

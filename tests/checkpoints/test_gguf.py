@@ -67,7 +67,7 @@ def test_a_missing_part_and_a_choice_of_models_are_named(tmp_path):
     [
         (lambda data: b"", "it ends inside its header"),
         (lambda data: data[:100], "it ends inside its header"),
-        (lambda data: data[:-100], r"it ends before blk\.1\..*weight does"),
+        (lambda data: data[:-100], r"it ends before blk\.0\..*weight does"),
         (lambda data: b"PK" + data[2:], "does not start as a GGUF file does"),
         (lambda data: data[:4] + struct.pack("<I", 9) + data[8:], "its version is 9"),
         (lambda data: data[:8] + struct.pack("<Q", 2**60) + data[16:], "more than 65,536 tensors"),

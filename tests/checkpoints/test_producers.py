@@ -15,9 +15,11 @@ from tests import reference
 from tests.checkpoints import folders
 from tests.checkpoints.samples import (
     DOWN,
+    EXPECTED,
     MODELS,
     NAMES,
     assert_as_its_producer_decodes,
+    assert_whole_as_its_producer_decodes,
     sample,
     whole,
 )
@@ -28,29 +30,51 @@ pytestmark = folders.ignore_activations
 
 SAFETENSORS = [name for name in NAMES if not name.startswith("gguf")]
 ACTIVATIONS = {
+    "auto-round-mxfp4": "mxfp4 activations with a scale for each 32 (a power of two, by floor)",
     "ct-fp8-block": "fp8 activations with a scale for each 128",
     "ct-fp8-dynamic": "fp8 activations with a scale for each token",
     "ct-w8a8-int": "int8 activations with a scale for each token",
     "modelopt-nvfp4": "nvfp4 activations with a scale for each 16 under a static scale",
 }
+SAMPLES_AND_WHOLE_MODELS = pytest.mark.parametrize(
+    ("name", "find", "assert_exact"),
+    [pytest.param(name, sample, assert_as_its_producer_decodes, id=name) for name in NAMES]
+    + [
+        pytest.param(name, whole, assert_whole_as_its_producer_decodes, id=f"whole-{name}")
+        for name in MODELS
+    ],
+)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_weights_are_exactly_the_producers(name):
+@SAMPLES_AND_WHOLE_MODELS
+def test_weights_are_exactly_the_producers(name, find, assert_exact):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        weights = pm.load_weights(whole(name))
-    assert_as_its_producer_decodes(weights, name, everything=True)
+        weights = pm.load_weights(find(name))
+    assert_exact(weights, name)
     assert not caught
     kinds = {str(w._layout.scheme.activations) for w in weights.values() if type(w) is pm.Weight}
     assert kinds == {ACTIVATIONS.get(name, "None")}
+
+
+def test_the_samples_are_cut_from_the_whole_models(tmp_path):
+    pytest.importorskip("gguf")
+    from tests.checkpoints.cut import cut
+
+    for name in MODELS:
+        assert cut(whole(name), tmp_path / name) == EXPECTED[name]
+        made, held = (
+            {path.name: path.read_bytes() for path in folder.iterdir()}
+            for folder in (tmp_path / name, sample(name))
+        )
+        assert made == held, name
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_computes_as_its_dequantized_self(name):
     model = pm.load(whole(name), "cpu", dtype=torch.float32, activations=None)
     weights = dict(tiny.unfused(model).named_parameters(remove_duplicate=False))
-    assert_as_its_producer_decodes(weights, name, everything=True)
+    assert_whole_as_its_producer_decodes(weights, name)
     twin = transformers.LlamaForCausalLM(model.config).float().eval()
     twin.load_state_dict(
         {
@@ -61,24 +85,21 @@ def test_a_whole_model_computes_as_its_dequantized_self(name):
     torch.testing.assert_close(tiny.logits(model), tiny.logits(twin), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_weights_run_on_the_gpu(cuda, name):
-    weights = pm.load_weights(whole(name), cuda, activations=None)
-    assert_as_its_producer_decodes(weights, name, everything=True)
+@SAMPLES_AND_WHOLE_MODELS
+def test_weights_run_on_the_gpu(cuda, name, find, assert_exact):
+    weights = pm.load_weights(find(name), cuda, activations=None)
+    assert_exact(weights, name)
     for key, w in weights.items():
         if isinstance(w, pm.Weight) and key.startswith("model.layers.0."):
             x = reference.normal(5, w.shape[1], dtype=torch.bfloat16)
             reference.assert_close(pm.linear(x.to(cuda), w), x, w.dequantize(torch.float64).cpu())
 
 
-@pytest.fixture(scope="module")
-def dense():
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    return tiny.build(dtype=torch.float32, num_hidden_layers=1, **sizes)
-
-
 @pytest.mark.parametrize("name", SAFETENSORS)
-def test_a_model_computes_with_them_and_saves_them_without_loss(dense, name, tmp_path):
+def test_a_model_computes_with_them_and_saves_them_without_loss(name, tmp_path):
+    n, k = EXPECTED[name][f"{DOWN}.weight"]["shape"]
+    sizes = {"hidden_size": n, "intermediate_size": k, "num_attention_heads": 4}
+    dense = tiny.build(dtype=torch.float32, num_hidden_layers=1, **sizes)
     folder = folders.copy(name, tmp_path)
     settings, weights = folders.settings_of(folder), pm.load_weights(folder)
     rest = {key: value for key, value in dense.state_dict().items() if key not in weights}

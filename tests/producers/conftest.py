@@ -1,5 +1,10 @@
-"""These tests run the producers themselves, so they need `PACKMUL_TEST_PRODUCERS` to be set."""
-
 import os
 
-collect_ignore_glob = [] if os.environ.get("PACKMUL_TEST_PRODUCERS") else ["test_*.py"]
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _asked_for():
+    """These tests run the producers themselves, and download a model."""
+    if not os.environ.get("PACKMUL_TEST_PRODUCERS"):
+        pytest.skip("needs PACKMUL_TEST_PRODUCERS")
