@@ -13,8 +13,6 @@ from packmul.epilogues.views import Unfusable
 Apply = Callable[..., Value]
 Argument = Value | float
 
-RULES: dict[str, Callable[..., Argument]] = {}
-
 _SAME_NAME = (
     "abs neg exp exp2 log log2 sqrt rsqrt tanh erf sigmoid silu hardswish floor ceil trunc "
     "mul maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor logical_not where"
@@ -43,90 +41,47 @@ def _direct(function: str) -> Callable[..., Value]:
     return lambda f, *inputs: f(function, *inputs)
 
 
-def _rule(function: Callable[..., Argument]) -> Callable[..., Argument]:
-    RULES[function.__name__.removeprefix("_")] = function
-    return function
+def _times(f: Apply, x: Argument, factor: Argument) -> Argument:
+    return x if factor == 1 else f("mul", x, factor)
 
 
-RULES.update({name: _direct(name) for name in _SAME_NAME.split()})
-RULES.update({name: _direct(function) for name, function in _RENAMED.items()})
-
-
-@_rule
-def _add(f: Apply, a: Argument, b: Argument, alpha: Argument = 1) -> Value:
-    return f("add", a, b if alpha == 1 else f("mul", b, alpha))
-
-
-@_rule
-def _sub(f: Apply, a: Argument, b: Argument, alpha: Argument = 1) -> Value:
-    return f("sub", a, b if alpha == 1 else f("mul", b, alpha))
-
-
-@_rule
-def _rsub(f: Apply, a: Value, b: Argument, alpha: Argument = 1) -> Argument:
-    return _sub(f, b, a, alpha)
-
-
-@_rule
 def _div(f: Apply, a: Value, b: Argument, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise Unfusable("it has a rounding_mode; divide, then call floor or trunc")
     return f("div", a, b)
 
 
-@_rule
-def _reciprocal(f: Apply, x: Value) -> Value:
-    return f("div", 1, x)
-
-
-@_rule
-def _addcmul(f: Apply, x: Value, a: Value, b: Value, value: Argument = 1) -> Value:
-    return f("add", x, f("mul", a if value == 1 else f("mul", a, value), b))
-
-
-@_rule
-def _pow(f: Apply, x: Argument, exponent: Argument) -> Argument:
-    return _POWERS[exponent](f, x) if exponent in _POWERS else f("pow", x, exponent)
-
-
-@_rule
 def _round(f: Apply, x: Value, decimals: int = 0) -> Value:
     if decimals:
         raise Unfusable("it has decimals; scale, round and scale back")
     return f("round", x)
 
 
-@_rule
 def _clamp(f: Apply, x: Value, low: Argument | None = None, high: Argument | None = None) -> Value:
     x = x if low is None else f("maximum", x, low)
     return x if high is None else f("minimum", x, high)
 
 
-@_rule
-def _hardtanh(f: Apply, x: Value, low: Argument = -1, high: Argument = 1) -> Value:
-    return f("minimum", f("maximum", x, low), high)
-
-
-@_rule
-def _relu(f: Apply, x: Value) -> Value:
-    return f("maximum", x, 0)
-
-
-@_rule
-def _leaky_relu(f: Apply, x: Value, slope: Argument = 0.01) -> Value:
-    return f("where", f("gt", x, 0), x, f("mul", x, slope))
-
-
-@_rule
 def _gelu(f: Apply, x: Value, approximate: str = "none") -> Value:
     return f("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
-@_rule
-def _masked_fill(f: Apply, x: Value, mask: Value, fill: Argument) -> Value:
-    return f("where", mask, fill, x)
-
-
-@_rule
-def _isnan(f: Apply, x: Value) -> Value:
-    return f("ne", x, x)
+RULES: dict[str, Callable[..., Argument]] = {
+    **{name: _direct(name) for name in _SAME_NAME.split()},
+    **{name: _direct(function) for name, function in _RENAMED.items()},
+    "add": lambda f, a, b, alpha=1: f("add", a, _times(f, b, alpha)),
+    "sub": lambda f, a, b, alpha=1: f("sub", a, _times(f, b, alpha)),
+    "rsub": lambda f, a, b, alpha=1: f("sub", b, _times(f, a, alpha)),
+    "addcmul": lambda f, x, a, b, value=1: f("add", x, f("mul", _times(f, a, value), b)),
+    "div": _div,
+    "reciprocal": _POWERS[-1],
+    "pow": lambda f, x, power: _POWERS[power](f, x) if power in _POWERS else f("pow", x, power),
+    "round": _round,
+    "clamp": _clamp,
+    "hardtanh": lambda f, x, low=-1, high=1: _clamp(f, x, low, high),
+    "relu": lambda f, x: f("maximum", x, 0),
+    "leaky_relu": lambda f, x, slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, slope)),
+    "gelu": _gelu,
+    "masked_fill": lambda f, x, mask, fill: f("where", mask, fill, x),
+    "isnan": lambda f, x: f("ne", x, x),
+}

@@ -1,7 +1,7 @@
 """Wraps transformers' loading of models and configs, for other producers' checkpoints.
 
 Their settings may lie outside config.json, and their files may have names that transformers does
-not look for. So a model is loaded without a name, and `stored` supplies its tensors.
+not look for. So a model is loaded without a name, and `StoredConfig` supplies its tensors.
 """
 
 import contextlib
@@ -21,8 +21,7 @@ from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.devices import main_device
 from packmul.checkpoints.reading import CONFIG
-from packmul.integrations.stored import StoredConfig
-from packmul.integrations.transformers import PackmulConfig
+from packmul.integrations.transformers import PackmulConfig, StoredConfig
 from packmul.models.hf.configs import configure_generation, known_type, read_config
 from packmul.models.hf.loading import default_dtype
 
@@ -81,9 +80,9 @@ def _asks_for_transformers(options: Options) -> bool:
 
 
 def _hub(options: Options) -> Hub:
-    values = {key: options.get(key) for key in ("revision", "token", "cache_dir", "proxies")}
-    flags = {key: bool(options.get(key)) for key in ("local_files_only", "force_download")}
-    return Hub(**values, **flags, subfolder=str(options.get("subfolder") or ""))
+    own: Options = {key: options.get(key) for key in ("revision", "token", "cache_dir", "proxies")}
+    own |= {key: bool(options.get(key)) for key in ("local_files_only", "force_download")}
+    return Hub(**own, subfolder=str(options.get("subfolder") or ""))
 
 
 def _gguf(name: Any, options: Options) -> Checkpoint | None:

@@ -77,7 +77,7 @@ def _choosing(get_hf_quantizer: Function) -> Function:
         if getattr(quantization_config, "opened", None):  # after `patch_transformers`
             quantization_config.clear(config)
         elif _is_ours(stored) or (guards and stored is not None):
-            from packmul.integrations.stored import StoredConfig
+            from packmul.integrations.transformers import StoredConfig
 
             if quantization_config is not None:
                 raise ValueError(

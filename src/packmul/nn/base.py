@@ -58,21 +58,15 @@ class QuantizedModule(torch.nn.Module):
             del destination[prefix + name]
 
     def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *reports: Any
     ) -> None:
+        _strict, missing_keys, _unexpected_keys, error_msgs = reports
+        arguments = prefix, metadata, *reports
         # Hooks may rename keys, so they run before the weights are looked for, and not again.
-        arguments = prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         hooks = self._load_state_dict_pre_hooks
         for hook in hooks.values():
             hook(state_dict, *arguments)
-        weights, assign = self._weights(), local_metadata.get("assign_to_params_buffers", False)
+        weights, assign = self._weights(), metadata.get("assign_to_params_buffers", False)
         states = {}
         for name in weights:
             try:
@@ -113,7 +107,7 @@ class QuantizedModule(torch.nn.Module):
             return None
         stored = Stored.parse(state, f"{key}_")
         # Assignment replaces the weight, so only the layer's shape binds it.
-        if not assign or stored.shape != weight.shape:
+        if not assign or stored.header.shape != weight.shape:
             check_same_kind(weight, stored.header)
         if getattr(self, bias) is None and prefix + bias in state:
             raise ValueError("the state has a bias, and the layer has none")

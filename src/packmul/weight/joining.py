@@ -104,13 +104,8 @@ def _join_experts(weights: list[Weight]) -> Source:
 
 def _join_rows(weights: list[Weight]) -> Source:
     new = common_scheme([w._layout.scheme for w in weights], [], "")
-
-    def blocks(parts: Sequence[Resident]) -> Iterator[Quantized]:
-        for part in parts:
-            yield from _regrouped(part, new)
-
     first, n = weights[0], sum(w._layout.n for w in weights)
-    matrices = [blocks(parts) for parts in _by_expert(weights)]
+    matrices = [(b for m in parts for b in _regrouped(m, new)) for parts in _by_expert(weights)]
     return Source(new, first._lead, n, first._layout.k, matrices, first._order)
 
 

@@ -90,12 +90,8 @@ def _adjacent_columns(lead: Lead, matrices: list[Resident], rows: range, columns
         # Columns inside one group need no boundary where they start.
         cut = start - start % size if start // size == columns[-1] // size else start
         new = common_scheme([old], [cut], f"the slice starts at column {start}")
-
-    def blocks(matrix: Resident) -> Iterator[Quantized]:
-        for block in take_rows(matrix, rows):
-            yield regroup(block, old, new, columns)
-
-    return Source(new, lead, len(rows), len(columns), [blocks(matrix) for matrix in matrices])
+    blocks = [(regroup(block, old, new, columns) for block in take_rows(m, rows)) for m in matrices]
+    return Source(new, lead, len(rows), len(columns), blocks)
 
 
 def _ordered_columns(lead: Lead, matrices: list[Resident], rows: range, columns: range) -> Source:

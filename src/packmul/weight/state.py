@@ -70,20 +70,8 @@ class Stored:
         return self.header.scheme
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.header.shape
-
-    @property
     def lead(self) -> Lead:
-        return self.shape[:-2]
-
-    @property
-    def n(self) -> int:
-        return self.shape[-2]
-
-    @property
-    def k(self) -> int:
-        return self.shape[-1]
+        return self.header.shape[:-2]
 
     @staticmethod
     def parse(state: Mapping[str, object], prefix: str = "") -> "Stored":
@@ -119,32 +107,35 @@ class Stored:
     def source(self, device: torch.device) -> Source:
         """Returns the contents, with each block unpacked on `device`."""
         matrices = [self._blocks(device, index) for index in range(math.prod(self.lead))]
-        k = self.header.ordered_k or self.k
-        return Source(self.scheme, self.lead, self.n, k, matrices, self.order, self.x_scale)
+        n, k = self.header.shape[-2:]
+        shape = self.lead, n, self.header.ordered_k or k
+        return Source(self.header.scheme, *shape, matrices, self.order, self.x_scale)
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:
         return assemble(self.source(device), dtype, device)
 
     def _blocks(self, device: torch.device, index: int) -> Iterator[Quantized]:
         """Yields the rows of one matrix, with their columns as they are stored."""
-        k, matrix = self.header.ordered_k or self.k, self._matrix(index)
-        for rows in row_ranges(self.n, k, device, experts=math.prod(self.lead)):
+        scheme, shape, ordered_k = self.header
+        k, matrix = ordered_k or shape[-1], self._matrix(index)
+        for rows in row_ranges(shape[-2], k, device, experts=math.prod(self.lead)):
             block = matrix.take(rows).to(device)
-            yield block._replace(codes=unpack_bits(block.codes, self.scheme.format.bits, k))
+            yield block._replace(codes=unpack_bits(block.codes, scheme.format.bits, k))
 
     def _matrix(self, index: int) -> Quantized:
         return self.packed.map(lambda part: part[index]) if self.lead else self.packed
 
     def _check_values(self, prefix: str) -> None:
-        format, device = self.scheme.format, self.packed.codes.device
+        scheme, shape, _ = self.header
+        format, device = scheme.format, self.packed.codes.device
         if self.x_scale is not None:
             get_static_scale(f"{prefix}x_scale", self.x_scale)
         orders = [] if self.order is None else each_matrix(self.order.columns, self.lead)
         for index in range(math.prod(self.lead)):
             with naming_expert(index, self.lead):
-                checks.check_scales(self.scheme, self._matrix(index), prefix=prefix)
+                checks.check_scales(scheme, self._matrix(index), prefix=prefix)
                 if orders:
-                    check_order(f"{prefix}columns", Order(orders[index], self.k))
+                    check_order(f"{prefix}columns", Order(orders[index], shape[-1]))
                 first_row = 0
                 for block in () if format.uses_every_code else self._blocks(device, index):
                     checks.check_codes(f"{prefix}codes", block.codes, format, first_row)
