@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packmul._torch import DisableTorchFunctionSubclass
+from packmul._torch import DisableTorchFunctionSubclass, to_copy
 from packmul.formats import FLOAT_DTYPES, IntegerFormat, Quantized
 from packmul.layouts.base import Layout, row_ranges
 from packmul.weight.create import assemble
@@ -27,7 +27,7 @@ def _alias(w: Weight) -> Weight:
         return Weight(inner, w._cell, w.dtype, w.shape)
 
 
-@implements(aten.clone.default, aten._to_copy.default)
+@implements(aten.clone.default, to_copy)
 def _copy(
     w: Weight, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
 ) -> Weight:

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from packmul._torch import DisableTorchFunctionSubclass, make_wrapper_subclass
+from packmul._torch import (
+    DisableTorchFunctionSubclass,
+    has_compatible_shallow_copy_type,
+    make_wrapper_subclass,
+)
 from packmul.formats import FLOAT_DTYPES, Quantized
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
@@ -23,7 +27,7 @@ aten = torch.ops.aten
 
 _HANDLERS: dict[object, Callable[..., Any]] = {}
 # Inference mode hands these over whole. The last one is part of assigning to `.data`.
-_COMPOSITES = (aten.to, aten.contiguous, aten._has_compatible_shallow_copy_type)
+_COMPOSITES = (aten.to, aten.contiguous, has_compatible_shallow_copy_type)
 
 
 def implements(*operations: object) -> Callable[[Handler], Handler]:
