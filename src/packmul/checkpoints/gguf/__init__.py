@@ -1,4 +1,4 @@
-"""llama.cpp's GGUF files: the container, the block formats, and the model that they hold."""
+"""Reads llama.cpp's GGUF files: the container, the block formats, and the model that they hold."""
 
 from packmul.checkpoints.gguf.model import GgufModel
 

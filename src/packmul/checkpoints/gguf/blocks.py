@@ -1,4 +1,8 @@
-"""ggml's block formats. Each function takes uint8 `[blocks, bytes]` and gives a row a block."""
+"""Splits ggml's blocks into codes and scales.
+
+A block is 32 to 256 weights of a row, stored together with their scales. The function of each
+format takes uint8 `[blocks, bytes]`, and returns one row for each block.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +17,8 @@ from packmul.formats.bits import unpack_bits
 @dataclass(frozen=True)
 class BlockFormat:
     name: str
-    weights: int
-    bytes: int
+    weights: int  # in a block
+    bytes: int  # of a block in the file
     scheme: Scheme
     split: Callable[[Tensor], Quantized]
 
@@ -24,35 +28,36 @@ class BlockFormat:
 
     @property
     def held_bytes(self) -> int:
-        """What a block's codes and scales take in its scheme."""
+        """A block takes this many bytes once packmul holds it."""
         parts = self.scheme.group_parts(self.weights).values()
         codes = self.weights * self.scheme.format.bits // 8
         return codes + sum(count * dtype.itemsize for count, dtype in parts)
 
 
 def half(blocks: Tensor, start: int) -> Tensor:
+    """Reads the float16 at byte `start` of each block."""
     return blocks[:, start : start + 2].contiguous().view(torch.float16)
 
 
-def planes(data: Tensor, bits: int, run: int) -> Tensor:
-    """In each `run` bytes, the lowest fields of all bytes come first, then the next, and so on."""
-    runs = data.unflatten(1, (-1, 1, run))
+def _planes(data: Tensor, bits: int, width: int) -> Tensor:
+    """Unpacks each `width` bytes: the lowest fields of all of them, then the next, and so on."""
+    spans = data.unflatten(1, (-1, 1, width))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    fields: Tensor = runs >> shifts & (1 << bits) - 1
+    fields: Tensor = spans >> shifts & (1 << bits) - 1
     return fields.flatten(1)
 
 
 def _q4_0(blocks: Tensor) -> Quantized:
-    return Quantized(planes(blocks[:, 2:], 4, 16), half(blocks, 0))
+    return Quantized(_planes(blocks[:, 2:], 4, 16), half(blocks, 0))
 
 
 def _q4_1(blocks: Tensor) -> Quantized:
-    return Quantized(planes(blocks[:, 4:], 4, 16), half(blocks, 0), half(blocks, 2))
+    return Quantized(_planes(blocks[:, 4:], 4, 16), half(blocks, 0), half(blocks, 2))
 
 
 def _five_bits(data: Tensor) -> Tensor:
-    """32 high bits, then the nibbles."""
-    return planes(data[:, 4:], 4, 16) | unpack_bits(data[:, :4], 1, 32) << 4
+    """The 32 high bits come first, and then the nibbles."""
+    return _planes(data[:, 4:], 4, 16) | unpack_bits(data[:, :4], 1, 32) << 4
 
 
 def _q5_0(blocks: Tensor) -> Quantized:
@@ -68,7 +73,7 @@ def _q8_0(blocks: Tensor) -> Quantized:
 
 
 def _with_k_scales(blocks: Tensor, codes: Tensor) -> Quantized:
-    """`d`, `dmin`, then eight scales and eight minima of six bits in twelve bytes.
+    """A block starts with `d` and `dmin`, and 12 bytes with eight 6-bit scales and eight minima.
 
     The first four of each fill the low bits of a byte. The last four have their low nibbles in
     the last four bytes, and their high bits above the first four.
@@ -82,36 +87,36 @@ def _with_k_scales(blocks: Tensor, codes: Tensor) -> Quantized:
 
 
 def _q4_k(blocks: Tensor) -> Quantized:
-    return _with_k_scales(blocks, planes(blocks[:, 16:], 4, 32))
+    return _with_k_scales(blocks, _planes(blocks[:, 16:], 4, 32))
 
 
 def _q5_k(blocks: Tensor) -> Quantized:
-    codes = planes(blocks[:, 48:], 4, 32) | planes(blocks[:, 16:48], 1, 32) << 4
+    codes = _planes(blocks[:, 48:], 4, 32) | _planes(blocks[:, 16:48], 1, 32) << 4
     return _with_k_scales(blocks, codes)
 
 
 def _q6_k(blocks: Tensor) -> Quantized:
-    codes = planes(blocks[:, :128], 4, 64) | planes(blocks[:, 128:192], 2, 32) << 4
+    codes = _planes(blocks[:, :128], 4, 64) | _planes(blocks[:, 128:192], 2, 32) << 4
     return Quantized(codes, blocks[:, 192:208].view(torch.int8), None, half(blocks, 208))
 
 
 def _q2_k(blocks: Tensor) -> Quantized:
     """Each of the first 16 bytes holds a scale and, above it, a minimum."""
-    pairs, codes = blocks[:, :16], planes(blocks[:, 16:80], 2, 32)
+    pairs, codes = blocks[:, :16], _planes(blocks[:, 16:80], 2, 32)
     scales, minima = (pairs & 15).view(torch.int8), (pairs >> 4).view(torch.int8)
     return Quantized(codes, scales, minima, half(blocks, 80), -half(blocks, 82))
 
 
 def _q3_k(blocks: Tensor) -> Quantized:
-    codes = planes(blocks[:, 32:96], 2, 32) | planes(blocks[:, :32], 1, 32) << 2
-    scales = planes(blocks[:, 96:104], 4, 8) | planes(blocks[:, 104:108], 2, 4) << 4
+    codes = _planes(blocks[:, 32:96], 2, 32) | _planes(blocks[:, :32], 1, 32) << 2
+    scales = _planes(blocks[:, 96:104], 4, 8) | _planes(blocks[:, 104:108], 2, 4) << 4
     return Quantized(codes, scales.view(torch.int8) - 32, None, half(blocks, 108))
 
 
 def _iq4_xs(blocks: Tensor) -> Quantized:
-    """Only integers take two levels of scales. Their products are exact in float32."""
+    """A table cannot have two levels of scales, so they are multiplied: exactly, in float32."""
     scales = unpack_bits(blocks[:, 4:8], 4, 8) | unpack_bits(blocks[:, 2:4], 2, 8) << 4
-    return Quantized(planes(blocks[:, 8:], 4, 16), half(blocks, 0) * (scales.float() - 32))
+    return Quantized(_planes(blocks[:, 8:], 4, 16), half(blocks, 0) * (scales.float() - 32))
 
 
 def _trits(data: Tensor, count: int) -> Tensor:
@@ -120,17 +125,17 @@ def _trits(data: Tensor, count: int) -> Tensor:
 
 
 def _tq1_0(blocks: Tensor) -> Quantized:
-    runs = _trits(blocks[:, :32], 5), _trits(blocks[:, 32:48], 5), _trits(blocks[:, 48:52], 4)
-    return Quantized(torch.cat(runs, 1), half(blocks, 52))
+    parts = _trits(blocks[:, :32], 5), _trits(blocks[:, 32:48], 5), _trits(blocks[:, 48:52], 4)
+    return Quantized(torch.cat(parts, 1), half(blocks, 52))
 
 
 def _tq2_0(blocks: Tensor) -> Quantized:
-    """Its codes stand for -1 to 2, which are int2's numbers with the other sign."""
-    return Quantized(3 - planes(blocks[:, :64], 2, 32), -half(blocks, 64))
+    """TQ2_0's codes stand for -1 to 2, which are int2's numbers with the other sign."""
+    return Quantized(3 - _planes(blocks[:, :64], 2, 32), -half(blocks, 64))
 
 
 def _q2_0(blocks: Tensor) -> Quantized:
-    """Its codes mean what TQ2_0's do."""
+    """Q2_0's codes mean what TQ2_0's do."""
     return Quantized(3 - unpack_bits(blocks[:, 2:], 2, 64), -half(blocks, 0))
 
 
@@ -139,13 +144,13 @@ def _q1_0(blocks: Tensor) -> Quantized:
 
 
 def _mxfp4(blocks: Tensor) -> Quantized:
-    return Quantized(planes(blocks[:, 1:], 4, 16), blocks[:, :1].view(torch.float8_e8m0fnu))
+    return Quantized(_planes(blocks[:, 1:], 4, 16), blocks[:, :1].view(torch.float8_e8m0fnu))
 
 
 def _nvfp4(blocks: Tensor) -> Quantized:
-    """Its scales have no sign, and e4m3's NaN stands for 0."""
+    """ggml's NVFP4 scales have no sign, and e4m3's NaN stands for 0."""
     scales = blocks[:, :4].masked_fill(blocks[:, :4] == 0x7F, 0) & 0x7F
-    return Quantized(planes(blocks[:, 4:], 4, 8), scales.view(torch.float8_e4m3fn))
+    return Quantized(_planes(blocks[:, 4:], 4, 8), scales.view(torch.float8_e4m3fn))
 
 
 def _simple(bits: int, offsets: bool) -> Scheme:
@@ -164,7 +169,7 @@ def _plain(format: str, group_size: int, scale_dtype: torch.dtype) -> Scheme:
 _SIGNS = table_format([-1, 1])
 _IQ4 = table_format([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 
-# By ggml's number for the type.
+# The keys are ggml's numbers for the types.
 BLOCK_FORMATS = {
     2: BlockFormat("Q4_0", 32, 18, _simple(4, False), _q4_0),
     3: BlockFormat("Q4_1", 32, 20, _simple(4, True), _q4_1),

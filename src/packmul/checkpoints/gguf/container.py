@@ -1,4 +1,4 @@
-"""The header of a GGUF file.
+"""Reads the header of a GGUF file.
 
 The `gguf` package's reader makes several array objects for every word of the vocabulary: 470 MB
 and 23 s for 150,000 words and their merges. This one skips the arrays that a model does not need,
@@ -13,7 +13,8 @@ from typing import Any, BinaryIO
 from packmul.checkpoints.limits import MAX_LAYERS, MAX_SIZE
 
 MAX_ENTRIES = 1 << 16  # metadata keys, and tensors
-MAX_STRINGS = 1 << 22  # in all arrays, with the numbers of short ones; also a long one's length
+# This limits the strings and the short arrays' numbers together, and each long array that is kept.
+MAX_ITEMS = 1 << 22
 MAX_STRING_BYTES = 128 << 20
 
 TOKENS = "tokenizer.ggml.tokens"
@@ -47,9 +48,10 @@ class TensorInfo:
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
-    """The metadata, and where the tensors lie.
+    """Returns the metadata, and where the tensors lie.
 
-    Of arrays it keeps the three above, and those that may have a number for each block.
+    It keeps the arrays `TOKENS`, `TOKEN_TYPES` and `SUPPRESSED`, and arrays of numbers that are
+    short enough to have one for each layer. Any other array is replaced by a description.
     """
     with path.open("rb") as file:
         try:
@@ -61,7 +63,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
 class _Parser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self.file, self.path, self.left = file, path, path.stat().st_size
-        self.strings = 0
+        self.items = 0
 
     def parse(self) -> tuple[dict[str, Any], list[TensorInfo]]:
         if self.bytes(4) != b"GGUF":
@@ -128,9 +130,9 @@ class _Parser:
         self.expect(size * count)
         is_short = kind != _STRING and count <= MAX_LAYERS
         is_kept = is_short or key in (TOKENS, TOKEN_TYPES, SUPPRESSED)
-        self.strings += count if kind == _STRING or is_short else 0
-        if self.strings > MAX_STRINGS or (is_kept and count > MAX_STRINGS):
-            raise ValueError(f"{key} takes its arrays past {MAX_STRINGS:,} items")
+        self.items += count if kind == _STRING or is_short else 0
+        if self.items > MAX_ITEMS or (is_kept and count > MAX_ITEMS):
+            raise ValueError(f"{key} takes its arrays past {MAX_ITEMS:,} items")
         if is_kept and kind == _STRING:
             return [self.string() for _ in range(count)]
         if is_kept:

@@ -18,7 +18,7 @@ from packmul.formats.scheme import OUTER_MULTIPLE
 
 Reorder = Callable[[Tensor], Tensor]
 
-# By ggml's number for the type.
+# The keys are ggml's numbers for the types.
 DENSE_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
 PACKED_TYPES = BLOCK_FORMATS | LATTICE_FORMATS
 _OTHER_TYPES = {
@@ -28,23 +28,23 @@ _OTHER_TYPES = {
 
 @dataclass(frozen=True)
 class Restoration:
-    """What undoes the changes that llama.cpp's converter made to a tensor."""
+    """Undoes the changes that llama.cpp's converter made to a tensor."""
 
     rows: Reorder | None = None
-    columns: Reorder | None = None  # which it takes as a first dimension
-    adjacent_columns: int = 1  # how many of them stay together
-    values: Callable[[Tensor], Tensor] | None = None  # of a tensor that is never quantized
-    is_turned: bool = False  # whether the dense matrix is `[K, N]`
+    columns: Reorder | None = None  # it is given the transposed matrix
+    adjacent_columns: int = 1  # how many columns move together
+    values: Callable[[Tensor], Tensor] | None = None  # only for a tensor that is never quantized
+    is_transposed: bool = False  # whether transformers' dense matrix is `[K, N]`
 
     def apply(self, dense: Tensor) -> Tensor:
         dense = dense if self.rows is None else self.rows(dense)
         dense = dense if self.columns is None else self.columns(dense.t()).t()
         dense = dense if self.values is None else self.values(dense)
-        return (dense.t() if self.is_turned else dense).contiguous()
+        return (dense.t() if self.is_transposed else dense).contiguous()
 
 
 def entry_of(info: TensorInfo) -> Entry:
-    """A quantized matrix is `[N, bytes]`."""
+    """Checks a tensor, and locates its bytes. A quantized matrix gets the shape `[N, bytes]`."""
     shape, place = info.shape, f"{info.name} in {info.path}"
     if info.type in PACKED_TYPES:
         format = PACKED_TYPES[info.type]
@@ -141,7 +141,7 @@ def _with_outer(matrix: Matrix, factor: float) -> Matrix:
 
 
 def _scaled(matrix: Matrix, factor: float) -> Matrix:
-    """The products need float32. GGUF's zeros are offsets, so they are multiplied too."""
+    """Multiplies the scales, in float32. GGUF's zeros are offsets, so they are multiplied too."""
     old = matrix.scheme
 
     def rows(span: slice) -> Quantized:

@@ -19,7 +19,7 @@ _LIMITS = {
 
 
 class Hparams:
-    """Takes names without the architecture, and gives whole keys in its errors."""
+    """Looks up keys by their names without the architecture. Its errors give the whole key."""
 
     def __init__(self, general: Settings, architecture: str) -> None:
         self.general, self.architecture = general, architecture
@@ -37,7 +37,7 @@ class Hparams:
         return self.general.flag(self.key(name), default)
 
     def size(self, name: str, default: int | None = None) -> int:
-        """A list, with a size for each block, will do if they are equal."""
+        """Returns a positive size. The file may give one for each block, if they are equal."""
         if isinstance(self.get(name), list):
             size, *others = set(self.each(name))
             if others:

@@ -1,7 +1,8 @@
 """ggml's lattice types, in which a code stands for a point of 4 or 8 dimensions.
 
 No kernel looks points up. But their coordinates take at most 16 values, so each type is exactly a
-table of those under float32 scales. The `gguf` package has the points.
+table of those under float32 scales. The `gguf` package, which knows the points, decodes a block.
+Dividing by the scales then tells which entry of the table each weight is.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ _WEIGHTS = 256
 def _lattice(
     name: str, size: int, table: Sequence[float], group: int, scales_of: Callable[[Tensor], Tensor]
 ) -> BlockFormat:
-    """`table` must rise. `scales_of` takes blocks, and gives the scale of each `group` weights."""
+    """`table` must be sorted. `scales_of` finds the scale of each `group` weights in blocks."""
 
     def split(blocks: Tensor) -> Quantized:
         import gguf
@@ -53,7 +54,7 @@ def _iq3_xxs(blocks: Tensor) -> Tensor:
 
 
 def _iq1_s(blocks: Tensor) -> Tensor:
-    """A group's top bit shifts -1, 0 and 1 down by 1/8 and not up, which is a change of sign."""
+    """-1, 0 and 1 are shifted up by 1/8, or down under a group's top bit, which is a negation."""
     tops = blocks[:, 35::2]
     return _odd(half(blocks, 0), tops >> 4 & 7) * (1 - 2 * (tops >> 7).float())
 
@@ -72,7 +73,7 @@ def _signed(*sizes: float) -> list[float]:
 
 _IQ2, _IQ3 = _signed(8, 25, 43), _signed(4, 12, 20, 28, 36, 44, 52, 62)
 
-# By ggml's number for the type.
+# The keys are ggml's numbers for the types.
 LATTICE_FORMATS = {
     19: _lattice("IQ1_S", 50, [-7 / 8, 1 / 8, 9 / 8], 32, _iq1_s),
     29: _lattice("IQ1_M", 56, _signed(1 / 8, 7 / 8, 9 / 8), 16, _iq1_m),

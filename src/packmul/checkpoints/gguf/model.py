@@ -28,6 +28,8 @@ _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(\.gguf)$", re.IGNORECASE)
 
 
 class GgufModel:
+    """Reads the headers of a file, or of all the parts of a split one."""
+
     def __init__(self, source: Source, file: str) -> None:
         names = [file]
         if part := _PART.search(file):
@@ -45,7 +47,7 @@ class GgufModel:
         self.tensors: dict[str, TensorInfo] = {}
         self.architecture = ARCHITECTURES[kind](self.hparams, self.tensors)
         for stored in (info for _, infos in headers for info in infos):
-            for name, info in self._unfused(stored.name, stored):
+            for name, info in self._unmerged(stored.name, stored):
                 if self.tensors.setdefault(name, info) is not info:
                     raise ValueError(f"{info.path} has a second tensor named {name}")
 
@@ -72,7 +74,7 @@ class GgufModel:
         return contents
 
     def config(self) -> dict[str, Any]:
-        """Raises if the model would leave a tensor out, as llama.cpp does."""
+        """Returns transformers' config. Like llama.cpp, it refuses a tensor that has no place."""
         architecture = self.architecture
         config = architecture.config()
         for name, info in self.tensors.items():
@@ -106,22 +108,22 @@ class GgufModel:
             "have no lattices. Q2_K, Q3_K and IQ4_XS keep close to their size."
         )
 
-    def _unfused(self, name: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
-        """The converter may join layers that transformers keeps apart."""
+    def _unmerged(self, name: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+        """Splits a tensor that the converter merged from layers that transformers keeps apart."""
         block, rest = split_name(name)
         module, _, own = rest.rpartition(".")
-        if block is None or not (pieces := self.architecture.pieces(module, block)):
+        if block is None or not (slices := self.architecture.slices(module, block)):
             yield name, info
             return
-        if own not in _SCALES and info.shape[0] != sum(pieces.values()):
+        if own not in _SCALES and info.shape[0] != sum(slices.values()):
             raise ValueError(
                 f"{info.name} in {info.path} has {info.shape[0]} rows; "
-                f"its metadata calls for {sum(pieces.values())}"
+                f"its metadata calls for {sum(slices.values())}"
             )
         start = 0
-        for piece, count in pieces.items():
+        for layer, count in slices.items():
             part = info if own in _SCALES else rows_of(info, start, count)
-            yield f"blk.{block}.{piece}.{own}", part
+            yield f"blk.{block}.{layer}.{own}", part
             start += count
 
     def _as_mixture(self, name: str) -> re.Match[str] | None:

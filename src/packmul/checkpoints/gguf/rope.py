@@ -1,4 +1,4 @@
-"""llama.cpp's settings of RoPE, as transformers' `rope_parameters`."""
+"""Translates llama.cpp's settings of RoPE into transformers' `rope_parameters`."""
 
 import math
 from typing import Any
@@ -49,7 +49,7 @@ def long_rope(
 
 
 def _rotated(hparams: Hparams, head_dim: int) -> tuple[int, float]:
-    """Returns how much of a head turns: a count, and a share that truncates to that count."""
+    """Returns how much of a head rotates: a count, and a share that truncates to that count."""
     rotated = hparams.size("rope.dimension_count", head_dim)
     if rotated > head_dim or rotated % 2:
         hparams.refuse("rope.dimension_count", f"it must be even, and at most {head_dim}")
@@ -75,7 +75,7 @@ def _scaled(hparams: Hparams, head_dim: int, stored: Entry | None) -> dict[str, 
     divisors = factor * _divisors(stored, head_dim)
     if gain == 1 and (llama3 := _llama3(divisors, theta)):
         return rope | llama3
-    # With one list for short and long texts alike, LongRoPE is any divisors under any gain.
+    # Given one list for short and long texts alike, LongRoPE expresses any divisors and any gain.
     return rope | {
         "rope_type": "longrope",
         "short_factor": divisors.tolist(),
@@ -87,7 +87,7 @@ def _scaled(hparams: Hparams, head_dim: int, stored: Entry | None) -> dict[str, 
 
 
 def _factor(hparams: Hparams) -> float:
-    """Today's key outranks the earlier one, and 0 stands for no scaling."""
+    """The newer key outranks the older one, and 0 stands for no scaling."""
     for name in ("rope.scaling.factor", "rope.scale_linear"):
         if (value := hparams.get(name)) is not None:
             return 1.0 if value == 0 else hparams.number(name)
@@ -99,8 +99,8 @@ def _yarn(hparams: Hparams, factor: float, gain: float) -> dict[str, Any]:
     hparams.require("rope.scaling.yarn_log_multiplier", 0)
     usual = 1 + 0.1 * math.log(max(factor, 1))
     stated = hparams.number("rope.scaling.yarn_attn_factor", usual)
-    # The converter fills that key from transformers' `attention_factor`, or else from an
-    # `attn_factor` that cancels the usual one, and that neither it nor llama.cpp applies.
+    # The converter fills that key from transformers' `attention_factor`. Failing that, it uses an
+    # `attn_factor`, which is the reciprocal of the usual one and which neither library applies.
     attention = gain * (usual if math.isclose(stated * usual, 1, rel_tol=1e-3) else stated)
     original = "rope.scaling.original_context_length"
     context = hparams.size(original if hparams.get(original) else "context_length")

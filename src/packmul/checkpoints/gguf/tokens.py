@@ -18,10 +18,10 @@ _ORDINARY = 1  # among the types of tokens
 
 
 def token_fields(general: Settings, vocabulary: int) -> dict[str, Any]:
-    """Returns fields of the model's config. As in llama.cpp, an id past the vocabulary is void."""
+    """Returns the config's first and last tokens. Like llama.cpp, it ignores an unknown id."""
     texts, types = general.items(TOKENS), general.items(TOKEN_TYPES)
     stated = [_id(general, name) for name in _END_KEYS]
-    # Qwen's `</s>` is a piece of HTML.
+    # In Qwen, `</s>` is an ordinary token: the HTML tag.
     found = [
         index
         for index, text in enumerate(texts)
@@ -30,7 +30,7 @@ def token_fields(general: Settings, vocabulary: int) -> dict[str, Any]:
     # In gpt-oss's Harmony format, `<|end|>` closes the reasoning, and the answer follows it.
     if {"<|return|>", "<|call|>"} <= {texts[index] for index in found}:
         found = [index for index in found if texts[index] != "<|end|>"]
-    # Gemma 4's `</s>` is a piece of HTML too, whatever its type.
+    # Gemma 4's `</s>` is the HTML tag too, whatever its type.
     if "<|tool_response>" in (texts[index] for index in found):
         found = [index for index in found if texts[index] != "</s>"]
     ends = [end for end in dict.fromkeys(stated + found) if end in range(vocabulary)]

@@ -1,9 +1,9 @@
-"""What llama.cpp's converter does to each family, undone: its keys, its names and its tensors."""
+"""Undoes what llama.cpp's converter does to the keys, names and tensors of each family."""
 
 from packmul.checkpoints.gguf.architectures import gemma, gpt, llama, recurrent, t5
 from packmul.checkpoints.gguf.architectures.base import Architecture
 
-# By `general.architecture`.
+# The keys are the values of `general.architecture`.
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": llama.Llama,
     "qwen2": llama.Qwen2,
@@ -30,5 +30,3 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "t5": t5.T5,
     "t5encoder": t5.T5Encoder,
 }
-
-__all__ = ["ARCHITECTURES", "Architecture"]

@@ -27,7 +27,11 @@ _RANKING = 4  # among the types of pooling
 
 
 class Architecture:
-    """In the tables of names, a key is a whole tensor, or a module whose tensors keep their own."""
+    """Translates one family's keys into a config, and its tensors into Hugging Face's.
+
+    `names` and `block_names` map GGUF's names, outside the blocks and inside one. A key is a whole
+    tensor's name, or that of a module, whose tensors keep their `.weight` or `.bias`.
+    """
 
     model_type: ClassVar[str]
     names: ClassVar[Names] = {
@@ -49,7 +53,7 @@ class Architecture:
         "ffn_up": "mlp.up_proj",
         "ffn_down": "mlp.down_proj",
     }
-    # The module that holds a block's experts, and their gate, up and down projections.
+    # These name the module that holds a block's experts, and their three projections.
     experts: ClassVar[str | None] = None
     projections: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
     rope_tensors: ClassVar[tuple[str, ...]] = (DIVISORS,)  # which go into the config
@@ -67,15 +71,15 @@ class Architecture:
         """Tells how to undo the converter's changes. `own` is a name without its block."""
         return Restoration()
 
-    def pieces(self, module: str, block: int) -> dict[str, int]:
-        """Returns the modules that a fused one consists of, each with its rows."""
+    def slices(self, module: str, block: int) -> dict[str, int]:
+        """Returns the modules that a merged one consists of, each with its count of rows."""
         if module != "attn_qkv" or module in self.block_names:
             return {}
         queries, keys = self.heads * self.head_dim, self.key_heads * self.head_dim
         return {"attn_q": queries, "attn_k": keys, "attn_v": keys}
 
     def is_unused(self, name: str) -> bool:
-        """Whether llama.cpp, too, computes the next token without this tensor."""
+        """Tells whether llama.cpp, too, computes the next token without this tensor."""
         return False
 
     def translate(self, name: str) -> str | None:
@@ -138,7 +142,7 @@ class Architecture:
         return size
 
     def has(self, own: str) -> bool:
-        """Whether any block has this tensor."""
+        """Tells whether any block has this tensor."""
         return any(name.endswith(f".{own}") for name in self.tensors)
 
     def entry(self, name: str) -> Entry | None:
@@ -175,7 +179,7 @@ class Architecture:
         return {count_field: count, "num_experts_per_tok": top_k}
 
     def expert_width(self) -> int:
-        """Without a key of their own, the chosen experts share the dense width out."""
+        """Without a key for it, the dense width is divided among the chosen experts."""
         if self.hparams.get("expert_feed_forward_length"):
             return self.hparams.size("expert_feed_forward_length")
         return self.hparams.size("feed_forward_length") // self.hparams.size("expert_used_count")
@@ -185,12 +189,12 @@ class Architecture:
         return self.hparams.size(own if self.hparams.get(own) else "feed_forward_length")
 
     def window(self) -> int | None:
-        """A window of 0 is none."""
+        """Returns the sliding window, for which 0 in the file means none."""
         name = "attention.sliding_window"
         return self.hparams.size(name) if self.hparams.get(name) else None
 
     def layer_types(self, period: int) -> list[str]:
-        """The file has a flag for each layer, or a period whose last layer sees everything."""
+        """The file has a flag for each layer, or a period whose last layer does not slide."""
         name = "attention.sliding_window_pattern"
         if isinstance(self.hparams.get(name), list):
             return [SLIDING if slides else FULL for slides in self.hparams.each(name)]

@@ -28,7 +28,7 @@ class _Gemma(Architecture):
     }
 
     def cap(self, name: str, default: float | None = None) -> float | None:
-        """A cap of 0 is none."""
+        """Returns a soft cap, or None if there is neither a stated one nor a default."""
         return self.hparams.number(name, default) if self.hparams.get(name) or default else None
 
     def sliding_rope(self) -> Fields:
@@ -77,7 +77,7 @@ class Gemma3(Gemma2):
 
 
 class Gemma4(_Gemma):
-    """Its sliding and its full layers differ in the size of heads, and may in their number."""
+    """Gemma 4's sliding and full layers have heads of different sizes, and perhaps counts."""
 
     model_type, experts = "gemma4_text", "experts"
     names: ClassVar[Names] = Architecture.names | {
@@ -149,12 +149,12 @@ class Gemma4(_Gemma):
         if (stored := self.entry(DIVISORS)) is None:
             raise ValueError(f"{self.hparams.general.file} lacks the tensor {DIVISORS}")
         divisors = stored.check_shape([pairs], cause="the metadata").read()
-        turning = int((divisors == 1).sum())
-        if plain["rope_type"] != "default" or not torch.all(divisors[turning:] > _UNROTATED):
+        rotating = int((divisors == 1).sum())
+        if plain["rope_type"] != "default" or not torch.all(divisors[rotating:] > _UNROTATED):
             raise ValueError(f"{stored} and rope.scaling must make Gemma 4's proportional RoPE")
-        return plain | {"rope_type": "proportional", "partial_rotary_factor": turning / pairs}
+        return plain | {"rope_type": "proportional", "partial_rotary_factor": rotating / pairs}
 
-    def pieces(self, module: str, block: int) -> dict[str, int]:
+    def slices(self, module: str, block: int) -> dict[str, int]:
         if module != "attn_qkv" or block >= self.layers:
             return {}
         slides = self.layer_types(6)[block] == SLIDING

@@ -47,7 +47,7 @@ class Gpt2(Architecture):
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
         is_conv1d = own.partition(".")[0] in self.block_names and len(info.shape) == 2
-        return Restoration(is_turned=is_conv1d)
+        return Restoration(is_transposed=is_conv1d)
 
 
 class Bloom(Architecture):
@@ -148,10 +148,10 @@ class StableLm(Architecture):
             "use_parallel_residual": not self.has("ffn_norm.weight"),
         }
 
-    def pieces(self, module: str, block: int) -> dict[str, int]:
-        """Each head has a norm of its own."""
+    def slices(self, module: str, block: int) -> dict[str, int]:
+        """In transformers, each head has a norm of its own."""
         if module not in ("attn_q_norm", "attn_k_norm"):
-            return super().pieces(module, block)
+            return super().slices(module, block)
         heads = self.heads if module == "attn_q_norm" else self.key_heads
         return {f"{module}.{head}": 1 for head in range(heads)}
 

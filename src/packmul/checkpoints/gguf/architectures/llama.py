@@ -27,7 +27,7 @@ class _Dense(Architecture):
 
 
 class Llama(_Dense):
-    """It is also Mistral and Mixtral, and DeciLM where all of its blocks are alike."""
+    """This also reads Mistral and Mixtral, and DeciLM if all of its blocks are alike."""
 
     model_type = "llama"
     block_names: ClassVar[Names] = _Dense.block_names | {"ffn_gate_inp": "block_sparse_moe.gate"}

@@ -64,7 +64,7 @@ class Mamba(Architecture):
 
 
 class Lfm2(Architecture):
-    """A layer with no heads of keys is a short convolution."""
+    """In LFM2, a layer with no key heads is a short convolution."""
 
     model_type = "lfm2"
     names: ClassVar[Names] = Architecture.names | {
@@ -104,7 +104,7 @@ class Lfm2(Architecture):
 
 
 class Qwen35(Architecture):
-    """Most layers are gated delta nets, in which each head of keys serves several of values."""
+    """Most layers are gated delta nets, in which each key head serves several value heads."""
 
     model_type, has_partial_rope = "qwen3_5_text", True
     block_names: ClassVar[Names] = Architecture.block_names | {
@@ -122,7 +122,7 @@ class Qwen35(Architecture):
 
     @property
     def layers(self) -> int:
-        """The file counts the blocks that predict further tokens, too."""
+        """The file's count includes the blocks that predict further tokens."""
         hparams, further = self.hparams, "nextn_predict_layers"
         count = hparams.size("block_count") - (hparams.size(further) if hparams.get(further) else 0)
         if count < 1:
@@ -141,7 +141,7 @@ class Qwen35(Architecture):
         return (block + 1) % self.hparams.size("full_attention_interval", 4) != 0
 
     def linear_sizes(self) -> tuple[int, int, int, int]:
-        """Returns the heads of keys and their size, and then those of values."""
+        """Returns the count and the size of the key heads, and then of the value heads."""
         keys, values = map(self.hparams.size, ("ssm.group_count", "ssm.time_step_rank"))
         if values % keys:
             self.hparams.refuse("ssm.group_count", f"it must divide the {values} heads of values")
@@ -170,7 +170,7 @@ class Qwen35(Architecture):
             "linear_value_head_dim": value_dim,
         }
 
-    def pieces(self, module: str, block: int) -> dict[str, int]:
+    def slices(self, module: str, block: int) -> dict[str, int]:
         if module == "attn_qkv" and not self.is_linear(block):  # with a gate after each query
             queries, keys = 2 * self.heads * self.head_dim, self.key_heads * self.head_dim
             return {"attn_q": queries, "attn_k": keys, "attn_v": keys}
@@ -193,7 +193,7 @@ class Qwen35(Architecture):
         return Restoration()
 
     def _value_order(self, own: str, info: TensorInfo) -> Restoration:
-        """The file has each key's first value, then each second. transformers goes key by key."""
+        """The file has each key's first value head, then each second; transformers goes by key."""
         keys, key_dim, values, value_dim = self.linear_sizes()
         if keys == values:
             return Restoration()
