@@ -128,7 +128,7 @@ def test_what_is_not_applied_is_refused_by_name(tmp_path, metadata, extra, messa
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (struct.pack("<IIQ", 9, 8, container.MAX_STRINGS + 1), "a takes its arrays past 4,194,304"),
+        (struct.pack("<IIQ", 9, 8, container.MAX_ITEMS + 1), "a takes its arrays past 4,194,304"),
         (struct.pack("<IQ", 8, container.MAX_STRING_BYTES + 1), "a string of more than"),
     ],
 )
