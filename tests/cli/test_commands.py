@@ -46,7 +46,7 @@ def test_explain(packmul):
     summary = packmul(line)
     for part in ("M = 20", "N = 4096", "int8", "float16", "sm_89", "Runners-up", "barriers"):
         assert part in summary
-    assert "packmul_mma\n" in packmul(line, "--source")
+    assert "packmul_mma(" in packmul(line, "--source")
     assert ".target sm_89" in packmul(line, "--ptx")
 
 

@@ -27,6 +27,12 @@ HUNGRIEST = Types(
 )
 
 
+def types_for(arch, format, activations):
+    scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
+    layout = TiledLayout.on(NAMED[arch], scheme, 4096, 4096)
+    return request_for(NAMED[arch], layout, 256, BF16, None, Epilogue(BF16)).types
+
+
 @pytest.mark.parametrize("arch", NAMED)
 @pytest.mark.parametrize("types", [USUAL, HUNGRIEST], ids=["usual", "hungriest"])
 @pytest.mark.parametrize("m", [1, 64, 4096])
@@ -103,12 +109,10 @@ def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activation
     assert not overwritten_operands(instructions)
 
 
-def test_a_block_whose_threads_have_all_registers_is_offered_no_donation():
-    scheme = make_scheme("int4", "auto", BF16, True, activations=get_activations("fp8")[0])
-    layout = TiledLayout(scheme, 4096, 4096)
-    request = request_for(NAMED["sm_90"], layout, 256, BF16, None, Epilogue(BF16))
+def test_a_cta_whose_threads_have_all_registers_is_offered_no_reallocation():
+    types = types_for("sm_90", "int4", "fp8")
     with pytest.raises(Infeasible, match="more registers than a thread can have"):
-        describe(Config.parse("wgmma tokens=256 channels=64"), request.types, request.hardware)
+        describe(Config.parse("wgmma tokens=256 channels=64"), types, NAMED["sm_90"])
 
 
 def test_a_load_over_a_wgmma_in_flight_is_noticed():
@@ -121,7 +125,7 @@ def test_a_load_over_a_wgmma_in_flight_is_noticed():
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("tile", ["112 channels=128", "64 channels=256 strips=2"])
-def test_mma_releases_no_slot_with_a_load_in_flight(tmp_path, arch, tile):
+def test_mma_releases_no_stage_with_a_load_in_flight(tmp_path, arch, tile):
     binary = describe(Config.parse(f"mma tokens={tile}"), USUAL, NAMED[arch]).binary()
     assert set(loads_at_releases(disassemble(binary, tmp_path))) == {0}
 
@@ -129,8 +133,8 @@ def test_mma_releases_no_slot_with_a_load_in_flight(tmp_path, arch, tile):
 def test_a_release_before_the_loops_branch_is_noticed(tmp_path):
     sound = describe(Config.parse("mma tokens=112 channels=128"), USUAL, NAMED["sm_120"]).program()
     headers = dict(sound.headers)
-    loop = re.sub(r"if \(.*\) release\(\);", "", headers["gemm/mma_loop.cuh"])
-    headers["gemm/mma_loop.cuh"] = loop.replace("me, activations);", "me, activations), release();")
+    loop = re.sub(r"if \(.*\) release\(\);", "", headers["gemm/mma_sync.cuh"])
+    headers["gemm/mma_sync.cuh"] = loop.replace("me, activations);", "me, activations), release();")
     hasty = build(replace(sound, headers=tuple(headers.items())), (12, 0))
     assert any(loads_at_releases(disassemble(hasty, tmp_path)))
 

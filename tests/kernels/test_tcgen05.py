@@ -10,7 +10,8 @@ from packmul import planner, runtime
 from packmul.formats import get_activations
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
-from packmul.kernels.gemm.tensor_memory import COLUMNS, MIN_OPERAND_SLOTS, plan_columns
+from packmul.kernels.gemm.shared_memory import MIN_STAGES
+from packmul.kernels.gemm.tensor_memory import COLUMNS, plan_tensor_memory
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import request_of
@@ -292,10 +293,10 @@ def test_favourites_for_a_short_k_and_for_fp8(arch, format, activations, m, k, g
 @pytest.mark.parametrize("persistent", [False, True])
 def test_columns_fit_and_do_not_overlap(operand_columns, persistent):
     for tokens in range(16, 257, 16):
-        columns = plan_columns(tokens, operand_columns, 1 + persistent)
-        assert columns.operands_column >= columns.sum_slots * tokens
+        columns = plan_tensor_memory(tokens, operand_columns, 1 + persistent)
+        assert columns.operands_column >= columns.sum_stages * tokens
         assert columns.used <= columns.allocated <= COLUMNS
         assert columns.allocated.bit_count() == 1
-        assert columns.operand_slots >= MIN_OPERAND_SLOTS
+        assert columns.operand_stages >= MIN_STAGES
         if tokens <= 192 or not operand_columns:
-            assert columns.sum_slots == 1 + persistent
+            assert columns.sum_stages == 1 + persistent

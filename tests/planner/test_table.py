@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+import packmul as pm
 from packmul import planner
 from packmul.hardware import NAMED
 from packmul.kernels import Config
 from packmul.planner import table
-from tests.kernels.test_compile import USUAL
+from tests.epilogues.checking import fused_types
+from tests.kernels.test_compile import USUAL, types_for
 
 REQUEST = planner.Request(NAMED["sm_90"], USUAL, 16, 4096, 4096)
 GPU = table.gpu_name(REQUEST.hardware)
@@ -41,6 +44,25 @@ def test_an_entry_serves_its_bucket_on_its_gpu_and_nothing_else():
 def test_a_table_of_format_1_still_counts():
     table.add(table.read(VERSION_1))
     assert planner.favourite(REQUEST).config == ODD
+
+
+@pytest.mark.parametrize(
+    ("function", "operands", "digest"),
+    [
+        (pm.swiglu, (), "4bbe5e8352124e2a"),
+        (torch.add, (torch.ones(16, 64).bfloat16(),), "221d02fff8b91596"),
+        (lambda acc: (acc, acc.sum(-1)), (), "03c5923f1f6ff9c8"),
+    ],
+)
+def test_entries_for_epilogues_keep_the_names_of_format_1(function, operands, digest):
+    x, w = torch.ones(16, 128).bfloat16(), pm.quantize(torch.ones(64, 128).bfloat16(), "int4")
+    request = REQUEST._replace(types=fused_types(x, w, None, function, operands))
+    assert table.entry_name(request).endswith(f"; epilogue {digest}")
+
+
+def test_entries_for_block_scaled_activations_keep_the_names_of_format_1():
+    request = REQUEST._replace(types=types_for("sm_100", "mxfp4", "mxfp8"))
+    assert table.entry_name(request).endswith("; x scaled by micro")
 
 
 def test_an_entry_that_cannot_run_is_passed_over():

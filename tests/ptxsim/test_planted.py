@@ -16,12 +16,12 @@ from tests.simulated import card, simulating
 
 pytestmark = pytest.mark.sim
 
-# Each block takes several tiles, so the rings go round more than once.
+# Each CTA takes several tiles, so every stage is used more than once.
 MMA_SM80 = "sm_80", "mma tokens=8 channels=32 persistent"
 MMA_SM90 = "sm_90", "mma tokens=8 channels=32 persistent"
 WGMMA = "sm_90", "wgmma tokens=16 channels=64 persistent"
 CLUSTER = "sm_90", "mma tokens=8 channels=32 split=2"
-# Its ring is shorter than K, and its second part has no block in the last slot.
+# Its stages hold less than K, and its second part has no k-tile in the last of them.
 PARTS = "sm_90", "mma tokens=48 channels=32 parts=2 occupancy=2"
 M, N, K = 5, 132, 1152
 
@@ -38,7 +38,7 @@ PLANTS = {
     "missing wait for cp.async": Plant(
         MMA_SM80, r"activations\.wait_full\(\);", "", ptxsim.Race, "cp.async"
     ),
-    "missing wait for a bulk copy": Plant(
+    "missing wait for TMA": Plant(
         MMA_SM90, r"weights\.wait_full\(\);", "", ptxsim.Race, "cp.async.bulk"
     ),
     "missing wait for wgmma": Plant(
@@ -59,13 +59,17 @@ PLANTS = {
         "before griddepcontrol.wait",
     ),
     "wrong phase for the loader": Plant(
-        MMA_SM90, r"empty\(\), lap \^ 1", "empty(), lap", ptxsim.Deadlock, "waits for the mbarrier"
+        MMA_SM90,
+        r"empty\(\), phase \^ 1",
+        "empty(), phase",
+        ptxsim.Deadlock,
+        "waits for the mbarrier",
     ),
     "wrong phase for the math warps": Plant(
-        WGMMA, r"full\(\), lap\)", "full(), lap ^ 1)", ptxsim.Race, "shared byte"
+        WGMMA, r"full\(\), phase\)", "full(), phase ^ 1)", ptxsim.Race, "shared byte"
     ),
-    "wrong phase on the second lap": Plant(
-        MMA_SM80, r"full\(\), lap\)", "full(), 0)", (ptxsim.Race, ptxsim.Deadlock), "of block"
+    "wrong phase on the second pass": Plant(
+        MMA_SM80, r"full\(\), phase\)", "full(), 0)", (ptxsim.Race, ptxsim.Deadlock), "of block"
     ),
     "stage released before it is read": Plant(
         MMA_SM80,
@@ -77,13 +81,13 @@ PLANTS = {
     "stage released by a part that has not waited for it": Plant(
         PARTS,
         r"activations\.wait_full\(\);",
-        r"if (has_block) \g<0>",
+        r"if (has_work) \g<0>",
         ptxsim.BarrierMisuse,
         "could count towards the previous phase",
     ),
     "stage released under a wgmma": Plant(
         WGMMA,
-        r"(?s)(wgmma_wait_group<1>\(\);)(.*?mbarrier_arrive\(draining\);)",
+        r"(?s)(wgmma_wait_group<1>\(\);)(.*?mbarrier_arrive\(to_release\);)",
         r"\2\1",
         ptxsim.Race,
         "wgmma.mma_async",
@@ -152,11 +156,11 @@ def test_a_descriptor_with_the_wrong_swizzle_gives_wrong_sums(monkeypatch, sim_s
 @pytest.mark.parametrize(
     ("arch", "config", "fence"),
     [
-        ("sm_90", "wgmma tokens=16 channels=64", "!kBulkActivations"),
+        ("sm_90", "wgmma tokens=16 channels=64", "!kTmaActivations"),
         ("sm_100", "tcgen05 tokens=16 channels=128 strips=2", "kLanesCopy"),
     ],
 )
-@pytest.mark.parametrize("k", [128, 3072], ids=["the loader ends first", "several laps"])
+@pytest.mark.parametrize("k", [128, 3072], ids=["the loader ends first", "several passes"])
 def test_gathered_rows_need_their_proxy_fence(monkeypatch, simulate, arch, config, fence, k):
     simulate(arch, sms=1)
     w, x = pm.quantize(torch.ones(1, 16, k).half(), "int4"), torch.ones(3, k).half()

@@ -241,19 +241,19 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
     [
         (
             TCGEN05,
-            "gemm/tensor_rings.cuh",
+            "gemm/sm100.cuh",
             "a[step], a[step + 1]",
             "a[step + 1], a[step]",
             "differs",
         ),
-        (TCGEN05, "gemm/tcgen05.cuh", "tcgen05_commit<kPair>(sums.full());", "", "waits for"),
-        (SCALED_TCGEN05, "gemm/tensor_scales.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
-        (SCALED_MMA, "gemm/scaled_operands.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
+        (TCGEN05, "gemm/sm100.cuh", "tcgen05_commit<kCtaGroup>(sums.full());", "", "waits for"),
+        (SCALED_TCGEN05, "gemm/sm100.cuh", "lane & 8 ?", "lane & 4 ?", "differs"),
+        (SCALED_MMA, "gemm/sm120.cuh", "u16(byte), u16(lane)", "0, u16(lane)", "differs"),
         (
             TMA_MMA,
-            "gemm/weights.cuh",
-            "source, bytes, ring",
-            "problem.records, bytes, ring",
+            "gemm/loaders.cuh",
+            "source, bytes, stages",
+            "problem.weights, bytes, stages",
             "differs",
         ),
     ],
@@ -262,7 +262,7 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
         "no commit",
         "scales of another row",
         "scales of another step",
-        "copy of another record",
+        "copy of another weight tile",
     ],
 )
 def test_a_planted_fault_fails_the_self_check(planting, feature, header, old, new, finding):
@@ -299,15 +299,15 @@ def test_a_fault_in_a_traced_epilogue_fails_the_self_check(planting):
 def test_weights_in_shared_memory_need_their_proxy_fence(planting):
     text = "tcgen05 channels=128 strips=2 tokens=16 persistent via_shared"
     case = cases.Case((text,), "int4")
-    last = planting(TCGEN05, "gemm/tensor_rings.cuh", "{ fence_proxy_async(); }", "{}", case)[-1]
+    last = planting(TCGEN05, "gemm/sm100.cuh", "{ fence_proxy_async(); }", "{}", case)[-1]
     assert "has had no fence.proxy.async" in last
 
 
 def test_bits_that_depend_on_the_tile_fail_the_self_check(planting):
     case = cases.CASES[TCGEN05][0]
     case = case._replace(configs=(*case.configs, case.configs[0].replace("32", "16")))
-    nudged = "float lift = kTileTokens == 16 ? kLift * (1 + 0x1p-22f) : kLift;"
-    lines = planting(TCGEN05, "gemm/finish.cuh", "float lift = kLift;", nudged, case)
+    nudged = "float scale = Decoder::kRebias * (kTileTokens == 16 ? 1 + 0x1p-22f : 1);"
+    lines = planting(TCGEN05, "gemm/reduce.cuh", "float scale = Decoder::kRebias;", nudged, case)
     assert [line.split(":")[0] for line in lines] == ["running", "passed", "running", "failed"]
     assert "its bits are not those of" in lines[-1]
 

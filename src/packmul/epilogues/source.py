@@ -28,8 +28,9 @@ struct Formula {{
 
   DEVICE void open(const Arguments& a, const Place& place) {{{open}}}
 
-  DEVICE void apply(const Arguments& a, int m, const Place& place,
-                    const Vector<kVectorChannels>& acc, const Loads& loads) {{{apply}}}
+  DEVICE void apply(const Arguments& a, int m, const Place& place, \
+const Vector<kVectorChannels>& acc,
+                    const Loads& loads) {{{apply}}}
 
   DEVICE void close(const Arguments& a, const Place& place) {{{close}}}
 }};

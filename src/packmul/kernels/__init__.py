@@ -46,6 +46,6 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
         raise Infeasible("only the tcgen05 pipeline has pairs and via_shared")
     if config.pipeline == "wgmma" and types.x_scales:
         return Wgmma8Kernel(config, types, hardware)
-    if config.pipeline == "mma" and types.x_scales == "block_scaled":
+    if config.pipeline == "mma" and types.is_block_scaled:
         return WideningMmaKernel(config, types, hardware)
     return PIPELINES[config.pipeline](config, types, hardware)

@@ -85,20 +85,16 @@ def _is_cramped(kernel: Candidate) -> bool:
     return (
         isinstance(kernel, Kernel)
         and kernel.config.occupancy > 1
-        and min(kernel.memory.weights.slots, kernel.memory.activations.slots) < 3
+        and min(kernel.memory.weights.stages, kernel.memory.activations.stages) < 3
     )
 
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
     needs_scale_sums = types.wide_scales and not types.x_scales
-    if hardware.has_wgmma and not needs_scale_sums and types.x_scales != "block_scaled":
+    if hardware.has_wgmma and not needs_scale_sums and not types.is_block_scaled:
         return
-    name = (
-        "mma_scaled"
-        if types.x_scales == "block_scaled" and hardware.has_block_scaled_mma
-        else "mma"
-    )
+    name = "mma_scaled" if types.is_block_scaled and hardware.has_block_scaled_mma else "mma"
     # In bf16 a weight's scale comes free with its decoding.
     may_gain = tokens == 8 and types.x == torch.float16
     ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)

@@ -82,7 +82,7 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
         )
     dtype = torch.bfloat16
     types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
-    if types.x_scales != "block_scaled":
+    if not types.is_block_scaled:
         types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
     grouping = request.grouping and request.grouping._replace(sorted=True, gathers=False)
     typical = request._replace(types=types, m=0, batch_invariant=False, grouping=grouping)

@@ -15,7 +15,6 @@ from packmul.kernels import Kernel, Types, UnpackKernel
 from packmul.kernels.gemm.sm80 import MmaKernel
 from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
-from packmul.kernels.gemm.sm120 import WideningMmaKernel
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.planner import tcgen05
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
@@ -56,7 +55,7 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
 
 def _throttling(hardware: Hardware, types: Types) -> int:
     """How many times as long these MMAs take as the tensor cores' rate says."""
-    is_block_scaled = types.x_scales == "block_scaled" and hardware.has_block_scaled_mma
+    is_block_scaled = types.is_block_scaled and hardware.has_block_scaled_mma
     return 2 if hardware.halves_float_sums and types.x != torch.int8 and not is_block_scaled else 1
 
 
@@ -85,7 +84,7 @@ def _wave_clocks(
 ) -> float:
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
     resident = -(-blocks // (hardware.clusters(config.split) * config.split))
-    weight_bytes = memory.weights.slot_bytes
+    weight_bytes = memory.weights.stage_bytes
     x_bytes = kernel.types.x_bits / 8 * tokens * TILE_K * config.parts
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.weight_tile.nbytes * config.parts * request.n / MMA_CHANNELS
@@ -98,7 +97,7 @@ def _wave_clocks(
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         resident * x_bytes / costs.gather_bytes * kernel.types.gathers,
-        latency / memory.weights.slots,
+        latency / memory.weights.stages,
         costs.x_latency * TILE_K * config.parts / memory.activations.depth,
     )
     round_clocks += costs.gathered * resident * x_bytes * kernel.types.gathers
@@ -129,7 +128,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
-        latency = costs.wgmma_latency + decode + kernel.drains * (costs.drain + multiply)
+        latency = costs.wgmma_latency + decode + kernel.waits_each_k_tile * (costs.drain + multiply)
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
         return warps * issue, latency
     if isinstance(kernel, Wgmma8Kernel):
@@ -141,14 +140,16 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
 
     assert isinstance(kernel, MmaKernel)
     multiply = costs.mma_slowdown * products / hardware.mma_rate * _throttling(hardware, types)
-    if kernel.widens_fp8:  # each register of either operand takes about 12 instructions
-        multiply, decode = 2 * multiply, decode + 12 * (16 * config.strips + tokens)
-    if isinstance(kernel, WideningMmaKernel):  # about 4 for each register that comes out
-        multiply, decode = multiply * 16 / types.x_bits, decode + 8 * (16 * config.strips + tokens)
+    if kernel.widens_operands:
+        # The instructions for each register of either operand: block-scaled codes take about 4 for
+        # each register that comes out.
+        widening = 8 if types.is_block_scaled else 12
+        multiply *= 16 / types.x_bits
+        decode += widening * (16 * config.strips + tokens)
     copied = tokens * types.x_bits / 8 * TILE_K * config.parts
-    copied *= (not kernel.tma_activations) / kernel.copy_warps
+    copied *= (not kernel.tma_activations) / kernel.activation_warps
     if not hardware.has_tma:
-        copied = max(copied, kernel.memory.weights.slot_bytes)
+        copied = max(copied, kernel.memory.weights.stage_bytes)
     return (
         warps * soft_max(costs.issue_sharpness, multiply, decode + costs.mma_issue),
         costs.mma_latency + decode + multiply,

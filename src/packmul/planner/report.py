@@ -82,13 +82,15 @@ def _unused(request: Request) -> list[str]:
 
 
 def _tensor_memory(kernel: Tcgen05Kernel) -> list[str]:
-    columns = kernel.columns
+    columns = kernel.tensor_memory
     overlap = ", so finishing overlaps the next tile" if kernel.overlaps_tiles else ""
-    sums = f"{columns.sum_slots} tile{'s' * (columns.sum_slots > 1)}{overlap}"
+    sums = f"{columns.sum_stages} tile{'s' * (columns.sum_stages > 1)}{overlap}"
     if kernel.scales_sums:
-        sums = f"{columns.sum_slots} groups of K, each promoted to float32 registers"
-    operands = "weights and both operands' scales" if kernel.tensor_scales else "decoded weights"
-    operands += f": {columns.operand_slots} slots, each 128 of K"
+        sums = f"{columns.sum_stages} groups of K, each promoted to float32 registers"
+    operands = (
+        "weights and both operands' scales" if kernel.types.is_block_scaled else "decoded weights"
+    )
+    operands += f": {columns.operand_stages} slots, each 128 of K"
     first = columns.operands_column
     return _table([(0, first, f"sums of {sums}"), (first, columns.used - first, operands)])
 
@@ -116,26 +118,26 @@ def _launch(kernel: Kernel, request: Request) -> list[str]:
 def _shared_memory(kernel: Kernel) -> list[str]:
     memory = kernel.memory
     x, weights = memory.activations, memory.weights
-    over = ", over the drained rings" if memory.staging_overlays_rings else ""
+    over = ", over the drained rings" if memory.sums_overlay_stages else ""
     end, slots, decoded_bytes = memory.nbytes, 0, 0
     if isinstance(kernel, Tcgen05Kernel) and kernel.config.via_shared:
-        end, slots = kernel.shared_operands_offset, kernel.columns.operand_slots
+        end, slots = kernel.shared_operands_offset, kernel.tensor_memory.operand_stages
         decoded_bytes = slots * kernel.shared_operand_bytes
     areas = [
-        (0, x.nbytes, f"activations: {x.slots} slots, each {x.slot_k} of K"),
+        (0, x.nbytes, f"activations: {x.stages} slots, each {x.stage_k} of K"),
         (
             memory.weights_offset,
             weights.nbytes,
-            f"weights: {weights.slots} slots, each {weights.slot_k} of K",
+            f"weights: {weights.stages} slots, each {weights.stage_k} of K",
         ),
         (
-            memory.staging_offset,
-            memory.staging_bytes,
+            memory.sums_offset,
+            memory.sums_bytes,
             f"sums of {memory.chunk_tokens} tokens{over}",
         ),
         (memory.epilogue_offset, memory.epilogue_bytes, "epilogue"),
         (memory.table_offset, memory.table_bytes, "table of values"),
-        (memory.x_scales_offset, x.slots * x.scale_bytes, "scales of the activations"),
+        (memory.x_scales_offset, x.stages * x.scale_bytes, "scales of the activations"),
         (memory.barriers_offset, end - memory.barriers_offset, "barriers"),
         (end, decoded_bytes, f"decoded weights: {slots} slots, each 128 of K"),
     ]

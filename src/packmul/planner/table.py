@@ -25,7 +25,14 @@ from packmul.runtime.cache import cache_dir, make_writable
 FORMAT = 1
 MAX_BYTES = 16 << 20  # about a hundred thousand entries
 
-_STORED_SCALES = {"block_scaled": "micro"}  # as the keys of stored tables spell it
+_STORED_SPELLINGS = {
+    "block_scaled": "micro",
+    "Vector": "Run",
+    '#include "epilogue/traced.cuh"': '#define EPILOGUE "fused.cuh"',
+    "epilogue/": "",
+}
+"""An entry's name holds the kind of x's scales and a digest of the epilogue's source. These keep
+the names that stored tables have."""
 
 
 class Table(NamedTuple):
@@ -119,17 +126,22 @@ def entry_name(request: Request) -> str:
     words = [f"{request.n}x{request.k}", f"{request.m} tokens of {dtype_name(types.x)}"]
     words.append(str(types.scheme) + (", wide" if types.wide_scales else ""))
     if types.x_scales:
-        words.append(f"x scaled by {_STORED_SCALES.get(types.x_scales, types.x_scales)}")
+        words.append(f"x scaled by {_STORED_SPELLINGS.get(types.x_scales, types.x_scales)}")
     if (grouping := request.grouping) is not None:
         words.append(f"{grouping.experts} experts" + ("" if grouping.sorted else ", unsorted"))
         words[-1] += ", gathered" if grouping.gathers else ""
     if type(types.epilogue) is not Epilogue:
-        words.append(
-            f"epilogue {hashlib.sha256(types.epilogue.source().encode()).hexdigest()[:16]}"
-        )
+        words.append(f"epilogue {_digest(types.epilogue)}")
     if request.batch_invariant:
         words.append("batch-invariant")
     return "; ".join(words)
+
+
+def _digest(epilogue: Epilogue) -> str:
+    source = epilogue.source()
+    for spelling, stored in _STORED_SPELLINGS.items():
+        source = source.replace(spelling, stored)
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def _path(gpu: str) -> Path:

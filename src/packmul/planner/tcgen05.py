@@ -52,7 +52,7 @@ def call_clocks(kernel: Tcgen05Kernel, request: Request, work: Workload, costs: 
     rounds, share = -(-request.k_tiles // config.split), 1 - rest / blocks
     per_sum = costs.staged + costs.stored / config.split
     per_sum += costs.shared_across * (1 - 1 / config.split)
-    start = costs.start + _ALLOCATION * config.pair + costs.cluster * (config.split > 1)
+    start = costs.start + _ALLOCATION * config.cta_group + costs.cluster * (config.split > 1)
     overlaps = kernel.overlaps_tiles
 
     clocks = finish = 0.0
@@ -77,8 +77,8 @@ def _round_clocks(
     """For one block of K, while so many blocks run."""
     hardware, memory, types = kernel.hardware, kernel.memory, kernel.types
     multiply = tokens * CHANNELS * TILE_K * types.x_bits / 16 / hardware.tensor_rate
-    weight_bytes = memory.weights.slot_bytes
-    x_bytes = tokens / kernel.config.pair * TILE_K * types.x_bits / 8
+    weight_bytes = memory.weights.stage_bytes
+    x_bytes = tokens / kernel.config.cta_group * TILE_K * types.x_bits / 8
     latency = costs.expert_latency if types.grouped else costs.weight_latency
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.weight_tile.nbytes * request.n / MMA_CHANNELS
@@ -95,11 +95,11 @@ def _round_clocks(
         (kernel.decoder.instructions + _DECODER_ISSUE) * DECODER_WARPS / SCHEDULERS + promote,
         promote_latency,
         kernel.decoder.instructions + _DECODER_LATENCY,
-        _TURNAROUND / (kernel.columns.operand_slots - 1),
+        _TURNAROUND / (kernel.tensor_memory.operand_stages - 1),
         2 * shared_bytes / _SHARED_BYTES,  # each is written and read once
         types.gathers * x_bytes / costs.gather_bytes,
         blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
-        latency / memory.weights.slots,
+        latency / memory.weights.stages,
         costs.x_latency * TILE_K / memory.activations.depth,
     )

@@ -42,7 +42,7 @@ class SendingEpilogue(Epilogue):
         return (
             f"{_inbox_source(self.ranks)}\n"
             "using Arguments = Inboxes;\n"
-            '#define EPILOGUE "all_reduce/send.cuh"\n'
+            '#include "all_reduce/send.cuh"\n'
         )
 
     def describe(self) -> str:

@@ -19,7 +19,7 @@ constexpr u32 kWeightTileBytes = {nbytes};
 
 // One lane's share of a weight tile. gemm/params.cuh explains each member.
 struct Decoder {{
-  static constexpr int kGroupSteps = {group_steps};
+{input}  static constexpr int kGroupSteps = {group_steps};
   static constexpr float kRebias = 0x1p{lift}f;
 {members}
 
@@ -67,6 +67,7 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
     source = _TEMPLATE.format(
         includes="".join(f'#include "{header}"\n' for header in headers),
+        input="" if scheme.activations else f"  using Input = {FLOAT_TYPES[x_dtype].cuda};\n",
         channels=MMA_CHANNELS,
         tile_k=TILE_K,
         steps=weight_tile.steps,

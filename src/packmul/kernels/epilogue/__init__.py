@@ -49,7 +49,7 @@ class Epilogue:
             f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
             f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
             "struct Arguments { Output::Bits* y; i64 y_stride; };\n"
-            '#define EPILOGUE "epilogue/plain.cuh"\n'
+            '#include "epilogue/plain.cuh"\n'
         )
 
     def describe(self) -> str:

@@ -4,21 +4,21 @@
 //
 //   over       rows          columns
 //   channels   tokens        segments: the channels that adjacent lanes of one warp hold
-//   tokens     channels      slots: one for each piece of rows and block of its cluster
-//   both       one           segments by slots
+//   tokens     channels      sets: the tokens that one CTA stores of one M-tile
+//   both       one           segments by sets
 //
 // Every cell is written exactly once, so the workspace needs no clearing and no atomics.
 #pragma once
 #include "epilogue/matrix.cuh"
-#include "gemm/ring.cuh"
-#include "gemm/schedule.cuh"
 #include "epilogue/trees.cuh"
+#include "gemm/reduce.cuh"
 
-// A thread keeps its channels for the whole tile. Each round, the block covers kRows tokens.
-constexpr int kRowRuns = kTileChannels / kVectorChannels, kRows = kMathThreads / kRowRuns;
-static_assert(kRows * kRowRuns == kMathThreads);
+// A thread keeps its channels for the whole tile. In each round, the CTA covers kRows tokens.
+using Round = Rounds<kVectorChannels>;
+constexpr int kRowVectors = Round::kRowVectors, kRows = kMathThreads / kRowVectors;
+static_assert(kRows * kRowVectors == kMathThreads);
 
-constexpr int kSegmentLanes = gcd(kRowRuns, 32);
+constexpr int kSegmentLanes = gcd(kRowVectors, 32);
 
 template <int kSpan>
 DEVICE Matrix<F32, false, Term<kSpan>> as_matrix(const Partials& partials) {
@@ -75,7 +75,7 @@ class OverTokens {
     held = each<Op::join>(held, masked<Op, kSpan>(place, run));
   }
 
-  // `place` has the slot for its token, and is wanted only in the first row of threads.
+  // `place` has the index of the set for its token, and is wanted only in the first row of threads.
   DEVICE void close(const Partials& partials, const Place& place) {
     join_rows();
     if constexpr (kAndChannels) {
@@ -92,7 +92,7 @@ class OverTokens {
     // Volatile accesses keep their place between the barriers.
     using Row = volatile float[kMathThreads];
     Row* table = reinterpret_cast<Row*>(dynamic_shared + kEpilogueOffset);
-    const int column = threadIdx.x % kRowRuns;
+    const int column = threadIdx.x % kRowVectors;
     sync_math_warps();  // the previous reduction has been read
 #pragma unroll
     for (int i = 0; i < kCount; ++i) table[i][threadIdx.x] = held.values[i];
@@ -102,7 +102,7 @@ class OverTokens {
       held.values[i] = Op::identity();
 #pragma unroll 8
       for (int row = 0; row < kRows; ++row)
-        held.values[i] = Op::join(held.values[i], table[i][row * kRowRuns + column]);
+        held.values[i] = Op::join(held.values[i], table[i][row * kRowVectors + column]);
     }
   }
 };

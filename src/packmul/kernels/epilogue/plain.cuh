@@ -1,45 +1,46 @@
-// What happens to finished sums: they are rounded once and stored.
+// The plain epilogue, which rounds the finished sums once and stores them. Every other epilogue has
+// the same members, and `Reducer` (gemm/reduce.cuh) calls them in this order.
 #pragma once
-#include "gemm/drain.cuh"
+#include "gemm/reduce.cuh"
 #include "ptx/global.cuh"
 
-// Every math thread makes one for each tile.
+// Each math thread makes one for each tile.
 class Epilogue {
   const Problem& problem;
   const Tile& tile;
 
  public:
+  // The activation loader calls this once it has asked for `stage_k` more of K, out of the `k_left`
+  // that the tile had left. Its whole warp does so only with kPrefetches.
+  static constexpr bool kPrefetches = false;
+  static DEVICE void prefetch(const Problem&, const Tile&, int stage_k, u32 k_left) {}
+
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
-  // The warp that loads activations calls it after each slot, with the K that was left before it.
-  static constexpr bool kPrefetches = false;
-  template <int kSlotK>
-  static DEVICE void prefetch(const Problem&, const Tile&, u32 k_left) {}
-
   // Comes before the main loop, once the previous kernel has ended.
-  DEVICE void open() {}
+  DEVICE void begin_tile() {}
 
-  // Comes after the main loop, before the first chunk is staged.
-  DEVICE void prepare() {}
+  // Comes after the main loop, before the first chunk.
+  DEVICE void begin_stores() {}
 
-  // Takes the kChunkTokens tokens of the tile from `first_token` on. `sums(round, token, channel)`
-  // gives a run of channels, counting from the chunk's corner. The blocks of a cluster take tokens
-  // in turn, and may ask only for their own.
+  // Takes a chunk: the kChunkTokens tokens of the tile from `first_token` on. `sums(round, token,
+  // channel)` gives four adjacent channels, counted from the chunk's corner. A thread may ask only
+  // for those that `for_each_vector` or `Rounds` gives it.
   template <class Sums>
-  DEVICE void drain(int first_token, Sums sums) {
-    drain_runs(problem, tile, first_token, sums, [&](int token, u32 channel, float4 run) {
+  DEVICE void store(int first_token, Sums sums) {
+    for_each_vector(problem, tile, first_token, sums, [&](int token, u32 channel, float4 vector) {
       const auto& [y, y_stride] = problem.arguments;
-      st_global_rounded<Output, kAlignedOutput>(y + (tile.token + token) * y_stride + channel, run,
-                                        problem.n - channel);
+      st_global_rounded<Output, kAlignedOutput>(y + (tile.first_token + token) * y_stride + channel,
+                                                vector, problem.n - channel);
     });
   }
 
-  // Follows the tile's last chunk.
-  DEVICE void close() {}
+  // Comes after the last chunk.
+  DEVICE void end_tile() {}
 
-  // With kDirect, what follows takes the place of the three above. A cursor walks down two adjacent
-  // channels of an aligned y, from a token and a channel of the tile.
-  static constexpr bool kStoresPairs = true;
+  // If so, what follows takes the place of the last three with kDirectStores. A cursor walks down
+  // two adjacent channels of an aligned y, from a token and a channel of the tile.
+  static constexpr bool kStoresFragments = true;
 
   struct Cursor {
     u64 address;
@@ -48,14 +49,14 @@ class Epilogue {
 
   DEVICE Cursor seek(int token, int channel) const {
     const auto& [y, y_stride] = problem.arguments;
-    const u32 column = tile.strip * kMmaChannels + channel;
-    return {u64(y + (tile.token + token) * y_stride + column),
+    const u32 column = tile.first_channel() + channel;
+    return {u64(y + (tile.first_token + token) * y_stride + column),
             column < problem.n ? tile.tokens - token : 0};
   }
 
-  // Stores two adjacent tokens, and moves on by eight.
+  // Stores two adjacent tokens, and moves on to the next n8 tile.
   template <class Type = Output>
-  DEVICE void store_octet(Cursor& cursor, float2 first, float2 second) const {
+  DEVICE void store_fragment(Cursor& cursor, float2 first, float2 second) const {
     constexpr int kBytes = sizeof(typename Type::Bits);
     const i64 pitch = problem.arguments.y_stride * kBytes;
 #pragma unroll

@@ -87,7 +87,7 @@ class FusedEpilogue(Epilogue):
             formula.arguments(),
             '#include "epilogue/partials.cuh"',
             formula.tile_source(),
-            '#define EPILOGUE "epilogue/traced.cuh"\n',
+            '#include "epilogue/traced.cuh"\n',
         ]
         return "\n".join(lines)
 

@@ -15,8 +15,8 @@ from packmul.kernels.decoder import FLOAT_TYPES, decoder
 from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
-from packmul.kernels.gemm.memory_map import MemoryMap, Ring, plan_memory
-from packmul.kernels.sources import headers
+from packmul.kernels.gemm.shared_memory import CircularBuffer, SharedMemory, plan_shared_memory
+from packmul.kernels.sources import definitions, headers
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
 
@@ -70,6 +70,10 @@ class Types(NamedTuple):
         return 4 if self.x == torch.float4_e2m1fn_x2 else 8 * self.x.itemsize
 
     @property
+    def is_block_scaled(self) -> bool:
+        return self.x_scales == "block_scaled"
+
+    @property
     def has_token_scales(self) -> bool:
         return self.x_scales == "token" or self.x_outer
 
@@ -93,7 +97,9 @@ class Compiled(ABC):
 class Kernel(Compiled):
     """One configuration of a pipeline."""
 
-    NAME: ClassVar[str]
+    NAME: ClassVar[str]  # the first word of a config
+    ENTRY: ClassVar[str]  # the file with its `__global__`
+    FUNCTION: ClassVar[str]  # the name of that
     USES_TMA: ClassVar[bool] = False  # feed it, unless its rows must be gathered
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
@@ -128,7 +134,7 @@ class Kernel(Compiled):
     @property
     def scale_words(self) -> int:
         """Of 32 bits, that hold a token's scales for one block of K."""
-        if self.types.x_scales == "block_scaled":
+        if self.types.is_block_scaled:
             return self.weight_tile.groups // 4
         return int(self.types.x_scales == "block")
 
@@ -137,7 +143,7 @@ class Kernel(Compiled):
         return self.USES_TMA and not self.types.gathers
 
     @property
-    def copy_warps(self) -> int:
+    def activation_warps(self) -> int:
         """That load activations."""
         return 3 if self.USES_TMA and self.types.gathers and self.config.tokens > 32 else 1
 
@@ -148,13 +154,22 @@ class Kernel(Compiled):
         return math.gcd(tokens, 32) if self.types.grouped else tokens
 
     @property
+    def working_threads(self) -> int:
+        return 32 * (self.math_warps + 1 + self.activation_warps)
+
+    @property
     def threads(self) -> int:
-        return 32 * (self.math_warps + 1 + self.copy_warps)
+        return self.working_threads
+
+    @property
+    def widens_operands(self) -> bool:
+        """Whether 16-bit MMAs stand in for an instruction that the GPU lacks."""
+        return False
 
     @property
     def box_tokens(self) -> int:
         """That one block loads."""
-        return self.config.tokens // self.config.pair
+        return self.config.tokens // self.config.cta_group
 
     @property
     def scale_tokens(self) -> int:
@@ -196,41 +211,29 @@ class Kernel(Compiled):
         return self._register_limit(self.threads)
 
     def program(self) -> Program:
-        types, cluster = self.types, self.config.cluster
-        lines = [
-            f"// {self.config}",
-            *["#define BOUNDED_WAITS"] * self.hardware.bounds_waits,
-            '#include "numbers/bytes.cuh"',
-            "",
-            f"using Input = {INPUT_TYPES[types.x][0]};",
-            f"using MmaSum = {'int' if types.x == torch.int8 else 'float'};",
-            f"using Bias = {FLOAT_TYPES[types.bias].cuda};",
-            *(
-                f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
-                for name, value in self._constants().items()
-            ),
-            f"#define TILE_LENGTHS {', '.join(map(str, self.lengths))}",
-            f"#define KERNEL packmul_{self.NAME}",
-            f"#define CLUSTER_DIMS {f'__cluster_dims__({cluster})' if cluster > 1 else ''}",
-            "",
+        """Returns the source, in the order in which params.cuh declares what it defines."""
+        parts = [
+            f'// {self.config}\n#define GENERATED\n#include "ptx/types.cuh"\n',
+            definitions(self._params()),
             self.decoder.source,
             self._instruction_source(),
-            types.epilogue.source(),
-            *(f'#include "{header}"' for header in self._headers()),
-            "",
+            self.types.epilogue.source(),
+            f'#include "gemm/{self.ENTRY}"\n',
         ]
-        return Program(f"packmul_{self.NAME}", "\n".join(lines), headers())
+        return Program(self.FUNCTION, "\n".join(parts), headers())
 
     def tiles(self, m_tiles: int, n: int) -> int:
         config = self.config
-        return m_tiles * config.pair * -(-n // (config.pair * config.channels))
+        return m_tiles * config.cta_group * -(-n // (config.cta_group * config.channels))
 
     def launch_shape(self, m_tiles: int, n: int) -> LaunchShape:
         """For at most so many pieces of rows."""
         config, hardware = self.config, self.hardware
         blocks = self.tiles(m_tiles, n) * config.split
         if config.persistent:
-            blocks = min(blocks, hardware.clusters(config.pair) * config.pair * config.occupancy)
+            blocks = min(
+                blocks, hardware.clusters(config.cta_group) * config.cta_group * config.occupancy
+            )
         return LaunchShape(
             blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma
         )
@@ -258,17 +261,11 @@ class Kernel(Compiled):
             f"and has {self.registers_available}",
         )
 
-    def _headers(self) -> tuple[str, ...]:
-        return self._main_loop(), "gemm/block.cuh"
-
     def _own_shared_bytes(self) -> int:
         """That the pipeline needs beside what all have."""
         return 0
 
-    def _main_loop(self) -> str:
-        return f"gemm/{self.NAME}.cuh"
-
-    def _slot_k(self) -> int:
+    def _stage_k(self) -> int:
         """Of the activation ring."""
         return self.config.parts * TILE_K
 
@@ -288,51 +285,55 @@ class Kernel(Compiled):
     def _instruction_source(self) -> str:
         """The wrapper of the MMA instruction."""
 
-    def _constants(self) -> dict[str, int | bool]:
-        config, memory = self.config, self.memory
-        bytes_in_flight = self.hardware.memory_bytes_per_s * _MEMORY_LATENCY_SECONDS
+    def _params(self) -> dict[str, int | str]:
+        """Returns the values of the parameters that params.cuh explains."""
+        config, types, hardware, memory = self.config, self.types, self.hardware, self.memory
+        bytes_in_flight = hardware.memory_bytes_per_s * _MEMORY_LATENCY_SECONDS
         return {
+            "kInputBits": types.x_bits,
+            "kE5M2Weights": self._operand_types()[1] == "e5m2",
+            "kTokenScales": types.has_token_scales,
+            "kScaleWords": self.scale_words,
+            "kScaleSums": self.scales_sums,
+            "kGathers": types.gathers,
+            "GROUPED": int(types.grouped),
+            "WIDENS_OPERANDS": int(self.widens_operands),
+            "MmaSum": "int" if types.x == torch.int8 else "float",
+            "Bias": FLOAT_TYPES[types.bias].cuda,
             "kTileTokens": config.tokens,
             "kTileChannels": config.channels,
-            "kWarpStrips": config.strips,
+            "kWarpM16Tiles": config.strips,
             "kParts": config.parts,
             "kSplit": config.split,
-            "kPair": config.pair,
-            "kMmaTokenStep": self.token_step,
+            "kCtaGroup": config.cta_group,
             "kPersistent": config.persistent,
-            "kScaleSums": self.scales_sums,
-            "kInputBits": self.types.x_bits,
-            "kTokenScales": self.types.has_token_scales,
-            "kBlockScales": self.scale_words > 0,
-            "kScaleWords": self.scale_words,
-            "kScaleTokens": self.scale_tokens,
-            "kTensorScales": False,
-            "kGrouped": self.types.grouped,
-            "kGathers": self.types.gathers,
-            "kCopyTokens": self.copy_tokens,
-            "kDirect": self.stores_directly,
             "kOccupancy": config.occupancy,
+            "TILE_LENGTHS": ", ".join(map(str, self.lengths)),
+            "CLUSTER_DIMS": f"__cluster_dims__({config.cluster})" if config.cluster > 1 else "",
             "kThreads": self.threads,
-            "kCopyWarps": self.copy_warps,
-            "kOpeningThreads": 32 * (self.math_warps + 1 + self.copy_warps),
+            "kWorkingThreads": self.working_threads,
+            "kActivationWarps": self.activation_warps,
+            "kMathRegisters": 0,
+            "kOtherRegisters": 0,
+            "BOUNDED_WAITS": int(hardware.bounds_waits),
+            "kTmaWeights": hardware.has_tma,
+            "kTmaActivations": self.tma_activations,
+            "kBoxTokens": self.box_tokens,
+            "kTmaTokens": self.copy_tokens,
+            "kScaleTokens": self.scale_tokens,
             "kWeightReleases": 32 * self.math_warps,
             "kActivationReleases": 32 * self.math_warps,
-            "kDonatesRegisters": False,
-            "kMathRegisters": 0,
-            "kLoaderRegisters": 0,
-            "kBulkWeights": self.hardware.has_tma,
-            "kBulkActivations": self.tma_activations,
-            "kActivationsOffset": 0,
-            "kActivationSlots": memory.activations.slots,
-            "kActivationSlotBytes": memory.activations.slot_bytes,
-            "kWeightsOffset": memory.weights_offset,
-            "kWeightSlots": memory.weights.slots,
-            "kGridSlotsInFlight": round(bytes_in_flight / memory.weights.slot_bytes),
-            "kResidentBlocks": self.hardware.sms * config.occupancy,
-            "kWeightSlotBytes": memory.weights.slot_bytes,
-            "kStagingOffset": memory.staging_offset,
-            "kStagingRowBytes": memory.staging_row_bytes,
+            "kGridStagesInFlight": round(bytes_in_flight / memory.weights.stage_bytes),
+            "kResidentCtas": hardware.sms * config.occupancy,
+            "kDirectStores": self.stores_directly,
             "kChunkTokens": memory.chunk_tokens,
+            "kActivationStages": memory.activations.stages,
+            "kActivationStageBytes": memory.activations.stage_bytes,
+            "kWeightsOffset": memory.weights_offset,
+            "kWeightStages": memory.weights.stages,
+            "kWeightStageBytes": memory.weights.stage_bytes,
+            "kSumsOffset": memory.sums_offset,
+            "kSumsRowBytes": memory.sums_row_bytes,
             "kEpilogueOffset": memory.epilogue_offset,
             "kTableOffset": memory.table_offset,
             "kInputScalesOffset": memory.x_scales_offset,
@@ -344,29 +345,28 @@ class Kernel(Compiled):
         partition_warps = -(-threads // 32 * self.config.occupancy // 4)
         return min(255, _PARTITION_REGISTERS // partition_warps // 8 * 8)
 
-    def _plan_memory(self) -> MemoryMap:
+    def _plan_memory(self) -> SharedMemory:
         config = self.config
-        slot_k = self._slot_k()
-        activations = Ring(
-            self.box_tokens * slot_k * self.types.x_bits // 8,
-            slot_k,
+        stage_k = self._stage_k()
+        activations = CircularBuffer(
+            self.box_tokens * stage_k * self.types.x_bits // 8,
+            stage_k,
             scale_bytes=4 * self.scale_tokens * config.parts * self.scale_words,
         )
         weight_tiles = config.parts * config.channels // MMA_CHANNELS
-        weights = Ring(weight_tiles * self.weight_tile.nbytes, config.parts * TILE_K)
+        weights = CircularBuffer(weight_tiles * self.weight_tile.nbytes, config.parts * TILE_K)
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
-        epilogue_bytes = self.types.epilogue.shared_bytes(config)
-        memory = plan_memory(
+        memory = plan_shared_memory(
             config,
             activations,
             weights,
-            epilogue_bytes,
-            self.decoder.table_bytes,
-            budget,
-            self.stores_directly,
-            self._own_shared_bytes(),
-            self.token_step // config.pair,
+            epilogue_bytes=self.types.epilogue.shared_bytes(config),
+            table_bytes=self.decoder.table_bytes,
+            own_bytes=self._own_shared_bytes(),
+            budget=budget,
+            stores_directly=self.stores_directly,
+            chunk_step=self.token_step // config.cta_group,
         )
         require(
             memory.nbytes <= budget,

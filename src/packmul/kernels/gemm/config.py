@@ -20,13 +20,13 @@ class Config:
     via_shared: bool = False  # weights are decoded into shared memory, and not into tensor memory
 
     @property
-    def pair(self) -> int:
+    def cta_group(self) -> int:
         """The blocks behind one MMA."""
         return 2 if self.paired else 1
 
     @property
     def cluster(self) -> int:
-        return self.split * self.pair
+        return self.split * self.cta_group
 
     def __str__(self) -> str:
         """For example `mma tokens=8 channels=32 parts=8 scale_sums`. Defaults are left out."""

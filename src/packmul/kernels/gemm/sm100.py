@@ -6,8 +6,8 @@ import torch
 
 from packmul.hardware import SCALED_TCGEN05, TCGEN05
 from packmul.kernels.gemm.base import BOX_BYTES, require
-from packmul.kernels.gemm.setmaxnreg import MOST_REGISTERS, ReallocatingKernel
-from packmul.kernels.gemm.tensor_memory import ColumnMap, plan_columns
+from packmul.kernels.gemm.setmaxnreg import MAX_MATH_REGISTERS, ReallocatingKernel
+from packmul.kernels.gemm.tensor_memory import TensorMemory, plan_tensor_memory
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 
 CHANNELS = 128  # of a block: the lanes of tensor memory
@@ -18,26 +18,29 @@ TOKEN_STEP = 16  # of an MMA whose A lies in tensor memory, for each block of a 
 _STEP_COLUMNS = 8  # 32 bytes of K
 _COPIED_TOKENS = 128  # whose scales one tcgen05.cp takes
 _SWIZZLE_BYTES = 8 * BOX_BYTES  # after which it repeats
-_GROUP_SLOTS = 4  # of sums that leave after each group: as many as a block of K can have
+_GROUP_STAGES = 4  # of sums that leave after each group: as many as a block of K can have
 _SCALED_KINDS = {"mxfp8": "KindMxf8", "mxfp4": "KindMxf4", "nvfp4": "KindNvf4"}
+_TYPE_CODES = {"f16": 0, "bf16": 1, "e4m3": 0, "e5m2": 1, "e2m1": 1}  # each in its own kinds
 
 
 class Tcgen05Kernel(ReallocatingKernel):
-    NAME = "tcgen05"
+    NAME, ENTRY, FUNCTION = "tcgen05", "sm100.cuh", "packmul_tcgen05"
     USES_TMA = True
 
     @functools.cached_property
-    def columns(self) -> ColumnMap:
+    def tensor_memory(self) -> TensorMemory:
         config = self.config
-        scales = self.tensor_scales * self.scale_words * (CHANNELS + self.scale_tokens) // 32
+        scales = (
+            self.types.is_block_scaled * self.scale_words * (CHANNELS + self.scale_tokens) // 32
+        )
         operands = _STEP_COLUMNS * self.weight_tile.steps + scales + -scales % _STEP_COLUMNS
-        sum_slots = _GROUP_SLOTS if self.scales_sums else 1 + config.persistent
-        return plan_columns(config.tokens, 0 if config.via_shared else operands, sum_slots)
+        sum_stages = _GROUP_STAGES if self.scales_sums else 1 + config.persistent
+        return plan_tensor_memory(config.tokens, 0 if config.via_shared else operands, sum_stages)
 
     @property
     def overlaps_tiles(self) -> bool:
         """Whether all of a tile is multiplied while the one before is finished."""
-        return self.columns.sum_slots > 1 and not self.scales_sums
+        return self.tensor_memory.sum_stages > 1 and not self.scales_sums
 
     @property
     def shared_operand_bytes(self) -> int:
@@ -46,21 +49,16 @@ class Tcgen05Kernel(ReallocatingKernel):
 
     @property
     def shared_operands_offset(self) -> int:
-        barriers_end = self.memory.own_offset + self.columns.shared_bytes
+        barriers_end = self.memory.own_offset + self.tensor_memory.shared_bytes
         return barriers_end + -barriers_end % _SWIZZLE_BYTES
-
-    @property
-    def tensor_scales(self) -> bool:
-        """Whether the MMA applies the scales, from tensor memory."""
-        return self.types.x_scales == "block_scaled"
 
     @property
     def scale_tokens(self) -> int:
         tokens = self.config.tokens
-        return tokens + -tokens % _COPIED_TOKENS if self.tensor_scales else tokens
+        return tokens + -tokens % _COPIED_TOKENS if self.types.is_block_scaled else tokens
 
     @property
-    def copy_warps(self) -> int:
+    def activation_warps(self) -> int:
         return 1 if self.tma_activations or self.box_tokens <= 32 else 2
 
     @property
@@ -68,13 +66,13 @@ class Tcgen05Kernel(ReallocatingKernel):
         return super().working_threads + 32 * (DECODER_WARPS + 1)
 
     @property
-    def donor_registers(self) -> int:
+    def other_registers(self) -> int:
         """The decoders hold a record, and all of its fragments."""
         return 104 if self.types.x_bits == 16 else 88
 
     @property
     def token_step(self) -> int:
-        return TOKEN_STEP * self.config.pair
+        return TOKEN_STEP * self.config.cta_group
 
     @property
     def stores_directly(self) -> bool:
@@ -86,7 +84,7 @@ class Tcgen05Kernel(ReallocatingKernel):
             TCGEN05 in hardware.unproven,
             f"tcgen05 needs sm_100 or sm_103, and this is {hardware.arch}",
         )
-        feature = SCALED_TCGEN05 if self.tensor_scales else TCGEN05
+        feature = SCALED_TCGEN05 if self.types.is_block_scaled else TCGEN05
         require(hardware.offers(feature), f"{feature} has not passed its self-check on this GPU")
         require(
             (config.channels, config.strips) == (CHANNELS, STRIPS),
@@ -115,48 +113,41 @@ class Tcgen05Kernel(ReallocatingKernel):
 
     def _registers_wanted(self) -> int:
         if self.scales_sums:
-            return MOST_REGISTERS
+            return MAX_MATH_REGISTERS
         return self.registers_needed if self.config.persistent else 0
 
-    def _slot_k(self) -> int:
+    def _stage_k(self) -> int:
         # Large tiles take half a block at a time, or too few slots would fit.
         halves = self.types.x_bits == 16 and self.box_tokens > 128
         return BOX_BYTES // 2 if halves else TILE_K
 
     def _own_shared_bytes(self) -> int:
-        operands = self.columns.operand_slots * self.shared_operand_bytes
-        return self.columns.shared_bytes + (operands and _SWIZZLE_BYTES + operands)
+        operands = self.tensor_memory.operand_stages * self.shared_operand_bytes
+        return self.tensor_memory.shared_bytes + (operands and _SWIZZLE_BYTES + operands)
 
     def _instruction_source(self) -> str:
+        return ""  # its operands do not vary, so ptx/tcgen05.cuh has it
+
+    def _params(self) -> dict[str, int | str]:
+        types, columns = self.types, self.tensor_memory
         _, weights, x = self._operand_types()
-        kind = "KindF16"
-        if (activations := self.types.scheme.activations) is not None:
-            kind = _SCALED_KINDS.get(activations.name, "KindF8")
-        return (
-            '#include "ptx/tcgen05.cuh"\n'
-            f"using Kind = {kind};\n"
-            f"constexpr u32 kWeightType = Kind::{weights}, kInputType = Kind::{x};\n"
-        )
-
-    def _headers(self) -> tuple[str, ...]:
-        return ("gemm/tcgen05.cuh",)
-
-    def _constants(self) -> dict[str, int | bool]:
-        columns = self.columns
-        return {
-            **super()._constants(),
+        activations = types.scheme.activations
+        kind = _SCALED_KINDS.get(activations.name, "KindF8") if activations else "KindF16"
+        return super()._params() | {
             "kWeightReleases": DECODER_WARPS + self.math_warps * self.scales_sums,
-            "kActivationReleases": 1 + self.math_warps * (self.types.x_scales == "block"),
-            "kOpeningThreads": self.working_threads,
-            "kTensorBarriersOffset": self.memory.own_offset,
+            "kActivationReleases": 1 + self.math_warps * (types.x_scales == "block"),
+            "kBlockScaled": types.is_block_scaled,
             "kViaShared": self.config.via_shared,
             "kSharedOperandsOffset": self.shared_operands_offset,
-            "kTensorScales": self.tensor_scales,
-            "kRecordScalesOffset": self.weight_tile.code_bytes,
+            "kTensorBarriersOffset": self.memory.own_offset,
+            "kWeightScalesOffset": self.weight_tile.code_bytes,
             "kColumns": columns.allocated,
-            "kSumSlots": columns.sum_slots,
-            "kSumSlotColumns": columns.sum_slot_columns,
+            "kSumStages": columns.sum_stages,
+            "kSumStageColumns": columns.sum_stage_columns,
             "kOperandsColumn": columns.operands_column,
-            "kOperandSlots": columns.operand_slots,
-            "kOperandSlotColumns": columns.operand_slot_columns,
+            "kOperandStages": columns.operand_stages,
+            "kOperandStageColumns": columns.operand_stage_columns,
+            "MmaKind": f"struct {kind}",
+            "kWeightType": _TYPE_CODES[weights],
+            "kInputType": _TYPE_CODES[x],
         }

@@ -1,10 +1,10 @@
-"""Describes scaled.cuh, with sm120's block-scaled MMA or with the stand-in for any GPU."""
+"""Describes sm120.cuh: the `mma_scaled` pipeline, and its stand-in for any GPU."""
 
 from packmul.kernels.gemm.base import require
 from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
-from packmul.kernels.gemm.sm80 import MmaKernel, plain_instruction
+from packmul.kernels.gemm.sm80 import MmaKernel, mma_sync
 
-_INSTRUCTION = """\
+_MMA_BLOCK_SCALE = """\
 DEVICE void mma_block_scale(float* d, const u32* a, const u32* b, u32 a_scales, u16 a_byte,
                             u32 b_scales, u16 b_byte, u16 b_lane) {{
   asm("mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}.block_scale.scale_vec::{scales}X"
@@ -16,82 +16,64 @@ DEVICE void mma_block_scale(float* d, const u32* a, const u32* b, u32 a_scales, 
 }}
 """
 
-_RECEIVING_WARPS = 8  # with a warpgroup of loaders, these start with 168 registers a thread
+_REALLOCATING_WARPS = 8  # with a warpgroup of loaders, these start with 168 registers a thread
 _PREFETCH_REGISTERS = 48  # ptxas keeps about eight ldmatrix in flight, and may spill to do so
 
 
 class BlockScaledKernel(MmaKernel):
-    """What the two share."""
+    """What both ways of multiplying block-scaled operands share."""
 
-    @property
-    def widens_fp8(self) -> bool:
-        return False
+    ENTRY, FUNCTION = "sm120.cuh", "packmul_mma_scaled"
 
-    @property
-    def step_scales(self) -> int:
-        """That one MMA takes for each row."""
-        return self.weight_tile.groups // self.weight_tile.steps
-
-    def _main_loop(self) -> str:
-        return "gemm/scaled.cuh"
-
-    def _constants(self) -> dict[str, int | bool]:
-        return {**super()._constants(), "kStepScales": self.step_scales}
-
-    def _strip_registers(self) -> int:
-        return self.config.tokens // 2 + self.decoder.registers
-
-    def _scale_registers(self) -> int:
-        return self.scale_words * -(-self.config.tokens // 32)
+    def _registers_with(self, fragments: int) -> int:
+        """Counts the sums and the scales, and a decoder and `fragments` for each m16 tile."""
+        tokens = self.config.tokens
+        m16_tile = tokens // 2 + self.decoder.registers + fragments
+        return self.config.strips * m16_tile + self.scale_words * -(-tokens // 32)
 
 
 class ScaledMmaKernel(BlockScaledKernel, ReallocatingKernel):
     NAME = "mma_scaled"
     USES_TMA = True
 
-    def _registers_wanted(self) -> int:
-        suits = self.math_warps == _RECEIVING_WARPS and self.config.occupancy == 1
-        return self.registers_needed + _PREFETCH_REGISTERS if suits else 0
-
-    def _loop_registers(self) -> int:
-        # Codes that fill their cells are their own fragments.
-        fragments = 8 * (self.weight_tile.scheme.format.bits < self.types.x_bits)
-        strips = self.config.strips * (self._strip_registers() + fragments)
-        return strips + self._scale_registers() + 48
-
     def _check_pipeline(self) -> None:
         hardware = self.hardware
-        require(self.types.x_scales == "block_scaled", "mma_scaled needs block-scaled activations")
+        require(self.types.is_block_scaled, "mma_scaled needs block-scaled activations")
         require(hardware.has_block_scaled_mma, f"{hardware.name} offers no block-scaled mma.sync")
         super()._check_pipeline()
 
+    def _loop_registers(self) -> int:
+        # Codes that fill their cells are their own fragments.
+        decodes = self.weight_tile.scheme.format.bits < self.types.x_bits
+        return self._registers_with(8 * decodes) + 48
+
+    def _registers_wanted(self) -> int:
+        suits = self.math_warps == _REALLOCATING_WARPS and self.config.occupancy == 1
+        return self.registers_needed + _PREFETCH_REGISTERS if suits else 0
+
     def _instruction_source(self) -> str:
         _, a, b = self._operand_types()
-        wrapper = _INSTRUCTION.format(
+        scales = self.weight_tile.groups // self.weight_tile.steps  # of each row, in one MMA
+        return _MMA_BLOCK_SCALE.format(
             k=256 // self.types.x_bits,
             kind="mxf4nvf4" if b == "e2m1" else "mxf8f6f4",
-            scales=self.step_scales,
+            scales=scales,
             a=a,
             b=b,
-            scale="ue4m3" if self.step_scales == 4 else "ue8m0",
+            scale="ue4m3" if scales == 4 else "ue8m0",
         )
-        return wrapper + '#include "gemm/scaled_operands.cuh"\n'
 
 
 class WideningMmaKernel(BlockScaledKernel):
     """The `mma` pipeline for a weight that is laid out for block-scaled MMAs."""
 
+    @property
+    def widens_operands(self) -> bool:
+        return True
+
     def _loop_registers(self) -> int:
         fragments = 2 * 4 * 16 // self.types.x_bits  # of two steps
-        strips = self.config.strips * (self._strip_registers() + fragments)
-        return strips + self._scale_registers() + self.config.tokens // 2 + 64
+        return self._registers_with(fragments) + self.config.tokens // 2 + 64
 
     def _instruction_source(self) -> str:
-        _, a, b = self._operand_types()
-        codes = {"e2m1": "SmallFloat<4, 1>", "e4m3": "SmallFloat<8, 3>", "e5m2": "SmallFloat<8, 2>"}
-        return (
-            plain_instruction("mma_bf16", 16, "f32", "bf16", "bf16")
-            + '#include "numbers/block_scaled.cuh"\n'
-            + f"using WeightCode = {codes[a]};\nusing TokenCode = {codes[b]};\n"
-            + '#include "gemm/scaled_widen.cuh"\n'
-        )
+        return mma_sync(16, "f32", "bf16", "bf16")

@@ -10,7 +10,7 @@ from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
 class WarpgroupKernel(ReallocatingKernel):
     """What the main loops for 16-bit and for 8-bit activations share."""
 
-    NAME = "wgmma"
+    NAME, ENTRY, FUNCTION = "wgmma", "sm90.cuh", "packmul_wgmma"
     USES_TMA = True
 
     @abstractmethod
@@ -23,7 +23,7 @@ class WarpgroupKernel(ReallocatingKernel):
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
         require(config.parts == 1 or not config.persistent, "a persistent block has one part")
-        require(self.types.x_scales != "block_scaled", "wgmma takes no block-scaled operands")
+        require(not self.types.is_block_scaled, "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         self._check_registers()
         # ptxas checks each instruction against the share that a thread has before any donation.
@@ -31,6 +31,16 @@ class WarpgroupKernel(ReallocatingKernel):
             max(self._instructions())[0] // 2 + 32 <= self._register_limit(self.threads),
             f"{config.tokens} tokens are too many for a block of {self.threads} threads",
         )
+
+    def _params(self) -> dict[str, int | str]:
+        """Each main loop sets its own. The other is parsed with these, and never runs."""
+        return super()._params() | {
+            "kBatchSteps": 1,
+            "kWaitsEachKTile": False,
+            "kSliceTokens": self.config.tokens,
+            "kReadsAhead": False,
+            "kCodesAreFragments": False,
+        }
 
     def _instruction_source(self) -> str:
         head = "template <int kTokens, bool kAdds>\n"
@@ -60,7 +70,7 @@ class WarpgroupKernel(ReallocatingKernel):
 
 class WgmmaKernel(WarpgroupKernel):
     @property
-    def drains(self) -> bool:
+    def waits_each_k_tile(self) -> bool:
         return len(self.lengths) > 1
 
     @functools.cached_property
@@ -73,9 +83,9 @@ class WgmmaKernel(WarpgroupKernel):
 
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
-        fragments = 8 * batch_steps if self.drains else {1: 8, 2: 24, 4: 40}[batch_steps]
+        fragments = 8 * batch_steps if self.waits_each_k_tile else {1: 8, 2: 24, 4: 40}[batch_steps]
         strip = self.config.tokens // 2 + self.decoder.registers + fragments
-        return self.config.strips * strip + (18 if self.drains else 25)
+        return self.config.strips * strip + (18 if self.waits_each_k_tile else 25)
 
     def _registers_wanted(self) -> int:
         # The largest tiles should not be left with batches of one step.
@@ -85,14 +95,18 @@ class WgmmaKernel(WarpgroupKernel):
     def _instructions(self) -> set[tuple[int, bool]]:
         return {(tokens, True) for tokens in self.lengths}
 
-    def _slot_k(self) -> int:
+    def _stage_k(self) -> int:
         config = self.config
         # Large tiles take half a block at a time, or too few slots would fit.
         halves = config.parts == 1 and config.tokens * config.occupancy >= 128
-        return BOX_BYTES // 2 if halves else super()._slot_k()
+        return BOX_BYTES // 2 if halves else super()._stage_k()
 
-    def _constants(self) -> dict[str, int | bool]:
-        return {**super()._constants(), "kBatchSteps": self.batch_steps, "kDrains": self.drains}
+    def _params(self) -> dict[str, int | str]:
+        return {
+            **super()._params(),
+            "kBatchSteps": self.batch_steps,
+            "kWaitsEachKTile": self.waits_each_k_tile,
+        }
 
 
 class Wgmma8Kernel(WarpgroupKernel):
@@ -147,18 +161,15 @@ class Wgmma8Kernel(WarpgroupKernel):
         slices = {min(size, n - first) for n in self.lengths for first in range(0, n, size)}
         return {(tokens, adds) for tokens in slices for adds in (False, True)}
 
-    def _main_loop(self) -> str:
-        return "gemm/wgmma8.cuh"
-
     def _check_pipeline(self) -> None:
         tokens = self.config.tokens
         require(self.config.strips == 1, "with 8-bit activations a warp takes one strip")
         require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
         super()._check_pipeline()
 
-    def _constants(self) -> dict[str, int | bool]:
+    def _params(self) -> dict[str, int | str]:
         return {
-            **super()._constants(),
+            **super()._params(),
             "kSliceTokens": self.slice_tokens,
             "kReadsAhead": self.reads_ahead,
             "kCodesAreFragments": self._codes_are_fragments,

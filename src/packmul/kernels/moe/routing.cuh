@@ -27,18 +27,18 @@ struct MTiles {
   MTile list[1];  // the longest first
 };
 
-// Packed by `ROUTING` in routing.py.
+// `ROUTING` in routing.py packs it, and gemm/scheduler.cuh reads it.
 struct Routing {
-  const MTiles* pieces;  // or null: then each row is a piece of its own, and goes by its id
-  const int* sources;    // for each row, the one of x that it reads; or null for `row / top_k`
+  const MTiles* m_tiles;  // or null: then each row is an M-tile of its own, and goes by its id
+  const int* sources;     // for each row, the one of x that it reads; or null for `row / top_k`
   Indices ids;
-  i64 expert_bytes;  // from one expert's records and factors to the next one's
+  i64 expert_bytes;  // from one expert's weights and row scales to the next one's
   int experts, top_k;
 
-  DEVICE int count_pieces(int rows) const { return pieces ? pieces->count : rows; }
+  DEVICE int count_m_tiles(int m) const { return m_tiles ? m_tiles->count : m; }
 
-  DEVICE MTile piece(int index) const {
-    if (pieces) return pieces->list[index];
+  DEVICE MTile m_tile(int index) const {
+    if (m_tiles) return m_tiles->list[index];
     const int expert = expert_of(ids[index], experts);
     return {.row = index, .rows = expert != kNoExpert, .expert = expert, .is_whole = false};
   }

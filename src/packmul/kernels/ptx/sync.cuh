@@ -16,7 +16,7 @@ DEVICE void mbarrier_arrive_expect_tx(u32 barrier, u32 bytes) {
                : "memory");
 }
 
-#ifdef BOUNDED_WAITS
+#if BOUNDED_WAITS
 // For the self-check. A poll sleeps for up to a microsecond, so it traps within a few seconds.
 DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   for (u32 polls = 0, done = false; !done; ++polls) {
@@ -105,4 +105,14 @@ DEVICE void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Register reallocation. All warps of a warpgroup must ask for the same number.
+template <int kRegisters>
+DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }

@@ -97,25 +97,12 @@ DEVICE void tcgen05_cp_32x128b_warpx4(u32 address, u64 source) {
                ::"r"(address), "l"(source), "n"(kGroup) : "memory");
 }
 
-// The kinds of MMA, each with the codes of its element types. All take 32 bytes of K.
-struct KindF16 {
-  static constexpr char kName[] = "kind::f16";
-  enum : u32 { f16 = 0, bf16 = 1 };
-};
-struct KindF8 {
-  static constexpr char kName[] = "kind::f8f6f4";
-  enum : u32 { e4m3 = 0, e5m2 = 1 };
-};
-struct KindMxf8 : KindF8 {
-  static constexpr char kName[] = "kind::mxf8f6f4.block_scale.block32";
-};
-struct KindMxf4 {
-  static constexpr char kName[] = "kind::mxf4.block_scale.block32";
-  enum : u32 { e2m1 = 1 };
-};
-struct KindNvf4 : KindMxf4 {
-  static constexpr char kName[] = "kind::mxf4nvf4.block_scale.block16";
-};
+// The kinds of MMA. All take 32 bytes of K.
+struct KindF16 { static constexpr char kName[] = "kind::f16"; };
+struct KindF8 { static constexpr char kName[] = "kind::f8f6f4"; };
+struct KindMxf8 { static constexpr char kName[] = "kind::mxf8f6f4.block_scale.block32"; };
+struct KindMxf4 { static constexpr char kName[] = "kind::mxf4.block_scale.block32"; };
+struct KindNvf4 { static constexpr char kName[] = "kind::mxf4nvf4.block_scale.block16"; };
 
 // The shape and types of an MMA with K-major operands and fp32 sums. A pair's M counts both blocks.
 struct InstructionDescriptor {

@@ -31,12 +31,3 @@ DEVICE u64 swizzled_descriptor(u32 address) {
   constexpr u64 kSwizzle128 = 1;
   return start | kLeadingOffset << 16 | kStrideOffset << 32 | kSwizzle128 << 62;
 }
-
-template <int kRegisters>
-DEVICE void setmaxnreg_inc() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-template <int kRegisters>
-DEVICE void setmaxnreg_dec() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
