@@ -39,7 +39,7 @@ _SETTINGS = (
 
 
 def outdated(folder: Path, *, tokenizer: bool, settings: bool) -> list[Path]:
-    """The files in `folder` that a reader would take for part of a new model there.
+    """Returns the files in `folder` that a reader would take for part of a new model there.
 
     `tokenizer` and `settings` say whether the new model brings its own.
     """
@@ -51,7 +51,7 @@ def outdated(folder: Path, *, tokenizer: bool, settings: bool) -> list[Path]:
 
 
 def companions(source: Source, target: Path) -> dict[Path, Path]:
-    """Every file of a model but its weights: where it lies, by its name in the model's folder.
+    """Returns the path of every file of a model but its weights, by its name in the folder.
 
     A single file of weights may lie anywhere, so it brings only files with well-known names.
     """

@@ -8,7 +8,7 @@ from packmul.checkpoints.merging import is_expert, merged_layers
 Group = Mapping[str, Any]  # one of `config_groups`, without its targets
 
 GUARD = {"transformers_weights": "import_packmul_first.safetensors"}
-"""For config.json. No such file exists, so transformers raises where it would make up weights."""
+"""No such file exists, so naming it in config.json keeps transformers from making up weights."""
 
 PACKED_LAYOUTS = frozenset({"pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"})
 FP8_LAYOUTS = frozenset({"float-quantized", "mxfp8-quantized"})
@@ -35,7 +35,7 @@ def _reads_experts(groups: Mapping[str, Group]) -> bool:
 
 
 def vllm_serves(groups: Mapping[str, Group], dense_layers: Iterable[str]) -> bool:
-    """Whether vLLM has a scheme for every layer. Where it has none, it raises."""
+    """Says whether vLLM has a scheme for every layer. Where it has none, it raises."""
     for modules in merged_layers([*groups, *dense_layers], across_experts=True):
         if any(groups.get(module) != groups.get(modules[0]) for module in modules):
             return False

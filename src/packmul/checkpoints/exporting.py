@@ -69,7 +69,7 @@ def traits_of(w: Weight) -> Traits | None:
 
 
 def survives_merging(layers: Mapping[str, Traits]) -> bool:
-    """Whether an engine that merges these layers either keeps their values, or raises."""
+    """Says whether an engine that merges these layers either keeps their values, or raises."""
     for across_experts in (False, True):
         for modules in merged_layers(layers, across_experts):
             seen: dict[object, object] = {}
@@ -84,7 +84,7 @@ def survives_merging(layers: Mapping[str, Traits]) -> bool:
 
 
 def has_plain_codes(scheme: Scheme) -> bool:
-    """Whether the codes are written a byte each, under the dense weight's own name."""
+    """Says whether the codes are written a byte each, under the dense weight's own name."""
     if scheme.format != FORMATS["int8"]:
         return scheme.format.bits == 8
     # Engines look for their W8A8 kernels under that layout alone, but take no groups there.
@@ -93,7 +93,7 @@ def has_plain_codes(scheme: Scheme) -> bool:
 
 
 def _with_one_scale(layers: Mapping[str, Traits]) -> set[str]:
-    """The FP8 layers to write with one scale for the tensor. The others repeat it for each row.
+    """Returns the FP8 layers to write with one scale. The others repeat it for each row.
 
     Were those of merged layers to differ, an engine would round their codes again for the largest.
     """

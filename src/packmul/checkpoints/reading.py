@@ -100,7 +100,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The fields of `config.json`. A lone safetensors file need not have one."""
+        """Returns the fields of `config.json`. A lone safetensors file need not have one."""
         if self.gguf is not None:
             return self.gguf.config()
         if self.source.file is not None and not self.source.find(CONFIG):
@@ -115,7 +115,7 @@ class Checkpoint:
 
     @cached_property
     def adapter(self) -> dict[str, Entry]:
-        """The tensors of the PEFT adapter that lies beside the weights, if there is one."""
+        """Returns the tensors of the PEFT adapter that lies beside the weights, if there is one."""
         return adapter_entries(self.source)
 
     def open(self) -> Contents:
@@ -141,11 +141,11 @@ class Checkpoint:
         return contents
 
     def is_foreign(self) -> bool:
-        """Whether its settings are another producer's. It raises if that producer is unknown."""
+        """Says whether its settings are another producer's. It raises for an unknown one."""
         return self._quantization()[0] != native.METHOD
 
     def stored_dtype(self, contents: Contents) -> torch.dtype:
-        """The config's, or else that of the first dense matrix or vector."""
+        """Returns the config's, or else that of the first dense matrix or vector."""
         if self.gguf is not None:
             return torch.float32
         named = str(self.config.get("dtype") or self.config.get("torch_dtype")).lower()
@@ -156,7 +156,7 @@ class Checkpoint:
 
     @cached_property
     def stated_settings(self) -> list[Settings]:
-        """The producer's settings in `config.json`, wherever it has them."""
+        """Returns the producer's settings in `config.json`, wherever it has them."""
         config = Settings(self.config, os.path.join(self.source.place, CONFIG))
         owners = (config, config.section("text_config"))
         return [each.section(key) for each in owners for key in QUANTIZATION_KEYS if each.get(key)]

@@ -24,7 +24,7 @@ class Settings:
         self._folded = {key.lower(): value for key, value in fields.items() if value is not None}
 
     def get(self, *keys: str) -> Any:
-        """The value of the first of these spellings that is present."""
+        """Returns the value of the first of these spellings that is present."""
         return next((self._folded[key] for key in keys if key in self._folded), None)
 
     def refuse(self, key: str, allowed: str) -> NoReturn:
@@ -55,7 +55,7 @@ class Settings:
         default: Value | None = None,
         way_out: str = WAY_OUT,
     ) -> Value:
-        """One of the values that packmul implements. Those that are words are in lower case."""
+        """Returns one of the values that packmul implements, in lower case if it is a word."""
         value, allowed = self.get(*keys), list(among)
         value = default if value is None else value.lower() if isinstance(value, str) else value
         for option in allowed:
@@ -90,7 +90,7 @@ class Settings:
         return self._child(key, self.get(key))
 
     def sections(self) -> dict[str, "Settings"]:
-        """Every value, as settings of its own, under its key as it is written."""
+        """Returns every value, as settings of its own, under its key as it is written."""
         return {key: self._child(key, value) for key, value in self.fields.items()}
 
     def each(self, key: str) -> list["Settings"]:
@@ -101,7 +101,7 @@ class Settings:
         return [self._child(f"{key}[{index}]", value) for index, value in enumerate(values)]
 
     def over(self, base: "Settings") -> "Settings":
-        """These settings, with those of `base` for what they leave out."""
+        """Returns these settings, with those of `base` for what they leave out."""
         return Settings(base._folded | self._folded, self.file, self.prefix)
 
     def _child(self, key: str, value: object) -> "Settings":

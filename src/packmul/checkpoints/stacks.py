@@ -29,7 +29,7 @@ class Turned(Entry):
 
 
 def is_k_by_n(gate_up: Entry, down: Entry) -> bool:
-    """One matrix may be square, but not both. Several codes to a byte only widen the gap.
+    """Returns one matrix may be square, but not both. Several codes to a byte only widen the gap.
 
     The rows of both multiply to `2I * H` if they are channels, and to at most `H * I` if not.
     """
@@ -72,7 +72,7 @@ def split_stacks(tensors: Tensors) -> None:
 
 
 def _part(suffix: str) -> str:
-    """The name that a linear layer has for the same tensor."""
+    """Returns the name that a linear layer has for the same tensor."""
     if suffix.startswith(("weight", "input_", "activation_")):
         return suffix
     return f"weight_{suffix}" if suffix else "weight"

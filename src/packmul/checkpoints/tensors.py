@@ -41,7 +41,7 @@ class Entry:
         return f"{self.name} in {self.path}"
 
     def read(self, rows: slice | None = None) -> Tensor:
-        """The tensor, or a range of its first dimension.
+        """Returns the tensor, or a range of its first dimension.
 
         The file is not mapped, as its pages would stay resident until the whole model is read.
         """
@@ -59,7 +59,7 @@ class Entry:
         return tensor
 
     def expert(self, index: int) -> "Entry":
-        """One index of the first dimension, as a matrix."""
+        """Returns one index of the first dimension, as a matrix."""
         rows, width = self.shape[1], math.prod(self.shape[2:])
         offset = self.offset + index * rows * width * self.dtype.itemsize
         return replace(self, name=f"{self.name}[{index}]", offset=offset, shape=(rows, width))

@@ -45,7 +45,7 @@ class Choice:
         return Choice(True, kind, scale, unsaid)
 
     def keywords(self) -> tuple[str | None, ActivationScale]:
-        """`quantize`'s `activations` and `activation_scale`."""
+        """Returns `quantize`'s `activations` and `activation_scale`."""
         if self.kind is None:
             return None, "token"
         if self.scale is not None:

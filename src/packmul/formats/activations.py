@@ -61,7 +61,7 @@ class Activations(NamedTuple):
 
     @property
     def has_outer(self) -> bool:
-        """Whether a float32 for each token multiplies the scales of its blocks."""
+        """Says whether a float32 for each token multiplies the scales of its blocks."""
         return self.block == 16
 
     @property
@@ -70,7 +70,7 @@ class Activations(NamedTuple):
 
     @property
     def largest(self) -> int:
-        """The greatest magnitude of a code."""
+        """Returns the greatest magnitude of a code."""
         return _LARGEST[self.dtype]
 
     @property
@@ -114,7 +114,7 @@ class Activations(NamedTuple):
 def get_activations(
     activations: object, activation_scale: object = "token"
 ) -> tuple[Activations | None, Tensor | None]:
-    """What these two public keywords ask for: the kind, and its static scale as float32 `[1]`."""
+    """Returns the kind that the public keywords ask for, and its static scale as float32 `[1]`."""
     named = activation_scale if isinstance(activation_scale, str) else None
     if activations is None:
         if named != "token":
@@ -145,7 +145,7 @@ def get_activations(
 def get_static_scale(
     name: str, value: Any, allowed: str = "a number, or a tensor of one element"
 ) -> Tensor:
-    """A checked copy as float32 `[1]`: on the CPU, unless `value` is on the meta device."""
+    """Returns a checked copy as float32 `[1]`: on the CPU, unless `value` is on the meta device."""
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex() or value.dtype == torch.bool:
             raise ValueError(f"{name} is {value.dtype} {list(value.shape)}; it must be {allowed}")
@@ -198,14 +198,14 @@ def quantize_rows(
 
 
 def widen_rows(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """`codes * scales`, multiplied in float32 (float64 if that is `dtype`) and then rounded."""
+    """Multiplies codes by scales in float32 (float64 if that is `dtype`), and then rounds."""
     working = dtype if dtype == torch.float64 else torch.float32
     values = _by_group(codes.to(working), scales.shape[1]) * scales.to(working)[..., None]
     return values.flatten(1)[:, : codes.shape[1]].to(dtype).contiguous()
 
 
 def _by_group(values: Tensor, groups: int) -> Tensor:
-    """`[M, K]` -> `[M, groups, element]`, with zeros after a short last group."""
+    """Turns `[M, K]` into `[M, groups, element]`, with zeros after a short last group."""
     if groups == 1:
         return values[:, None]
     spare = groups * ACTIVATION_GROUP - values.shape[1]

@@ -10,7 +10,7 @@ def stream_bytes(count: int, bits: int) -> int:
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """uint8 `[rows, count]` -> uint8 `[rows, stream_bytes]`."""
+    """Packs uint8 `[rows, count]` into uint8 `[rows, stream_bytes]`."""
     if 8 % bits:
         return _pack_octets(codes, bits)
     per_byte = 8 // bits
@@ -22,7 +22,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(stream: Tensor, bits: int, count: int) -> Tensor:
-    """The inverse of `pack_bits`."""
+    """Undoes `pack_bits`."""
     if bits == 8:
         return stream
     if 8 % bits:

@@ -57,7 +57,7 @@ def quantize_blocks(
 
 
 def widen_blocks(rows: BlockScaled, activations: Activations, k: int, dtype: torch.dtype) -> Tensor:
-    """The `[M, k]` values, in float32 or float64."""
+    """Returns the `[M, k]` values, in float32 or float64."""
     codes, scales = rows
     if activations.dtype == _E4M3:
         values = codes.to(dtype)
@@ -73,7 +73,7 @@ def widen_blocks(rows: BlockScaled, activations: Activations, k: int, dtype: tor
 
 
 def with_outer(outer: Tensor, scales: Tensor) -> Tensor:
-    """`BlockScaled.scales` of NVFP4, from float32 `[M]` and the blocks' bytes."""
+    """Makes NVFP4's `BlockScaled.scales` from float32 `[M]` and the blocks' bytes."""
     dense = outer.clone(memory_format=torch.contiguous_format)
     return torch.cat([dense.view(torch.uint8).view(-1, OUTER_BYTES), scales], 1)
 

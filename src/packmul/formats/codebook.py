@@ -38,7 +38,7 @@ class Codebook:
 
 
 def table_format(values: object) -> Format:
-    """The format with these values, which is `nf4` if they are its."""
+    """Returns the format with these values, which is `nf4` if they are its."""
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, list | tuple | range):
         raise TypeError(f"values is a {type(values).__name__}; it must be a list or a 1-D tensor")

@@ -10,7 +10,7 @@ from packmul.formats.scheme import Quantized, Scheme
 
 
 def decode(scheme: Scheme, rows: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The formulas of `Scheme`, with every step in `dtype`.
+    """Applies the formulas of `Scheme`, with every step in `dtype`.
 
     The two levels of scales are combined first, as the producers of checkpoints do.
     """
@@ -33,7 +33,7 @@ def decode(scheme: Scheme, rows: Quantized, dtype: torch.dtype = torch.float32) 
 
 
 def group_scales(scheme: Scheme, rows: Quantized, dtype: torch.dtype) -> Tensor:
-    """`[rows, groups]`, with the outer scales applied. May be a view of `rows.scales`."""
+    """Returns `[rows, groups]` with the outer scales applied, perhaps as a view of `rows`."""
     scales = rows.scales.to(dtype)
     if scheme.outer is None or rows.outer_scales is None:
         return scales
@@ -42,7 +42,7 @@ def group_scales(scheme: Scheme, rows: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def group_zeros(scheme: Scheme, rows: Quantized, dtype: torch.dtype) -> Tensor | None:
-    """The same for zero points, or for offsets with the outer offsets applied."""
+    """Returns `[rows, groups]` of zero points, or of offsets with the outer ones applied."""
     if rows.zeros is None:
         return None
     zeros = rows.zeros.to(dtype)
@@ -59,7 +59,7 @@ def _for_each_group(scheme: Scheme, outer: Tensor, groups: int) -> Tensor:
 
 
 def _by_group(values: Tensor, size: int | None) -> Iterator[tuple[Tensor, slice]]:
-    """The whole groups and then the short one, as `[row, group, element]` views."""
+    """Returns the whole groups and then the short one, as `[row, group, element]` views."""
     size = size or values.shape[1]
     whole, rest = divmod(values.shape[1], size)
     if whole:

@@ -18,7 +18,7 @@ class Grid(ABC):
 
     @abstractmethod
     def codes(self, levels: Tensor, zeros: Tensor) -> Tensor:
-        """The codes of these levels, which it may overwrite."""
+        """Returns the codes of these levels, which it may overwrite."""
 
 
 def grid_for(scheme: Scheme, device: torch.device) -> Grid:

@@ -22,7 +22,7 @@ class Format(ABC):
     @property
     @abstractmethod
     def values(self) -> tuple[float, ...]:
-        """By code. A code beyond the end, or whose value is not finite, is no weight."""
+        """Lists each code's value. A code past the end, or with no finite value, is no weight."""
 
     @property
     def max_code(self) -> int:
@@ -33,7 +33,7 @@ class Format(ABC):
 
     @cached_property
     def largest(self) -> float:
-        """The greatest magnitude of a value."""
+        """Returns the greatest magnitude of a value."""
         return max(abs(value) for value in self.values if math.isfinite(value))
 
     @cached_property
@@ -41,7 +41,7 @@ class Format(ABC):
         return len(self.values) == 1 << self.bits and all(map(math.isfinite, self.values))
 
     def table_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """`values` as a tensor. A copy from the host would wait, and break a graph's capture."""
+        """Returns `values` as a tensor with no copy from the host, which would break a capture."""
         if device.type == "cpu":
             return torch.tensor(self.values, dtype=dtype, device=device)
         return self._computed_table(device, dtype)

@@ -19,7 +19,7 @@ _SAMPLE_STRIDE = 2_654_435_761  # a prime, so that the sample favours no row or 
 
 
 class Quantizer:
-    """For one finite matrix, in which `group_rows` rows share their scales; None is all of them.
+    """Quantizes one finite matrix. `group_rows` rows share their scales, or all if it is None.
 
     Outer scales must be a divisor of e4m3 scales, which is the same for every row, or multiply
     int8 scales in groups.
@@ -77,7 +77,7 @@ class Quantizer:
         return dense.float() if self._divisor == 1 else dense.float() * self._divisor
 
     def _whole_grid(self, dense: Tensor) -> tuple[Tensor, Tensor]:
-        """Searched on a sample of a large matrix. Its extremes are always in it."""
+        """Searches on a sample of a large matrix, which always holds its extremes."""
         if dense.numel() <= _SAMPLE_SIZE:
             sample = dense.flatten()
         else:
@@ -87,7 +87,7 @@ class Quantizer:
         return best_grids(self._searched, self._lifted(sample)[None], self._ceiling)
 
     def _search(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The scales and zero points, both `[rows, groups]`."""
+        """Returns the scales and zero points, both `[rows, groups]`."""
         scheme, height = self._searched, min(self._group_rows or 1, len(values))
         size = _group_width(scheme, values.shape[1])
         spare = -values.shape[1] % size
@@ -107,7 +107,7 @@ class Quantizer:
         return scales, zeros
 
     def _store(self, scales: Tensor, zeros: Tensor, dense: Tensor) -> Quantized:
-        """Everything but the codes, in whose place `dense` stands."""
+        """Returns everything but the codes, in whose place `dense` stands."""
         scheme, outer = self._scheme, self._scheme.outer
         outer_scales = outer_offsets = None
         if scheme.zero_kind == "offset":
@@ -136,7 +136,7 @@ class Quantizer:
 
 
 def _group_width(scheme: Scheme, k: int) -> int:
-    """The group size, short of padding a row by much."""
+    """Returns the group size, short of padding a row by much."""
     return k if scheme.group_size is None else min(scheme.group_size, k + -k % 128)
 
 

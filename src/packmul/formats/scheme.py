@@ -156,12 +156,12 @@ class Scheme:
 
     @property
     def is_block_scaled(self) -> bool:
-        """Whether x is rounded to a format with the same groups and scales as the weight's."""
+        """Says whether x is rounded to a format with the same groups and scales as the weight's."""
         return self.activations is not None and self.activations.block > 0
 
     @property
     def group_multiple(self) -> int:
-        """What the size of a group must be a multiple of."""
+        """Says what the size of a group must be a multiple of."""
         if self.activations is None:
             return GROUP_MULTIPLE
         return self.activations.block or BYTE_GROUP_MULTIPLE
@@ -184,7 +184,7 @@ class Scheme:
         return 1 if self.group_size is None else -(-k // self.group_size)
 
     def group_parts(self, k: int) -> dict[str, tuple[int, torch.dtype]]:
-        """The columns and dtype of each part of `Quantized` that it has, apart from the codes."""
+        """Returns the columns and dtype of each part of its `Quantized`, apart from the codes."""
         parts = {"scales": (self.groups(k), self.scale_dtype)}
         if self.has_zeros:
             parts["zeros"] = self.groups(k), self.zero_dtype
@@ -231,7 +231,7 @@ class Quantized(NamedTuple):
 
 
 def get_group_shape(format: Format, group_size: object) -> tuple[int | None, int | None]:
-    """The rows and the columns that share a scale. None is all of them."""
+    """Returns the rows and the columns that share a scale. None is all of them."""
     if group_size is None:
         return 1, None
     if isinstance(group_size, str) and group_size in ("auto", "tensor"):
@@ -248,7 +248,7 @@ def get_group_shape(format: Format, group_size: object) -> tuple[int | None, int
 
 
 def _fits_byte(format: Format, dtype: torch.dtype) -> bool:
-    """Whether an MMA with activations of `dtype` takes this format's values exactly."""
+    """Says whether an MMA with activations of `dtype` takes this format's values exactly."""
     if isinstance(format, IntegerFormat):
         return dtype == torch.int8 or format.bits <= 4  # e4m3 holds the integers up to 16
     if not isinstance(format, FloatFormat) or dtype == torch.int8:

@@ -22,7 +22,7 @@ _COARSE_RATIOS = {torch.float8_e4m3fn: (1.0625, 1.125), torch.float8_e8m0fnu: (1
 
 
 def best_grids(scheme: Scheme, groups: Tensor, ceiling: float) -> tuple[Tensor, Tensor]:
-    """A float32 scale and zero point for each row of `groups`, both as the scheme can store them.
+    """Finds a float32 scale and zero point for each row of `groups` that the scheme can store.
 
     An offset is given as the zero point that it amounts to. No level passes `ceiling`, and a
     group of zeros gets the scale 0.

@@ -53,6 +53,6 @@ def weight(settings: Settings, tensors: Tensors, module: str) -> Packed:
 
 
 def rows(words: Tensor) -> Tensor:
-    """`[count, N / 8]` -> `[N, count]`."""
+    """Unpacks `[count, N / 8]` into `[N, count]`."""
     nibbles: Tensor = unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4))
     return nibbles.permute(1, 3, 2, 0).flatten(0, 2)

@@ -43,7 +43,7 @@ def group_size(settings: Settings, *keys: str) -> int | None:
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """Each row's first `count` fields. Words are little-endian, so their size does not matter."""
+    """Returns each row's first `count` fields, from little-endian words of any size."""
     stream = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     return unpack_bits(stream, bits, count)
 
@@ -67,7 +67,7 @@ class Grid:
         return entry.check_shape(self.shape, *flat, *([[]] if rows == columns == 1 else []))
 
     def spread(self, values: Tensor) -> Tensor:
-        """From a value for each block to `[n, groups]`."""
+        """Repeats the value of each block, which gives `[n, groups]`."""
         values = values.reshape(self.shape)
         if self.height == 1:
             return values
@@ -82,7 +82,7 @@ def integer_matrix(
     zeros: Tensor | None,
     g_idx: Entry | None = None,
 ) -> Matrix:
-    """`(code - zero) * scale`, with scales and zeros as `[n, groups]`."""
+    """Describes `(code - zero) * scale`, with scales and zeros as `[n, groups]`."""
     format = FORMATS[f"int{bits}"]
     if zeros is not None and (zeros == 1 << bits - 1).all():
         zeros = None  # symmetric kernels are faster
@@ -103,7 +103,7 @@ def byte_weight(
     points: Entry | None = None,
     g_idx: Entry | None = None,
 ) -> Packed:
-    """Signed integers and their zero points, a byte each."""
+    """Describes signed integers and their zero points, stored a byte each."""
     grid.check(scales)
     if points is not None:
         grid.check(points)
@@ -124,7 +124,7 @@ def unsigned(signed: Tensor, bits: int) -> Tensor:
 
 
 def column_groups(entry: Entry, grid: Grid) -> Tensor | None:
-    """None if the groups are consecutive, whatever the config says."""
+    """Returns None if the groups are consecutive, whatever the config says."""
     g_idx, groups = entry.read().long(), grid.shape[1]
     in_order = torch.arange(grid.k, device="cpu") // (grid.width or grid.k)
     if g_idx.equal(in_order):

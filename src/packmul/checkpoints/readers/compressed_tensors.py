@@ -68,7 +68,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
 
 
 def _activations(settings: Settings, group: Settings) -> Activations | None:
-    """None unless the group rounds its inputs in one of our ways."""
+    """Returns None unless the group rounds its inputs in one of our ways."""
     inputs = group.section("input_activations")
     kind, size = str(inputs.get("type") or "int").lower(), inputs.get("group_size")
     dtype = {"int": torch.int8, "float": torch.float8_e4m3fn}.get(kind)
@@ -221,7 +221,7 @@ class _Module:
         return common.float_weight(format, codes, self._grid(*codes.shape), scales)
 
     def _bytes(self, bits: int) -> Packed:
-        """Signed integers, a byte each."""
+        """Reads signed integers that are stored a byte each."""
         weight = self.tensors.take(self._key(""), torch.int8, dims=2)
         grid, scales = self._grid(*weight.shape), take_float(self.tensors, self._key("_scale"))
         points, g_idx = self._zero_points(torch.int8), self._g_idx(grid.k)

@@ -102,7 +102,7 @@ def weight(
 
 
 def zero_points(settings: Settings, words: Tensor, bits: int, n: int, origin: object) -> Tensor:
-    """`qzeros` as `[groups, n]`. An error names `origin`."""
+    """Returns `qzeros` as `[groups, n]`. An error names `origin`."""
     middle, top = 1 << bits - 1, (1 << bits) - 1
     fields, layout = unpack(words, bits, n), _layout(settings)
     mislabelled = middle if layout == "gptq" else middle - 1

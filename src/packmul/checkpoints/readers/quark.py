@@ -97,7 +97,7 @@ def _is_nvfp4(stages: list[Settings]) -> bool:
 
 
 def _is_progressive(stages: list[Settings]) -> bool:
-    """Whether a second step rounds the FP8 codes of the first to integers."""
+    """Says whether a second step rounds the FP8 codes of the first to integers."""
     first = _word(stages[0], "dtype") in _FP8 and _word(stages[0], "qscheme") == "per_tensor"
     return first and len(stages) == 2 and not stages[1].flag("is_scale_quant", False)
 

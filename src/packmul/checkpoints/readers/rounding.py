@@ -33,7 +33,7 @@ class Rounding:
         return Packed(self.dense, self._open)
 
     def changes_nothing(self) -> bool:
-        """Whether the dense values are those of their codes, as nearly as their dtype allows."""
+        """Says whether the dense values are their codes', as nearly as their dtype allows."""
         matrix, precision = self._open(), torch.finfo(self.dense.dtype)
         for span in row_ranges(matrix.n, matrix.k, _CPU):
             rows, dense = matrix.rows(span), self.dense.read(span).float()

@@ -31,7 +31,7 @@ def setting() -> str:
 
 @functools.cache
 def obstacle() -> str | None:
-    """Why the plug-in cannot work with the vLLM that is installed."""
+    """Says why the plug-in cannot work with the vLLM that is installed."""
     version = metadata.version("vllm")
     try:
         from packmul.integrations.vllm import registries

@@ -32,19 +32,19 @@ class Format(ABC):
         self.method = method
 
     def objection(self) -> str | None:
-        """Why we leave such experts to vLLM."""
+        """Says why we leave such experts to vLLM."""
         return None
 
     @abstractmethod
     def read(self, stored: dict[str, Tensor], chunk: slice, n: int, k: int) -> Rows:
-        """Some experts of an `[E, n, k]` weight. `stored` has the ends of its parameters' names."""
+        """Reads some experts. The keys of `stored` are the ends of the parameters' names."""
 
 
 class _Integers(Format):
     @property
     @abstractmethod
     def numbers(self) -> tuple[int, int]:
-        """The bits of a code, and the size of a group or -1."""
+        """Returns the bits of a code, and the size of a group or -1."""
 
     def objection(self) -> str | None:
         if (size := self.numbers[1]) != -1 and size % GROUP_MULTIPLE:
@@ -201,10 +201,10 @@ FORMATS: dict[str, type[Format]] = {
     "ModelOptNvFp4FusedMoE": Nvfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": CompressedNvfp4,
 }
-"""By the name of vLLM's method. A subclass of one may store anything, and is not ours."""
+"""The keys are the names of vLLM's methods. A subclass may store anything, and is not ours."""
 
 
 def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """`unpack`, for each expert."""
+    """Applies `unpack` to each expert."""
     fields: Tensor = unpack(words.flatten(0, 1), bits, count).unflatten(0, words.shape[:2])
     return fields

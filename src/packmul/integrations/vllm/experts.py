@@ -22,7 +22,7 @@ from packmul.weight import Weight
 from packmul.weight.stacking import stack_in_chunks
 
 NAME = "PackmulExperts"
-"""For the log, and for `VLLM_DISABLED_KERNELS`."""
+"""This is their name in the log, and in `VLLM_DISABLED_KERNELS`."""
 
 STAGES = ("w13", "w2")
 """vLLM's names for gate and up, and for down."""
@@ -54,7 +54,7 @@ class Experts:
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """N and K of each stage, on this rank."""
+        """Returns N and K of each stage, on this rank."""
         hidden, inner = self._config.hidden_dim, self._config.intermediate_size_per_partition
         return {"w13": (self._config.w13_num_shards * inner, hidden), "w2": (hidden, inner)}
 
@@ -161,7 +161,7 @@ class _Borrowed(Method):
 
 
 def consider(layer: Any, method: Any) -> Any:
-    """vLLM's method, or if we serve its layer, ours with the same settings."""
+    """Returns our method with the same settings if we serve the layer, and otherwise vLLM's."""
     if (kind := FORMATS.get(type(method).__name__)) is None:
         return method
     format = kind(method)
@@ -175,7 +175,7 @@ def consider(layer: Any, method: Any) -> Any:
 
 
 def objection(config: Any) -> str | None:
-    """Why we cannot run experts of any format in this layer."""
+    """Says why we cannot run experts of any format in this layer."""
     parallel = config.moe_parallel_config
     needs = {
         "LoRA": config.is_lora_enabled,
@@ -190,7 +190,7 @@ def objection(config: Any) -> str | None:
 
 
 def _declined(layer: Any) -> str | None:
-    """The user's own choices."""
+    """Returns the user's own setting, if one gives the experts to vLLM."""
     if NAME in internals.envs.VLLM_DISABLED_KERNELS:
         return "VLLM_DISABLED_KERNELS names it"
     if (backend := layer.moe_config.moe_backend) != "auto":

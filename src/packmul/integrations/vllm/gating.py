@@ -77,7 +77,7 @@ class _Call(Module):
 
 
 def _sole_consumer(mlp: Module) -> str | None:
-    """The module that takes the projection's result, and is called for nothing else."""
+    """Returns the module that takes the projection's result, and is called for nothing else."""
     if len(inspect.signature(mlp.forward).parameters) != 1:  # others could choose another branch
         return None
     try:

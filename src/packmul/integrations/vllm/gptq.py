@@ -155,7 +155,7 @@ class PackmulGptqKernel(Kernel):
 
 
 def _g_idx(projections: int, first: int, k: int, width: int) -> Parameter:
-    """A row for each merged projection. Older checkpoints have none, and their groups in order."""
+    """Returns a row for each merged projection. Without one, the groups are in order."""
 
     def load(param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
         shards = loaded_shard_id if isinstance(loaded_shard_id, tuple) else [loaded_shard_id]
@@ -173,7 +173,7 @@ def _settings(config: dict[str, Any]) -> Settings:
 
 
 def _variants(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """The settings of ordinary layers, and those under each dynamic rule."""
+    """Returns the settings of ordinary layers, and those under each dynamic rule."""
     rules = config.get("dynamic") or {}
     return [config, *(config | rule for key, rule in rules.items() if not key.startswith("-:"))]
 

@@ -141,7 +141,7 @@ _FIELDS = {
 
 
 def changes() -> Iterator[str]:
-    """The hooks that differ from those of the tested release."""
+    """Returns the hooks that differ from those of the tested release."""
     for (owner, name), expected in _PARAMETERS.items():
         hook = getattr(owner, name, None)
         if hook is None or [*inspect.signature(hook).parameters] != expected.split():
@@ -153,35 +153,35 @@ def changes() -> Iterator[str]:
 
 
 def capability() -> int | None:
-    """Such as 90 for an H100, and None for the CPU."""
+    """Returns a number such as 90 for an H100, or None for the CPU."""
     found = current_platform.get_device_capability()
     return None if found is None else int(found.to_int())
 
 
 def reads_weights_itself(engine: Any) -> bool:
-    """Whether the model's own code may expect the layouts of vLLM's kernels."""
+    """Says whether the model's own code may expect the layouts of vLLM's kernels."""
     module: str = get_model_cls(engine.model_config).__module__
     return module.startswith(_SPECIAL_PACKAGE) and module.split(".")[2] not in _ORDINARY_SPECIALS
 
 
 def overrides_experts_activations(engine: Any) -> bool:
-    """Whether `--quantization-config` says how experts round their input."""
+    """Says whether `--quantization-config` says how experts round their input."""
     return bool(user_activation_override("moe", engine)[1])
 
 
 def requantizes(engine: Any) -> bool:
-    """Whether `--quantization-config` may put one of vLLM's online methods over a layer."""
+    """Says whether `--quantization-config` may put one of vLLM's online methods over a layer."""
     return engine.quant_config.online_quantization_config is not None
 
 
 def alters_result(layer: Any) -> bool:
-    """Whether the layer's method rotates, rounds or trims what its kernel returns."""
+    """Says whether the layer's method rotates, rounds or trims what its kernel returns."""
     rotates = bool(getattr(layer.quant_method, "output_tfms", None))
     return rotates or hasattr(layer, "output_scale") or hasattr(layer, "_pbwo_logical_out")
 
 
 def swaps_loader(layer: Any) -> bool:
-    """Mamba-2 does, for the weight of an `in_proj` whose groups are fewer than the ranks."""
+    """Says whether the weight has another loader, as Mamba-2's `in_proj` may have."""
     is_in_proj = type(layer) is ColumnParallelLinear and layer.prefix.endswith(".in_proj")
     return is_in_proj and layer.tp_size > 1
 
@@ -201,7 +201,7 @@ def hide_weight(layer: Any) -> None:
 
 
 def reloaded_dtype(parameter: Tensor) -> torch.dtype | None:
-    """That of the checkpoint's tensor, if updates write it into the parameter's own storage."""
+    """Returns the checkpoint tensor's dtype, if updates write it into this storage."""
     record = getattr(parameter, "_ckpt", None)
     return None if record is None else record[1][2]
 

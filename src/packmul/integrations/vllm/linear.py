@@ -32,7 +32,7 @@ class Projection:
         gating.watch()
 
     def find_gate(self, layer: Module) -> bool:
-        """Whether the weight's rows must be interleaved. LoRA adds to the sums before the gate."""
+        """Says whether the rows must be interleaved. LoRA adds to the sums before the gate."""
         if self.home.cell is None and not self._engine.has_lora:
             self.gate = gating.take_activation(layer)
         return self.gate is not None
@@ -99,12 +99,12 @@ class Kernel(internals.LinearKernel):
 
     @classmethod
     def objection(cls, config: Any) -> str | None:
-        """Why it does not serve such a layer."""
+        """Says why it does not serve such a layer."""
         return None
 
     @abstractmethod
     def read(self, layer: Module) -> Rows:
-        """What the layer's parameters stand for, as vLLM has loaded them."""
+        """Says what the layer's parameters stand for, as vLLM has loaded them."""
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:

@@ -25,7 +25,7 @@ class LinearMethod(internals.OnlineLinearBase):
 
     @abstractmethod
     def pack(self, layer: Any, interleaves: bool) -> Weight:
-        """The weight that has been loaded into the layer."""
+        """Returns the weight that has been loaded into the layer."""
 
     def create_weights(
         self,
@@ -64,7 +64,7 @@ class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
 
     @abstractmethod
     def pack(self, layer: Any, stage: str, interleaves: bool) -> Weight:
-        """The `w13` or `w2` that has been loaded into the layer."""
+        """Returns the `w13` or `w2` that has been loaded into the layer."""
 
     def create_weights(
         self,
@@ -96,7 +96,7 @@ class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
 
 
 def names_of(config: Any, prefix: str) -> list[str]:
-    """A layer's own name, and those of the projections that vLLM merges into it."""
+    """Returns a layer's own name, and those of the projections that vLLM merges into it."""
     parent, dot, own = prefix.rpartition(".")
     parts = config.packed_modules_mapping.get(own, ())
     return [prefix, *(f"{parent}{dot}{part}" for part in parts)]

@@ -96,7 +96,7 @@ def method_for(config: Any, layer: Module, prefix: str) -> Any:
 
 
 def _needs_precision(layer: Any, prefix: str) -> bool:
-    """Routers, heads, Mamba's time step, and what the model keeps in float32. All are small."""
+    """Is true of routers, heads, Mamba's time step and float32 layers, which are all small."""
     if isinstance(layer, internals.GateLinear) or layer.params_dtype not in HALF_DTYPES:
         return True
     if isinstance(layer, internals.ReplicatedLinear) and _ROUTER_OR_HEAD.search(prefix):
@@ -105,7 +105,7 @@ def _needs_precision(layer: Any, prefix: str) -> bool:
 
 
 def _recipe() -> Recipe:
-    """From vLLM's `--additional-config`."""
+    """Reads the options from vLLM's `--additional-config`."""
     given = internals.get_current_vllm_config().additional_config.get(_SECTION, {})
     if not isinstance(given, dict) or given.keys() - _DEFAULTS.keys():
         raise ValueError(

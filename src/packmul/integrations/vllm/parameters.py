@@ -71,7 +71,7 @@ class Home:
         publish(weight._packed, weight._layout)
 
     def weight(self, layer: Module, dtype: torch.dtype) -> Weight:
-        """A view of the parameters as they are now."""
+        """Returns a view of the parameters as they are now."""
         assert self.cell is not None
         names = {"_packed": self.codes, **self.companions}
         inner = {part: getattr(layer, name).data for part, name in names.items()}
@@ -104,7 +104,7 @@ class Home:
 
 
 def _room(parameter: Tensor) -> int:
-    """The bytes that an update needs for it. With LoRA or offloading, vLLM makes new ones."""
+    """Returns the bytes that an update needs. With LoRA or offloading, vLLM allocates anew."""
     is_reused = internals.reloaded_dtype(parameter) is not None
     return _aligned(parameter.untyped_storage().nbytes()) if is_reused else 0
 

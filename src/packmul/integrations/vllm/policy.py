@@ -36,7 +36,7 @@ class Engine:
 
 
 def objection() -> str | None:
-    """Why no layer of the model that is being built can be ours."""
+    """Says why no layer of the model that is being built can be ours."""
     config = internals.get_current_vllm_config()
     if (sm := internals.capability()) is not None and sm < OLDEST_SM:
         return f"the GPU is sm{sm}; packmul needs sm{OLDEST_SM} or later"
@@ -52,7 +52,7 @@ def has_sm(oldest: int) -> bool:
 
 
 def for_speed() -> str | None:
-    """The objection to a layer whose input vLLM would round to 8 bits."""
+    """Returns the objection to a layer whose input vLLM would round to 8 bits."""
     if internals.capability() != HOPPER_SM or setting() == "all":
         return None
     return (

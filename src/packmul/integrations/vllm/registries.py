@@ -19,7 +19,7 @@ KERNELS = {
 
 
 def changes() -> list[str]:
-    """What vLLM has changed, or has come to demand of our classes."""
+    """Says what vLLM has changed, or has come to demand of our classes."""
     methods = gptq.PackmulGptqMethod, online.OnlineLinearMethod, online.OnlineExpertsMethod
     ours: list[Any] = [*KERNELS.values(), *methods]
     demands = {name for kind in ours for name in kind.__abstractmethods__}

@@ -27,12 +27,12 @@ class Rows:
         return replace(self, parts={name: in_turns(part) for name, part in self.parts.items()})
 
     def pack(self) -> Weight:
-        """A matrix. Experts come one below the other."""
+        """Packs one matrix, in which experts come one below the other."""
         parts: dict[str, Any] = {name: part.flatten(0, -2) for name, part in self.parts.items()}
         with hurried():
             return pack(format=self.format, **parts, **self.options)
 
 
 def for_each_row(values: Tensor, n: int, height: int | None = None) -> Tensor:
-    """`[..., blocks, columns]` -> `[..., n, columns]`. Blocks are equal if no height is given."""
+    """Repeats each block's values for its rows. Without a height, the blocks are equal."""
     return values.repeat_interleave(height or n // values.shape[-2], -2)[..., :n, :]

@@ -110,7 +110,7 @@ class StandIn(Tensor):
 
 
 def copies_into(parameter: Tensor, name: str) -> list[Copy]:
-    """Those that fill it, in the order of its rows."""
+    """Returns the copies that fill the parameter, in the order of its rows."""
     latest = {copy.start: copy for copy in _copies.pop(parameter.untyped_storage(), [])}
     copies = [latest[start] for start in sorted(latest)]
     ends = [copy.start + len(copy.rows) for copy in copies]

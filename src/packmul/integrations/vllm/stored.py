@@ -32,7 +32,7 @@ class StoredLinearMethod(methods.LinearMethod):
 
 
 class StoredExpertsMethod(methods.ExpertsMethod):
-    """For checkpoints that have a matrix for each expert and projection."""
+    """Serves checkpoints that have a matrix for each expert and projection."""
 
     def pack(self, layer: Any, stage: str, interleaves: bool) -> Weight:
         parameter = getattr(layer, f"{stage}_weight")
@@ -43,14 +43,14 @@ class StoredExpertsMethod(methods.ExpertsMethod):
 
 
 class StackedExpertsMethod(methods.ExpertsMethod):
-    """For those that have two `[E, N, K]` weights, which are not as vLLM's loaders expect them."""
+    """Serves experts stored as two `[E, N, K]` weights, which vLLM's loaders do not expect."""
 
     def __init__(self, config: Any, source: tuple[str, str | None], names: dict[str, str]) -> None:
         super().__init__(config)
         self.source, self.names = source, names
 
     def pack(self, layer: Any, stage: str, interleaves: bool) -> Weight:
-        contents = checkpoint_at(*self.source).open()
+        contents = _open(*self.source)
         item = contents.items[self.names[stage]]
         weight: Any = _read(contents, cast(Packed, item), layer.params_dtype, self.device)
         if layer.expert_map is not None:
@@ -102,12 +102,13 @@ def _intercept_loading() -> None:
 
 
 def _tensors(model_config: Any, model: Module) -> Iterator[tuple[str, Tensor]]:
-    """The checkpoint as vLLM would read it if it were dense."""
+    """Returns the checkpoint as vLLM would read it if it were dense."""
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         if isinstance(method, StackedExpertsMethod) and method.experts.is_stored:
             raise NotImplementedError("experts that packmul saved as one stack cannot be updated")
-    contents = checkpoint_at(model_config.model, model_config.revision).open()
+    _open.cache_clear()  # an update may have replaced the files
+    contents = _open(model_config.model, model_config.revision)
     is_gpt_oss = model_config.hf_config.model_type == "gpt_oss"
     for name, item in contents.items.items():
         if isinstance(item, Plain):
@@ -118,6 +119,11 @@ def _tensors(model_config: Any, model: Module) -> Iterator[tuple[str, Tensor]]:
         if len(shape) == 2:
             read = functools.partial(_read, contents, item, model_config.dtype)
             yield name, StandIn.of(Matrix(name, shape, read), model_config.dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def _open(model: str, revision: str | None) -> Contents:
+    return checkpoint_at(model, revision).open()
 
 
 def _read(contents: Contents, item: Packed, dtype: torch.dtype, device: torch.device) -> Weight:
