@@ -6,11 +6,11 @@ from dataclasses import dataclass
 OLDEST_CAPABILITY = (8, 0)
 OLDEST_SM = 10 * OLDEST_CAPABILITY[0] + OLDEST_CAPABILITY[1]
 MAX_CLUSTER = 8  # the largest size that every GPU with clusters accepts
-RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every block
+RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every CTA
 
 TCGEN05, SCALED_TCGEN05, SCALED_MMA = "tcgen05", "block-scaled tcgen05", "block-scaled mma.sync"
-TMA_MMA = "bulk-copy mma.sync"
-"""Bulk copies, clusters and dependent launch. Without them, kernels take the form of sm80's."""
+TMA_MMA = "mma.sync with TMA"
+"""It stands for TMA, clusters and PDL. Without them, kernels take the form of sm80's."""
 
 _BLACKWELL_FEATURES = {
     (10, 0): (TCGEN05, SCALED_TCGEN05),
@@ -32,16 +32,16 @@ class Hardware:
     name: str
     capability: tuple[int, int]
     sms: int
-    shared_bytes: int  # of one SM, as far as a single block can have it
+    shared_bytes: int  # of one SM, as far as a single CTA can have it
     clock_hz: float
     memory_bytes_per_s: float
     cluster_capacity: tuple[int, ...] = ()
-    """Entry `i` is how many clusters of `i + 1` blocks run at once, when a block fills an SM.
+    """Entry `i` is how many clusters of `i + 1` CTAs run at once, when a CTA fills an SM.
 
     A cluster cannot leave its GPC, and GPCs differ in size, so this is less than `sms // size`.
     """
     untrusted: frozenset[str] = frozenset()
-    """Those of the `unproven` features that must not be used."""
+    """These of the `unproven` features must not be used."""
     bounds_waits: bool = False
     """Kernels trap if a barrier keeps them waiting, which ruins the process's CUDA context."""
 
@@ -57,7 +57,7 @@ class Hardware:
 
     @property
     def has_tma(self) -> bool:
-        """Bulk copies, clusters and dependent launch arrived together."""
+        """TMA, clusters and PDL (programmatic dependent launch) arrived together."""
         return self.capability >= (9, 0) and TMA_MMA not in self.untrusted
 
     @property
@@ -66,7 +66,7 @@ class Hardware:
 
     @property
     def unproven(self) -> tuple[str, ...]:
-        """Its features for which our code has only ever been simulated."""
+        """The features for which our code has only ever been simulated."""
         if self.capability <= (9, 0):
             return ()
         return _BLACKWELL_FEATURES.get(self.capability, (TMA_MMA,))
@@ -104,11 +104,11 @@ class Hardware:
 
     @property
     def mma_rate(self) -> int:
-        """The same through mma.sync, which cannot keep the larger tensor cores busy."""
+        """The rate through mma.sync, which cannot keep the larger tensor cores busy."""
         return min(self.tensor_rate, 1280)
 
     def clusters(self, size: int) -> int:
-        """How many clusters of `size` blocks run at once, when a block fills an SM."""
+        """How many clusters of `size` CTAs run at once, when a CTA fills an SM."""
         if size == 1:
             return self.sms
         is_possible = self.has_tma and size <= len(self.cluster_capacity)

@@ -42,7 +42,7 @@ def config(text):
     params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("sim", "gpu")]
 )
 def blackwell(request):
-    """Simulated, it has two SMs, so that a persistent block takes several tiles."""
+    """Simulated, it has two SMs, so that a persistent CTA takes several tiles."""
     if request.param == "sim":
         return request.getfixturevalue("simulate")("sm_100", sms=2)
     device = request.getfixturevalue("cuda")
@@ -56,11 +56,11 @@ def blackwell(request):
     [
         ("tokens=16 persistent", 35, 148, 3 * 128 - 40),
         ("tokens=16 persistent", 1, 8, 8),
-        ("tokens=16 persistent", 5, 16, 34 * 128),  # every ring goes round more than twice
+        ("tokens=16 persistent", 5, 16, 34 * 128),  # every stage is used more than twice
         ("tokens=80 split=2", 83, 20, 3 * 128 - 40),
-        ("tokens=256 persistent", 259, 132, 136),  # one slot of sums, and half blocks of x
-        ("tokens=64 persistent paired", 67, 276, 3 * 128 - 40),  # an odd block has no channels
-        ("tokens=256 persistent via_shared", 259, 260, 3 * 128 - 40),  # a block takes three tiles
+        ("tokens=256 persistent", 259, 132, 136),  # one stage of sums, and half k-tiles of x
+        ("tokens=64 persistent paired", 67, 276, 3 * 128 - 40),  # an odd CTA has no channels
+        ("tokens=256 persistent via_shared", 259, 260, 3 * 128 - 40),  # a CTA takes three tiles
         ("tokens=256 persistent paired via_shared", 259, 276, 3 * 128 - 40),
     ],
 )
@@ -76,7 +76,7 @@ def test_ragged_edges(blackwell, text, m, n, k):
         "tokens=256 persistent paired via_shared",
     ],
 )
-def test_pieces_of_every_length(blackwell, text):
+def test_m_tiles_of_every_length(blackwell, text):
     counts, device = [0, 3, 50, 0, 33, 17], blackwell.device
     experts, offsets = Experts(len(counts), 136, 136, F16), test_grouped.ends(counts, device)
     test_grouped.check(device, experts, offsets, sum(counts) + 2, F16, config=config(text))
@@ -172,7 +172,7 @@ def test_fp8_with_scales_for_rows_or_groups(blackwell, text, m, groups, x_groups
     assert_exact(y, x, dense.double())
 
 
-def test_fp8_sums_are_promoted_after_every_block(simulate, monkeypatch):
+def test_fp8_sums_are_promoted_after_every_k_tile(simulate, monkeypatch):
     """Beside the first product, sums as short as sm90's would drop every later one."""
     shorten_sums(monkeypatch)
     device, ones = simulate("sm_100", sms=2).device, torch.ones(16, 1)
@@ -223,12 +223,12 @@ def test_a_tokens_bits_do_not_depend_on_the_tile(blackwell):
         (config("tokens=16"), USUAL, "sm_120", "needs sm_100 or sm_103"),
         ("tcgen05 tokens=16 channels=64", USUAL, "sm_100", "channels=128 and strips=2"),
         (config("tokens=48 paired"), USUAL, "sm_100", "a multiple of 32"),
-        (config("tokens=32 paired split=2"), USUAL, "sm_100", "a pair cannot be split"),
+        (config("tokens=32 paired split=2"), USUAL, "sm_100", "a 2-CTA MMA cannot be split"),
         (config("tokens=32 parts=2"), USUAL, "sm_100", "no parts"),
         (config("tokens=32"), USUAL._replace(wide_scales=True), "sm_100", "scale_sums"),
         ("mma tokens=32 channels=64 paired", USUAL, "sm_100", "only the tcgen05"),
         ("mma tokens=32 channels=64 via_shared", USUAL, "sm_100", "only the tcgen05"),
-        (config("tokens=64 via_shared"), USUAL, "sm_100", "for persistent blocks"),
+        (config("tokens=64 via_shared"), USUAL, "sm_100", "for persistent CTAs"),
     ],
 )
 def test_what_cannot_be_built_is_refused(text, types, arch, reason):

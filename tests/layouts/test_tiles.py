@@ -12,8 +12,8 @@ from packmul.layouts.tiles import TiledLayout
 from tests.weight.samples import BITS, sample
 
 
-def records_of(format, group_size):
-    """A sample of two strips by two blocks, its records `[block][strip][byte]` and its factors."""
+def tiles_of(format, group_size):
+    """A sample of 2 by 2 weight tiles, those as `[k-tile][m16][byte]`, and its row scales."""
     s = sample(32, 256, format, group_size, torch.float16, zeros=True)
     layout = TiledLayout(Scheme(FORMATS[format], group_size, torch.float16, True), 32, 256)
     data = torch.empty(layout.nbytes, dtype=torch.uint8)
@@ -23,9 +23,9 @@ def records_of(format, group_size):
 
 @pytest.mark.parametrize(("format", "bits"), BITS.items())
 def test_each_lane_finds_its_fragments_in_its_own_words(format, bits):
-    s, records, _ = records_of(format, 128)
+    s, tiles, _ = tiles_of(format, 128)
     codes = s.codes.tolist()
-    words = records[..., : 256 * bits].contiguous().view(torch.int32).view(2, 2, -1, 32, 4).tolist()
+    words = tiles[..., : 256 * bits].contiguous().view(torch.int32).view(2, 2, -1, 32, 4).tolist()
     for block, strip, lane, step, register, half in product(*map(range, (2, 2, 32, 8, 4, 2))):
         row = lane // 4 + 8 * (register % 2)
         column = 2 * (lane % 4) + 8 * (register // 2) + half
@@ -36,20 +36,20 @@ def test_each_lane_finds_its_fragments_in_its_own_words(format, bits):
 
 
 def test_scales_and_zeros_follow_the_codes_by_pair_of_channels():
-    s, records, factors = records_of("int4", 32)
-    scales = records[..., 1024:1152].contiguous().view(torch.float16).view(2, 2, 8, 4, 2)
-    zeros = records[..., 1152:].view(2, 2, 8, 4, 2)
+    s, tiles, row_scales = tiles_of("int4", 32)
+    scales = tiles[..., 1024:1152].contiguous().view(torch.float16).view(2, 2, 8, 4, 2)
+    zeros = tiles[..., 1152:].view(2, 2, 8, 4, 2)
     for place in product(*map(range, scales.shape)):
         block, strip, pair, group, side = place
         source = 16 * strip + 2 * pair + side, 4 * block + group
         assert (scales[place], zeros[place]) == (s.scales[source], s.zeros[source])
-    assert (factors == 1).all()
+    assert (row_scales == 1).all()
 
 
-def test_the_scale_of_a_whole_row_is_its_factor():
-    s, records, factors = records_of("int4", None)
-    assert records.shape[-1] == 1024 + 16
-    assert factors.equal(s.scales[:, 0].float())
+def test_the_scale_of_a_whole_row_is_its_row_scale():
+    s, tiles, row_scales = tiles_of("int4", None)
+    assert tiles.shape[-1] == 1024 + 16
+    assert row_scales.equal(s.scales[:, 0].float())
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -60,7 +60,7 @@ def test_every_bit_of_a_lanes_words_has_one_owner(format):
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-def test_factors_bring_scales_of_any_size_into_float16_exactly(format, dtype):
+def test_row_scales_bring_scales_of_any_size_into_float16_exactly(format, dtype):
     powers = torch.arange(-149, 127).double().exp2()[:, None]
     scales = (powers * torch.tensor([1.9921875, -1.0, 0.0, 0.013])).to(dtype)
     scales = scales[scales.isfinite().all(1)]
@@ -96,7 +96,7 @@ def test_the_least_e8m0_scale_counts_only_if_its_group_holds_something(code, wid
         ([65504.0, 2.0**-24], torch.float16, True),
     ],
 )
-def test_a_row_that_no_factor_serves_is_wide_and_still_reads_back(row, dtype, wide):
+def test_a_row_that_no_row_scale_serves_is_wide_and_still_reads_back(row, dtype, wide):
     scheme, scales = Scheme(FORMATS["int4"], 32, dtype, False), torch.tensor([row], dtype=dtype)
     rows = Quantized(torch.zeros(1, 64, dtype=torch.uint8), scales)
     assert has_wide_scales(scheme, rows) == wide

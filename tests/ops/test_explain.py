@@ -23,7 +23,7 @@ def test_it_shows_the_kernel_that_is_launched(simulate, arch, options):
     pm.linear(x, w, **options)
     pm.linear(x, w, config=explanation.config, **options)
     assert [launch.binary.ptx for launch in gpu.launches] == [explanation.ptx] * 2
-    assert f"{gpu.launches[0].shape.blocks} blocks" in explanation
+    assert f"{gpu.launches[0].shape.blocks} CTAs" in explanation
 
 
 def test_it_needs_no_gpu():

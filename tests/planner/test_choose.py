@@ -99,7 +99,7 @@ def test_a_kernel_that_spills_gives_way():
 
 
 @pytest.mark.parametrize("experts", [1, 8, 512])
-def test_no_routing_makes_more_pieces_than_there_is_room_for(experts):
+def test_no_routing_makes_more_m_tiles_than_there_is_room_for(experts):
     generator = random.Random(0)
     for _ in range(300):
         m, tile = generator.randint(1, 3000), generator.choice([8, 16, 24, 96, 160])

@@ -20,7 +20,7 @@ def layout(
     ] = None,
     force: options.Force = False,
 ) -> None:
-    """Draw a packed tile, and which thread holds which value."""
+    """Draw a packed weight tile, and which thread holds which value."""
     dtype, kind = options.parse_any_activations(activations)
     scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
     if output is None:

@@ -1,4 +1,8 @@
-"""The GPU pipelines: for each, a Python description beside its CUDA source."""
+"""The GPU kernels: for each, a Python description beside its CUDA source.
+
+gemm/ has the matmuls, which decoder/ and epilogue/ complete. moe/, quantize/ and all_reduce/ have
+the small kernels around them. ptx/ wraps instructions, and numbers/ has the small number types.
+"""
 
 import functools
 
@@ -26,7 +30,7 @@ __all__ = [
 ]
 
 KERNEL_VERSION = 1
-"""Rises when a change makes tuning tables meaningless."""
+"""It rises when a change makes tuning tables meaningless."""
 
 PIPELINES: dict[str, type[Kernel | UnpackKernel]] = {
     "mma": MmaKernel,
@@ -43,7 +47,7 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
     if config.pipeline not in PIPELINES:
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
     if (config.paired or config.via_shared) and config.pipeline != "tcgen05":
-        raise Infeasible("only the tcgen05 pipeline has pairs and via_shared")
+        raise Infeasible("only the tcgen05 pipeline has paired and via_shared")
     if config.pipeline == "wgmma" and types.x_scales:
         return Wgmma8Kernel(config, types, hardware)
     if config.pipeline == "mma" and types.is_block_scaled:

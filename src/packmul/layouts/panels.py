@@ -96,6 +96,6 @@ def native_width() -> int | None:
 
 
 def _deal_codes(codes: Tensor, width: int) -> Tensor:
-    """`[channel, k]` -> `[panel, k, byte]`."""
+    """Reorders `[channel, k]` into `[panel, k, byte]`."""
     halves = codes.reshape(-1, 2, width // 2, codes.shape[1])
     return halves[:, 1].bitwise_left_shift(4).bitwise_or_(halves[:, 0]).mT

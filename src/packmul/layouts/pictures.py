@@ -1,4 +1,4 @@
-"""Draws a record, as SVG or LaTeX: its bytes, and the lane and the bits that hold each code."""
+"""Draws a weight tile as SVG or LaTeX: its bytes, and the lane and bits that hold each code."""
 
 import colorsys
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class Box(NamedTuple):
-    """In cells, from the top left. One without a fill is a label."""
+    """A box is measured in cells, from the top left. One without a fill is a label."""
 
     x: float
     y: float
@@ -34,7 +34,7 @@ class Box(NamedTuple):
 
 
 def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
-    """By channel and k."""
+    """Returns the place of each code, by its channel and its k."""
     found, placement = {}, WeightTile(scheme).placement
     for lane, (register, bits), cell in product(
         range(32), enumerate(placement.places()), range(placement.cells)
@@ -84,14 +84,12 @@ def latex(scheme: Scheme) -> str:
 
 
 def _boxes(scheme: Scheme) -> Iterator[Box]:
-    weight_tile = WeightTile(scheme)
-    title = f"A record of {MMA_CHANNELS} channels by {TILE_K} of K: {scheme}"
+    tile = WeightTile(scheme)
+    title = f"A weight tile of {MMA_CHANNELS} channels by {TILE_K} of K: {scheme}"
     yield Box(0, 0.25, _WIDTH, (title,))
-    starts = range(0, weight_tile.code_bytes, 512)
-    sections = [
-        (f"codes, chunk {at // 512}", min(512, weight_tile.code_bytes - at)) for at in starts
-    ]
-    sections += [(name, section.nbytes) for name, section in weight_tile.sections.items()]
+    starts = range(0, tile.code_bytes, 512)
+    sections = [(f"codes, chunk {at // 512}", min(512, tile.code_bytes - at)) for at in starts]
+    sections += [(name, section.nbytes) for name, section in tile.sections.items()]
     width, start = _SHOWN_K / len(sections), 0
     for i, (name, size) in enumerate(sections):
         span = f"bytes {start} to {start + size - 1}"
@@ -111,6 +109,6 @@ def _boxes(scheme: Scheme) -> Iterator[Box]:
 
 
 def _colour(lane: int) -> str:
-    """A hue for each pair of channels, and a shade for each of its four lanes."""
+    """There is a hue for each pair of channels, and a shade for each of its four lanes."""
     shades = colorsys.hls_to_rgb(lane // 4 * 3 % 8 / 8, 0.9 - 0.06 * (lane % 4), 0.7)
     return "".join(f"{round(255 * shade):02X}" for shade in shades)

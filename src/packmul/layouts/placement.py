@@ -19,7 +19,7 @@ from torch import Tensor
 
 from packmul.formats import FloatFormat, Format
 
-_LANE_CODES = 64  # of a record
+_LANE_CODES = 64  # of a weight tile
 _BF16_MANTISSA_BITS = 7
 _E4M3_MANTISSA_BITS = 3
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     mask: int
 
 
-class _Run(NamedTuple):
+class _Move(NamedTuple):
     """Moves bits between bytes: `(bytes[index] >> down & mask) << up`."""
 
     index_: int
@@ -48,16 +48,16 @@ class Placement:
 
     @property
     def cells(self) -> int:
-        """Of a word."""
+        """The cells in a word."""
         return 32 // self.cell_bits
 
     @property
     def registers(self) -> int:
-        """That a lane fills from one record."""
+        """The fragment registers that a lane fills from one weight tile."""
         return _LANE_CODES // self.cells
 
     def targets(self, channel: int, mantissa_bits: int = _BF16_MANTISSA_BITS) -> list[int]:
-        """For each bit of a code, from the lowest. 16-bit cells are laid out to suit bf16."""
+        """Returns the target of each bit of a code, from the lowest. 16-bit cells suit bf16."""
         format = self.format
         if self.cell_bits == format.bits:
             return list(range(format.bits))
@@ -72,24 +72,24 @@ class Placement:
         return list(range(lowest, lowest + format.bits))
 
     def places(self) -> list[list[tuple[int, int]]]:
-        """For each register and each bit of its code: the word, and the place in its cells."""
+        """Returns the word, and the place in its cells, of each bit of each register's code."""
         return _places(self)
 
     def pieces(self, register: int, wanted: Sequence[int]) -> list[Piece]:
-        """What must be ORed together to bring a register's codes to the targets `wanted`."""
+        """Returns what must be ORed to bring a register's codes to the targets `wanted`."""
         masks: dict[tuple[int, int], int] = defaultdict(int)
         for (word, place), target in zip(self.places()[register], wanted, strict=True):
             masks[word, place - target] |= 1 << target
         return [Piece(*source, mask) for source, mask in masks.items()]
 
     def to_bytes(self, codes: Tensor) -> Tensor:
-        """uint8 `[..., register]` -> `[..., (word, byte of the cell)]`."""
+        """Packs uint8 `[..., register]` into `[..., (word, byte of the cell)]`."""
         # The way back is prepared now: a backward pass may neither wait for a copy nor capture one.
         _rounds(self, codes.device, unpack=True)
         return _move(codes, _rounds(self, codes.device, unpack=False))
 
     def to_codes(self, packed: Tensor) -> Tensor:
-        """The inverse of `to_bytes`."""
+        """Undoes `to_bytes`."""
         return _move(packed, _rounds(self, packed.device, unpack=True))
 
 
@@ -126,20 +126,20 @@ def _move(source: Tensor, rounds: list[tuple[Tensor, ...]]) -> Tensor:
 
 @functools.cache
 def _rounds(placement: Placement, device: torch.device, unpack: bool) -> list[tuple[Tensor, ...]]:
-    """In round `i`, every byte of the result takes its `i`-th run of bits."""
+    """In round `i`, every byte of the result takes its `i`-th field of bits."""
     masks: dict[tuple[int, int, int], int] = defaultdict(int)
     for register, bits in enumerate(placement.places()):
         for bit, (word, place) in enumerate(bits):
             ends = [(register, bit), divmod(word * placement.cell_bits + place, 8)]
             (origin, start), (destination, end) = reversed(ends) if unpack else ends
             masks[destination, origin, end - start] |= 1 << min(start, end)
-    runs = defaultdict(list)
+    fields = defaultdict(list)
     for (destination, origin, rise), mask in sorted(masks.items()):
-        runs[destination].append(_Run(origin, max(-rise, 0), mask, max(rise, 0)))
+        fields[destination].append(_Move(origin, max(-rise, 0), mask, max(rise, 0)))
     return [
         tuple(
             torch.tensor(column, dtype=torch.uint8 if i else torch.int64, device=device)
             for i, column in enumerate(zip(*round_, strict=True))
         )
-        for round_ in zip_longest(*runs.values(), fillvalue=_Run(0, 0, 0, 0))
+        for round_ in zip_longest(*fields.values(), fillvalue=_Move(0, 0, 0, 0))
     ]

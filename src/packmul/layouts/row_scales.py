@@ -2,7 +2,7 @@
 
 Kernels multiply a code's value by its scale in x's dtype, and a packed weight serves both fp16 and
 bf16. So a row whose products would overflow fp16, or whose scales would lose bits to its
-subnormals, hands a power of two to an fp32 factor that is applied to the finished sums. That factor
+subnormals, hands a power of two to an fp32 *row scale* that is applied to the finished sums. That
 also takes whatever else is the same for a whole row.
 """
 
@@ -26,8 +26,8 @@ from packmul.formats import (
 
 TOP_EXPONENT = 15  # values under 2**15 round to a finite fp16
 _FP16_MIN_EXPONENT = -14  # of the smallest normal number
-# bf16 kernels decode weights up to 2**20 too small and lift the sums afterwards, so a scale needs
-# room above bf16's smallest normal number, 2**-126.
+# bf16 kernels decode weights up to 2**20 too small and correct the sums afterwards, so a scale
+# needs room above bf16's smallest normal number, 2**-126.
 _SMALLEST_SCALE = 2.0**-100
 _E4M3_EXPONENT = 9  # it ends at 448
 _TABLE_EXPONENT = 8  # leaves a table's values and its scales each a range of 2**21
@@ -52,12 +52,12 @@ def headroom(format: Format) -> int:
 
 
 def table_unit(format: Format) -> float:
-    """Kernels know a table's values in this unit, a power of two that is part of the factor."""
+    """Kernels know a table's values in this unit, a power of two that the row scale holds."""
     return 2.0 ** (_largest_exponent(format) - headroom(format)) if is_table(format) else 1.0
 
 
 def scale_unit(scheme: Scheme) -> float:
-    """The same for e4m3 scales, which are too narrow to hand a power of two over themselves."""
+    """Kernels know e4m3 scales in this unit, as those are too narrow to give up a power of two."""
     if scheme.scale_dtype != torch.float8_e4m3fn or not has_group_scales(scheme):
         return 1.0
     if scheme.is_block_scaled:  # the MMA applies them as they are
@@ -75,7 +75,7 @@ def is_affine(scheme: Scheme) -> bool:
 
 
 def has_group_scales(scheme: Scheme) -> bool:
-    """If not, a row's one scale is part of its factor. An offset needs it sooner than that."""
+    """Without them, a row's one scale joins its row scale. An offset needs it sooner than that."""
     return scheme.group_size is not None or is_affine(scheme)
 
 
@@ -84,7 +84,7 @@ def has_row_outer(scheme: Scheme) -> bool:
 
 
 def row_multipliers(scheme: Scheme, rows: Quantized) -> Tensor:
-    """What a factor holds beside its power of two, in float64."""
+    """Returns what each row scale holds beside its power of two, in float64."""
     unit = table_unit(scheme.format) * scale_unit(scheme)
     if rows.outer_scales is None or scheme.outer is None or not has_row_outer(scheme):
         return torch.full([len(rows.codes)], unit, dtype=torch.float64, device=rows.codes.device)
@@ -124,7 +124,7 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     multiplier = row_multipliers(scheme, rows).abs()[:, None]
     step = 2.0 ** (-24 - room) / multiplier
     accurate = ((size / power).half() * power - size).abs() <= (size * 2.0**-11).maximum(step)
-    # A weight may be subnormal in the kernel only if the factor keeps its error that small.
+    # A weight may be subnormal in the kernel only if the row scale keeps its error that small.
     stays_normal = size / power * _least_value(scheme.format) >= 2.0**_FP16_MIN_EXPONENT
     accurate &= (size == 0) | stays_normal | (power * multiplier <= 2)
     accurate &= (size == 0) | (size / power >= _SMALLEST_SCALE)
@@ -154,8 +154,8 @@ def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
 
 
 def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
-    """For each group, in float64: the size of its scale, and a bound on that of its weights."""
-    if has_row_outer(scheme):  # it is part of the factor
+    """Returns the size of each group's scale, and a bound on that of its weights, in float64."""
+    if has_row_outer(scheme):  # it is part of the row scale
         rows = rows._replace(outer_scales=None)
     size = group_scales(scheme, rows, torch.float64).abs() / scale_unit(scheme)
     if scheme.scale_dtype == torch.float8_e8m0fnu and isinstance(scheme.format, FloatFormat):

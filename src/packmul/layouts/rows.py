@@ -19,7 +19,7 @@ from packmul.layouts.base import Layout
 class RowLayout(Layout):
     @cached_property
     def _sections(self) -> list[tuple[str, int, torch.dtype]]:
-        """Each one's name, bytes and dtype."""
+        """The name, bytes and dtype of each section."""
         codes = stream_bytes(self.k, self.scheme.format.bits), torch.uint8
         parts = self.scheme.group_parts(self.k) | {"codes": codes}
         sections = [(name, self.n * size * t.itemsize, t) for name, (size, t) in parts.items()]
@@ -48,7 +48,7 @@ class RowLayout(Layout):
 
 
 def may_overflow_float32(scheme: Scheme, rows: Quantized) -> bool:
-    """What `wide_scales` means on the CPU, which otherwise decodes to float32."""
+    """This is what `wide_scales` means on the CPU, which otherwise decodes to float32."""
     scale = float(group_scales(scheme, rows, torch.float64).abs().max())
     largest = scale * max(scheme.format.largest, 1)
     if (zeros := group_zeros(scheme, rows, torch.float64)) is not None:

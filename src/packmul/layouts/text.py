@@ -15,12 +15,14 @@ from packmul.layouts.panels import PanelLayout
 from packmul.layouts.rows import RowLayout
 from packmul.layouts.tiles import TiledLayout
 
-_KINDS: dict[str, type[Layout]] = {k.__name__: k for k in (PanelLayout, TiledLayout, RowLayout)}
+# Exported programs hold these words, so they cannot follow the names of the classes.
+_WORDS = {PanelLayout: "PanelLayout", TiledLayout: "RecordLayout", RowLayout: "RowLayout"}
+_KINDS = {word: kind for kind, word in _WORDS.items()}
 _PLAIN_FIELDS = ("group_size", "has_zeros", "zero_kind")
 
 
 def layout_to_text(layout: Layout) -> str:
-    """For example `RowLayout int4 float16 group_size=128 has_zeros=False ... n=64 k=256 ...`."""
+    """Returns a text such as `RowLayout int4 float16 group_size=128 ... n=64 k=256 ...`."""
     scheme, format, outer = layout.scheme, layout.scheme.format, layout.scheme.outer
     values = {name: getattr(scheme, name) for name in _PLAIN_FIELDS}
     if outer is not None:
@@ -30,7 +32,7 @@ def layout_to_text(layout: Layout) -> str:
     if FORMATS.get(format.name) != format:
         values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}
-    head = f"{type(layout).__name__} {format.name} {dtype_name(scheme.scale_dtype)}"
+    head = f"{_WORDS[type(layout)]} {format.name} {dtype_name(scheme.scale_dtype)}"
     return " ".join([head, *(f"{name}={v!r}".replace(" ", "") for name, v in values.items())])
 
 

@@ -4,7 +4,7 @@ EXACT_ROWS = 32  # up to which a layer of experts may plan each token count by i
 
 
 def bucket(m: int) -> int:
-    """The largest token count that is planned like `m`.
+    """Returns the largest token count that is planned like `m`.
 
     Steps follow the tiles, which grow by 8 tokens and then by 16. While a few tiles cover the call,
     a coarser step would rule out the one that fits. Beyond that, an eighth hardly moves the choice.
@@ -14,5 +14,5 @@ def bucket(m: int) -> int:
 
 
 def row_bucket(m: int) -> int:
-    """The same for the rows of a grouped call. Their routing matters more than their number."""
+    """Buckets the rows of a grouped call, whose routing matters more than their number."""
     return m + -m % (1 << max(3, (m - 1).bit_length() - 3))

@@ -34,9 +34,9 @@ def _token_tiles(request: Request) -> list[int]:
         tiles = _GROUPED_TILES + tcgen05.LONG_TILES * request.hardware.offers(TCGEN05)
         fitting = [tile for tile in tiles if min(average, 64) <= tile < 2 * m + 16]
         return [tile for tile in fitting if tile <= max(16 * average, 32)]
-    # For each number of pieces, the smallest tile that covers the tokens in so many.
+    # For each number of M-tiles, the smallest tile that covers the tokens in so many.
     smallest = {-(-m // tile): tile for tile in reversed(TOKEN_TILES)}
-    # Every piece decodes the weights again, so many small ones never pay.
+    # Every M-tile decodes the weights again, so many small ones never pay.
     return sorted(tile for m_tiles, tile in smallest.items() if m_tiles <= tile // 8 or tile >= 64)
 
 
@@ -81,7 +81,7 @@ def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate,
 
 
 def _is_cramped(kernel: Candidate) -> bool:
-    """Room for a second block is not worth a ring so short that loading and waiting alternate."""
+    """Room for a second CTA is not worth so few stages that loading and waiting alternate."""
     return (
         isinstance(kernel, Kernel)
         and kernel.config.occupancy > 1
@@ -111,15 +111,15 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
 
 def _wgmma_configs(types: Types, tokens: int) -> Iterator[Config]:
     for channels, occupancy in product(range(64, 449, 64), (1, 2)):
-        # When calls overlap, two blocks of one kernel may land on one SM. On an H100 that costs
+        # When calls overlap, two CTAs of one kernel may land on one SM. On an H100 that costs
         # wide tiles up to 20%, and it is the rule for clusters of 3.
         if occupancy == 2 and channels > 192:
             continue
         splits = (1, 2, 3, 4, 6) if occupancy == 1 else (1, 2, 4, 6)
-        partings = (
+        part_counts = (
             (1, 2, 4) if channels == 64 and types.grouped else (1, 2)[: 1 + (channels <= 128)]
         )
-        for parts, split in product(partings, splits):
+        for parts, split in product(part_counts, splits):
             yield Config("wgmma", tokens, channels, parts=parts, split=split, occupancy=occupancy)
         if tokens > 64 or types.grouped:
             yield Config("wgmma", tokens, channels, occupancy=occupancy, persistent=True)

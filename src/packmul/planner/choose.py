@@ -41,7 +41,7 @@ class Arithmetic(NamedTuple):
 
 
 def plan(request: Request, config: str | None = None) -> Plan:
-    """May compile, to see that the estimated best is sound."""
+    """Returns the kernel for a call. It may compile, to see that the estimated best is sound."""
     request = request.bucketed()
     if config is not None:
         try:
@@ -57,14 +57,14 @@ def plan(request: Request, config: str | None = None) -> Plan:
 
 
 def favourite(request: Request) -> Candidate:
-    """What `plan` tries first. Compiles nothing."""
+    """Returns what `plan` tries first, without compiling anything."""
     request = request.bucketed()
     return _tuned(request) or ranking(request)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def ranking(request: Request) -> tuple[Candidate, ...]:
-    """The candidates, from the fastest on."""
+    """Returns the candidates, from the fastest on."""
     arithmetic = invariant_arithmetic(request) if request.batch_invariant else None
     for m in (request.m, 1):  # the shortest tiles are a last resort
         offered = dict.fromkeys(candidates(request._replace(m=m)))  # two tiles may round up to one
@@ -74,7 +74,7 @@ def ranking(request: Request) -> tuple[Candidate, ...]:
 
 
 def invariant_arithmetic(request: Request) -> Arithmetic:
-    """Depends on the weight and the GPU alone, unless the epilogue rules tcgen05 out."""
+    """The result depends on the weight and the GPU alone, unless the epilogue rules tcgen05 out."""
     hardware = request.hardware
     if hardware.offers(TCGEN05) and request.types.epilogue.objection(tcgen05.SMALLEST):
         request = request._replace(
@@ -91,7 +91,7 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
 
 @functools.cache
 def _best_compromise(request: Request) -> Arithmetic:
-    """The arithmetic that loses least at its worst token count."""
+    """Returns the arithmetic that loses least at its worst token count."""
     losses = defaultdict(list)
     busy = () if request.grouping is None else (_BUSY_ROWS * request.grouping.experts,)
     for m in (*_INVARIANT_TOKENS, *busy):
@@ -116,7 +116,7 @@ def _checked(config: Config, request: Request) -> Candidate:
     kernel = describe(config, request.types, request.hardware)
     require(
         config.split <= request.k_tiles,
-        f"K has only {request.k_tiles} blocks of 128 to split {config.split} ways",
+        f"K has only {request.k_tiles} k-tiles of 128 to split {config.split} ways",
     )
     if request.batch_invariant:
         needed = invariant_arithmetic(request)

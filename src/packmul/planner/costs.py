@@ -7,12 +7,12 @@ SCHEDULERS = 4  # of an SM; each has its own tensor core
 
 @dataclass(frozen=True)
 class Costs:
-    """In clocks unless said otherwise. Fitted on an H100: see docs/tuning.md."""
+    """They are in clocks unless said otherwise, and fitted on an H100: see docs/tuning.md."""
 
     wgmma_slowdown: float = 1.1  # against the tensor cores' nominal rate
     wgmma_issue: float = 150  # a warp's instructions in a round, apart from decoding
     wgmma_latency: float = 260  # of those instructions, for a warp alone
-    drain: float = 270  # more, if it waits for its wgmma after each round
+    wgmma_wait: float = 270  # more, if it waits for its wgmma after each round
     short_batch: float = 0.6  # how much decoding slows when few steps are decoded together
     wgmma8_slowdown: float = 1.29  # with 8-bit activations
     wgmma8_wait: float = 105  # for each group's sums
@@ -31,15 +31,15 @@ class Costs:
     weight_latency: float = 1500
     expert_latency: float = 3700  # the same for experts, whose tiles begin with a look-up
     x_latency: float = 530
-    start: float = 3500  # of a block, until its first round
-    finish: float = 860  # of a tile
-    finish_directly: float = 1370  # if its sums are not staged
+    start: float = 3500  # of a CTA, until its first round
+    store: float = 860  # for reducing and storing a tile
+    store_directly: float = 1370  # the same, if its sums skip shared memory
     warp: float = 16  # for each math warp of an SM, once a tile
-    cluster: float = 160  # for meeting the other blocks
-    staged: float = 0.1  # for each sum that is staged
+    cluster: float = 160  # for meeting the other CTAs
+    partial: float = 0.1  # for each sum that is written to shared memory
     stored: float = 0.056  # for each that is stored
-    stored_directly: float = 0.062  # for each byte of y, if sums are not staged
-    shared_across: float = 0.25  # for each that crosses to another block
+    stored_directly: float = 0.062  # for each byte of y, if sums skip shared memory
+    shared_across: float = 0.25  # for each that crosses to another CTA
     overlap: float = 680  # saved if all of the next kernel finds room at once
     partial_overlap: float = 230  # or some of it
     sharpness: float = 4.2  # how nearly a round costs just its busiest resource

@@ -1,8 +1,8 @@
 """A small model of how long a call takes.
 
-Blocks run in waves. In each *round* of a wave every math warp takes its records for one block of
-K, and the round lasts as long as its busiest resource needs: the warp schedulers, one warp's own
-chain of instructions, shared memory, a loader, the L2, memory, or the latency of the rings.
+CTAs run in waves. In each *round* of a wave every math warp takes its weight tiles for one k-tile,
+and the round lasts as long as its busiest resource needs: the warp schedulers, one warp's own chain
+of instructions, shared memory, a loader, the L2, memory, or the latency that the stages must hide.
 """
 
 import statistics
@@ -26,7 +26,7 @@ _TENSOR_SHARE = 0.77  # and of the nominal rate that cuBLAS reaches there, as th
 
 
 class Limit(NamedTuple):
-    """Seconds that no kernel is likely to beat."""
+    """The times in seconds that no kernel is likely to beat."""
 
     memory: float
     tensor_cores: float
@@ -45,7 +45,7 @@ def limit(request: Request) -> Limit:
 
 
 def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COSTS) -> float:
-    """Seconds a call: the geometric mean of its chained and its spaced time."""
+    """Returns the seconds of a call: the geometric mean of its chained and its spaced time."""
     if isinstance(kernel, UnpackKernel):
         return _scratch_seconds(kernel, request)
     cases = workloads(request.m, kernel.config.tokens, request.grouping)
@@ -54,7 +54,7 @@ def estimate(kernel: Kernel | UnpackKernel, request: Request, costs: Costs = COS
 
 
 def _throttling(hardware: Hardware, types: Types) -> int:
-    """How many times as long these MMAs take as the tensor cores' rate says."""
+    """Returns how many times as long these MMAs take as the tensor cores' rate says."""
     is_block_scaled = types.is_block_scaled and hardware.has_block_scaled_mma
     return 2 if hardware.halves_float_sums and types.x != torch.int8 and not is_block_scaled else 1
 
@@ -63,27 +63,27 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
     if isinstance(kernel, Tcgen05Kernel):
         return tcgen05.call_clocks(kernel, request, work, costs)
     config, hardware = kernel.config, kernel.hardware
-    blocks = kernel.tiles(work.m_tiles, request.n) * config.split
+    ctas = kernel.tiles(work.m_tiles, request.n) * config.split
     room = hardware.clusters(config.split) * config.split * config.occupancy
-    full_waves, rest = divmod(blocks, room)
+    full_waves, rest = divmod(ctas, room)
 
-    clocks, share = costs.start if config.persistent else 0, 1 - rest / blocks
+    clocks, share = costs.start if config.persistent else 0, 1 - rest / ctas
     for waves, size, span in ((full_waves, room, (0, share)), (1, rest, (share, 1))):
         if waves and size:
             wave = _wave_clocks(kernel, request, work, work.length(*span), size, costs)
             clocks += waves * (wave if config.persistent else wave + costs.start)
-    if 2 * blocks <= hardware.sms * config.occupancy:
+    if 2 * ctas <= hardware.sms * config.occupancy:
         clocks -= costs.overlap
-    elif blocks <= 0.9 * room:
+    elif ctas <= 0.9 * room:
         clocks -= costs.partial_overlap * config.occupancy
     return clocks
 
 
 def _wave_clocks(
-    kernel: Kernel, request: Request, work: Workload, tokens: float, blocks: int, costs: Costs
+    kernel: Kernel, request: Request, work: Workload, tokens: float, ctas: int, costs: Costs
 ) -> float:
     config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
-    resident = -(-blocks // (hardware.clusters(config.split) * config.split))
+    resident = -(-ctas // (hardware.clusters(config.split) * config.split))
     weight_bytes = memory.weights.stage_bytes
     x_bytes = kernel.types.x_bits / 8 * tokens * TILE_K * config.parts
     # Tiles of the same channels share their weights through the L2.
@@ -94,20 +94,20 @@ def _wave_clocks(
     round_clocks = soft_max(
         costs.sharpness,
         *_sm_clocks(kernel, tokens, resident, costs),
-        blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
-        blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
+        ctas * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
+        ctas * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         resident * x_bytes / costs.gather_bytes * kernel.types.gathers,
         latency / memory.weights.stages,
         costs.x_latency * TILE_K * config.parts / memory.activations.depth,
     )
     round_clocks += costs.gathered * resident * x_bytes * kernel.types.gathers
-    per_sum = costs.staged * config.parts + costs.stored / config.split
+    per_sum = costs.partial * config.parts + costs.stored / config.split
     per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
     if kernel.stores_directly:
         per_sum = costs.stored_directly * kernel.types.epilogue.out.itemsize
     return (
         -(-request.k_tiles // (config.split * config.parts)) * round_clocks
-        + (costs.finish_directly if kernel.stores_directly else costs.finish)
+        + (costs.store_directly if kernel.stores_directly else costs.store)
         + costs.warp * kernel.math_warps * resident * (not kernel.stores_directly)
         + costs.cluster * (config.split > 1)
         + per_sum * resident * tokens * config.channels
@@ -115,7 +115,7 @@ def _wave_clocks(
 
 
 def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tuple[float, ...]:
-    """What a round asks of the parts of one SM, when so many blocks share it."""
+    """Returns what a round asks of the parts of one SM, when so many CTAs share it."""
     config, hardware, types = kernel.config, kernel.hardware, kernel.types
     warps = -(-resident * kernel.math_warps // SCHEDULERS)
     decode: float = config.strips * kernel.decoder.instructions
@@ -128,7 +128,9 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
-        latency = costs.wgmma_latency + decode + kernel.waits_each_k_tile * (costs.drain + multiply)
+        latency = (
+            costs.wgmma_latency + decode + kernel.waits_each_k_tile * (costs.wgmma_wait + multiply)
+        )
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
         return warps * issue, latency
     if isinstance(kernel, Wgmma8Kernel):

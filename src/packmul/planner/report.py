@@ -66,7 +66,7 @@ def report(request: Request, plan: Plan) -> str:
 
 
 def _unused(request: Request) -> list[str]:
-    """Why the GPU's own instructions cannot serve this call."""
+    """Says why the GPU's own instructions cannot serve this call."""
     hardware = request.hardware
     lines = [
         f"{feature} is off: its self-check has failed, or no weight has needed it yet"
@@ -83,14 +83,14 @@ def _unused(request: Request) -> list[str]:
 
 def _tensor_memory(kernel: Tcgen05Kernel) -> list[str]:
     columns = kernel.tensor_memory
-    overlap = ", so finishing overlaps the next tile" if kernel.overlaps_tiles else ""
+    overlap = ", so storing overlaps the next tile" if kernel.overlaps_tiles else ""
     sums = f"{columns.sum_stages} tile{'s' * (columns.sum_stages > 1)}{overlap}"
     if kernel.scales_sums:
         sums = f"{columns.sum_stages} groups of K, each promoted to float32 registers"
     operands = (
         "weights and both operands' scales" if kernel.types.is_block_scaled else "decoded weights"
     )
-    operands += f": {columns.operand_stages} slots, each 128 of K"
+    operands += f": {columns.operand_stages} stages, each 128 of K"
     first = columns.operands_column
     return _table([(0, first, f"sums of {sums}"), (first, columns.used - first, operands)])
 
@@ -108,9 +108,9 @@ def _launch(kernel: Kernel, request: Request) -> list[str]:
     shape = kernel.launch_shape(m_tiles, request.n)
     clusters = f", in clusters of {shape.cluster}" if shape.cluster > 1 else ""
     return [
-        f"{shape.blocks} blocks of {shape.threads} threads{clusters}, "
+        f"{shape.blocks} CTAs of {shape.threads} threads{clusters}, "
         f"for {'at most ' if request.grouping else ''}{kernel.tiles(m_tiles, request.n)} tiles",
-        f"{kernel.math_warps} math warps a block, with {kernel.registers_available} registers "
+        f"{kernel.math_warps} math warps a CTA, with {kernel.registers_available} registers "
         "a thread to use",
     ]
 
@@ -118,17 +118,17 @@ def _launch(kernel: Kernel, request: Request) -> list[str]:
 def _shared_memory(kernel: Kernel) -> list[str]:
     memory = kernel.memory
     x, weights = memory.activations, memory.weights
-    over = ", over the drained rings" if memory.sums_overlay_stages else ""
-    end, slots, decoded_bytes = memory.nbytes, 0, 0
+    over = ", over the stages" if memory.sums_overlay_stages else ""
+    end, stages, decoded_bytes = memory.nbytes, 0, 0
     if isinstance(kernel, Tcgen05Kernel) and kernel.config.via_shared:
-        end, slots = kernel.shared_operands_offset, kernel.tensor_memory.operand_stages
-        decoded_bytes = slots * kernel.shared_operand_bytes
+        end, stages = kernel.shared_operands_offset, kernel.tensor_memory.operand_stages
+        decoded_bytes = stages * kernel.shared_operand_bytes
     areas = [
-        (0, x.nbytes, f"activations: {x.stages} slots, each {x.stage_k} of K"),
+        (0, x.nbytes, f"activations: {x.stages} stages, each {x.stage_k} of K"),
         (
             memory.weights_offset,
             weights.nbytes,
-            f"weights: {weights.stages} slots, each {weights.stage_k} of K",
+            f"weights: {weights.stages} stages, each {weights.stage_k} of K",
         ),
         (
             memory.sums_offset,
@@ -139,11 +139,11 @@ def _shared_memory(kernel: Kernel) -> list[str]:
         (memory.table_offset, memory.table_bytes, "table of values"),
         (memory.x_scales_offset, x.stages * x.scale_bytes, "scales of the activations"),
         (memory.barriers_offset, end - memory.barriers_offset, "barriers"),
-        (end, decoded_bytes, f"decoded weights: {slots} slots, each 128 of K"),
+        (end, decoded_bytes, f"decoded weights: {stages} stages, each 128 of K"),
     ]
     return _table(areas)
 
 
 def _table(areas: list[tuple[int, int, str]]) -> list[str]:
-    """Each has its start, its size and its name."""
+    """Each area has its start, its size and its name."""
     return [f"{start:6} to {start + size:6}  {name}" for start, size, name in areas if size]

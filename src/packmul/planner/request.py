@@ -19,7 +19,7 @@ class Request(NamedTuple):
     grouping: Grouping | None = None  # if the types are grouped; then `m` counts rows
 
     def bucketed(self) -> "Request":
-        """What is planned in its place."""
+        """Returns the request that is planned in its place."""
         m, grouping = self.m, self.grouping
         if grouping is None:
             return self._replace(m=bucket(m))

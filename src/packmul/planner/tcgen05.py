@@ -24,13 +24,13 @@ _DECODER_ISSUE = 35  # a warp's instructions in a round, apart from decoding
 _DECODER_LATENCY = 200  # of its two waits, its loads and its stores
 _PROMOTION_ISSUE = 30  # a math warp's instructions for a group, apart from its tokens
 _PROMOTION_LATENCY = 100  # of its wait, and its first load
-_TURNAROUND = 500  # from an operand's last MMA until its slot is full again
-_ALLOCATION = 500  # of tensor memory, or a pair's first meeting
-_FEW_FINISHERS = 2  # four warps finish a tile, where the costs are for eight or more
+_TURNAROUND = 500  # from an operand's last MMA until its stage is full again
+_ALLOCATION = 500  # of tensor memory, or the first meeting of two CTAs
+_FEW_MATH_WARPS = 2  # four warps store a tile, where the costs are for eight or more
 
 
 def configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
-    """For tiles of at least so many tokens."""
+    """Yields the configurations for tiles of at least so many tokens."""
     if TCGEN05 not in hardware.unproven:
         return
     alone, paired = (tokens + -tokens % step for step in (TOKEN_STEP, 2 * TOKEN_STEP))
@@ -46,24 +46,24 @@ def configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
 
 def call_clocks(kernel: Tcgen05Kernel, request: Request, work: Workload, costs: Costs) -> float:
     config = kernel.config
-    blocks = kernel.tiles(work.m_tiles, request.n) * config.split
+    ctas = kernel.tiles(work.m_tiles, request.n) * config.split
     room = kernel.hardware.clusters(config.cluster) * config.cluster
-    full_waves, rest = divmod(blocks, room)
-    rounds, share = -(-request.k_tiles // config.split), 1 - rest / blocks
-    per_sum = costs.staged + costs.stored / config.split
+    full_waves, rest = divmod(ctas, room)
+    rounds, share = -(-request.k_tiles // config.split), 1 - rest / ctas
+    per_sum = costs.partial + costs.stored / config.split
     per_sum += costs.shared_across * (1 - 1 / config.split)
     start = costs.start + _ALLOCATION * config.cta_group + costs.cluster * (config.split > 1)
     overlaps = kernel.overlaps_tiles
 
-    clocks = finish = 0.0
+    clocks = store = 0.0
     for waves, size, span in ((full_waves, room, (0, share)), (1, rest, (share, 1))):
         if waves and size:
             tokens = max(work.length(*span), kernel.token_step)
             loop = rounds * _round_clocks(kernel, request, work, tokens, size, costs)
-            finish = costs.finish + _FEW_FINISHERS * per_sum * tokens * CHANNELS
-            wave = max(loop, finish) if overlaps else loop + finish
+            store = costs.store + _FEW_MATH_WARPS * per_sum * tokens * CHANNELS
+            wave = max(loop, store) if overlaps else loop + store
             clocks += waves * (wave if config.persistent else wave + start)
-    return clocks + start * config.persistent + finish * overlaps
+    return clocks + start * config.persistent + store * overlaps
 
 
 def _round_clocks(
@@ -71,10 +71,10 @@ def _round_clocks(
     request: Request,
     work: Workload,
     tokens: float,
-    blocks: int,
+    ctas: int,
     costs: Costs,
 ) -> float:
-    """For one block of K, while so many blocks run."""
+    """Returns the clocks of one k-tile, while so many CTAs run."""
     hardware, memory, types = kernel.hardware, kernel.memory, kernel.types
     multiply = tokens * CHANNELS * TILE_K * types.x_bits / 16 / hardware.tensor_rate
     weight_bytes = memory.weights.stage_bytes
@@ -98,8 +98,8 @@ def _round_clocks(
         _TURNAROUND / (kernel.tensor_memory.operand_stages - 1),
         2 * shared_bytes / _SHARED_BYTES,  # each is written and read once
         types.gathers * x_bytes / costs.gather_bytes,
-        blocks * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
-        blocks * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
+        ctas * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
+        ctas * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         latency / memory.weights.stages,
         costs.x_latency * TILE_K / memory.activations.depth,
     )

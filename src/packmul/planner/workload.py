@@ -16,7 +16,7 @@ SKEW = 0.8  # the r-th most popular expert is chosen with a weight of r to the m
 
 
 class Uneven(NamedTuple):
-    totals: tuple[int, ...]  # entry i is the length of the i longest pieces' MMAs, in tokens
+    totals: tuple[int, ...]  # entry i is the length of the i longest M-tiles' MMAs, in tokens
     matrices: int  # that are read
 
     @property
@@ -24,7 +24,7 @@ class Uneven(NamedTuple):
         return len(self.totals) - 1
 
     def length(self, start: float, stop: float) -> float:
-        """The average of the pieces between two shares of the list."""
+        """Returns the average length of the M-tiles between two shares of the list."""
         first, end = int(start * self.m_tiles), math.ceil(stop * self.m_tiles)
         return (self.totals[end] - self.totals[first]) / (end - first)
 
@@ -43,7 +43,7 @@ Workload = Even | Uneven
 
 @functools.lru_cache(maxsize=256)
 def workloads(m: int, tile_tokens: int, grouping: Grouping | None) -> tuple[Workload, ...]:
-    """Cases that are about equally likely."""
+    """Returns cases that are about equally likely."""
     if grouping is None:
         return (Even(-(-m // tile_tokens), tile_tokens, 1),)
     if not grouping.sorted:
@@ -52,7 +52,7 @@ def workloads(m: int, tile_tokens: int, grouping: Grouping | None) -> tuple[Work
 
 
 def cut(expert_rows: Sequence[int], tile_tokens: int) -> Uneven:
-    """As sort.cuh does, for experts that each have some rows."""
+    """Cuts the rows of each expert into M-tiles, as sort.cuh does. Every expert has some."""
     step, lengths = min(tile_tokens, LENGTH_STEP), []
     for rows in expert_rows:
         m_tiles = -(-rows // tile_tokens)
@@ -64,7 +64,7 @@ def cut(expert_rows: Sequence[int], tile_tokens: int) -> Uneven:
 
 @functools.lru_cache(maxsize=256)
 def _typical_rows(m: int, experts: int) -> list[list[int]]:
-    """If all experts are equally popular, and if they are not. Few experts need more samples."""
+    """Samples routings with equally and unequally popular experts. Few experts need more."""
     draws, generator, cases = min(m, _MAX_DRAWS), random.Random(0), []
     skewed = [rank**-SKEW for rank in range(1, experts + 1)]
     for popularity in (None, skewed) * (1 if experts > 32 else 2):

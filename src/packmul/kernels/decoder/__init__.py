@@ -1,4 +1,4 @@
-"""Generates the CUDA that turns a record into MMA fragments."""
+"""Generates the CUDA that turns a weight tile into MMA fragments."""
 
 import functools
 from typing import NamedTuple
@@ -20,13 +20,12 @@ constexpr u32 kWeightTileBytes = {nbytes};
 // One lane's share of a weight tile. gemm/params.cuh explains each member.
 struct Decoder {{
 {input}  static constexpr int kGroupSteps = {group_steps};
-  static constexpr float kRebias = 0x1p{lift}f;
+  static constexpr float kRebias = 0x1p{rebias}f;
 {members}
 
-  // Each of so many threads calls it once, and then they meet at a barrier.
   static DEVICE void prepare(int thread, int threads) {{{prepare}}}
 
-  DEVICE void load(u32 record, int lane) {{
+  DEVICE void load(u32 weight_tile, int lane) {{
 {loads}
   }}
 
@@ -35,7 +34,6 @@ struct Decoder {{
     return {scale};
   }}
 
-  // The whole warp takes the steps in order.
   DEVICE void decode(int step, u32 (&a)[4]) {{
     const int group = step / kGroupSteps;
 {decode}
@@ -47,21 +45,21 @@ struct Decoder {{
 class Decoder(NamedTuple):
     source: str
     table_bytes: int  # of shared memory, at `kTableOffset`
-    registers: int  # that hold a lane's share of one record
-    instructions: int  # about how many a warp issues for one record
+    registers: int  # which hold a lane's share of one weight tile
+    instructions: int  # about how many a warp issues for one weight tile
 
 
 @functools.cache
 def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
-    """With `scale_sums` or an 8-bit x, fragments lack the factor that `Decoder::scale` gives."""
-    weight_tile = WeightTile(scheme)
+    """With `scale_sums` or an 8-bit x, fragments lack the scale that `Decoder::scale` gives."""
+    tile = WeightTile(scheme)
     if scheme.activations is None:
-        method = values.choose_method(weight_tile, x_dtype, scale_sums)
+        method = values.choose_method(tile, x_dtype, scale_sums)
     else:
-        method = quads.choose_method(weight_tile, x_dtype)
-    arrays = [_codes(weight_tile), *method.arrays()]
+        method = quads.choose_method(tile, x_dtype)
+    arrays = [_codes(tile), *method.arrays()]
     decode = method.before_step()
-    for step in range(weight_tile.steps):
+    for step in range(tile.steps):
         fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
         decode += [f"if (step == {step}) {{", *fragments, "}"]
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
@@ -70,11 +68,11 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
         input="" if scheme.activations else f"  using Input = {FLOAT_TYPES[x_dtype].cuda};\n",
         channels=MMA_CHANNELS,
         tile_k=TILE_K,
-        steps=weight_tile.steps,
-        step_k=TILE_K // weight_tile.steps,
-        nbytes=weight_tile.nbytes,
-        group_steps=max(weight_tile.steps // weight_tile.groups, 1),
-        lift=method.lift,
+        steps=tile.steps,
+        step_k=TILE_K // tile.steps,
+        nbytes=tile.nbytes,
+        group_steps=max(tile.steps // tile.groups, 1),
+        rebias=method.rebias,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
         prepare="".join(f"\n    {line}\n  " for line in method.fill()),
         loads=_indent([line for array in arrays for line in array.loads]),
@@ -82,22 +80,22 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
         decode=_indent(decode),
     )
 
-    fragment_registers = weight_tile.placement.registers
+    fragment_registers = tile.placement.registers
     pieces = [piece for register in range(fragment_registers) for piece in method.pieces(register)]
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
-    arithmetic = (
-        fragment_registers * method.operations + weight_tile.groups * method.group_operations
-    )
+    arithmetic = fragment_registers * method.operations + tile.groups * method.group_operations
     registers = sum(array.words for array in arrays)
     return Decoder(source, method.table_bytes, registers, len(pieces) + len(shifts) + arithmetic)
 
 
-def _codes(weight_tile: WeightTile) -> groups.Array:
-    chunks, rest = divmod(weight_tile.code_bytes, 512)
+def _codes(tile: WeightTile) -> groups.Array:
+    chunks, rest = divmod(tile.code_bytes, 512)
     loads = groups.load("codes", 16 * chunks, "lane * 16", pitch=512).loads if chunks else []
     if rest:
-        loads.append(f"ld_shared_b64(codes + {4 * chunks}, record + {512 * chunks} + lane * 8);")
-    return groups.Array("codes", weight_tile.code_bytes // 128, loads)
+        loads.append(
+            f"ld_shared_b64(codes + {4 * chunks}, weight_tile + {512 * chunks} + lane * 8);"
+        )
+    return groups.Array("codes", tile.code_bytes // 128, loads)
 
 
 def _indent(lines: list[str], spaces: int = 4) -> str:

@@ -12,7 +12,7 @@ class FloatType(NamedTuple):
     exponent_bias: int
 
     def power_of_two(self, exponent: int) -> int:
-        """The bits of `2**exponent`."""
+        """Returns the bits of `2**exponent`."""
         assert -self.exponent_bias < exponent <= self.exponent_bias
         return (self.exponent_bias + exponent) << self.mantissa_bits
 
@@ -25,5 +25,5 @@ FLOAT_TYPES = {
 
 
 def pair(low: int, high: int | None = None) -> str:
-    """Two 16-bit patterns as one constant."""
+    """Returns two 16-bit patterns as one constant."""
     return f"0x{low if high is None else high:04x}{low:04x}"

@@ -1,4 +1,4 @@
-"""Generates the CUDA that reads a record's scales, zero points and offsets."""
+"""Generates the CUDA that reads a weight tile's scales, zero points and offsets."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from packmul.layouts.tiles import Section, WeightTile
 
 
 class Array(NamedTuple):
-    """A member of the decoder, and the lines that fill it from `record`."""
+    """A member of the decoder, and the lines that fill it from `weight_tile`."""
 
     name: str
     words: int
@@ -22,40 +22,40 @@ def load(name: str, nbytes: int, address: str, pitch: int = 16) -> Array:
     """Takes 16 bytes at a time, from places `pitch` apart."""
     size = min(nbytes, 16)
     loads = [
-        f"ld_shared_b{8 * size}({name} + {4 * i}, record + {i * pitch} + {address});"
+        f"ld_shared_b{8 * size}({name} + {4 * i}, weight_tile + {i * pitch} + {address});"
         for i in range(nbytes // size)
     ]
     return Array(name, -(-nbytes // 4), loads)
 
 
 def load_section(name: str, section: Section, groups: int | None = None, first: str = "0") -> Array:
-    """Both of a lane's channels, for all groups, or for so many from the `first`."""
+    """Loads both of a lane's channels, for all groups or for so many from the `first`."""
     entry_bytes = 2 * section.dtype.itemsize
     address = f"{section.offset} + (lane / 4 * {section.groups} + {first}) * {entry_bytes}"
     return load(name, (groups or section.groups) * entry_bytes, address)
 
 
 def widened(name: str, section: Section, group: str) -> str:
-    """The entry for `channel` in a group of the array `name`, as a float."""
+    """Returns the entry for `channel` in a group of the array `name`, as a float."""
     size, index = section.dtype.itemsize, f"(2 * {group} + channel)"
     bits = f"{name}[{index} / {4 // size}] >> {8 * size} * ({index} % {4 // size})"
     struct = {torch.float8_e4m3fn: "E4M3", torch.float8_e8m0fnu: "E8M0", torch.int8: "I8"}
     return f"{struct.get(section.dtype) or FLOAT_TYPES[section.dtype].cuda}::widen({bits})"
 
 
-def two_level(weight_tile: WeightTile, name: str, outer: str, group: str) -> str:
-    """The same, times its outer entry if the record has one."""
-    value = widened(name, weight_tile.sections[name], group)
-    if (unit := scale_unit(weight_tile.scheme)) != 1:
+def two_level(tile: WeightTile, name: str, outer: str, group: str) -> str:
+    """Returns a widened entry, times its outer entry if the weight tile has one."""
+    value = widened(name, tile.sections[name], group)
+    if (unit := scale_unit(tile.scheme)) != 1:
         return f"{value} * {1 / unit}f"
-    if outer in weight_tile.sections:
-        return f"{value} * {widened(outer, weight_tile.sections[outer], '0')}"
+    if outer in tile.sections:
+        return f"{value} * {widened(outer, tile.sections[outer], '0')}"
     return value
 
 
-def scale_pair(weight_tile: WeightTile, x_dtype: torch.dtype) -> str:
-    """The scales of `group` for a lane's two channels, in x's type."""
-    stored, x = weight_tile.scheme.scale_dtype, FLOAT_TYPES[x_dtype]
+def scale_pair(tile: WeightTile, x_dtype: torch.dtype) -> str:
+    """Returns the scales of `group` for a lane's two channels, in x's type."""
+    stored, x = tile.scheme.scale_dtype, FLOAT_TYPES[x_dtype]
     if stored == x_dtype:
         return "scales[group]"
     if stored == torch.float8_e8m0fnu and x_dtype == torch.bfloat16:
@@ -63,8 +63,6 @@ def scale_pair(weight_tile: WeightTile, x_dtype: torch.dtype) -> str:
     if stored == torch.float8_e4m3fn:  # like any small float: see `Floats` in values.py
         lowest = x.mantissa_bits - 3
         bits = f"spread_signed_bytes(scales[group / 2], group % 2) << {lowest}"
-        rebias = pair(
-            x.power_of_two(x.exponent_bias - 7 - int(math.log2(scale_unit(weight_tile.scheme))))
-        )
+        rebias = pair(x.power_of_two(x.exponent_bias - 7 - int(math.log2(scale_unit(tile.scheme)))))
         return f"Input::mul({bits} & {pair(0x8000 | 0x7F << lowest)}, {rebias})"
     return "Input::pack(scale(step, 0), scale(step, 1))"

@@ -8,45 +8,45 @@ from packmul.layouts.tiles import WeightTile
 
 
 class Method(ABC):
-    """Its code sees `step`, `group` and `channel`, which are constants once unrolled."""
+    """A method's code sees `step`, `group` and `channel`, which are constants once unrolled."""
 
     operations = 1  # for each register, beyond the shifts and masks that fetch its codes
     group_operations = 3
     headers: tuple[str, ...] = ()
     table_bytes = 0  # of shared memory
 
-    lift = 0
-    """Weights come out too small by 2 to this power, which the finished sums get back."""
+    rebias = 0
+    """Weights come out with this much too little exponent, which the finished sums get back."""
 
-    def __init__(self, weight_tile: WeightTile) -> None:
-        self.weight_tile, self.format = weight_tile, weight_tile.scheme.format
-        self.targets = [weight_tile.placement.targets(channel) for channel in (0, 1)]
+    def __init__(self, tile: WeightTile) -> None:
+        self.tile, self.format = tile, tile.scheme.format
+        self.targets = [tile.placement.targets(channel) for channel in (0, 1)]
 
     def arrays(self) -> list[groups.Array]:
-        return [groups.load_section(*item) for item in self.weight_tile.sections.items()]
+        return [groups.load_section(*item) for item in self.tile.sections.items()]
 
     def fill(self) -> list[str]:
-        """Of the table, if there is one."""
+        """Returns the lines that fill the table, if there is one."""
         return []
 
     def scale(self) -> str:
-        """What is left for the sums, or what `scale_pair` rounds."""
-        if "scales" not in self.weight_tile.sections:
+        """Returns the scale that is left for the sums, or that `scale_pair` rounds."""
+        if "scales" not in self.tile.sections:
             return "1"
-        return groups.two_level(self.weight_tile, "scales", "outer_scales", "group")
+        return groups.two_level(self.tile, "scales", "outer_scales", "group")
 
     def before_step(self) -> list[str]:
         return []
 
     @abstractmethod
     def weights(self, register: int) -> str:
-        """For one of the registers that a lane fills from a record."""
+        """Returns the expression for one of the registers that a lane fills from a weight tile."""
 
     def pieces(self, register: int) -> list[Piece]:
-        return self.weight_tile.placement.pieces(register, self.targets[register % 2])
+        return self.tile.placement.pieces(register, self.targets[register % 2])
 
     def codes(self, register: int, ones: int = 0) -> str:
-        """A register's codes at their targets, with `ones` around them."""
+        """Returns a register's codes at their targets, with `ones` around them."""
         text = self.in_every_cell(ones) if ones else ""
         for word, shift, bits in self.pieces(register):
             moved = f" >> {shift}" if shift > 0 else f" << {-shift}" if shift else ""
@@ -55,5 +55,5 @@ class Method(ABC):
         return text
 
     def in_every_cell(self, bits: int) -> str:
-        placement = self.weight_tile.placement
+        placement = self.tile.placement
         return "0x" + f"{bits:0{placement.cell_bits // 4}x}" * placement.cells

@@ -15,9 +15,9 @@ _E4M3_BIAS = 7
 _E4M3_UNIT = -9  # its patterns 0 to 16 are the multiples of 2 to this power
 
 
-def is_e5m2(weight_tile: WeightTile) -> bool:
-    """The one format that is not multiplied in the activations' own type."""
-    format = weight_tile.scheme.format
+def is_e5m2(tile: WeightTile) -> bool:
+    """e5m2 is the one format that is not multiplied in the activations' own type."""
+    format = tile.scheme.format
     return isinstance(format, FloatFormat) and format.exponent_bias > _E4M3_BIAS
 
 
@@ -26,7 +26,7 @@ class Quads(Method):
 
     @property
     def fills_cells(self) -> bool:
-        return self.format.bits == self.weight_tile.placement.cell_bits
+        return self.format.bits == self.tile.placement.cell_bits
 
     def pieces(self, register: int) -> list[Piece]:
         return [] if self.fills_cells else super().pieces(register)
@@ -36,7 +36,7 @@ class Quads(Method):
 
     def zero(self, register: int) -> str:
         assert isinstance(self.format, IntegerFormat)
-        if not self.weight_tile.scheme.has_zeros:
+        if not self.tile.scheme.has_zeros:
             return self.in_every_cell(self.format.default_zero)
         return f"prmt(zeros[group / 2], 0, 0x1111 * (group % 2 * 2 + {register % 2}))"
 
@@ -46,10 +46,10 @@ class Floats(Quads):
 
     operations = 0
 
-    def __init__(self, weight_tile: WeightTile) -> None:
-        super().__init__(weight_tile)
+    def __init__(self, tile: WeightTile) -> None:
+        super().__init__(tile)
         assert isinstance(self.format, FloatFormat)
-        self.lift = 0 if self.fills_cells else _E4M3_BIAS - self.format.exponent_bias
+        self.rebias = 0 if self.fills_cells else _E4M3_BIAS - self.format.exponent_bias
 
     def weights(self, register: int) -> str:
         return self.codes(register)
@@ -61,7 +61,7 @@ class BlockScaledFloats(Floats):
     group_operations = 0
 
     def arrays(self) -> list[groups.Array]:
-        both = groups.load_section("both", self.weight_tile.sections["scales"])
+        both = groups.load_section("both", self.tile.sections["scales"])
         words = both.words // 2
         own = [
             f"scales[{i}] = prmt(both[{2 * i}], both[{2 * i + 1}], 0x6420 + lane % 2 * 0x1111);"
@@ -77,14 +77,14 @@ class Fp8Integers(Quads):
     """A small whole number is an e4m3 as it stands, so only its sign must be set apart."""
 
     operations = 3
-    lift = -_E4M3_UNIT
+    rebias = -_E4M3_UNIT
 
     def weights(self, register: int) -> str:
         return f"signed_distances({self.codes(register)}, {self.zero(register)})"
 
 
 class Int8Differences(Quads):
-    """`code - zero` for codes of up to 7 bits. Adding 128 keeps a borrow inside its byte."""
+    """Codes of up to 7 bits give `code - zero`. Adding 128 keeps a borrow inside its byte."""
 
     operations = 2
 
@@ -95,22 +95,22 @@ class Int8Differences(Quads):
 class Int8Centred(Quads):
     """At the top of a byte, flipping a code's highest bit subtracts the default zero."""
 
-    def __init__(self, weight_tile: WeightTile) -> None:
-        super().__init__(weight_tile)
-        self.lift = self.format.bits - 8
-        self.targets = [list(range(-self.lift, 8))] * 2
+    def __init__(self, tile: WeightTile) -> None:
+        super().__init__(tile)
+        self.rebias = self.format.bits - 8
+        self.targets = [list(range(-self.rebias, 8))] * 2
 
     def weights(self, register: int) -> str:
         return f"({self.codes(register)}) ^ 0x80808080"
 
 
-def choose_method(weight_tile: WeightTile, x_dtype: torch.dtype) -> Method:
-    scheme, format = weight_tile.scheme, weight_tile.scheme.format
+def choose_method(tile: WeightTile, x_dtype: torch.dtype) -> Method:
+    scheme, format = tile.scheme, tile.scheme.format
     if scheme.is_block_scaled:
-        return BlockScaledFloats(weight_tile)
+        return BlockScaledFloats(tile)
     if not isinstance(format, IntegerFormat):
-        return Floats(weight_tile)
+        return Floats(tile)
     if x_dtype != torch.int8:
-        return Fp8Integers(weight_tile)
+        return Fp8Integers(tile)
     centred = not scheme.has_zeros and 2 * format.default_zero == 1 << format.bits
-    return Int8Centred(weight_tile) if centred else Int8Differences(weight_tile)
+    return Int8Centred(tile) if centred else Int8Differences(tile)

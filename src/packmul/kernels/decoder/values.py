@@ -23,23 +23,23 @@ _TABLE = "shared_base() + kTableOffset"
 class Pairs(Method):
     """What the methods for 16-bit weights share."""
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile)
         self.x_dtype, self.x, self.scale_sums = x_dtype, FLOAT_TYPES[x_dtype], scale_sums
         self.is_bf16 = x_dtype == torch.bfloat16
-        self.scales_weights = "scales" in weight_tile.sections and not scale_sums
+        self.scales_weights = "scales" in tile.sections and not scale_sums
         # No scale exceeds 2 to this power: see layouts/row_scales.py.
         top = row_scales.TOP_EXPONENT - row_scales.headroom(self.format)
         self.top_scale = top if self.scales_weights else 0
-        self.targets = [weight_tile.placement.targets(c, self.x.mantissa_bits) for c in (0, 1)]
+        self.targets = [tile.placement.targets(c, self.x.mantissa_bits) for c in (0, 1)]
 
     def before_step(self) -> list[str]:
         if not self.scales_weights:
             return []
-        return [f"const u32 scale_pair = {groups.scale_pair(self.weight_tile, self.x_dtype)};"]
+        return [f"const u32 scale_pair = {groups.scale_pair(self.tile, self.x_dtype)};"]
 
     def powers(self, low: int, high: int | None = None, sign: int = 0) -> str:
-        """A power of two for each channel, times its scale if that applies."""
+        """Returns a power of two for each channel, times its scale if that applies."""
         constant = pair(
             *(sign | self.x.power_of_two(e) for e in (low, low if high is None else high))
         )
@@ -52,23 +52,23 @@ class Pairs(Method):
 class Integers(Pairs):
     """What the methods for integers share."""
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
         assert isinstance(self.format, IntegerFormat)
-        self.default_zero, self.has_zeros = self.format.default_zero, weight_tile.scheme.has_zeros
+        self.default_zero, self.has_zeros = self.format.default_zero, tile.scheme.has_zeros
         self.offsets = [wanted[0] for wanted in self.targets]
         if self.is_bf16:
             # Just enough to keep `scale * 2**133` finite.
-            self.lift = self.top_scale - _BF16_UNIT - _BF16_MAX_EXPONENT
+            self.rebias = self.top_scale - _BF16_UNIT - _BF16_MAX_EXPONENT
             self.ones = [0, 0]
-            self.slope_exponents = [-_BF16_UNIT - self.lift - offset for offset in self.offsets]
+            self.slope_exponents = [-_BF16_UNIT - self.rebias - offset for offset in self.offsets]
         else:
             # The power of two in whose mantissa a code's lowest bit weighs 1.
             self.ones = [self.x.power_of_two(self.x.mantissa_bits - at) for at in self.offsets]
             self.slope_exponents = [0, 0]
 
     def difference(self, register: int) -> str:
-        """`code - zero`, exactly: both are turned into floats in the same way."""
+        """Returns `code - zero` exactly: both are turned into floats in the same way."""
         channel = register % 2
         offset, ones = self.offsets[channel], self.ones[channel]
         zero = pair(ones | self.default_zero << offset)
@@ -85,8 +85,8 @@ class Fp16Integers(Integers):
     times the weight's.
     """
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
         self.operations = 1 + self.scales_weights
 
     def weights(self, register: int) -> str:
@@ -100,8 +100,8 @@ class Bf16Integers(Integers):
     is exact because the default zero is a power of two. A stored zero point is subtracted first.
     """
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
         self.operations = 1 + self.has_zeros
 
     def before_step(self) -> list[str]:
@@ -110,7 +110,7 @@ class Bf16Integers(Integers):
             f"const u32 slopes = {self.powers(*self.slope_exponents)};",
         ]
         if not self.has_zeros:
-            zero = self.default_zero.bit_length() - 1 - self.lift
+            zero = self.default_zero.bit_length() - 1 - self.rebias
             lines.append(f"const u32 intercepts = {self.powers(zero, sign=0x8000)};")
         return lines
 
@@ -121,32 +121,25 @@ class Bf16Integers(Integers):
 
 
 class AffineIntegers(Integers):
-    """For offsets and fractional zero points. affine.cuh has the arithmetic of a group."""
+    """Integers with offsets or fractional zero points, whose arithmetic affine.cuh has."""
 
     operations = 2
     group_operations = 12
     headers = ("decoder/affine.cuh",)
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
-        self.own_groups = -(
-            -weight_tile.groups // 4
-        )  # four lanes have the same channels, and share
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
+        self.own_groups = -(-tile.groups // 4)  # four lanes have the same channels, and share
 
     def arrays(self) -> list[groups.Array]:
-        own, first = (
-            self.own_groups,
-            f"lane % {min(4, self.weight_tile.groups)} * {self.own_groups}",
-        )
+        own, first = self.own_groups, f"lane % {min(4, self.tile.groups)} * {self.own_groups}"
         raw = [
             groups.load_section(name, section, *(() if "outer" in name else (own, first)))
-            for name, section in self.weight_tile.sections.items()
+            for name, section in self.tile.sections.items()
         ]
-        scale = groups.two_level(self.weight_tile, "scales", "outer_scales", "i")
-        zero = groups.two_level(self.weight_tile, "zeros", "outer_offsets", "i")
-        maker = (
-            "with_offset" if self.weight_tile.scheme.zero_kind == "offset" else "with_zero_point"
-        )
+        scale = groups.two_level(self.tile, "scales", "outer_scales", "i")
+        zero = groups.two_level(self.tile, "zeros", "outer_offsets", "i")
+        maker = "with_offset" if self.tile.scheme.zero_kind == "offset" else "with_zero_point"
         slopes = ", ".join(f"0x1p{exponent}f" for exponent in self.slope_exponents)
         lines = [
             *(f"u32 {array.name}[{array.words}];" for array in raw),
@@ -168,7 +161,7 @@ class AffineIntegers(Integers):
             "  }",
             f"  pivots[i] = pack_pivots(lines, {self.offsets[1]}) | {pair(*self.ones)};",
             f"  slopes[i] = pack_slopes<Input>(lines, {slopes});",
-            f"  intercepts[i] = pack_intercepts<Input>(lines, 0x1p{-self.lift}f);",
+            f"  intercepts[i] = pack_intercepts<Input>(lines, 0x1p{-self.rebias}f);",
             "}",
         ]
         kept = {"slopes": own, "intercepts": own, "current": 3}
@@ -196,7 +189,7 @@ class AffineIntegers(Integers):
         return _line(steps, "current[1]", "current[2]", register)
 
     def _shared(self, value: str) -> str:
-        if self.weight_tile.groups == 1:
+        if self.tile.groups == 1:
             return value
         return f"__shfl_sync(~0u, {value}, group / {self.own_groups}, 4)"
 
@@ -207,20 +200,23 @@ class Floats(Pairs):
     It is only too small by the gap between the two exponent biases, which joins the scale.
     """
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
         assert isinstance(self.format, FloatFormat)
         self.gap = self.x.exponent_bias - self.format.exponent_bias
         excess = self.gap + self.top_scale - self.x.exponent_bias
         if self.is_bf16:
-            self.lift = max(excess, 0)
-        elif excess > 0:  # fp16 has no range to spare for a lift
+            self.rebias = max(excess, 0)
+        elif excess > 0:  # fp16 has no range to spare for that
             self.operations = 2
 
     def before_step(self) -> list[str]:
         if self.operations == 2:
             return super().before_step()
-        return [*super().before_step(), f"const u32 slopes = {self.powers(self.gap - self.lift)};"]
+        return [
+            *super().before_step(),
+            f"const u32 slopes = {self.powers(self.gap - self.rebias)};",
+        ]
 
     def weights(self, register: int) -> str:
         if self.operations == 1:
@@ -234,8 +230,8 @@ class Table(Pairs):
 
     headers = ("decoder/table.cuh",)
 
-    def __init__(self, weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(weight_tile, x_dtype, scale_sums)
+    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
+        super().__init__(tile, x_dtype, scale_sums)
         self.table_bytes = 128 << 2 * self.format.bits
         self.fills_bytes = self.format.bits == 4  # which then need no mask
         self.operations = 2 + self.scales_weights
@@ -257,7 +253,7 @@ class Table(Pairs):
 
     def weights(self, register: int) -> str:
         values = f"ahead[{register % _LOOK_AHEAD}]"
-        if register + _LOOK_AHEAD < self.weight_tile.placement.registers:
+        if register + _LOOK_AHEAD < self.tile.placement.registers:
             values = f"exchange({values}, {self._look_up(register + _LOOK_AHEAD)})"
         return self.times_scale(values, register)
 
@@ -271,19 +267,19 @@ class Table(Pairs):
         return f"look_up(column[0], {pairs}, {byte})"
 
 
-def choose_method(weight_tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> Method:
+def choose_method(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> Method:
     method: type[Pairs]
-    if row_scales.is_affine(weight_tile.scheme):
+    if row_scales.is_affine(tile.scheme):
         method = AffineIntegers
-    elif isinstance(weight_tile.scheme.format, IntegerFormat):
+    elif isinstance(tile.scheme.format, IntegerFormat):
         method = Bf16Integers if x_dtype == torch.bfloat16 else Fp16Integers
     else:
-        method = Floats if isinstance(weight_tile.scheme.format, FloatFormat) else Table
-    return method(weight_tile, x_dtype, scale_sums)
+        method = Floats if isinstance(tile.scheme.format, FloatFormat) else Table
+    return method(tile, x_dtype, scale_sums)
 
 
-def _times(value: str, row_scales: str, register: int) -> str:
-    return f"Input::mul({value}, splat_half({row_scales}, {register % 2}))"
+def _times(value: str, scales: str, register: int) -> str:
+    return f"Input::mul({value}, splat_half({scales}, {register % 2}))"
 
 
 def _line(value: str, slopes: str, intercepts: str, register: int) -> str:

@@ -10,34 +10,34 @@ struct Term {
   static DEVICE u32 of(u32 channel) { return kSize ? channel / kSpan % kSize : channel / kSpan; }
 };
 
-// The address of a thread's next run. Stepping it costs two instructions and two registers. Left to
-// itself, the compiler works out every address of a tile in advance, and spills.
+// The address of a thread's next vector. Stepping it costs two instructions and two registers. Left
+// to itself, the compiler works out every address of a tile in advance, and spills.
 using Cursor = u64;
 
-// kPacked promises that every run is whole, dense and aligned. Others move element by element.
+// kPacked promises that every vector is whole, dense and aligned. Others move element by element.
 template <class Type, bool kPacked, class... Terms>
 struct Matrix {
   using Bits = typename Type::Bits;
   Bits* data;
   i64 steps[1 + sizeof...(Terms)];  // in elements: for a token, then for each term
 
-  static constexpr int kSpan = gcd(0, Terms::kSpan...), kCount = run_count(kSpan);
-  // A piece is what one instruction moves.
-  static constexpr int kPieceItems = kPacked ? gcd(kCount, 16 / sizeof(Bits)) : 1;
-  static constexpr int kPieceBytes = kPieceItems * sizeof(Bits);
+  static constexpr int kSpan = gcd(0, Terms::kSpan...), kCount = vector_items(kSpan);
+  // An access is what one instruction moves.
+  static constexpr int kAccessItems = kPacked ? gcd(kCount, 16 / sizeof(Bits)) : 1;
+  static constexpr int kAccessBytes = kAccessItems * sizeof(Bits);
 
-  // A run as it lies in memory. A load's latency is not paid until `values` is called.
+  // A vector as it lies in memory. A load's latency is not paid until `values` is called.
   struct Raw {
-    u32 pieces[kCount / kPieceItems][ceil_div(kPieceBytes, 4)];
+    u32 accesses[kCount / kAccessItems][ceil_div(kAccessBytes, 4)];
 
     DEVICE Vector<kCount> values() const {
-      Vector<kCount> run;
+      Vector<kCount> vector;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const int byte = i % kPieceItems * sizeof(Bits);
-        run.values[i] = Type::widen(pieces[i / kPieceItems][byte / 4] >> byte % 4 * 8);
+        const int byte = i % kAccessItems * sizeof(Bits);
+        vector.values[i] = Type::widen(accesses[i / kAccessItems][byte / 4] >> byte % 4 * 8);
       }
-      return run;
+      return vector;
     }
   };
 
@@ -45,7 +45,7 @@ struct Matrix {
     return Cursor(data + place.token * steps[0] + offset(place.channel));
   }
 
-  // Returns the cursor as it was, and moves it on to the thread's next run.
+  // Returns the cursor as it was, and moves it on to the thread's next vector.
   DEVICE Cursor next(Cursor& cursor, const Place& place) const {
     const Cursor present = cursor;
     cursor += place.stride * steps[0] * sizeof(Bits);
@@ -57,28 +57,28 @@ struct Matrix {
   DEVICE Raw load(const Place& place, Cursor at) const {
     Raw raw = {};
 #pragma unroll
-    for (int i = 0; i < kCount; i += kPieceItems)
-      ld_global_if<kPieceBytes, kOnce>(place.inside(i, kCount), raw.pieces[i / kPieceItems],
+    for (int i = 0; i < kCount; i += kAccessItems)
+      ld_global_if<kAccessBytes, kOnce>(place.inside(i, kCount), raw.accesses[i / kAccessItems],
                                        element(place, at, i));
     return raw;
   }
 
   template <int kGiven>
-  DEVICE void store(const Place& place, Cursor at, const Vector<kGiven>& run) const {
-    constexpr bool kInPairs = kPieceItems > 1 && requires { Type::pack(0.f, 0.f); };
+  DEVICE void store(const Place& place, Cursor at, const Vector<kGiven>& vector) const {
+    constexpr bool kInPairs = kAccessItems > 1 && requires { Type::pack(0.f, 0.f); };
     Raw raw = {};
 #pragma unroll
     for (int i = 0; i < kCount; i += kInPairs ? 2 : 1) {
       u32 bits;
-      if constexpr (kInPairs) bits = Type::pack(run.at(i, kCount), run.at(i + 1, kCount));
-      else bits = Type::narrow(run.at(i, kCount));
-      const int byte = i % kPieceItems * sizeof(Bits);
-      raw.pieces[i / kPieceItems][byte / 4] |= bits << byte % 4 * 8;
+      if constexpr (kInPairs) bits = Type::pack(vector.at(i, kCount), vector.at(i + 1, kCount));
+      else bits = Type::narrow(vector.at(i, kCount));
+      const int byte = i % kAccessItems * sizeof(Bits);
+      raw.accesses[i / kAccessItems][byte / 4] |= bits << byte % 4 * 8;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; i += kPieceItems)
-      st_global_if<kPieceBytes>(place.inside(i, kCount) && place.begins<kSpan>(),
-                                element(place, at, i), raw.pieces[i / kPieceItems]);
+    for (int i = 0; i < kCount; i += kAccessItems)
+      st_global_if<kAccessBytes>(place.inside(i, kCount) && place.begins<kSpan>(),
+                                element(place, at, i), raw.accesses[i / kAccessItems]);
   }
 
  private:

@@ -28,18 +28,18 @@ DEVICE auto as_segments(const Partials& partials) {
   return as_matrix<kSegmentLanes * kVectorChannels>(partials);
 }
 
-// Drops what lies outside the result, and the copies of an element that spans several runs.
+// Drops what lies outside the result, and the copies of an element that spans several vectors.
 template <class Op, int kSpan, int kCount>
-DEVICE Vector<kCount> masked(const Place& place, Vector<kCount> run) {
+DEVICE Vector<kCount> masked(const Place& place, Vector<kCount> vector) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    if (!place.inside(i, kCount) || !place.begins<kSpan>()) run.values[i] = Op::identity();
-  return run;
+    if (!place.inside(i, kCount) || !place.begins<kSpan>()) vector.values[i] = Op::identity();
+  return vector;
 }
 
 template <class Op, int kCount>
-DEVICE Vector<1> over_segment(const Vector<kCount>& run) {
-  return {across_lanes<Op, kSegmentLanes>(fold<Op>(run).values[0])};
+DEVICE Vector<1> over_segment(const Vector<kCount>& vector) {
+  return {across_lanes<Op, kSegmentLanes>(fold<Op>(vector).values[0])};
 }
 
 template <class Op, int kSpan>
@@ -52,9 +52,10 @@ class OverChannels {
   }
 
   template <int kCount>
-  DEVICE void add(const Partials& partials, const Place& place, const Vector<kCount>& run) {
+  DEVICE void add(const Partials& partials, const Place& place, const Vector<kCount>& vector) {
     const auto cells = as_segments(partials);
-    cells.store(place, cells.next(cursor, place), over_segment<Op>(masked<Op, kSpan>(place, run)));
+    cells.store(place, cells.next(cursor, place),
+                over_segment<Op>(masked<Op, kSpan>(place, vector)));
   }
 
   DEVICE void close(const Partials&, const Place&) {}
@@ -62,7 +63,7 @@ class OverChannels {
 
 template <class Op, int kSpan, bool kAndChannels>
 class OverTokens {
-  static constexpr int kCount = run_count(kSpan);
+  static constexpr int kCount = vector_items(kSpan);
   Vector<kCount> held;
 
  public:
@@ -71,8 +72,8 @@ class OverTokens {
     for (float& value : held.values) value = Op::identity();
   }
 
-  DEVICE void add(const Partials&, const Place& place, const Vector<kCount>& run) {
-    held = each<Op::join>(held, masked<Op, kSpan>(place, run));
+  DEVICE void add(const Partials&, const Place& place, const Vector<kCount>& vector) {
+    held = each<Op::join>(held, masked<Op, kSpan>(place, vector));
   }
 
   // `place` has the index of the set for its token, and is wanted only in the first row of threads.

@@ -18,9 +18,9 @@ struct Amin {
 
 // Joins neighbours until kLeft elements remain.
 template <class Op, int kLeft = 1, int kCount>
-DEVICE auto fold(const Vector<kCount>& run) {
-  if constexpr (kCount <= kLeft) return run;
-  else return fold<Op, kLeft>(each<Op::join>(pick<2, 0>(run), pick<2, 1>(run)));
+DEVICE auto fold(const Vector<kCount>& vector) {
+  if constexpr (kCount <= kLeft) return vector;
+  else return fold<Op, kLeft>(each<Op::join>(pick<2, 0>(vector), pick<2, 1>(vector)));
 }
 
 // Every lane gets the result for its aligned set of kLanes lanes.
@@ -34,8 +34,8 @@ DEVICE float across_lanes(float value) {
 
 // A group never crosses the edge of a tile or of the result, so it needs no mask.
 template <int kSpan, int kCount>
-DEVICE auto group_amax(const Vector<kCount>& run) {
-  auto result = fold<Amax, run_count(kSpan)>(run);
+DEVICE auto group_amax(const Vector<kCount>& vector) {
+  auto result = fold<Amax, vector_items(kSpan)>(vector);
   result.values[0] = across_lanes<Amax, kSpan / kVectorChannels>(result.values[0]);
   return result;
 }

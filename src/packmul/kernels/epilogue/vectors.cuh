@@ -1,14 +1,14 @@
-// What a generated epilogue computes with: a value of the graph over one run of adjacent channels.
+// What a generated epilogue computes with: a value of the graph over a few adjacent channels.
 #pragma once
 #include "epilogue/functions.cuh"
 
-// The elements share the run's channels evenly, so a gate has half as many as the sums, and a
+// The elements share the vector's channels evenly, so a gate has half as many as the sums, and a
 // token's scale has one.
 template <int kCount>
 struct Vector {
   float values[kCount];
 
-  // Element `i`, as seen from a run of `count`.
+  // Element `i`, as seen from a vector of `count`.
   DEVICE float at(int i, int count) const { return values[i * kCount / count]; }
 };
 
@@ -20,24 +20,24 @@ __host__ __device__ constexpr int gcd(int a, Others... others) {
   return a;
 }
 
-// The elements in a run of a value that changes every `span` channels, or never if that is 0.
-__host__ __device__ constexpr int run_count(int span) {
+// The elements in a vector of a value that changes every `span` channels, or never if that is 0.
+__host__ __device__ constexpr int vector_items(int span) {
   return kVectorChannels / gcd(kVectorChannels, span);
 }
 
-// Where a run lies in the result.
+// Where a vector lies in the result.
 struct Place {
   int token;
   u32 channel, n;  // the first one, and how many there are in all
   bool wanted;  // its first element exists, and is this thread's
-  int stride;  // in tokens, to the thread's next run
+  int stride;  // in tokens, to the thread's next vector
 
   DEVICE u32 channel_of(int i, int count) const { return channel + i * (kVectorChannels / count); }
   DEVICE bool inside(int i, int count) const {
     return wanted && (i == 0 || channel_of(i, count) < n);
   }
 
-  // An element that spans several runs counts only in the first.
+  // An element that spans several vectors counts only in the first.
   template <int kSpan>
   DEVICE bool begins() const {
     if constexpr (kSpan == 0) return channel == 0;
@@ -55,11 +55,11 @@ DEVICE auto each(const Vector<kCounts>&... inputs) {
   return result;
 }
 
-// run[kFirst::kStep]
+// vector[kFirst::kStep]
 template <int kStep, int kFirst, int kCount>
-DEVICE Vector<kCount / kStep> pick(const Vector<kCount>& run) {
+DEVICE Vector<kCount / kStep> pick(const Vector<kCount>& vector) {
   Vector<kCount / kStep> result;
 #pragma unroll
-  for (int i = 0; i < kCount / kStep; ++i) result.values[i] = run.values[i * kStep + kFirst];
+  for (int i = 0; i < kCount / kStep; ++i) result.values[i] = vector.values[i * kStep + kFirst];
   return result;
 }

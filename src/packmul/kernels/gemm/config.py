@@ -7,21 +7,23 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Config:
+    """Tuning tables store these words, so they cannot change."""
+
     pipeline: str
     tokens: int  # of a tile
     channels: int  # of a tile
-    strips: int = 1  # of 16 channels, for each math warp
-    parts: int = 1  # sets of math warps in a block, which divide K
-    split: int = 1  # blocks in a cluster, which divide K
-    occupancy: int = 1  # blocks that fit an SM; at 2, the next kernel can start beside this one
-    persistent: bool = False  # a block takes many tiles
+    strips: int = 1  # m16 tiles, of 16 channels each, for each math warp
+    parts: int = 1  # split-K within a CTA, between sets of math warps
+    split: int = 1  # split-K across the CTAs of a cluster
+    occupancy: int = 1  # CTAs that fit an SM; at 2, the next kernel can start beside this one
+    persistent: bool = False  # a CTA takes many tiles
     scale_sums: bool = False  # group scales multiply fp32 sums, not weights
-    paired: bool = False  # two blocks, with adjacent channels, share their tokens and their MMAs
+    paired: bool = False  # a 2-CTA MMA: two CTAs with adjacent channels share their tokens
     via_shared: bool = False  # weights are decoded into shared memory, and not into tensor memory
 
     @property
     def cta_group(self) -> int:
-        """The blocks behind one MMA."""
+        """The number of CTAs behind one MMA."""
         return 2 if self.paired else 1
 
     @property
@@ -29,7 +31,7 @@ class Config:
         return self.split * self.cta_group
 
     def __str__(self) -> str:
-        """For example `mma tokens=8 channels=32 parts=8 scale_sums`. Defaults are left out."""
+        """Leaves out the defaults, as in `mma tokens=8 channels=32 parts=8 scale_sums`."""
         words = [self.pipeline]
         for field in fields(self)[1:]:
             value = getattr(self, field.name)

@@ -305,7 +305,8 @@ DEVICE void load_activations(const Parameters& parameters, int warp, int lane) {
       if constexpr (kInputScales) scaled_rows.template copy_scales<Layout>(stages, box, boxes);
       if constexpr (kLanesCopy) cp_async_mbarrier_arrive(stages.full());
       stages.advance();
-      if (warp == 0) Epilogue::prefetch(problem, tile, kStageBoxes * kBoxK, (end_box - box) * kBoxK);
+      if (warp == 0)
+        Epilogue::prefetch(problem, tile, kStageBoxes * kBoxK, (end_box - box) * kBoxK);
       if (box >= trigger_box) griddepcontrol_launch_dependents();
     }
   }

@@ -112,15 +112,16 @@ constexpr int kTileSteps = 8;           // in a k-tile
 constexpr int kStepK = 16;              // of a step
 constexpr u32 kWeightTileBytes = 1056;  // with its scales and zeros
 
-// One lane's share of a weight tile. `step` and `channel` must be constants once unrolled.
+// One lane's share of a weight tile. `step` and `channel` (0 or 1) must be constants once unrolled,
+// and the whole warp decodes the steps in order.
 struct Decoder {
   static constexpr int kGroupSteps = 8;      // the steps that share a scale
   static constexpr float kRebias = 0x1p17f;  // weights come out too small by this power of two
   u32 scales[1];                             // as the block-scaled mma.sync takes them
 
-  static __device__ void prepare(int thread, int threads);  // fills the table; a barrier follows
+  static __device__ void prepare(int thread, int threads);  // once each, and then a barrier
   __device__ void load(u32 weight_tile, int lane);          // from shared memory
-  __device__ void decode(int step, u32 (&a)[4]);            // operand A, for each step in turn
+  __device__ void decode(int step, u32 (&a)[4]);            // operand A of one step
   __device__ float scale(int step, int channel) const;      // what `decode` leaves to the sums
 };
 

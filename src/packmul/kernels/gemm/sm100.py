@@ -1,4 +1,4 @@
-"""Describes tcgen05.cuh."""
+"""Describes sm100.cuh: the `tcgen05` pipeline."""
 
 import functools
 
@@ -10,15 +10,15 @@ from packmul.kernels.gemm.setmaxnreg import MAX_MATH_REGISTERS, ReallocatingKern
 from packmul.kernels.gemm.tensor_memory import TensorMemory, plan_tensor_memory
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 
-CHANNELS = 128  # of a block: the lanes of tensor memory
+CHANNELS = 128  # of a tile: the lanes of tensor memory
 STRIPS = 2  # a warp reaches a quarter of those
 DECODER_WARPS = CHANNELS // MMA_CHANNELS
-TOKEN_STEP = 16  # of an MMA whose A lies in tensor memory, for each block of a pair
+TOKEN_STEP = 16  # of an MMA whose A lies in tensor memory, for each CTA of a group
 
 _STEP_COLUMNS = 8  # 32 bytes of K
 _COPIED_TOKENS = 128  # whose scales one tcgen05.cp takes
 _SWIZZLE_BYTES = 8 * BOX_BYTES  # after which it repeats
-_GROUP_STAGES = 4  # of sums that leave after each group: as many as a block of K can have
+_GROUP_STAGES = 4  # of sums that leave after each group: as many as a k-tile can have
 _SCALED_KINDS = {"mxfp8": "KindMxf8", "mxfp4": "KindMxf4", "nvfp4": "KindNvf4"}
 _TYPE_CODES = {"f16": 0, "bf16": 1, "e4m3": 0, "e5m2": 1, "e2m1": 1}  # each in its own kinds
 
@@ -39,12 +39,12 @@ class Tcgen05Kernel(ReallocatingKernel):
 
     @property
     def overlaps_tiles(self) -> bool:
-        """Whether all of a tile is multiplied while the one before is finished."""
+        """Whether all of a tile is multiplied while the one before is stored."""
         return self.tensor_memory.sum_stages > 1 and not self.scales_sums
 
     @property
     def shared_operand_bytes(self) -> int:
-        """Of one slot of operands, if they lie in shared memory."""
+        """The bytes of one stage of operand A, if it lies in shared memory."""
         return self.config.via_shared * CHANNELS * TILE_K * self.types.x_bits // 8
 
     @property
@@ -67,7 +67,7 @@ class Tcgen05Kernel(ReallocatingKernel):
 
     @property
     def other_registers(self) -> int:
-        """The decoders hold a record, and all of its fragments."""
+        """The decoders hold a weight tile, and all of its fragments."""
         return 104 if self.types.x_bits == 16 else 88
 
     @property
@@ -95,20 +95,20 @@ class Tcgen05Kernel(ReallocatingKernel):
             f"tokens must be a multiple of {self.token_step}, up to 256",
         )
         require(config.parts == config.occupancy == 1, "tcgen05 has no parts and no occupancy")
-        require(not (config.paired and config.split > 1), "a pair cannot be split")
+        require(not (config.paired and config.split > 1), "a 2-CTA MMA cannot be split")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         require(types.x != torch.int8, "tcgen05 takes no int8 activations")
         require(
             not config.via_shared or (config.persistent and types.x_bits == 16),
-            "via_shared is for persistent blocks and 16-bit activations",
+            "via_shared is for persistent CTAs and 16-bit activations",
         )
 
     def _loop_registers(self) -> int:
-        """Of the math warps, which hold what they drain at once."""
+        """The math warps hold the sums that they store at once."""
         config = self.config
         if self.scales_sums:  # then they hold a whole tile
             return config.tokens + 4 * self.weight_tile.groups + 52
-        # ptxas requests the terms from all blocks of a cluster at once.
+        # ptxas requests the terms from all CTAs of a cluster at once.
         return config.tokens // 4 + 60 if config.persistent else config.tokens + 28
 
     def _registers_wanted(self) -> int:
@@ -117,7 +117,7 @@ class Tcgen05Kernel(ReallocatingKernel):
         return self.registers_needed if self.config.persistent else 0
 
     def _stage_k(self) -> int:
-        # Large tiles take half a block at a time, or too few slots would fit.
+        # Large tiles take half a k-tile at a time, or too few stages would fit.
         halves = self.types.x_bits == 16 and self.box_tokens > 128
         return BOX_BYTES // 2 if halves else TILE_K
 

@@ -1,4 +1,4 @@
-"""Describes wgmma.cuh and wgmma8.cuh."""
+"""Describes sm90.cuh: the `wgmma` pipeline."""
 
 import functools
 from abc import abstractmethod
@@ -15,21 +15,21 @@ class WarpgroupKernel(ReallocatingKernel):
 
     @abstractmethod
     def _instructions(self) -> set[tuple[int, bool]]:
-        """Each one's length, and whether it adds to its sums."""
+        """Returns the length of each wgmma that is needed, and whether it adds to its sums."""
 
     def _check_pipeline(self) -> None:
         config = self.config
         require(self.hardware.has_wgmma, f"wgmma needs sm_90, and this is {self.hardware.arch}")
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
-        require(config.parts == 1 or not config.persistent, "a persistent block has one part")
+        require(config.parts == 1 or not config.persistent, "a persistent CTA has one part")
         require(not self.types.is_block_scaled, "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         self._check_registers()
-        # ptxas checks each instruction against the share that a thread has before any donation.
+        # ptxas checks each instruction against the share that a thread has before any setmaxnreg.
         require(
             max(self._instructions())[0] // 2 + 32 <= self._register_limit(self.threads),
-            f"{config.tokens} tokens are too many for a block of {self.threads} threads",
+            f"{config.tokens} tokens are too many for a CTA of {self.threads} threads",
         )
 
     def _params(self) -> dict[str, int | str]:
@@ -69,14 +69,16 @@ class WarpgroupKernel(ReallocatingKernel):
 
 
 class WgmmaKernel(WarpgroupKernel):
+    """The kernel for 16-bit activations."""
+
     @property
     def waits_each_k_tile(self) -> bool:
         return len(self.lengths) > 1
 
     @functools.cached_property
     def batch_steps(self) -> int:
-        """As many as there are registers for. On an H100, 2 gain 3% over 1, and 4 another 2% at
-        64 tokens, but nothing below that."""
+        """A batch has as many steps as there are registers for. On an H100, 2 gain 3% over 1, and
+        4 another 2% at 64 tokens, but nothing below that."""
         spare = self.registers_available - self.registers_needed
         wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
         return max(n for n in wanted if self._loop_registers(n) - self._loop_registers() <= spare)
@@ -84,8 +86,8 @@ class WgmmaKernel(WarpgroupKernel):
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
         fragments = 8 * batch_steps if self.waits_each_k_tile else {1: 8, 2: 24, 4: 40}[batch_steps]
-        strip = self.config.tokens // 2 + self.decoder.registers + fragments
-        return self.config.strips * strip + (18 if self.waits_each_k_tile else 25)
+        m16_tile = self.config.tokens // 2 + self.decoder.registers + fragments
+        return self.config.strips * m16_tile + (18 if self.waits_each_k_tile else 25)
 
     def _registers_wanted(self) -> int:
         # The largest tiles should not be left with batches of one step.
@@ -97,7 +99,7 @@ class WgmmaKernel(WarpgroupKernel):
 
     def _stage_k(self) -> int:
         config = self.config
-        # Large tiles take half a block at a time, or too few slots would fit.
+        # Large tiles take half a k-tile at a time, or too few stages would fit.
         halves = config.parts == 1 and config.tokens * config.occupancy >= 128
         return BOX_BYTES // 2 if halves else super()._stage_k()
 
@@ -110,9 +112,11 @@ class WgmmaKernel(WarpgroupKernel):
 
 
 class Wgmma8Kernel(WarpgroupKernel):
+    """The kernel for 8-bit activations, which promotes its sums after each group."""
+
     @functools.cached_property
     def slice_tokens(self) -> int:
-        """As long as there are registers for."""
+        """A slice is as long as there are registers for."""
         return max(size for size in self._slicings() if self._fits(size, ahead=False))
 
     @functools.cached_property
@@ -144,10 +148,10 @@ class Wgmma8Kernel(WarpgroupKernel):
         # Codes that have been decoded leave their registers to the next ones.
         fragments = 16 * (ahead or self.weight_tile.scheme.format.bits < 8)
         scales = 4 * (self.weight_tile.groups - 1) + 6 * (self.types.x_scales == "block")
-        return sums + self.decoder.registers + fragments + scales + self._other_registers()
+        return sums + self.decoder.registers + fragments + scales + self._bookkeeping_registers()
 
-    def _other_registers(self) -> int:
-        """Few, as a long tile's bookkeeping fits the uniform registers. A short one's does not."""
+    def _bookkeeping_registers(self) -> int:
+        """A long tile's bookkeeping fits the uniform registers, and a short one's does not."""
         return (8 if self.weight_tile.scheme.format.bits == 8 else 13) + 6 * (
             self.config.tokens <= 32
         )
@@ -163,7 +167,7 @@ class Wgmma8Kernel(WarpgroupKernel):
 
     def _check_pipeline(self) -> None:
         tokens = self.config.tokens
-        require(self.config.strips == 1, "with 8-bit activations a warp takes one strip")
+        require(self.config.strips == 1, "with 8-bit activations strips must be 1")
         require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
         super()._check_pipeline()
 

@@ -26,16 +26,16 @@ struct F8E4M3 {
 #if __CUDA_ARCH__ >= 890
   static DEVICE u32 pack(float low, float high) { return cvt_satfinite_e4m3x2(low, high); }
   static DEVICE u8 narrow(float value) { return pack(value, 0); }
-  static DEVICE u32 pack_nearest(const float (&run)[4]) {
-    return pack(run[0], run[1]) | pack(run[2], run[3]) << 16;
+  static DEVICE u32 pack_nearest(const float (&v)[4]) {
+    return pack(v[0], v[1]) | pack(v[2], v[3]) << 16;
   }
 #else
   static DEVICE u8 narrow(float value) {
     const u32 code = nearest_code<3, 7>(fminf(fabsf(value), 448));
     return value != value ? 0x7f : sign_in_byte(value) | code;
   }
-  static DEVICE u32 pack_nearest(const float (&run)[4]) {
-    return narrow(run[0]) | narrow(run[1]) << 8 | narrow(run[2]) << 16 | narrow(run[3]) << 24;
+  static DEVICE u32 pack_nearest(const float (&v)[4]) {
+    return narrow(v[0]) | narrow(v[1]) << 8 | narrow(v[2]) << 16 | narrow(v[3]) << 24;
   }
 #endif
 };
@@ -65,9 +65,9 @@ struct Byte {
 using U8 = Byte<u8>;
 
 struct S8 : Byte<signed char> {
-  static DEVICE u32 pack_nearest(const float (&run)[4]) {
-    const u32 high = cvt_pack_sat_s8(__float2int_rn(run[2]), __float2int_rn(run[3]), 0);
-    return cvt_pack_sat_s8(__float2int_rn(run[0]), __float2int_rn(run[1]), high);
+  static DEVICE u32 pack_nearest(const float (&v)[4]) {
+    const u32 high = cvt_pack_sat_s8(__float2int_rn(v[2]), __float2int_rn(v[3]), 0);
+    return cvt_pack_sat_s8(__float2int_rn(v[0]), __float2int_rn(v[1]), high);
   }
 };
 

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory.
+// Asynchronous copies from global to shared memory: cp.async, and TMA with or without a tensor map.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -40,7 +40,7 @@ DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
 }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// On sm120, a bulk copy that might go to another block compiles to a call into the driver, which
+// On sm120, a TMA copy that might go to another CTA compiles to a call into the driver, which
 // also makes ptxas ignore setmaxnreg.
 #if __CUDA_ARCH__ >= 1200
 #define OWN_SHARED "shared::cta"

@@ -47,7 +47,7 @@ DEVICE void st_shared_f32x2(u32 address, float2 pair) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y));
 }
 
-// The same address in another block of the cluster.
+// The same address in another CTA of the cluster.
 DEVICE u32 mapa(u32 address, int rank) {
   u32 d;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(d) : "r"(address), "r"(rank));
@@ -61,7 +61,7 @@ DEVICE float4 ld_shared_cluster_f32x4(u32 address) {
   return d;
 }
 
-// Global loads that stay where they are written: after the dependency wait that makes them legal,
+// Global loads that stay where they are written: after the PDL wait that makes them legal,
 // and well before their first use.
 
 DEVICE void ld_global(u16& d, const u16* address) {

@@ -1,4 +1,4 @@
-// Barriers, fences and dependent launch.
+// Barriers, fences, PDL (programmatic dependent launch) and register reallocation.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -48,7 +48,7 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 }
 #endif
 
-// Makes this thread's writes to shared memory, barriers included, visible to the copy engine.
+// Makes this thread's writes to shared memory, barriers included, visible to TMA and the MMAs.
 DEVICE void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -83,7 +83,7 @@ DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// True in one lane. Unlike `lane == 0` it tells ptxas so, which then issues bulk copies directly.
+// True in one lane. Unlike `lane == 0` it tells ptxas so, which then issues TMA directly.
 DEVICE bool elect_sync() {
 #if __CUDA_ARCH__ >= 900
   u32 elected;
@@ -95,7 +95,7 @@ DEVICE bool elect_sync() {
 #endif
 }
 
-// Before sm90 a kernel starts only after the previous one has ended, so these two are empty.
+// PDL. Before sm90 a kernel starts only after the previous one has ended, so these two are empty.
 DEVICE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

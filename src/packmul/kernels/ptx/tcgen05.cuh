@@ -1,13 +1,13 @@
 // The tensor cores of sm100, and their tensor memory: 128 lanes by 512 columns of 32 bits.
 //
-// kGroup is 1 for a block alone, or 2 for a pair of blocks. One kernel cannot mix them.
+// kGroup is 1 for a CTA alone, or 2 for a 2-CTA MMA. One kernel cannot mix them.
 #pragma once
 #include "ptx/types.cuh"
 
 // An address has the lane in its upper half, and the column in its lower.
 constexpr u32 kTensorLane = 1 << 16;
 
-// These three take one whole warp of each block. The address is written to shared memory.
+// These three take one whole warp of each CTA. The address is written to shared memory.
 
 template <int kGroup, int kColumns>
 DEVICE void tcgen05_alloc(u32 destination) {
@@ -35,7 +35,7 @@ DEVICE void tcgen05_fence_after_sync() {
 DEVICE void tcgen05_wait_ld() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 DEVICE void tcgen05_wait_st() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
-// Arrives once this thread's earlier MMAs and copies are done: for a pair, in both blocks.
+// Arrives once this thread's earlier MMAs and copies are done: with kGroup 2, in both CTAs.
 template <int kGroup>
 DEVICE void tcgen05_commit(u32 barrier) {
   if constexpr (kGroup == 1) {
@@ -104,7 +104,7 @@ struct KindMxf8 { static constexpr char kName[] = "kind::mxf8f6f4.block_scale.bl
 struct KindMxf4 { static constexpr char kName[] = "kind::mxf4.block_scale.block32"; };
 struct KindNvf4 { static constexpr char kName[] = "kind::mxf4nvf4.block_scale.block16"; };
 
-// The shape and types of an MMA with K-major operands and fp32 sums. A pair's M counts both blocks.
+// The shape and types of an MMA with K-major operands and fp32 sums. M counts both CTAs of a group.
 struct InstructionDescriptor {
   u32 m, n, a_type, b_type;
 
@@ -121,7 +121,7 @@ struct InstructionDescriptor {
   DEVICE u32 common() const { return a_type << 7 | b_type << 10 | n / 8 << 17 | m / 16 << 24; }
 };
 
-// One thread issues an MMA, for a pair in its even block. `d` lies in tensor memory, and `b` in
+// One thread issues an MMA, with kGroup 2 in the even CTA. `d` lies in tensor memory, and `b` in
 // shared memory. A `u32` for `a` is an address in tensor memory, and a `u64` a matrix descriptor.
 
 #define TCGEN05_MMA(operands)                       \

@@ -1,4 +1,5 @@
-// Number types. No CUDA header is included anywhere, which keeps compiling under a second.
+// The basic number types, with their conversions and packed arithmetic.
+// No CUDA header is included anywhere, which keeps compiling under a second.
 #pragma once
 
 #define DEVICE __device__ __forceinline__

@@ -22,7 +22,7 @@ DEVICE void pin(Value* values) {
   for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
-// Describes rows of 128 bytes along K, as a tensor copy with the 128-byte swizzle leaves them.
+// Describes rows of 128 bytes along K, as TMA with the 128-byte swizzle leaves them.
 // Offsets count 16 bytes, and adding one to the descriptor moves it along K.
 DEVICE u64 swizzled_descriptor(u32 address) {
   const u64 start = (address & 0x3ffff) >> 4;
