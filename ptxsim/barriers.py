@@ -30,7 +30,7 @@ class Barrier:
 
 
 class NamedBarrier(Barrier):
-    """One of a block's 16 `bar.sync` barriers. It counts whole warps."""
+    """One of a CTA's 16 `bar.sync` barriers. It counts whole warps."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

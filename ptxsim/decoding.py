@@ -89,7 +89,7 @@ class Instruction:
             raise Unsupported(f"needs sm_{oldest}")
 
     def need_family(self, *families: int) -> None:
-        """For what only targets with a suffix have: the family 100 is sm_100a, sm_103f, ..."""
+        """Asks for a target with a suffix: the family 100 is sm_100a, sm_103f, and so on."""
         entry = self.symbols.entry
         if entry.architecture // 10 * 10 not in families or entry.target[-1].isdigit():
             names = " or ".join(f"sm_{family}a" for family in families)
@@ -217,7 +217,7 @@ def find_decoder(opcode: str) -> tuple[str, Decoder]:
 
 
 def each_lane(action: Callable[[Warp, int], None]) -> Effect:
-    """For instructions that every thread executes for itself. `action` is given a lane's index."""
+    """Makes a step that every thread executes for itself. `action` is given a lane's index."""
 
     def run(warp: Warp, lanes: int) -> None:
         for lane in as_indices(lanes).tolist():

@@ -2,7 +2,7 @@
 
 
 class Fault(Exception):
-    """The kernel broke a rule. `place` names the block, the warp and the source line."""
+    """The kernel broke a rule. `place` names the CTA, the warp and the source line."""
 
     place = ""
 
@@ -15,7 +15,7 @@ class Unsupported(Fault):
 
 
 class OutOfBounds(Fault):
-    """An access outside mapped memory, to read-only memory, or to a block that may be gone."""
+    """An access outside mapped memory, to read-only memory, or to a CTA that may be gone."""
 
 
 class Misaligned(Fault):

@@ -1,4 +1,4 @@
-"""The state of a running cluster: its blocks, their warps, and the paths of diverged lanes."""
+"""The state of a running cluster: its CTAs, their warps, and the paths of diverged lanes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Grid(_HasUnits):
     parameters: Array
     memory: Memory
     shape: Dim3
-    block_shape: Dim3
+    cta_shape: Dim3
     cluster_shape: Dim3
     shared_bytes: int
     dependent: bool
@@ -70,29 +70,29 @@ class Cluster(_HasUnits):
         self.agents = Agents(grid.step_names)
         # A warp that knows this stamp has executed griddepcontrol.wait, or follows one that has.
         self.previous_kernel = make_stamp(self.agents.add("the previous kernel"), 1)
-        self.barrier = ClusterBarrier(prod(grid.cluster_shape) * prod(grid.block_shape))
+        self.barrier = ClusterBarrier(prod(grid.cluster_shape) * prod(grid.cta_shape))
         self.ready: list[Warp] = []
         self.at_end: list[Callable[[], None]] = []  # stores that nobody waited for
-        self.blocks = [Block(self, rank) for rank in range(prod(grid.cluster_shape))]
+        self.ctas = [Cta(self, rank) for rank in range(prod(grid.cluster_shape))]
 
-    def block_at(self, address: int) -> "Block":
-        """The block whose shared memory an address of the cluster's window points to."""
+    def cta_at(self, address: int) -> "Cta":
+        """The CTA whose shared memory an address of the cluster's window points to."""
         rank = address >> RANK_SHIFT
-        if not 0 <= rank < len(self.blocks):
+        if not 0 <= rank < len(self.ctas):
             raise OutOfBounds(
-                f"shared address {address:#x} is in rank {rank} of a cluster of {len(self.blocks)}"
+                f"shared address {address:#x} is in rank {rank} of a cluster of {len(self.ctas)}"
             )
-        block = self.blocks[rank]
-        if not block.live_warps:
-            raise OutOfBounds(f"access to the shared memory of {block.name}, which has exited")
-        return block
+        cta = self.ctas[rank]
+        if not cta.live_warps:
+            raise OutOfBounds(f"access to the shared memory of {cta.name}, which has exited")
+        return cta
 
-    def blocks_in(self, mask: int) -> list["Block"]:
-        """The blocks that a multicast goes to."""
-        return [self.block_at(rank << RANK_SHIFT) for rank in as_indices(mask).tolist()]
+    def ctas_in(self, mask: int) -> list["Cta"]:
+        """The CTAs that a multicast goes to."""
+        return [self.cta_at(rank << RANK_SHIFT) for rank in as_indices(mask).tolist()]
 
 
-class Block(_HasUnits):
+class Cta(_HasUnits):
     def __init__(self, cluster: Cluster, rank: int) -> None:
         grid = cluster.grid
         self.cluster, self.rank = cluster, rank
@@ -101,7 +101,7 @@ class Block(_HasUnits):
             outer * size + offset
             for outer, size, offset in zip(cluster.position, grid.cluster_shape, inner, strict=True)
         ]
-        self.name = f"block {position[0] if prod(grid.shape[1:]) == 1 else tuple(position)}"
+        self.name = f"CTA {position[0] if prod(grid.shape[1:]) == 1 else tuple(position)}"
         end = grid.symbols.dynamic_start + grid.shared_bytes
         self.shared = SharedMemory(self.name, end, grid.cell_bytes, cluster.agents)
         self.mbarriers: dict[int, MBarrier] = {}
@@ -115,7 +115,7 @@ class Block(_HasUnits):
             "%dynamic_smem_size": grid.shared_bytes,
         }
         for name, values in (
-            ("ntid", grid.block_shape),
+            ("ntid", grid.cta_shape),
             ("ctaid", position),
             ("nctaid", grid.shape),
             ("clusterid", cluster.position),
@@ -131,7 +131,7 @@ class Block(_HasUnits):
         for slot in grid.symbols.shared_addresses:
             registers[slot] = registers[slot] + (rank << RANK_SHIFT)
 
-        self.live_warps = -(-prod(grid.block_shape) // WARP_SIZE)
+        self.live_warps = -(-prod(grid.cta_shape) // WARP_SIZE)
         self.warps = [Warp(self, index, registers.copy()) for index in range(self.live_warps)]
 
     def mbarrier(self, address: int, clock: Clock) -> MBarrier:
@@ -161,12 +161,12 @@ class Path:
 
 
 class Warp(_HasUnits):
-    def __init__(self, block: Block, index: int, registers: Registers) -> None:
-        self.block, self.index, self.registers = block, index, registers
-        self.cluster, self.grid = block.cluster, block.cluster.grid
-        self.name = f"warp {index} of {block.name}"
+    def __init__(self, cta: Cta, index: int, registers: Registers) -> None:
+        self.cta, self.index, self.registers = cta, index, registers
+        self.cluster, self.grid = cta.cluster, cta.cluster.grid
+        self.name = f"warp {index} of {cta.name}"
 
-        threads = prod(self.grid.block_shape) - index * WARP_SIZE
+        threads = prod(self.grid.cta_shape) - index * WARP_SIZE
         self.live = (1 << min(threads, WARP_SIZE)) - 1
         self.path = Path(0, self.live)  # the one that is executing
         self.paths = [self.path]
@@ -189,7 +189,7 @@ class Warp(_HasUnits):
 
         for name, slot in self.grid.symbols.special.items():
             if name.startswith("%tid"):
-                thread = unflatten(LANE + index * WARP_SIZE, self.grid.block_shape)
+                thread = unflatten(LANE + index * WARP_SIZE, self.grid.cta_shape)
                 registers[slot] = thread["xyz".index(name[-1])]
             elif name == "%warpid":
                 registers[slot] = broadcast(index, 32)
@@ -267,23 +267,23 @@ class Warp(_HasUnits):
         self.live &= ~lanes
         for path in self.paths:
             path.parked = False  # they may have been waiting for these lanes
-        barrier, block = self.cluster.barrier, self.block
+        barrier, cta = self.cluster.barrier, self.cta
         absent = lanes & ~self.cluster_arrivals.get(barrier.phase, 0)
         barrier.arrive(absent.bit_count(), self.publish(release=False), lanes.bit_count())
         if self.live:
             return
-        block.live_warps -= 1
-        block.exit_clock.join(self.clock)
-        for named in block.named_barriers.values():
-            named.settle(block.live_warps)
-        if not block.live_warps:
-            block.shared.check_release(block.exit_clock)
-            for mbarrier in block.mbarriers.values():
+        cta.live_warps -= 1
+        cta.exit_clock.join(self.clock)
+        for named in cta.named_barriers.values():
+            named.settle(cta.live_warps)
+        if not cta.live_warps:
+            cta.shared.check_release(cta.exit_clock)
+            for mbarrier in cta.mbarriers.values():
                 if mbarrier.copies_in_flight:
-                    raise OutOfBounds(f"{block.name} exits with a copy in flight to {mbarrier}")
+                    raise OutOfBounds(f"{cta.name} exits with a copy in flight to {mbarrier}")
                 if mbarrier.commits_in_flight:
-                    raise OutOfBounds(f"{block.name} exits with a commit in flight to {mbarrier}")
-            for check in block.at_exit:
+                    raise OutOfBounds(f"{cta.name} exits with a commit in flight to {mbarrier}")
+            for check in cta.at_exit:
                 check()
 
 

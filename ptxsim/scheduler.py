@@ -53,7 +53,7 @@ def launch(
 ) -> None:
     """Runs a kernel to its end, or raises a `Fault`.
 
-    `parameters` holds the bytes of each parameter. `grid` counts blocks, not clusters.
+    `parameters` holds the bytes of each parameter. `grid` counts CTAs, not clusters.
     `dependent` is a programmatic dependent launch. A warp that takes more than `max_steps` is
     taken to loop for ever. A launch that the driver would refuse raises `ValueError`.
     Without `tcgen05_fences`, every barrier is taken to have the two fences around it that the
@@ -118,17 +118,17 @@ def _pack_parameters(kernel: Kernel, parameters: Sequence[bytes]) -> Array:
 def _check_limits(grid: Grid) -> None:
     entry = grid.symbols.entry
     threads = min(1024, prod(entry.directives.get("maxntid", (1024,))))
-    if prod(grid.block_shape) > threads:
-        raise ValueError(f"block={grid.block_shape}: {entry.name} allows {threads} threads")
+    if prod(grid.cta_shape) > threads:
+        raise ValueError(f"block={grid.cta_shape}: {entry.name} allows {threads} threads")
     for name, shape, directive in (
-        ("block", grid.block_shape, "reqntid"),
+        ("block", grid.cta_shape, "reqntid"),
         ("cluster", grid.cluster_shape, "reqnctapercluster"),
     ):
         if shape != _dim3(name, required := entry.directives.get(directive, shape)):
             raise ValueError(f"{name}={shape}: {entry.name} requires {required}")
-    blocks = 8 if entry.architecture >= 90 else 1
-    if prod(grid.cluster_shape) > blocks:
-        raise ValueError(f"cluster={grid.cluster_shape}: sm_{entry.architecture} allows {blocks}")
+    ctas = 8 if entry.architecture >= 90 else 1
+    if prod(grid.cluster_shape) > ctas:
+        raise ValueError(f"cluster={grid.cluster_shape}: sm_{entry.architecture} allows {ctas}")
     if prod(grid.clusters) * prod(grid.cluster_shape) != prod(grid.shape):
         raise ValueError(f"grid={grid.shape}: not a multiple of cluster={grid.cluster_shape}")
     static = grid.symbols.dynamic_start - SHARED_START
@@ -154,15 +154,15 @@ def _run_cluster(kernel: Kernel, cluster: Cluster, random: Random, max_steps: in
         # Copies land only now, when nothing else can happen, and only those that are waited for.
         awaited = [
             barrier
-            for block in cluster.blocks
-            for barrier in block.mbarriers.values()
+            for cta in cluster.ctas
+            for barrier in cta.mbarriers.values()
             if barrier.sleepers and barrier.in_flight
         ]
         if not awaited:
             break
         random.choice(awaited).land(random)
 
-    if stuck := [warp for block in cluster.blocks for warp in block.warps if warp.live]:
+    if stuck := [warp for cta in cluster.ctas for warp in cta.warps if warp.live]:
         lines = [_describe_wait(kernel, warp, path) for warp in stuck for path in warp.paths]
         raise Deadlock("\n  ".join(["no warp can go on", *lines]))
     for finish in cluster.at_end:

@@ -1,4 +1,4 @@
-"""One block's shared memory, with a record of who last wrote and read each piece of it."""
+"""One CTA's shared memory, with a record of who last wrote and read each piece of it."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from ptxsim.lanes import POISON, Array
 from ptxsim.memory import checked_span
 from ptxsim.symbols import SHARED_START
 
-# As on the hardware, a shared address carries the block's rank in its cluster above the offset.
+# As on the hardware, a shared address carries the CTA's rank in its cluster above the offset.
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 
@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
     cells: Array  # a row for each access
 
 
-@lru_cache(maxsize=8192)  # every block, and every lap of a ring, repeats the same addresses
+@lru_cache(maxsize=8192)  # every CTA, and every pass over the stages, repeats the same addresses
 def _footprint(packed_offsets: bytes, width: int, cell_bytes: int) -> Footprint:
     offsets = np.frombuffer(packed_offsets, np.int64)
     cells = (offsets // cell_bytes)[:, None] + np.arange(max(1, width // cell_bytes))
@@ -139,7 +139,7 @@ class SharedMemory:
         self._writes[cells] = stamp
 
     def check_release(self, clock: Clock) -> None:
-        """The block exits knowing `clock`, and its memory goes to another."""
+        """The CTA exits knowing `clock`, and its memory goes to another."""
         for stamp in self._last_access.values():
             if not clock.knows(stamp):
                 raise OutOfBounds(

@@ -9,7 +9,7 @@ import numpy as np
 from ptxsim import global_order
 from ptxsim.faults import OutOfBounds
 from ptxsim.lanes import Array, as_indices
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.memory import checked_span
 from ptxsim.shared import RANK_SHIFT, Footprint
 
@@ -27,28 +27,28 @@ def from_generic(address: int) -> tuple[str, int]:
     return (space, address & _WITHIN_WINDOW) if space else ("global", address)
 
 
-def shared_block(warp: Warp, space: str | None, address: int) -> Block:
-    """The block that a shared address points to, which only shared::cluster lets be another."""
+def shared_cta(warp: Warp, space: str | None, address: int) -> Cta:
+    """The CTA that a shared address points to, which only shared::cluster lets be another."""
     if space is None:
         space, address = from_generic(address)
         if space not in SHARED_SPACES:
             raise OutOfBounds(f"the generic address {address:#x} is not in shared memory")
-    if address >> RANK_SHIFT == warp.block.rank:
-        return warp.block
+    if address >> RANK_SHIFT == warp.cta.rank:
+        return warp.cta
     if space != "shared::cluster":
-        raise OutOfBounds(f"shared address {address:#x} is outside the block's own memory")
-    return warp.cluster.block_at(address)
+        raise OutOfBounds(f"shared address {address:#x} is outside the CTA's own memory")
+    return warp.cluster.cta_at(address)
 
 
-def locate_shared(warp: Warp, space: str, addresses: Array, width: int) -> tuple[Block, Footprint]:
-    """For accesses that all go to one block."""
-    block = shared_block(warp, space, addresses.item(0))
-    offsets = addresses - (block.rank << RANK_SHIFT) if block.rank else addresses
-    return block, block.shared.locate(offsets, width)
+def locate_shared(warp: Warp, space: str, addresses: Array, width: int) -> tuple[Cta, Footprint]:
+    """Resolves accesses that all go to one CTA."""
+    cta = shared_cta(warp, space, addresses.item(0))
+    offsets = addresses - (cta.rank << RANK_SHIFT) if cta.rank else addresses
+    return cta, cta.shared.locate(offsets, width)
 
 
 def _is_mixed(space: str | None, addresses: Array) -> bool:
-    """Whether the lanes go to different spaces or blocks, and must be served one by one."""
+    """Whether the lanes go to different spaces or CTAs, and must be served one by one."""
     if space is None:
         windows = set((addresses >> WINDOW_SHIFT).tolist())
         return len(windows) > 1
@@ -83,11 +83,11 @@ def load(
         inner = addresses - (WINDOWS[space] << WINDOW_SHIFT)
         return load(warp, space, inner, lanes, width, plain)
     if space in SHARED_SPACES:
-        block, footprint = locate_shared(warp, space, addresses, width)
-        block.shared.read(footprint.cells, warp.clock, warp.stamp())
+        cta, footprint = locate_shared(warp, space, addresses, width)
+        cta.shared.read(footprint.cells, warp.clock, warp.stamp())
         if plain:
-            block.shared.check_updates(footprint.cells, warp.clock)
-        return block.shared.rows(width).take(footprint.rows, axis=0)
+            cta.shared.check_updates(footprint.cells, warp.clock)
+        return cta.shared.rows(width).take(footprint.rows, axis=0)
     if space == "global":
         if plain:
             global_order.check_read(warp, addresses, width)
@@ -107,8 +107,8 @@ def store(
         space, _ = from_generic(addresses.item(0))
         store(warp, space, addresses - (WINDOWS[space] << WINDOW_SHIFT), lanes, data, plain)
     elif space in SHARED_SPACES:
-        block, footprint = locate_shared(warp, space, addresses, width)
-        block.shared.store(footprint, data, warp.clock, warp.stamp())
+        cta, footprint = locate_shared(warp, space, addresses, width)
+        cta.shared.store(footprint, data, warp.clock, warp.stamp())
     elif space == "global":
         if plain:
             global_order.record_write(warp, addresses, data)

@@ -12,7 +12,7 @@ from ptxsim.faults import Unsupported
 from ptxsim.lanes import Array, Registers, broadcast
 from ptxsim.syntax import Entry, Scope, Variable, integer
 
-# The driver keeps the first kilobyte of a block's shared memory, so 0 is never a valid address.
+# The driver keeps the first kilobyte of a CTA's shared memory, so 0 is never a valid address.
 SHARED_START = 1024
 TIMER = "%globaltimer"
 
@@ -28,7 +28,7 @@ class Symbols:
         self.initial: Registers = []  # what a warp starts with; true registers are poisoned
         self.names: list[str] = []
         self.special: dict[str, int] = {}  # filled in for each warp
-        self.shared_addresses: list[int] = []  # slots that get their block's rank added
+        self.shared_addresses: list[int] = []  # slots that get their CTA's rank added
         self.cta_group: int | None = None  # on which all tcgen05 instructions must agree
         self._slots: dict[tuple[object, ...], int] = {}
 

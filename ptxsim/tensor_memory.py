@@ -1,4 +1,4 @@
-"""One block's tensor memory: 128 lanes by 512 columns of 32 bits, with who last touched what.
+"""One CTA's tensor memory: 128 lanes by 512 columns of 32 bits, with who last touched what.
 
 An address has the lane in bits 31..16 and the column in bits 15..0. No instruction moves fewer
 than 16 lanes, so records are kept for *bands* of 16 lanes by one column.
@@ -11,7 +11,7 @@ import numpy as np
 from ptxsim.clocks import AGENT_MASK
 from ptxsim.faults import Deadlock, Race, TensorMemoryMisuse
 from ptxsim.lanes import Array
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.tensor_order import Access
 
 LANES, COLUMNS, BAND = 128, 512, 16
@@ -29,15 +29,15 @@ class _Allocation(NamedTuple):
 
 
 class TensorMemory:
-    def __init__(self, block: Block) -> None:
-        self.block = block
+    def __init__(self, cta: Cta) -> None:
+        self.cta = cta
         self.may_allocate = True
         self._data = np.zeros((LANES // BAND, BAND, COLUMNS), np.uint32)
         self._writes = np.zeros((LANES // BAND, COLUMNS), np.int64)
         self._reads: dict[int, Array] = {}  # by agent
         self._allocations: dict[int, _Allocation] = {}  # by first column
         self._last_size = COLUMNS
-        block.at_exit.append(self._check_nothing_is_left)
+        cta.at_exit.append(self._check_nothing_is_left)
 
     def allocate(self, columns: int, stamp: int) -> int:
         """It takes the highest columns, which exposes a kernel that assumes an address of 0."""
@@ -53,12 +53,12 @@ class TensorMemory:
             if self._holder(start) is None:
                 self._allocations[start], self._last_size = _Allocation(columns, stamp), columns
                 return start
-        raise Deadlock(f"{self.block.name} has no {columns} free columns of tensor memory")
+        raise Deadlock(f"{self.cta.name} has no {columns} free columns of tensor memory")
 
     def check_idle(self, address: int, columns: int, access: Access) -> None:
         if address not in self._allocations or self._allocations[address].columns != columns:
             raise TensorMemoryMisuse(
-                f"{self.block.name} has no allocation of {columns} columns at {address:#x} to free"
+                f"{self.cta.name} has no allocation of {columns} columns at {address:#x} to free"
             )
         self._check_writable("release", ALL_BANDS, slice(address, address + columns), access)
 
@@ -100,13 +100,13 @@ class TensorMemory:
         while at < column + count:
             if (start := self._holder(at)) is None:
                 raise TensorMemoryMisuse(
-                    f"access to column {at} of the tensor memory of {self.block.name}, "
+                    f"access to column {at} of the tensor memory of {self.cta.name}, "
                     "which is not allocated"
                 )
             columns, stamp = self._allocations[start]
             if not warp.clock.knows(stamp):
                 raise TensorMemoryMisuse(
-                    f"column {at} of the tensor memory of {self.block.name} may not yet have been "
+                    f"column {at} of the tensor memory of {self.cta.name} may not yet have been "
                     f"allocated by {warp.cluster.agents.describe(stamp)}"
                 )
             at = start + columns
@@ -128,13 +128,12 @@ class TensorMemory:
         band, column = np.argwhere(where)[0]
         lane = BAND * range(LANES // BAND)[bands][band]
         return (
-            f"lane {lane}, column {columns.start + column} of the tensor memory "
-            f"of {self.block.name}"
+            f"lane {lane}, column {columns.start + column} of the tensor memory of {self.cta.name}"
         )
 
     def _check_nothing_is_left(self) -> None:
         for columns, stamp in self._allocations.values():
             raise TensorMemoryMisuse(
-                f"{self.block.name} exits without freeing {columns} columns of tensor memory, "
-                f"allocated by {self.block.cluster.agents.describe(stamp)}"
+                f"{self.cta.name} exits without freeing {columns} columns of tensor memory, "
+                f"allocated by {self.cta.cluster.agents.describe(stamp)}"
             )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ptxsim.barriers import MBarrier
 from ptxsim.clocks import AGENT_MASK, EPOCH_SHIFT, EXECUTED, Clock, make_stamp
 from ptxsim.lanes import Array
-from ptxsim.machine import Block, Cluster, Warp
+from ptxsim.machine import Cluster, Cta, Warp
 
 
 class Stream:
@@ -36,8 +36,8 @@ class Pipe(Stream):
     def __init__(self, warp: Warp) -> None:
         super().__init__(warp, "the tensor core work")
         self.accumulators: dict[int, Hashable] = {}  # epoch of an MMA -> its address, shape, kind
-        # For each block, the commits that have yet to arrive there. They do so in order.
-        self.commits: dict[Block, list[tuple[MBarrier, Callable[[], None]]]] = {}
+        # For each CTA, the commits that have yet to arrive there. They do so in order.
+        self.commits: dict[Cta, list[tuple[MBarrier, Callable[[], None]]]] = {}
 
 
 class Access(NamedTuple):

@@ -1,4 +1,4 @@
-"""The tensor memory accelerator: bulk and tensor copies, in both directions, and `st.async`.
+"""TMA: `cp.async.bulk`, with or without a tensor map and in both directions, and `st.async`.
 
 As with `cp.async`, bytes bound for shared memory move at once under a NEVER stamp. Bytes bound
 for global memory are held back until their group is waited for.
@@ -16,7 +16,7 @@ from ptxsim.decoding import BITS, Address, Effect, Instruction, each_lane, effec
 from ptxsim.faults import IllegalOperation, Misaligned, OutOfBounds, Unsupported
 from ptxsim.instructions.load_store import gather_bytes, take_cache_hints, take_vector
 from ptxsim.lanes import Array
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.shared import OFFSET_MASK, RANK_SHIFT, Cells
 from ptxsim.tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map, swizzled
 
@@ -43,25 +43,25 @@ def _chunk_offsets(start: int, nbytes: int, swizzle: int) -> Array:
     return swizzled(np.arange(start, start + nbytes, _CHUNK), swizzle)
 
 
-def _footprint(block: Block, address: int, nbytes: int, swizzle: int) -> tuple[Cells, Cells]:
+def _footprint(cta: Cta, address: int, nbytes: int, swizzle: int) -> tuple[Cells, Cells]:
     """The cells of a copy in shared memory, and its chunks in the order of the data."""
     start = address & OFFSET_MASK
     _check_multiple("the shared address", start, _CHUNK)
-    block.shared.check_bounds(start, start + nbytes)
-    cells = block.shared.cell_range(start, start + nbytes)  # a swizzle stays within its row
+    cta.shared.check_bounds(start, start + nbytes)
+    cells = cta.shared.cell_range(start, start + nbytes)  # a swizzle stays within its row
     if swizzle:
         return cells, _chunk_offsets(start, nbytes, swizzle) // _CHUNK
     return cells, slice(start // _CHUNK, (start + nbytes) // _CHUNK)
 
 
-def _complete_later(warp: Warp, block: Block, barrier: MBarrier, cells: Cells, nbytes: int) -> None:
+def _complete_later(warp: Warp, cta: Cta, barrier: MBarrier, cells: Cells, nbytes: int) -> None:
     """Claims cells for a write that will count its bytes on an mbarrier."""
     step = warp.step
-    block.shared.write(cells, warp.clock, make_stamp(barrier.agent, NEVER, step))
+    cta.shared.write(cells, warp.clock, make_stamp(barrier.agent, NEVER, step))
     issued = warp.publish(release=False)
 
     def land() -> None:
-        block.shared.restamp(cells, barrier.stamp(step))
+        cta.shared.restamp(cells, barrier.stamp(step))
         barrier.copies_in_flight -= 1
         barrier.gathered.join(issued)
         barrier.update(nbytes=-nbytes)
@@ -72,14 +72,14 @@ def _complete_later(warp: Warp, block: Block, barrier: MBarrier, cells: Cells, n
 
 def _check_together(destination: int, signal: int, group: int = 1) -> None:
     if (destination >> RANK_SHIFT) // group != (signal >> RANK_SHIFT) // group:
-        apart = "blocks" if group == 1 else "pairs of blocks"
+        apart = "CTAs" if group == 1 else "pairs of CTAs"
         raise OutOfBounds(f"the destination and its mbarrier are in different {apart}")
 
 
 class _Delivery:
     """The operands that end a copy into shared memory: its mbarrier, multicast mask and policy.
 
-    With a `group` of 2, the mbarrier may be in either block of the destination's pair, and a
+    With a `group` of 2, the mbarrier may be in either CTA of the destination's pair, and a
     multicast signals the same side of every pair that it reaches.
     """
 
@@ -96,15 +96,15 @@ class _Delivery:
         destination, signal = self.destination.of_lane(r, lane), self.signal.of_lane(r, lane)
         _check_together(destination, signal, self.group)
         if self.ranks is None:
-            blocks = [spaces.shared_block(warp, self.space, destination)]
+            ctas = [spaces.shared_cta(warp, self.space, destination)]
         else:
-            blocks = warp.cluster.blocks_in(r[self.ranks].item(lane))
-        for block in blocks:
-            rank = block.rank - block.rank % self.group + (signal >> RANK_SHIFT) % self.group
-            barrier = warp.cluster.block_at(rank << RANK_SHIFT).mbarrier(signal, warp.clock)
-            cells, chunks = _footprint(block, destination, data.size, swizzle)
-            _complete_later(warp, block, barrier, cells, nbytes)
-            block.shared.rows(_CHUNK)[chunks] = data.reshape(-1, _CHUNK)
+            ctas = warp.cluster.ctas_in(r[self.ranks].item(lane))
+        for cta in ctas:
+            rank = cta.rank - cta.rank % self.group + (signal >> RANK_SHIFT) % self.group
+            barrier = warp.cluster.cta_at(rank << RANK_SHIFT).mbarrier(signal, warp.clock)
+            cells, chunks = _footprint(cta, destination, data.size, swizzle)
+            _complete_later(warp, cta, barrier, cells, nbytes)
+            cta.shared.rows(_CHUNK)[chunks] = data.reshape(-1, _CHUNK)
 
 
 @dataclass
@@ -133,10 +133,10 @@ class _StoreQueues(dict[int, _StoreQueue]):
 
 
 def _read_shared(warp: Warp, address: int, nbytes: int, swizzle: int, stamp: int) -> Array:
-    block = spaces.shared_block(warp, "shared::cta", address)
-    cells, chunks = _footprint(block, address, nbytes, swizzle)
-    block.shared.read(cells, warp.clock, stamp, FENCED)
-    return block.shared.rows(_CHUNK)[chunks].flatten()
+    cta = spaces.shared_cta(warp, "shared::cta", address)
+    cells, chunks = _footprint(cta, address, nbytes, swizzle)
+    cta.shared.read(cells, warp.clock, stamp, FENCED)
+    return cta.shared.rows(_CHUNK)[chunks].flatten()
 
 
 @effect("cp.async.bulk")
@@ -317,10 +317,10 @@ def store_async(i: Instruction) -> Effect:
         data = gather_bytes(r, slots, BITS[name], lanes)
         for at in sorted(set(signals.tolist())):
             rows = signals == at
-            block, place = spaces.locate_shared(warp, "shared::cluster", addresses[rows], width)
-            _check_together(block.rank << RANK_SHIFT, at)
-            barrier = block.mbarrier(at, warp.clock)
-            _complete_later(warp, block, barrier, place.cells, len(place.rows) * width)
-            block.shared.rows(width)[place.rows] = data[rows]
+            cta, place = spaces.locate_shared(warp, "shared::cluster", addresses[rows], width)
+            _check_together(cta.rank << RANK_SHIFT, at)
+            barrier = cta.mbarrier(at, warp.clock)
+            _complete_later(warp, cta, barrier, place.cells, len(place.rows) * width)
+            cta.shared.rows(width)[place.rows] = data[rows]
 
     return run

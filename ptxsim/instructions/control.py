@@ -8,7 +8,7 @@ from ptxsim.symbols import TIMER
 
 
 def no_effect(warp: Warp, lanes: int) -> None:
-    """For hints, whose presence or absence no correct kernel can observe."""
+    """Decodes a hint, whose presence or absence no correct kernel can observe."""
 
 
 @effect("bra")

@@ -35,7 +35,7 @@ class _Queue:
     """A warp's copies. Commit groups belong to threads, so each lane counts its own."""
 
     def __init__(self, warp: Warp) -> None:
-        self.shared = warp.block.shared
+        self.shared = warp.cta.shared
         self.agent = warp.cluster.agents.add(f"a cp.async of {warp.name}")
         self.row = VISIBLE if warp.grid.cp_async_fences else FENCED  # that a landing reaches
         self.awaited = 0  # copies, each an epoch: to know of one must not be to know of later ones
@@ -75,7 +75,7 @@ def copy(i: Instruction) -> Effect:
     take_cache_hints(i)
 
     def run(warp: Warp, lanes: int) -> None:
-        r, queue, shared = warp.registers, warp.unit(_Queue), warp.block.shared
+        r, queue, shared = warp.registers, warp.unit(_Queue), warp.cta.shared
         sizes = select(r[limit], lanes)
         data = _read(warp, source(r, lanes), ~sizes * width if is_flag else sizes, width)
         _, (_, _, rows, cells) = locate_shared(warp, space, destination(r, lanes), width)

@@ -26,7 +26,7 @@ _SCALE_COUNTS = {"mxf8f6f4": (1,), "mxf4": (2,), "mxf4nvf4": (2, 4)}
 
 
 def _in_a_byte(values: Array, shift: int = 0) -> Array:
-    """For codes that do not fill their byte. The other bits must be zero, or it is a NaN."""
+    """Decodes codes that do not fill their byte. If another bit is set, the value is NaN."""
     table = np.full(256, np.nan)
     table[np.arange(len(values)) << shift] = values
     return table
@@ -102,7 +102,7 @@ def operand_reader(slots: list[int], rows: int, element: str) -> Callable[[Regis
 
 @cache
 def _accumulator_order(columns: int) -> Array:
-    """For each register and lane, its index in the flattened [16, columns] matrix."""
+    """Returns the index of each register and lane in the flattened [16, columns] matrix."""
     # row tile, row, column tile, pair of columns, column in the pair
     matrix = np.arange(16 * columns).reshape(2, 8, columns // 8, 4, 2)
     return matrix.transpose(2, 0, 4, 1, 3).reshape(-1, 32)

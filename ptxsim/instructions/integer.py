@@ -32,7 +32,7 @@ def _uniform(i: Instruction, function: Function, bits: int, arity: int) -> Pure:
 
 
 def _per_lane(function: Callable[..., int], dtype: np.dtype[Any]) -> Function:
-    """For rare instructions, which are clearest on Python's unbounded integers."""
+    """Runs a rare instruction where it is clearest: on Python's unbounded integers."""
     mask = (1 << 8 * dtype.itemsize) - 1
     return lambda *values: np.array(
         [function(*lane) & mask for lane in zip(*[v.tolist() for v in values], strict=True)],

@@ -177,9 +177,9 @@ def _atomic_target(warp: Warp, space: str | None, address: Array, width: int) ->
         space, inner = spaces.from_generic(address.item())
         address = np.array([inner])
     if space in SHARED_SPACES:
-        block, footprint = spaces.locate_shared(warp, space, address, width)
-        block.shared.update(footprint.cells, warp.clock, warp.stamp())
-        target: Array = block.shared.rows(width)[footprint.rows.item()]
+        cta, footprint = spaces.locate_shared(warp, space, address, width)
+        cta.shared.update(footprint.cells, warp.clock, warp.stamp())
+        target: Array = cta.shared.rows(width)[footprint.rows.item()]
         return target
     start, end = checked_span(address, width)
     return warp.grid.memory.view(start, end, True, warp.early)

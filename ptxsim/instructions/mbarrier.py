@@ -11,13 +11,13 @@ from ptxsim.faults import BarrierMisuse, IllegalOperation, Misaligned
 from ptxsim.lanes import ALL_LANES, Array, as_indices, as_predicate, select, spread
 from ptxsim.machine import Warp
 from ptxsim.shared import OFFSET_MASK
-from ptxsim.spaces import SHARED_SPACES, shared_block
+from ptxsim.spaces import SHARED_SPACES, shared_cta
 
 _BYTES = 8
 
 
 def find_mbarrier(warp: Warp, space: str | None, address: int) -> MBarrier:
-    return shared_block(warp, space, address).mbarrier(address, warp.clock)
+    return shared_cta(warp, space, address).mbarrier(address, warp.clock)
 
 
 def _take_space(i: Instruction) -> str | None:
@@ -43,19 +43,19 @@ def initialise(i: Instruction) -> Effect:
         r = warp.registers
         each = zip(address(r, lanes).tolist(), select(r[count], lanes).tolist(), strict=True)
         for at, arrivals in each:
-            block, offset = shared_block(warp, space, at), at & OFFSET_MASK
+            cta, offset = shared_cta(warp, space, at), at & OFFSET_MASK
             if offset % _BYTES:
-                raise Misaligned(f"{block.mbarrier_name(offset)} is not aligned to {_BYTES} bytes")
-            block.shared.check_bounds(offset, offset + _BYTES)
-            old = block.mbarriers.get(offset)
+                raise Misaligned(f"{cta.mbarrier_name(offset)} is not aligned to {_BYTES} bytes")
+            cta.shared.check_bounds(offset, offset + _BYTES)
+            old = cta.mbarriers.get(offset)
             if old and (old.sleepers or old.in_flight):
                 raise BarrierMisuse(f"{old} is initialised again while in use")
-            name = block.mbarrier_name(offset)
+            name = cta.mbarrier_name(offset)
             agent = warp.cluster.agents.add(f"a copy that completes on {name}")
-            block.mbarriers[offset] = MBarrier(name, agent, arrivals, warp.stamp())
+            cta.mbarriers[offset] = MBarrier(name, agent, arrivals, warp.stamp())
             # Its bytes are out of bounds for data until mbarrier.inval.
-            block.shared.restamp(
-                block.shared.cell_range(offset, offset + _BYTES),
+            cta.shared.restamp(
+                cta.shared.cell_range(offset, offset + _BYTES),
                 make_stamp(warp.agent, NEVER, warp.step),
             )
 
@@ -71,9 +71,9 @@ def invalidate(i: Instruction) -> Effect:
             barrier, offset = find_mbarrier(warp, space, at), at & OFFSET_MASK
             if barrier.sleepers or barrier.copies_in_flight:
                 raise BarrierMisuse(f"{barrier} is invalidated while in use")
-            block = shared_block(warp, space, at)
-            del block.mbarriers[offset]
-            block.shared.restamp(block.shared.cell_range(offset, offset + _BYTES), warp.stamp())
+            cta = shared_cta(warp, space, at)
+            del cta.mbarriers[offset]
+            cta.shared.restamp(cta.shared.cell_range(offset, offset + _BYTES), warp.stamp())
 
     return run
 

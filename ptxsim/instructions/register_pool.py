@@ -6,7 +6,7 @@ from ptxsim.barriers import Barrier
 from ptxsim.decoding import Effect, Instruction, effect
 from ptxsim.faults import IllegalOperation, Unsupported
 from ptxsim.lanes import WARP_SIZE
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.syntax import Entry
 
 _PARTITIONS = 4
@@ -27,9 +27,9 @@ def _registers_at_launch(entry: Entry) -> int:
 class _Pool(Barrier):
     """As a barrier, it completes a phase whenever registers are given up."""
 
-    def __init__(self, block: Block) -> None:
-        super().__init__(f"the spare registers of {block.name}")
-        self.held = [_registers_at_launch(block.cluster.grid.symbols.entry)] * len(block.warps)
+    def __init__(self, cta: Cta) -> None:
+        super().__init__(f"the spare registers of {cta.name}")
+        self.held = [_registers_at_launch(cta.cluster.grid.symbols.entry)] * len(cta.warps)
         self.total = sum(self.held)
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ def set_register_limit(i: Instruction) -> Effect:
     i.aligned()
 
     def run(warp: Warp, lanes: int) -> None:
-        pool = warp.block.unit(_Pool)
+        pool = warp.cta.unit(_Pool)
         more = count - pool.held[warp.index]
         if more and (more > 0) != grows:
             raise IllegalOperation(f"the warp holds {pool.held[warp.index]} registers a thread")

@@ -1,4 +1,4 @@
-"""Block and cluster barriers, and fences."""
+"""CTA and cluster barriers, and fences."""
 
 from ptxsim import global_order
 from ptxsim.barriers import NamedBarrier
@@ -13,7 +13,7 @@ _NAMED_BARRIERS = 16
 
 
 @effect("bar", "barrier")
-def block_barrier(i: Instruction) -> Effect:
+def cta_barrier(i: Instruction) -> Effect:
     i.take("cta")
     i.take("aligned")
     i.aligned()
@@ -26,13 +26,13 @@ def block_barrier(i: Instruction) -> Effect:
     predicate = i.predicate() if reduction else None
 
     def run(warp: Warp, lanes: int) -> None:
-        r, block = warp.registers, warp.block
+        r, cta = warp.registers, warp.cta
         index = first(r[number], lanes)
         if index >= _NAMED_BARRIERS:
-            raise BarrierMisuse(f"barrier {index}: a block has {_NAMED_BARRIERS}")
-        if index not in block.named_barriers:
-            block.named_barriers[index] = NamedBarrier(f"barrier {index} of {block.name}")
-        barrier = block.named_barriers[index]
+            raise BarrierMisuse(f"barrier {index}: a CTA has {_NAMED_BARRIERS}")
+        if index not in cta.named_barriers:
+            cta.named_barriers[index] = NamedBarrier(f"barrier {index} of {cta.name}")
+        barrier = cta.named_barriers[index]
 
         def passed() -> None:
             warp.clock.join(barrier.completed)
@@ -46,7 +46,7 @@ def block_barrier(i: Instruction) -> Effect:
         if mode != "arrive":
             warp.sleep(lanes, [barrier], then=passed)
         threads = None if count is None else first(r[count], lanes)
-        barrier.arrive(warp.index, threads, warp.publish(release=True), block.live_warps)
+        barrier.arrive(warp.index, threads, warp.publish(release=True), cta.live_warps)
 
     return run
 

@@ -20,7 +20,7 @@ from ptxsim.instructions.fragments import (
 )
 from ptxsim.instructions.matrix_descriptor import K_BYTES, k_major, mn_major, read_chunks
 from ptxsim.lanes import Array
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 
 _WARPS = 4
 
@@ -29,21 +29,21 @@ class _Warpgroup(Barrier):
     """The agent of its MMAs, with an epoch for each commit group. As a barrier, it completes a
     phase when its last warp commits a group."""
 
-    def __init__(self, block: Block, index: int) -> None:
-        name = f"warpgroup {index} of {block.name}"
+    def __init__(self, cta: Cta, index: int) -> None:
+        name = f"warpgroup {index} of {cta.name}"
         super().__init__(f"the other warps of {name} to commit")
-        self.agent = block.cluster.agents.add(f"a wgmma of {name}")
+        self.agent = cta.cluster.agents.add(f"a wgmma of {name}")
         self.committed = [0] * _WARPS
         self.issued: list[tuple[int, ...]] = []  # the step and descriptors of each MMA
 
 
-def _warpgroups(block: Block) -> list[_Warpgroup]:
-    return [_Warpgroup(block, index) for index in range(len(block.warps) // _WARPS)]
+def _warpgroups(cta: Cta) -> list[_Warpgroup]:
+    return [_Warpgroup(cta, index) for index in range(len(cta.warps) // _WARPS)]
 
 
 class _Member:
     def __init__(self, warp: Warp) -> None:
-        groups = warp.block.unit(_warpgroups)
+        groups = warp.cta.unit(_warpgroups)
         index, self.rank = divmod(warp.index, _WARPS)
         if index >= len(groups):
             raise IllegalOperation("the warp is not part of a whole warpgroup")
@@ -71,7 +71,7 @@ def _read_operand(
     chunks = (
         mn_major(descriptor, first, rows, 2) if transposed else k_major(descriptor, first, rows)
     )
-    values = values_of(read_chunks(warp.block.shared, chunks, warp.clock, stamp), element)
+    values = values_of(read_chunks(warp.cta.shared, chunks, warp.clock, stamp), element)
     return values.reshape(-1, rows).T if transposed else values.reshape(rows, -1)
 
 

@@ -34,7 +34,7 @@ WAIT = "griddepcontrol.wait;"
     ],
 )
 def test_an_access_out_of_bounds(body, report):
-    with pytest.raises(ptxsim.OutOfBounds, match=f"{report}.*\n  in warp 0 of block 0: "):
+    with pytest.raises(ptxsim.OutOfBounds, match=f"{report}.*\n  in warp 0 of CTA 0: "):
         run_body(body)
 
 
@@ -56,7 +56,7 @@ def test_an_access_out_of_bounds(body, report):
     ],
 )
 def test_a_misaligned_access(body):
-    with pytest.raises(ptxsim.Misaligned, match="in warp 0 of block 0"):
+    with pytest.raises(ptxsim.Misaligned, match="in warp 0 of CTA 0"):
         run_body(body)
 
 
@@ -79,7 +79,7 @@ def test_an_illegal_operation(body, report):
 @pytest.mark.parametrize(
     ("body", "report"),
     [
-        ("bar.sync 16;", "a block has 16"),
+        ("bar.sync 16;", "a CTA has 16"),
         ("bar.sync 1, 48;", "not whole warps"),
         ("bar.arrive 1, 64; bar.arrive 1, 64;", "second arrival of one warp on barrier 1"),
         ("mbarrier.arrive.shared.b64 _, [%barrier];", "is not initialised"),
@@ -123,7 +123,7 @@ def test_registers_that_nobody_gives_up():
         run(ptxsim.parse(ptx), bytes(8), bytes(8), bytes(128), block=384)
 
     run_with(232)  # 384 threads start with 168 each, and 2 * 232 + 40 = 3 * 168
-    with pytest.raises(ptxsim.Deadlock, match="waits for the spare registers of block 0"):
+    with pytest.raises(ptxsim.Deadlock, match="waits for the spare registers of CTA 0"):
         run_with(240)
     with pytest.raises(ptxsim.IllegalOperation, match="holds 168 registers"):
         run_with(160)
@@ -143,7 +143,7 @@ def test_an_endless_loop():
         (f"cp.async.cg.shared.global [%tile], [%out], 16; {WAIT}", "read of argument 1 before"),
         (f"@%first {BULK_STORE} [%out], [%tile], 16; {WAIT}", "write to argument 1 before"),
         (f"{WAIT} ld.global.nc.b32 %r0, [%out];", "ld.global.nc up to a read of argument 1"),
-        (f"@%p6 {WAIT} ld.global.b32 %r0, [%out];", "in warp 1 of block 0"),
+        (f"@%p6 {WAIT} ld.global.b32 %r0, [%out];", "in warp 1 of CTA 0"),
         ("ld.global.b32 %r0, [%in];", "never executes griddepcontrol.wait"),
     ],
 )
@@ -200,6 +200,6 @@ def test_a_report_names_the_source_line_and_its_callers():
         extern "C" __global__ void kernel(int* y) {
           put(y, blockIdx.x * blockDim.x + threadIdx.x);
         }""")
-    place = r"in warp 1 of block 2: st.global.\w+ at kernel.cu:1 <- kernel.cu:3 \(PTX line \d+\)"
+    place = r"in warp 1 of CTA 2: st.global.\w+ at kernel.cu:1 <- kernel.cu:3 \(PTX line \d+\)"
     with pytest.raises(ptxsim.OutOfBounds, match=place):
         run(kernel, np.zeros(191, np.int32), grid=3, block=64)

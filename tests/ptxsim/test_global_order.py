@@ -63,13 +63,13 @@ def test_the_last_block_may_read_what_was_released(before, arrive, sim_seed):
     ],
 )
 def test_the_last_block_may_not_read_what_was_not(before, arrive, sim_seed):
-    report = r"read at offset \d+ of argument 0 .* the write by warp \d of block \d \(st.global"
+    report = r"read at offset \d+ of argument 0 .* the write by warp \d of CTA \d \(st.global"
     with pytest.raises(ptxsim.Race, match=report):
         last_arriver(before, arrive, sim_seed)
 
 
 def test_a_release_passes_on_what_was_acquired():
-    """Each block reads the first one's value, though it hears only from the block before it."""
+    """Each CTA reads the first one's value, though it hears only from the CTA before it."""
     kernel = from_cuda("""
     extern "C" __global__ void kernel(int* tickets, volatile int* flags, int* values) {
       const int turn = atomicAdd(tickets, 1);

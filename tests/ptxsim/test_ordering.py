@@ -94,18 +94,18 @@ CASES = {
         f"{BULK_STORE} «{STORED}» {WRITE} {STORED}", "being read by a bulk store"
     ),
     "bulk store at exit": Case(f"{BULK_STORE} «{STORED}»", "may have exited", ptxsim.OutOfBounds),
-    "another block's write": Case(
+    "another CTA's write": Case(
         f"""{WRITE} «fence.acq_rel.cluster;» barrier.cluster.arrive.relaxed; barrier.cluster.wait;
         {REMOTE_READ} {MEET}""",
         "has not been released",
         cluster=2,
     ),
-    "another block's exit": Case(
+    "another CTA's exit": Case(
         f"{MEET} {REMOTE_READ} «{MEET}»", "exited", ptxsim.OutOfBounds, cluster=2
     ),
     "mbarrier's set-up": Case(
         f"@%first mbarrier.init.shared.b64 [%barrier], 1; «bar.sync 0;» {ARRIVE} {WAIT}",
-        "the mbarrier at shared byte 32768 of block 0 .*initialised",
+        "the mbarrier at shared byte 32768 of CTA 0 .*initialised",
         ptxsim.BarrierMisuse,
         warps=2,
     ),
@@ -160,7 +160,7 @@ CASES = {
     ),
     "mbarrier's arrival": Case(
         f"{OPEN} «{ARRIVE}» {WAIT}",
-        r"warp 0 of block 0 waits for the mbarrier at shared byte 32768 of block 0 "
+        r"warp 0 of CTA 0 waits for the mbarrier at shared byte 32768 of CTA 0 "
         r"\(phase 0, 1 of 1 arrivals and 0 bytes pending\): mbarrier.try_wait\S* at PTX line \d+",
         ptxsim.Deadlock,
     ),
@@ -169,7 +169,7 @@ CASES = {
     ),
     "named barrier's arrival": Case(
         "@%p6 bar.sync 3, 64; «@%p7 bar.arrive 3, 64;» bar.sync 0;",
-        r"warp 0 of block 0 waits for barrier 3 of block 0 \(expects 64 threads; warps \[0\] have",
+        r"warp 0 of CTA 0 waits for barrier 3 of CTA 0 \(expects 64 threads; warps \[0\] have",
         ptxsim.Deadlock,
         warps=2,
     ),

@@ -49,7 +49,7 @@ PLANTS = {
         r"barrier_cluster_(arrive|wait)\(\);",
         "",
         (ptxsim.Race, ptxsim.OutOfBounds),
-        r"of block \d",
+        r"of CTA \d",
     ),
     "missing wait for the previous kernel": Plant(
         WGMMA,
@@ -69,7 +69,7 @@ PLANTS = {
         WGMMA, r"full\(\), phase\)", "full(), phase ^ 1)", ptxsim.Race, "shared byte"
     ),
     "wrong phase on the second pass": Plant(
-        MMA_SM80, r"full\(\), phase\)", "full(), 0)", (ptxsim.Race, ptxsim.Deadlock), "of block"
+        MMA_SM80, r"full\(\), phase\)", "full(), 0)", (ptxsim.Race, ptxsim.Deadlock), "of CTA"
     ),
     "stage released before it is read": Plant(
         MMA_SM80,
@@ -144,7 +144,7 @@ def test_a_planted_fault_is_reported(name, monkeypatch, sim_seed):
     for seed in range(sim_seed, sim_seed + 3):
         with pytest.raises(fault, match=report) as caught:
             is_right(*kernel, seed)
-        assert re.search(r"warp \d+ of block \d+\b.*: \S+ at \w+\.cuh?:\d+", str(caught.value))
+        assert re.search(r"warp \d+ of CTA \d+\b.*: \S+ at \w+\.cuh?:\d+", str(caught.value))
 
 
 def test_a_descriptor_with_the_wrong_swizzle_gives_wrong_sums(monkeypatch, sim_seed):

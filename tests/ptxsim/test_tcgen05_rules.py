@@ -151,7 +151,7 @@ CASES = {
     "half a pair": Case(
         """mov.u32 %r1, %cluster_ctarank; setp.eq.u32 %p1, %r1, «2|1»; @%p1 bra skip;
         @%p6 tcgen05.relinquish_alloc_permit.GROUP.sync.aligned; skip:""",
-        "waits for a warp of the other block",
+        "waits for a warp of the other CTA",
         ptxsim.Deadlock,
         blocks=2,
     ),

@@ -2,7 +2,7 @@
 
 from ptxsim.decoding import Instruction
 from ptxsim.faults import IllegalOperation, Unsupported
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.shared import RANK_SHIFT
 
 
@@ -18,7 +18,7 @@ def take_whole_warp(i: Instruction) -> None:
 
 
 def take_group(i: Instruction) -> int:
-    """The number of blocks that work together."""
+    """The number of CTAs that work together."""
     need_tensor_memory(i)
     group = int(i.need("cta_group::1", "cta_group::2")[-1])
     if i.symbols.cta_group not in (None, group):
@@ -27,18 +27,18 @@ def take_group(i: Instruction) -> int:
     return group
 
 
-def blocks_of(warp: Warp, group: int) -> list[Block]:
-    """The warp's block, or its pair with the even rank first."""
+def ctas_of(warp: Warp, group: int) -> list[Cta]:
+    """The warp's CTA, or its pair with the even rank first."""
     if group == 1:
-        return [warp.block]
-    if len(warp.cluster.blocks) % 2:
-        raise IllegalOperation(f".cta_group::2 in a cluster of {len(warp.cluster.blocks)}")
-    even = warp.block.rank & ~1
-    return [warp.cluster.block_at(rank << RANK_SHIFT) for rank in (even, even + 1)]
+        return [warp.cta]
+    if len(warp.cluster.ctas) % 2:
+        raise IllegalOperation(f".cta_group::2 in a cluster of {len(warp.cluster.ctas)}")
+    even = warp.cta.rank & ~1
+    return [warp.cluster.cta_at(rank << RANK_SHIFT) for rank in (even, even + 1)]
 
 
 def check_descriptor(descriptor: int) -> int:
-    """Of a matrix in shared memory."""
+    """Checks the descriptor of a matrix in shared memory."""
     if descriptor >> 46 & 7 != 1:
         raise IllegalOperation(f"bits 48..46 of the matrix descriptor {descriptor:#x} must hold 1")
     if descriptor & 0x1FE0_0000_C000_C000:

@@ -86,7 +86,7 @@ def decode(bits: int, kind: str, group: int, scales: int) -> Mma:
     heights = [128] if scales and group == 1 else [64 * group, 128 * group]
     require(m in heights, f"has M = {m}, where cta_group::{group} allows {heights}")
     if scales and m == 64 * group:
-        raise Unsupported("block scales with 64 rows in each block of a pair")
+        raise Unsupported("block scales with 64 rows in each CTA of a pair")
     is_coarse = (kind == "i8" and (n > 32 or group == 2)) or (b.is_mn_major and kind != "f16")
     step = (16 if is_coarse else 8) * group
     require(n in range(step, 257, step), f"has N = {n}: not a multiple of {step} up to 256")

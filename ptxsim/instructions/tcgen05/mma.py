@@ -1,7 +1,7 @@
 """`tcgen05.mma`.
 
-Each block of a pair holds half of the rows of A and D, and half of the rows of B, which both use.
-The rows of D that one block holds lie in its tensor memory like this, as do those of an A there:
+Each CTA of a pair holds half of the rows of A and D, and half of the rows of B, which both use.
+The rows of D that one CTA holds lie in its tensor memory like this, as do those of an A there:
 
     128 rows              row r in lane r
     64 rows, alone        row r in lane 32 * (r // 16) + r % 16, or 16 lanes further
@@ -23,22 +23,22 @@ from ptxsim.instructions.fragments import (
     values_of,
 )
 from ptxsim.instructions.matrix_descriptor import K_BYTES, k_major, mn_major, read_chunks
-from ptxsim.instructions.tcgen05.common import blocks_of, check_descriptor, take_group
+from ptxsim.instructions.tcgen05.common import check_descriptor, ctas_of, take_group
 from ptxsim.instructions.tcgen05.instruction_descriptor import ELEMENTS, Mma, Operand, decode
 from ptxsim.lanes import WARP_SIZE, Array
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.tensor_memory import ALL_BANDS, BAND, TensorMemory, split_address
 from ptxsim.tensor_order import Access, Issuer
 
 
-def _from_shared(block: Block, descriptor: int, rows: int, form: Operand, access: Access) -> Array:
+def _from_shared(cta: Cta, descriptor: int, rows: int, form: Operand, access: Access) -> Array:
     """Returns [rows, K]."""
     check_descriptor(descriptor)
     if form.is_mn_major:
         chunks = mn_major(descriptor, 0, rows, ELEMENT_BYTES[form.element])
     else:
         chunks = k_major(descriptor, 0, rows)
-    data = read_chunks(block.shared, chunks, access.warp.clock, access.stamp)
+    data = read_chunks(cta.shared, chunks, access.warp.clock, access.stamp)
     if bits := SUB_BYTE_BITS.get(form.element):
         data = unpad(data, bits) << 6 - bits
     values = values_of(data, form.element)
@@ -123,8 +123,8 @@ class _Multiply:
         r, group = warp.registers, self.group
         if any(r[slot].item(thread) for slot in self.disabled_lanes):
             raise Unsupported("a tcgen05.mma that disables lanes")
-        if warp.block.rank % group:
-            raise Unsupported("a tcgen05.mma from the odd block of a pair")
+        if warp.cta.rank % group:
+            raise Unsupported("a tcgen05.mma from the odd CTA of a pair")
         mma = decode(r[self.descriptor].item(thread), self.kind, group, self.scales)
         if not isinstance(self.a, int) and mma.m > 64 and mma.n % (16 * group):
             raise Unsupported(
@@ -137,16 +137,16 @@ class _Multiply:
             bands = slice(int(split_address(address)[0] == BAND), ALL_BANDS.stop, 2)
         column = _column_of("D", address, BAND * bands.start)
         accumulator = address, mma.m, mma.n, self.kind
-        access, blocks = warp.unit(Issuer).issue(thread, accumulator), blocks_of(warp, group)
+        access, ctas = warp.unit(Issuer).issue(thread, accumulator), ctas_of(warp, group)
 
         descriptor = r[self.b].item(thread)
         whole_b = np.vstack(
-            [_from_shared(block, descriptor, mma.n // group, mma.b, access) for block in blocks]
+            [_from_shared(cta, descriptor, mma.n // group, mma.b, access) for cta in ctas]
         )
-        for block in blocks:
-            memory, b = block.unit(TensorMemory), whole_b
+        for cta in ctas:
+            memory, b = cta.unit(TensorMemory), whole_b
             if isinstance(self.a, int):
-                a = _from_shared(block, r[self.a].item(thread), rows, mma.a, access)
+                a = _from_shared(cta, r[self.a].item(thread), rows, mma.a, access)
             else:
                 a = _from_tensor_memory(memory, self.a.of_lane(r, thread), bands, mma.a, access)
             if self.scales:

@@ -13,8 +13,8 @@ from ptxsim.faults import TensorMemoryMisuse, Unsupported
 from ptxsim.instructions.fragments import need_whole_warp, uniform
 from ptxsim.instructions.matrix_descriptor import k_major, read_chunks
 from ptxsim.instructions.tcgen05.common import (
-    blocks_of,
     check_descriptor,
+    ctas_of,
     take_group,
     take_whole_warp,
 )
@@ -79,7 +79,7 @@ def load(i: Instruction) -> Effect:
 
     def run(warp: Warp, lanes: int) -> None:
         bands, starts = transfer.locate(warp, lanes)
-        memory, access = warp.block.unit(TensorMemory), warp.unit(Issuer).transfer("ld")
+        memory, access = warp.cta.unit(TensorMemory), warp.unit(Issuer).transfer("ld")
         count = transfer.columns // len(starts)
         words = np.hstack([memory.read(bands, start, count, access) for start in starts])
         if transfer.halved:
@@ -98,7 +98,7 @@ def store(i: Instruction) -> Effect:
 
     def run(warp: Warp, lanes: int) -> None:
         bands, starts = transfer.locate(warp, lanes)
-        memory, access = warp.block.unit(TensorMemory), warp.unit(Issuer).transfer("st")
+        memory, access = warp.cta.unit(TensorMemory), warp.unit(Issuer).transfer("st")
         words = np.empty((transfer.lanes, transfer.columns >> transfer.halved), np.uint32)
         words[transfer.fragment] = [warp.registers[slot] for slot in slots]
         if transfer.halved:
@@ -126,9 +126,9 @@ def copy(i: Instruction) -> Effect:
         if lane:
             raise TensorMemoryMisuse(f"a copy fills all lanes, so it cannot start at lane {lane}")
         chunks = k_major(check_descriptor(r[descriptor].item(thread)), 0, rows, row_bits // 8)
-        for block in blocks_of(warp, group):
-            data = read_chunks(block.shared, chunks, warp.clock, access.stamp)
+        for cta in ctas_of(warp, group):
+            data = read_chunks(cta.shared, chunks, warp.clock, access.stamp)
             words = np.tile(data.view(np.uint32).reshape(rows, -1), (LANES // rows, 1))
-            block.unit(TensorMemory).write(ALL_BANDS, column, words, access)
+            cta.unit(TensorMemory).write(ALL_BANDS, column, words, access)
 
     return each_lane(run)

@@ -6,12 +6,12 @@ from ptxsim.clocks import Clock, make_stamp
 from ptxsim.decoding import Effect, Instruction, each_lane, effect
 from ptxsim.instructions.fragments import need_whole_warp
 from ptxsim.instructions.tcgen05.common import (
-    blocks_of,
+    ctas_of,
     need_tensor_memory,
     take_group,
     take_whole_warp,
 )
-from ptxsim.machine import Block, Warp
+from ptxsim.machine import Cta, Warp
 from ptxsim.tensor_order import Issuer, Pipe
 
 
@@ -38,8 +38,8 @@ def fence_after(i: Instruction) -> Effect:
     return lambda warp, lanes: warp.unit(Issuer).fence_after_sync()
 
 
-def _arrive_later(pipe: Pipe, block: Block, barrier: MBarrier, clock: Clock) -> None:
-    pending = pipe.commits.setdefault(block, [])
+def _arrive_later(pipe: Pipe, cta: Cta, barrier: MBarrier, clock: Clock) -> None:
+    pending = pipe.commits.setdefault(cta, [])
 
     def land() -> None:
         while pending[0][1] is not land:
@@ -65,17 +65,17 @@ def commit(i: Instruction) -> Effect:
     ranks = i.source(16) if i.take("multicast::cluster") else None
 
     def run(warp: Warp, lane: int) -> None:
-        blocks_of(warp, group)
+        ctas_of(warp, group)
         issuer, at = warp.unit(Issuer), address.of_lane(warp.registers, lane)
         pipe = issuer.pipe(lane)
         issuer.fence_before_sync()
         clock = warp.publish(release=False)
         clock.learn(make_stamp(pipe.agent, pipe.epoch))
         if ranks is None:
-            targets = [spaces.shared_block(warp, space, at)]
+            targets = [spaces.shared_cta(warp, space, at)]
         else:
-            targets = warp.cluster.blocks_in(warp.registers[ranks].item(lane))
-        for block in targets:
-            _arrive_later(pipe, block, block.mbarrier(at, warp.clock), clock)
+            targets = warp.cluster.ctas_in(warp.registers[ranks].item(lane))
+        for cta in targets:
+            _arrive_later(pipe, cta, cta.mbarrier(at, warp.clock), clock)
 
     return each_lane(run)

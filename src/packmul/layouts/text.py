@@ -16,7 +16,11 @@ from packmul.layouts.rows import RowLayout
 from packmul.layouts.tiles import TiledLayout
 
 # Exported programs hold these words, so they cannot follow the names of the classes.
-_WORDS = {PanelLayout: "PanelLayout", TiledLayout: "RecordLayout", RowLayout: "RowLayout"}
+_WORDS: dict[type[Layout], str] = {
+    PanelLayout: "PanelLayout",
+    TiledLayout: "RecordLayout",
+    RowLayout: "RowLayout",
+}
 _KINDS = {word: kind for kind, word in _WORDS.items()}
 _PLAIN_FIELDS = ("group_size", "has_zeros", "zero_kind")
 
