@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import gc
+import hashlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -24,6 +26,8 @@ _KERNEL_TARGETS = [
     pytest.param("gpu", marks=pytest.mark.gpu),
     pytest.param("gpu-sm80", marks=pytest.mark.gpu),
 ]
+_BLACKWELL = re.compile("sim-sm1[02]0")
+_LEFT_OUT = pytest.StashKey[int]()
 _MARKER_OF_FIXTURE = {"cuda": "gpu", "simulate": "sim"}
 
 
@@ -49,7 +53,9 @@ class Target:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--sim-seed", type=int, default=0, help="picks ptxsim's order of warps")
     parser.addoption(
-        "--sim-blackwell", action="store_true", help="runs the shared tests on sm100 and sm120 too"
+        "--sim-blackwell",
+        action="store_true",
+        help="runs every shared test on sm100 and sm120, and not just a sample",
     )
 
 
@@ -62,12 +68,45 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if not config.getoption("sim_blackwell"):
-        items[:] = [item for item in items if not re.search("sim-sm1[02]0", item.name)]
+        left_out = _outside_the_blackwell_sample(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+        config.stash[_LEFT_OUT] = getattr(config, "workeroutput", {})["left_out"] = len(left_out)
     for item in items:
         for fixture in _MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(_MARKER_OF_FIXTURE[fixture])
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def _outside_the_blackwell_sample(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Every case on sm100 and sm120 would take too long, so a test keeps one on each of them.
+
+    A hash of its name picks the case, which therefore stays the same as other tests come and go.
+    """
+    cases = defaultdict(list)
+    for item in items:
+        if target := _BLACKWELL.search(item.name):
+            cases[item.nodeid.partition("[")[0], target[0]].append(item)
+    return {
+        item
+        for each in cases.values()
+        for item in sorted(each, key=lambda item: hashlib.sha256(item.name.encode()).digest())[1:]
+    }
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node) -> None:
+    """Under pytest-xdist only the workers collect, and what they deselect goes unreported."""
+    node.config.stash[_LEFT_OUT] = getattr(node, "workeroutput", {}).get("left_out", 0)
+
+
+def pytest_terminal_summary(terminalreporter, config: pytest.Config) -> None:
+    if count := config.stash.get(_LEFT_OUT, 0):
+        terminalreporter.write_line(
+            f"{count} cases on sm100 and sm120 were deselected, and a sample was kept. "
+            "To run them all: pytest --sim-blackwell -k sim-sm1"
+        )
 
 
 def pytest_collection_finish() -> None:
