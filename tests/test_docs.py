@@ -11,7 +11,7 @@ from tests.models import tiny
 from tests.pages import ROOT, examples, read, run
 from tests.reference import normal
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
