@@ -128,6 +128,7 @@ def measure(options: argparse.Namespace) -> Iterator[Cell]:
     for label in options.modes:
         for n, k in options.shapes:
             yield from measure_shape(label, n, k, options)
+            torch.cuda.empty_cache()  # which the allocator cannot do by itself during a capture
 
 
 def show(results: Results) -> None:

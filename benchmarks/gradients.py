@@ -39,6 +39,7 @@ def forward_pass(layer: Layer, x: Tensor, dy: Tensor, w: Tensor) -> Tensor:
 
 
 def peak_bytes(call: Callable[[], Tensor]) -> int:
+    call()  # a library may allocate its workspace at the first call on a stream
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()

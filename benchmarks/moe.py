@@ -88,6 +88,7 @@ def measure_model(label: str, layer: Layer, options: argparse.Namespace) -> Iter
 def measure(options: argparse.Namespace) -> Iterator[Cell]:
     for label in options.models:
         yield from measure_model(label, random_layer(MODELS[label], options.device), options)
+        torch.cuda.empty_cache()  # which the allocator cannot do by itself during a capture
 
 
 def show(results: Results) -> None:

@@ -92,8 +92,9 @@ def test_moe(benchmark, monkeypatch, device):
     monkeypatch.setitem(moe_data.MODELS, "gpt-oss", small)
     line = "moe --models gpt-oss --contenders packmul --tokens 3 --rounds 1 --device"
     (_, row, *_), results = benchmark(line, device)
-    uniform, skewed = (cell.figures["chained"] for cell in results.cells)
-    assert row == ["gpt-oss", "3", f"{uniform:.1f} / {skewed:.1f}"]
+    times = [cell.figures["chained"] for cell in results.cells]
+    assert row[:2] == ["gpt-oss", "3"]
+    assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
 
 
 def test_perplexity_and_generation_on_the_cpu(benchmark, tmp_path):
