@@ -19,7 +19,7 @@ from packmul.weight.checks import HALF_DTYPES
 
 
 class PackmulConfig(QuantizationConfig):
-    """vLLM makes it without arguments for a dense model, and by `from_config` for a folder of ours."""
+    """vLLM makes it bare for a dense model, and by `from_config` for a folder of ours."""
 
     def __init__(self, is_stored: bool = False) -> None:
         super().__init__()
