@@ -11,7 +11,7 @@ from packmul.formats import get_activations
 from packmul.hardware import NAMED, TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
 from packmul.kernels.gemm.shared_memory import MIN_STAGES
-from packmul.kernels.gemm.tensor_memory import COLUMNS, plan_tensor_memory
+from packmul.kernels.gemm.sm100 import COLUMNS, plan_tensor_memory
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import request_of

@@ -10,8 +10,8 @@ import torch
 
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, UnpackKernel, describe
+from packmul.kernels.gemm import sm100
 from packmul.layouts.tiles import TILE_K
-from packmul.planner import tcgen05
 from packmul.planner.request import Request
 
 Candidate = Kernel | UnpackKernel
@@ -23,6 +23,8 @@ _MIN_ROUNDS = 4
 
 TOKEN_TILES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
 _GROUPED_TILES = (16, 32, 64, 96, 128, 160)  # longer ones gain little, and take 10 s to compile
+_LONG_TILES = (192, 256)  # tcgen05 has them for experts too, as one main loop serves all lengths
+_OVERLAPPED_TOKENS = 192  # the most for which tensor memory holds two tiles and 16-bit operands
 
 
 def _token_tiles(request: Request) -> list[int]:
@@ -31,7 +33,7 @@ def _token_tiles(request: Request) -> list[int]:
         return [8]
     if grouping is not None:  # from an average expert's rows to a busy one's
         average = m / grouping.experts
-        tiles = _GROUPED_TILES + tcgen05.LONG_TILES * request.hardware.offers(TCGEN05)
+        tiles = _GROUPED_TILES + _LONG_TILES * request.hardware.offers(TCGEN05)
         fitting = [tile for tile in tiles if min(average, 64) <= tile < 2 * m + 16]
         return [tile for tile in fitting if tile <= max(16 * average, 32)]
     # For each number of M-tiles, the smallest tile that covers the tokens in so many.
@@ -73,7 +75,7 @@ def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate,
     for config in (
         *_mma_configs(hardware, types, tokens),
         *_wgmma_configs(types, tokens),
-        *tcgen05.configs(hardware, tokens),
+        *_tcgen05_configs(hardware, tokens),
     ):
         with contextlib.suppress(Infeasible):
             kernels.append(describe(config, types, hardware))
@@ -123,3 +125,15 @@ def _wgmma_configs(types: Types, tokens: int) -> Iterator[Config]:
             yield Config("wgmma", tokens, channels, parts=parts, split=split, occupancy=occupancy)
         if tokens > 64 or types.grouped:
             yield Config("wgmma", tokens, channels, occupancy=occupancy, persistent=True)
+
+
+def _tcgen05_configs(hardware: Hardware, tokens: int) -> Iterator[Config]:
+    if TCGEN05 not in hardware.unproven:
+        return
+    alone = replace(sm100.SMALLEST, tokens=tokens + -tokens % sm100.TOKEN_STEP)
+    paired = replace(alone, tokens=tokens + -tokens % (2 * sm100.TOKEN_STEP), paired=True)
+    persistent = [alone, paired] if tokens >= 64 else [alone]
+    yield from persistent
+    if tokens > _OVERLAPPED_TOKENS:
+        yield from (replace(config, via_shared=True) for config in persistent)
+    yield from (replace(alone, persistent=False, split=split) for split in (2, 3, 4))

@@ -10,8 +10,9 @@ import torch
 
 from packmul.hardware import TCGEN05
 from packmul.kernels import Config, Epilogue, Infeasible, describe
+from packmul.kernels.gemm import sm100
 from packmul.kernels.gemm.base import require
-from packmul.planner import table, tcgen05
+from packmul.planner import table
 from packmul.planner.candidates import Candidate, candidates
 from packmul.planner.estimate import estimate
 from packmul.planner.request import Request
@@ -76,7 +77,7 @@ def ranking(request: Request) -> tuple[Candidate, ...]:
 def invariant_arithmetic(request: Request) -> Arithmetic:
     """The result depends on the weight and the GPU alone, unless the epilogue rules tcgen05 out."""
     hardware = request.hardware
-    if hardware.offers(TCGEN05) and request.types.epilogue.objection(tcgen05.SMALLEST):
+    if hardware.offers(TCGEN05) and request.types.epilogue.objection(sm100.SMALLEST):
         request = request._replace(
             hardware=replace(hardware, untrusted=frozenset(hardware.unproven))
         )

@@ -1,4 +1,4 @@
-"""What the parts of a kernel cost, for the models in estimate.py and tcgen05.py."""
+"""What the parts of a kernel cost, for the model in estimate.py."""
 
 from dataclasses import dataclass
 
@@ -44,6 +44,17 @@ class Costs:
     partial_overlap: float = 230  # or some of it
     sharpness: float = 4.2  # how nearly a round costs just its busiest resource
     issue_sharpness: float = 2.3  # the same for decoding against multiplying
+
+    # No figure for tcgen05 was measured. These are counted from its instructions, and what it
+    # shares with the other pipelines costs what it does on an H100.
+    shared_bytes: float = 128  # that shared memory moves in a clock
+    decoder_issue: float = 35  # a decoder warp's instructions in a round, apart from decoding
+    decoder_latency: float = 200  # of its two waits, its loads and its stores
+    promotion_issue: float = 30  # a math warp's instructions for a group, apart from its tokens
+    promotion_latency: float = 100  # of its wait, and its first load
+    turnaround: float = 500  # from an operand's last MMA until its stage is full again
+    allocation: float = 500  # of tensor memory, or the first meeting of two CTAs
+    few_math_warps: float = 2  # four warps store a tile, where the costs are for eight or more
 
 
 COSTS = Costs()

@@ -14,9 +14,8 @@ from packmul.hardware import Hardware
 from packmul.kernels import Kernel, Types, UnpackKernel
 from packmul.kernels.gemm.sm80 import MmaKernel
 from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
-from packmul.kernels.gemm.sm100 import Tcgen05Kernel
+from packmul.kernels.gemm.sm100 import DECODER_WARPS, Tcgen05Kernel
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
-from packmul.planner import tcgen05
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
 from packmul.planner.workload import Workload, workloads
@@ -60,57 +59,90 @@ def _throttling(hardware: Hardware, types: Types) -> int:
 
 
 def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs) -> float:
-    if isinstance(kernel, Tcgen05Kernel):
-        return tcgen05.call_clocks(kernel, request, work, costs)
-    config, hardware = kernel.config, kernel.hardware
+    config, room, sms = kernel.config, kernel.wave_ctas, kernel.hardware.sms
     ctas = kernel.tiles(work.m_tiles, request.n) * config.split
-    room = hardware.clusters(config.split) * config.split * config.occupancy
+    rounds = -(-request.k_tiles // (config.split * config.parts))
+    per_sum = costs.partial * config.parts + costs.stored / config.split
+    per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
+    start, overlaps = costs.start + costs.cluster * (config.split > 1), False
+    if isinstance(kernel, Tcgen05Kernel):
+        start, overlaps = start + costs.allocation * config.cta_group, kernel.overlaps_tiles
+
+    clocks = store = 0.0
+    # The full waves have the longest tiles.
     full_waves, rest = divmod(ctas, room)
+    share = 1 - rest / ctas
+    for repeats, size, span in (full_waves, room, (0, share)), (1, rest, (share, 1)):
+        if not repeats * size:
+            continue
+        resident = -(-size * config.occupancy // room)  # on one SM
+        tokens = max(work.length(*span), kernel.token_step)
+        loop = rounds * _round_clocks(kernel, request, work, tokens, size, resident, costs)
+        sums = resident * tokens * config.channels
+        if isinstance(kernel, Tcgen05Kernel):
+            store = costs.store + costs.few_math_warps * per_sum * sums
+        elif kernel.stores_directly:
+            y_bytes = kernel.types.epilogue.out.itemsize * sums
+            store = costs.store_directly + costs.stored_directly * y_bytes
+        else:
+            store = costs.store + costs.warp * kernel.math_warps * resident + per_sum * sums
+        wave = max(loop, store) if overlaps else loop + store
+        clocks += repeats * (wave if config.persistent else wave + start)
+    clocks += start * config.persistent + store * overlaps
 
-    clocks, share = costs.start if config.persistent else 0, 1 - rest / ctas
-    for waves, size, span in ((full_waves, room, (0, share)), (1, rest, (share, 1))):
-        if waves and size:
-            wave = _wave_clocks(kernel, request, work, work.length(*span), size, costs)
-            clocks += waves * (wave if config.persistent else wave + costs.start)
-    if 2 * ctas <= hardware.sms * config.occupancy:
-        clocks -= costs.overlap
-    elif ctas <= 0.9 * room:
-        clocks -= costs.partial_overlap * config.occupancy
-    return clocks
+    if isinstance(kernel, Tcgen05Kernel):
+        return clocks
+    if 2 * ctas <= sms * config.occupancy:
+        return clocks - costs.overlap
+    return clocks - costs.partial_overlap * config.occupancy * (ctas <= 0.9 * room)
 
 
-def _wave_clocks(
-    kernel: Kernel, request: Request, work: Workload, tokens: float, ctas: int, costs: Costs
+def _round_clocks(
+    kernel: Kernel,
+    request: Request,
+    work: Workload,
+    tokens: float,
+    ctas: int,
+    resident: int,
+    costs: Costs,
 ) -> float:
-    config, hardware, memory = kernel.config, kernel.hardware, kernel.memory
-    resident = -(-ctas // (hardware.clusters(config.split) * config.split))
+    config, hardware, memory, types = kernel.config, kernel.hardware, kernel.memory, kernel.types
     weight_bytes = memory.weights.stage_bytes
-    x_bytes = kernel.types.x_bits / 8 * tokens * TILE_K * config.parts
+    x_bytes = types.x_bits / 8 * tokens / config.cta_group * TILE_K * config.parts
+    gathered = resident * x_bytes * types.gathers
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.weight_tile.nbytes * config.parts * request.n / MMA_CHANNELS
     new_bytes *= work.matrices / kernel.tiles(work.m_tiles, request.n)
-    latency = costs.expert_latency if kernel.types.grouped else costs.weight_latency
-
-    round_clocks = soft_max(
-        costs.sharpness,
-        *_sm_clocks(kernel, tokens, resident, costs),
+    loads = (
         ctas * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
         ctas * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
-        resident * x_bytes / costs.gather_bytes * kernel.types.gathers,
-        latency / memory.weights.stages,
+        gathered / costs.gather_bytes,
+        (costs.expert_latency if types.grouped else costs.weight_latency) / memory.weights.stages,
         costs.x_latency * TILE_K * config.parts / memory.activations.depth,
     )
-    round_clocks += costs.gathered * resident * x_bytes * kernel.types.gathers
-    per_sum = costs.partial * config.parts + costs.stored / config.split
-    per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
-    if kernel.stores_directly:
-        per_sum = costs.stored_directly * kernel.types.epilogue.out.itemsize
+    if isinstance(kernel, Tcgen05Kernel):
+        return soft_max(costs.sharpness, *_tcgen05_clocks(kernel, tokens, x_bytes, costs), *loads)
+    busiest = soft_max(costs.sharpness, *_sm_clocks(kernel, tokens, resident, costs), *loads)
+    return busiest + costs.gathered * gathered
+
+
+def _tcgen05_clocks(
+    kernel: Tcgen05Kernel, tokens: float, x_bytes: float, costs: Costs
+) -> tuple[float, ...]:
+    """Returns what a round asks of the parts of one SM."""
+    types, groups, decode = kernel.types, kernel.weight_tile.groups, kernel.decoder.instructions
+    products = tokens * kernel.config.channels * TILE_K * types.x_bits / 16
+    # To promote, a thread has a sum for each token, and loads eight at a time.
+    operations = 1 / 8 + (2 + 1 / 8 if types.x_scales == "block" else 1)
+    promote = kernel.scales_sums * groups * (operations * tokens + costs.promotion_issue)
+    shared_bytes = kernel.memory.weights.stage_bytes + x_bytes + kernel.operand_bytes
     return (
-        -(-request.k_tiles // (config.split * config.parts)) * round_clocks
-        + (costs.store_directly if kernel.stores_directly else costs.store)
-        + costs.warp * kernel.math_warps * resident * (not kernel.stores_directly)
-        + costs.cluster * (config.split > 1)
-        + per_sum * resident * tokens * config.channels
+        products / kernel.hardware.tensor_rate,
+        (decode + costs.decoder_issue) * DECODER_WARPS / SCHEDULERS + promote,
+        promote + kernel.scales_sums * groups * costs.promotion_latency,
+        decode + costs.decoder_latency,
+        costs.turnaround / (kernel.tensor_memory.operand_stages - 1),
+        2 * shared_bytes / costs.shared_bytes,  # each is written and read once
     )
 
 
@@ -128,11 +160,9 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, WgmmaKernel):
         multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
-        latency = (
-            costs.wgmma_latency + decode + kernel.waits_each_k_tile * (costs.wgmma_wait + multiply)
-        )
+        waiting = kernel.waits_each_k_tile * (costs.wgmma_wait + multiply)
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
-        return warps * issue, latency
+        return warps * issue, costs.wgmma_latency + decode + waiting
     if isinstance(kernel, Wgmma8Kernel):
         multiply = costs.wgmma8_slowdown * products / hardware.tensor_rate
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)

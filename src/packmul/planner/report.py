@@ -2,9 +2,8 @@
 
 from packmul.hardware import TCGEN05
 from packmul.kernels import Compiled, Infeasible, Kernel, describe
-from packmul.kernels.gemm.sm100 import Tcgen05Kernel
+from packmul.kernels.gemm.sm100 import SMALLEST, Tcgen05Kernel
 from packmul.kernels.moe.routing import max_m_tiles
-from packmul.planner import tcgen05
 from packmul.planner.choose import Plan, ranking
 from packmul.planner.estimate import estimate, limit
 from packmul.planner.request import Request
@@ -27,17 +26,13 @@ def report(request: Request, plan: Plan) -> str:
     seconds = drop * estimate(kernel, planned)
     bound = "memory" if floor.memory >= floor.tensor_cores else "the tensor cores"
     others = [other for other in ranking(planned) if other is not kernel][:_RUNNERS_UP]
+    is_wide = kernel.config.scale_sums and types.wide_scales
     sections = {
         "Call": [
             f"M = {m} (planned as {planned.m}), N = {n}, padded K = {k}, x in {types.x}"
             + (f", {grouping.experts} experts" if grouping else "")
             + (", batch-invariant" if batch_invariant else ""),
-            f"{types.scheme}"
-            + (
-                "; their range needs scale_sums"
-                if kernel.config.scale_sums and types.wide_scales
-                else ""
-            ),
+            f"{types.scheme}{'; their range needs scale_sums' if is_wide else ''}",
         ],
         "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs", *_unused(request)],
         "Epilogue": types.epilogue.describe().splitlines(),
@@ -75,7 +70,7 @@ def _unused(request: Request) -> list[str]:
     ]
     if hardware.offers(TCGEN05):
         try:
-            describe(tcgen05.SMALLEST, request.types, hardware)
+            describe(SMALLEST, request.types, hardware)
         except Infeasible as reason:
             lines.append(f"tcgen05 cannot serve this call: {reason}")
     return lines
@@ -87,12 +82,11 @@ def _tensor_memory(kernel: Tcgen05Kernel) -> list[str]:
     sums = f"{columns.sum_stages} tile{'s' * (columns.sum_stages > 1)}{overlap}"
     if kernel.scales_sums:
         sums = f"{columns.sum_stages} groups of K, each promoted to float32 registers"
-    operands = (
-        "weights and both operands' scales" if kernel.types.is_block_scaled else "decoded weights"
-    )
+    is_scaled = kernel.types.is_block_scaled
+    operands = "weights and both operands' scales" if is_scaled else "decoded weights"
     operands += f": {columns.operand_stages} stages, each 128 of K"
     first = columns.operands_column
-    return _table([(0, first, f"sums of {sums}"), (first, columns.used - first, operands)])
+    return _table((range(first), f"sums of {sums}"), (range(first, columns.used), operands))
 
 
 def _registers(kernel: Compiled) -> str:
@@ -116,34 +110,24 @@ def _launch(kernel: Kernel, request: Request) -> list[str]:
 
 
 def _shared_memory(kernel: Kernel) -> list[str]:
-    memory = kernel.memory
+    memory, areas = kernel.memory, kernel.memory.areas
     x, weights = memory.activations, memory.weights
-    over = ", over the stages" if memory.sums_overlay_stages else ""
-    end, stages, decoded_bytes = memory.nbytes, 0, 0
+    over = "" if kernel.config.persistent else ", over the stages"
+    decoded, stages = range(memory.nbytes, memory.nbytes), 0
     if isinstance(kernel, Tcgen05Kernel) and kernel.config.via_shared:
-        end, stages = kernel.shared_operands_offset, kernel.tensor_memory.operand_stages
-        decoded_bytes = stages * kernel.shared_operand_bytes
-    areas = [
-        (0, x.nbytes, f"activations: {x.stages} stages, each {x.stage_k} of K"),
-        (
-            memory.weights_offset,
-            weights.nbytes,
-            f"weights: {weights.stages} stages, each {weights.stage_k} of K",
-        ),
-        (
-            memory.sums_offset,
-            memory.sums_bytes,
-            f"sums of {memory.chunk_tokens} tokens{over}",
-        ),
-        (memory.epilogue_offset, memory.epilogue_bytes, "epilogue"),
-        (memory.table_offset, memory.table_bytes, "table of values"),
-        (memory.x_scales_offset, x.stages * x.scale_bytes, "scales of the activations"),
-        (memory.barriers_offset, end - memory.barriers_offset, "barriers"),
-        (end, decoded_bytes, f"decoded weights: {stages} stages, each 128 of K"),
-    ]
-    return _table(areas)
+        start, stages = kernel.shared_operands_offset, kernel.tensor_memory.operand_stages
+        decoded = range(start, start + stages * kernel.operand_bytes)
+    return _table(
+        (areas["activations"], f"activations: {x.stages} stages, each {x.stage_k} of K"),
+        (areas["weights"], f"weights: {weights.stages} stages, each {weights.stage_k} of K"),
+        (areas["sums"], f"sums of {memory.chunk_tokens} tokens{over}"),
+        (areas["epilogue"], "epilogue"),
+        (areas["table"], "table of values"),
+        (areas["x_scales"], "scales of the activations"),
+        (range(areas["barriers"].start, decoded.start), "barriers"),
+        (decoded, f"decoded weights: {stages} stages, each 128 of K"),
+    )
 
 
-def _table(areas: list[tuple[int, int, str]]) -> list[str]:
-    """Each area has its start, its size and its name."""
-    return [f"{start:6} to {start + size:6}  {name}" for start, size, name in areas if size]
+def _table(*areas: tuple[range, str]) -> list[str]:
+    return [f"{area.start:6} to {area.stop:6}  {name}" for area, name in areas if area]

@@ -25,6 +25,7 @@ PRODUCT = struct.Struct("4Q I 3i Q 2q")
 scales and their two steps."""
 
 BOX_BYTES = 128  # of K in a row of a box: what the swizzle spans
+MAX_MATH_REGISTERS = 232  # of a thread, after setmaxnreg
 LENGTH_STEP = 16  # between the lengths of a grouped kernel's main loops
 INPUT_TYPES = {
     torch.float16: ("F16", "f16"),
@@ -33,7 +34,7 @@ INPUT_TYPES = {
     torch.int8: ("S8", "s8"),
     torch.float4_e2m1fn_x2: ("F4E2M1", "e2m1"),
 }
-"""Their names in CUDA and in PTX."""
+"""Each type of x has a name in CUDA and one in PTX."""
 
 _TENSOR_MAP_BYTES = 128
 _PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
@@ -41,8 +42,8 @@ _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
 InputScales = Literal["token", "block", "block_scaled"]
-"""Of a quantized x: a float32 for each token or each block of K, or the bytes that a block-scaled
-MMA takes, one for each group of the weights."""
+"""A quantized x has a float32 for each token, or for each block of 128 of K. Or it has the bytes
+that a block-scaled MMA takes, one for each group of the weights."""
 
 Launch = Callable[[bytes, int, int], None]
 """Takes a packed `Problem`, and x's address and pitch in bytes."""
@@ -95,12 +96,12 @@ class Compiled(ABC):
 
 
 class Kernel(Compiled):
-    """One configuration of a pipeline."""
+    """One configuration of a pipeline, with its warps, its registers and its shared memory."""
 
     NAME: ClassVar[str]  # the first word of a config
     ENTRY: ClassVar[str]  # the file with its `__global__`
     FUNCTION: ClassVar[str]  # the name of that
-    USES_TMA: ClassVar[bool] = False  # feed it, unless its rows must be gathered
+    USES_TMA: ClassVar[bool] = False  # for x, unless its rows must be gathered
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
@@ -108,107 +109,43 @@ class Kernel(Compiled):
         self.decoder = decoder(types.scheme, types.x, config.scale_sums)
         part_warps, rest = divmod(config.channels, MMA_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
+
+        # params.cuh explains most of these, and `_configure` may change them.
         self.math_warps = part_warps * config.parts
-        self._check_pipeline()
+        self.activation_warps = 3 if self.USES_TMA and types.gathers and config.tokens > 32 else 1
+        self.other_warps = 1  # the weight loader
+        self.other_registers = 32  # that the threads outside the math warps need
+        self.tma_activations = self.USES_TMA and not types.gathers
+        self.box_tokens = config.tokens // config.cta_group
+        self.copy_tokens = math.gcd(self.box_tokens, 32) if types.grouped else self.box_tokens
+        self.stage_k = config.parts * TILE_K  # in a stage of x
+        self.token_step = 8  # an MMA's length is a multiple of it
+        shorter = (8, *range(LENGTH_STEP, config.tokens, LENGTH_STEP)) if types.grouped else ()
+        self.lengths = sorted({*shorter, config.tokens})
+        self.scales_sums = config.scale_sums or types.x_scales in ("token", "block")
+        self.scale_tokens, self.scale_words = config.tokens, int(types.x_scales == "block")
+        if types.is_block_scaled:
+            self.scale_words = self.weight_tile.groups // 4
+        self.widens_operands = False
+        self.own_shared_bytes = 0
+        # On an H100, direct stores gain up to 9% where a main loop is short: experts, and 8 bits.
+        is_short = types.grouped or types.x_scales is not None
+        is_alone = config.parts == config.split == config.strips == 1
+        self.stores_directly = is_short and is_alone and types.epilogue.takes_fragments()
+        self._configure()
 
         if objection := types.epilogue.objection(config):
             raise Infeasible(objection)
         require(self.scales_sums or not types.wide_scales, "these scales need scale_sums")
         require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
-        require(config.split == 1 or not config.persistent, "a persistent block cannot be split")
+        require(config.split == 1 or not config.persistent, "a persistent CTA cannot be split")
         require(
             config.cluster <= MAX_CLUSTER and hardware.clusters(config.cluster) > 0,
-            f"{hardware.name} has no clusters of {config.cluster} blocks",
+            f"{hardware.name} has no clusters of {config.cluster} CTAs",
         )
-        require(
-            self.threads <= min(1024, hardware.max_threads // config.occupancy),
-            f"{self.threads} threads a block are too many",
-        )
-        self._check_registers()
+        self.wave_ctas = hardware.clusters(config.cluster) * config.cluster * config.occupancy
+        self._plan_registers()
         self.memory = self._plan_memory()
-
-    @property
-    def scales_sums(self) -> bool:
-        return self.config.scale_sums or self.types.x_scales in ("token", "block")
-
-    @property
-    def scale_words(self) -> int:
-        """Of 32 bits, that hold a token's scales for one block of K."""
-        if self.types.is_block_scaled:
-            return self.weight_tile.groups // 4
-        return int(self.types.x_scales == "block")
-
-    @property
-    def tma_activations(self) -> bool:
-        return self.USES_TMA and not self.types.gathers
-
-    @property
-    def activation_warps(self) -> int:
-        """That load activations."""
-        return 3 if self.USES_TMA and self.types.gathers and self.config.tokens > 32 else 1
-
-    @property
-    def copy_tokens(self) -> int:
-        """Of one tensor copy."""
-        tokens = self.box_tokens
-        return math.gcd(tokens, 32) if self.types.grouped else tokens
-
-    @property
-    def working_threads(self) -> int:
-        return 32 * (self.math_warps + 1 + self.activation_warps)
-
-    @property
-    def threads(self) -> int:
-        return self.working_threads
-
-    @property
-    def widens_operands(self) -> bool:
-        """Whether 16-bit MMAs stand in for an instruction that the GPU lacks."""
-        return False
-
-    @property
-    def box_tokens(self) -> int:
-        """That one block loads."""
-        return self.config.tokens // self.config.cta_group
-
-    @property
-    def scale_tokens(self) -> int:
-        """Whose scales a slot has room for."""
-        return self.config.tokens
-
-    @property
-    def token_step(self) -> int:
-        """Of which an MMA's length is a multiple."""
-        return 8
-
-    @property
-    def lengths(self) -> list[int]:
-        """In tokens, of each main loop. A tile takes the shortest that covers it."""
-        tokens = self.config.tokens
-        shorter = (8, *range(LENGTH_STEP, tokens, LENGTH_STEP)) if self.types.grouped else ()
-        return sorted({*shorter, tokens})
-
-    @property
-    def stores_directly(self) -> bool:
-        """Whether sums go from their fragments to y, without being staged.
-
-        On an H100 it gains up to 9% where a tile's main loop is short: for experts, and in 8 bits.
-        """
-        config, types = self.config, self.types
-        is_short = types.grouped or types.x_scales is not None
-        is_alone = config.parts == config.split == config.strips == 1
-        return is_short and is_alone and types.epilogue.takes_fragments()
-
-    @property
-    def registers_needed(self) -> int:
-        """By a math thread: an upper estimate, so that what passes compiles without spills."""
-        types, config = self.types, self.config
-        held = 4 * types.grouped + 2 * (types.has_token_scales and config.tokens <= 64)
-        return self._loop_registers() + types.epilogue.registers(config) + held
-
-    @property
-    def registers_available(self) -> int:
-        return self._register_limit(self.threads)
 
     def program(self) -> Program:
         """Returns the source, in the order in which params.cuh declares what it defines."""
@@ -227,16 +164,12 @@ class Kernel(Compiled):
         return m_tiles * config.cta_group * -(-n // (config.cta_group * config.channels))
 
     def launch_shape(self, m_tiles: int, n: int) -> LaunchShape:
-        """For at most so many pieces of rows."""
+        """Returns the grid for at most so many M-tiles."""
         config, hardware = self.config, self.hardware
-        blocks = self.tiles(m_tiles, n) * config.split
+        ctas = self.tiles(m_tiles, n) * config.split
         if config.persistent:
-            blocks = min(
-                blocks, hardware.clusters(config.cta_group) * config.cta_group * config.occupancy
-            )
-        return LaunchShape(
-            blocks, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma
-        )
+            ctas = min(ctas, self.wave_ctas)
+        return LaunchShape(ctas, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma)
 
     def launcher(self, gpu: Gpu, m: int, n: int, k: int, m_tiles: int) -> Launch:
         launch = gpu.launcher(self.binary(), self.launch_shape(m_tiles, n))
@@ -254,36 +187,63 @@ class Kernel(Compiled):
             x_map(x, pitch) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
         )
 
-    def _check_registers(self) -> None:
+    def _plan_registers(self) -> None:
+        """Math warps that want more than their share take the others' with `setmaxnreg`."""
+        config, types = self.config, self.types
+        held = 4 * types.grouped + 2 * (types.has_token_scales and config.tokens <= 64)
+        self.registers_needed = self._loop_registers() + types.epilogue.registers(config) + held
+        """An upper estimate for a math thread, so that what passes compiles without spills."""
+
+        warps = self.math_warps + self.activation_warps + self.other_warps
+        self.working_threads = 32 * warps
+        self.reallocates = self._registers_wanted() > self._registers_at_launch(warps)
+        if self.reallocates:  # whole warpgroups give or take, so idle warps fill up the last
+            warps += -warps % 4
+        self.threads, self.registers_at_launch = 32 * warps, self._registers_at_launch(warps)
         require(
-            self.registers_needed <= self.registers_available,
-            f"it needs about {self.registers_needed} registers a thread "
-            f"and has {self.registers_available}",
+            self.threads <= min(1024, self.hardware.max_threads // config.occupancy),
+            f"{self.threads} threads a CTA are too many",
+        )
+        taken = self.registers_at_launch
+        if self.reallocates:
+            takers, givers = self.math_warps // 4, (warps - self.math_warps) // 4
+            pool = (takers + givers) * self.registers_at_launch
+            spare = pool - givers * self.other_registers
+            taken = min(MAX_MATH_REGISTERS, spare // takers // 8 * 8)
+            self.other_registers = (pool - takers * taken) // givers // 8 * 8
+        self.registers_available = taken
+        require(taken >= self.registers_at_launch, "it wants more registers than a thread can have")
+        require(
+            self.registers_needed <= taken,
+            f"it needs about {self.registers_needed} registers a thread and has {taken}",
         )
 
-    def _own_shared_bytes(self) -> int:
-        """That the pipeline needs beside what all have."""
-        return 0
-
-    def _stage_k(self) -> int:
-        """Of the activation ring."""
-        return self.config.parts * TILE_K
+    def _registers_at_launch(self, warps: int) -> int:
+        """Returns what each thread gets when `occupancy` CTAs of this size share an SM."""
+        partition_warps = -(-warps * self.config.occupancy // 4)
+        return min(255, _PARTITION_REGISTERS // partition_warps // 8 * 8)
 
     def _operand_types(self) -> tuple[str, str, str]:
-        """Of the sums, the weights and x, in PTX."""
+        """Returns the PTX types of the sums, the weights and x."""
         x = INPUT_TYPES[self.types.x][1]
         weights = "e5m2" if x == "e4m3" and is_e5m2(self.weight_tile) else x
         return "s32" if x == "s8" else "f32", weights, x
 
     @abstractmethod
-    def _check_pipeline(self) -> None: ...
+    def _configure(self) -> None:
+        """Refuses what the pipeline cannot do, and sets the attributes in which it differs."""
 
     @abstractmethod
-    def _loop_registers(self) -> int: ...
+    def _loop_registers(self) -> int:
+        """Estimates what a math thread needs in the main loop."""
 
-    @abstractmethod
+    def _registers_wanted(self) -> int:
+        """If a math thread would have fewer registers than this, reallocating is worth it."""
+        return 0
+
     def _instruction_source(self) -> str:
-        """The wrapper of the MMA instruction."""
+        """Returns the wrapper of the MMA instruction, unless ptx/ has it."""
+        return ""
 
     def _params(self) -> dict[str, int | str]:
         """Returns the values of the parameters that params.cuh explains."""
@@ -313,8 +273,8 @@ class Kernel(Compiled):
             "kThreads": self.threads,
             "kWorkingThreads": self.working_threads,
             "kActivationWarps": self.activation_warps,
-            "kMathRegisters": 0,
-            "kOtherRegisters": 0,
+            "kMathRegisters": self.registers_available * self.reallocates,
+            "kOtherRegisters": self.other_registers * self.reallocates,
             "BOUNDED_WAITS": int(hardware.bounds_waits),
             "kTmaWeights": hardware.has_tma,
             "kTmaActivations": self.tma_activations,
@@ -329,45 +289,34 @@ class Kernel(Compiled):
             "kChunkTokens": memory.chunk_tokens,
             "kActivationStages": memory.activations.stages,
             "kActivationStageBytes": memory.activations.stage_bytes,
-            "kWeightsOffset": memory.weights_offset,
+            "kWeightsOffset": memory.areas["weights"].start,
             "kWeightStages": memory.weights.stages,
             "kWeightStageBytes": memory.weights.stage_bytes,
-            "kSumsOffset": memory.sums_offset,
+            "kSumsOffset": memory.areas["sums"].start,
             "kSumsRowBytes": memory.sums_row_bytes,
-            "kEpilogueOffset": memory.epilogue_offset,
-            "kTableOffset": memory.table_offset,
-            "kInputScalesOffset": memory.x_scales_offset,
-            "kBarriersOffset": memory.barriers_offset,
+            "kEpilogueOffset": memory.areas["epilogue"].start,
+            "kTableOffset": memory.areas["table"].start,
+            "kInputScalesOffset": memory.areas["x_scales"].start,
+            "kBarriersOffset": memory.areas["barriers"].start,
         }
 
-    def _register_limit(self, threads: int) -> int:
-        """What each thread gets when `occupancy` blocks of this size share an SM."""
-        partition_warps = -(-threads // 32 * self.config.occupancy // 4)
-        return min(255, _PARTITION_REGISTERS // partition_warps // 8 * 8)
-
     def _plan_memory(self) -> SharedMemory:
-        config = self.config
-        stage_k = self._stage_k()
-        activations = CircularBuffer(
-            self.box_tokens * stage_k * self.types.x_bits // 8,
-            stage_k,
-            scale_bytes=4 * self.scale_tokens * config.parts * self.scale_words,
-        )
+        config, stage_k = self.config, self.stage_k
+        x_bytes = self.box_tokens * stage_k * self.types.x_bits // 8
+        scale_bytes = 4 * self.scale_tokens * config.parts * self.scale_words
+        x = CircularBuffer(x_bytes, stage_k, scale_bytes=scale_bytes)
         weight_tiles = config.parts * config.channels // MMA_CHANNELS
         weights = CircularBuffer(weight_tiles * self.weight_tile.nbytes, config.parts * TILE_K)
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
-        memory = plan_shared_memory(
-            config,
-            activations,
-            weights,
-            epilogue_bytes=self.types.epilogue.shared_bytes(config),
-            table_bytes=self.decoder.table_bytes,
-            own_bytes=self._own_shared_bytes(),
-            budget=budget,
-            stores_directly=self.stores_directly,
-            chunk_step=self.token_step // config.cta_group,
-        )
+        epilogue = self.types.epilogue.shared_bytes(config)
+        fixed = {
+            "epilogue": epilogue + -epilogue % 16,
+            "table": self.decoder.table_bytes,
+            "pipeline": self.own_shared_bytes,
+        }
+        step = self.token_step // config.cta_group
+        memory = plan_shared_memory(config, x, weights, fixed, budget, self.stores_directly, step)
         require(
             memory.nbytes <= budget,
             f"it needs {memory.nbytes} bytes of shared memory and has {budget}",

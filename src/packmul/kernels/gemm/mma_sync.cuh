@@ -1,6 +1,10 @@
-// What sm80.cuh and sm120.cuh share, since both multiply with mma.sync: the loop over K.
+// What sm80.cuh and sm120.cuh share, since both multiply with mma.sync: the math warps' loops.
 #pragma once
 #include "gemm/loaders.cuh"
+#include "gemm/reduce.cuh"
+#ifndef GENERATED
+#include "epilogue/plain.cuh"
+#endif
 
 // Adds one k-tile to `acc`. The entry file defines it.
 template <int kTokens>
@@ -34,3 +38,17 @@ struct MainLoop {
     if (tile.k_begin < tile.k_end) release();
   }
 };
+
+DEVICE void run_math_warp(const Problem& problem, const Thread& me) {
+  Decoder::prepare(threadIdx.x, kMathThreads);
+  wait_for_setup();
+  WeightStages weights;
+  ActivationStages activations;
+  for (Scheduler scheduler(problem); scheduler.has_tile(); scheduler.advance()) {
+    const Tile tile = scheduler.tile();
+    Reducer<Epilogue> reducer(problem, tile, me);
+    Accumulators acc = {};
+    run_shortest<MainLoop, TILE_LENGTHS>(acc, tile, me, weights, activations);
+    reducer.reduce_and_store(acc);
+  }
+}

@@ -89,7 +89,7 @@ constexpr int kSliceTokens = 128;           // with kScaleSums, the tokens of on
 constexpr bool kReadsAhead = false;         // with kScaleSums, weights are read one k-tile early
 constexpr bool kCodesAreFragments = false;  // the codes are operand A as they lie
 
-// Only sm100.cuh has these. Columns are those of tensor memory (tensor_memory.py).
+// Only sm100.cuh has these. Columns are those of tensor memory (sm100.py).
 constexpr bool kBlockScaled = false;           // the MMA applies the scales of both operands
 constexpr bool kViaShared = false;             // "via_shared": operand A lies in shared memory
 constexpr int kSharedOperandsOffset = 232448;  // where it does so

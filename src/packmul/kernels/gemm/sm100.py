@@ -1,84 +1,94 @@
 """Describes sm100.cuh: the `tcgen05` pipeline."""
 
-import functools
+from typing import NamedTuple
 
 import torch
 
 from packmul.hardware import SCALED_TCGEN05, TCGEN05
-from packmul.kernels.gemm.base import BOX_BYTES, require
-from packmul.kernels.gemm.setmaxnreg import MAX_MATH_REGISTERS, ReallocatingKernel
-from packmul.kernels.gemm.tensor_memory import TensorMemory, plan_tensor_memory
+from packmul.kernels.gemm.base import BOX_BYTES, MAX_MATH_REGISTERS, Kernel, require
+from packmul.kernels.gemm.config import Config
+from packmul.kernels.gemm.shared_memory import BARRIER_BYTES, MIN_STAGES
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 
-CHANNELS = 128  # of a tile: the lanes of tensor memory
-STRIPS = 2  # a warp reaches a quarter of those
+COLUMNS = 512  # of an SM's tensor memory, each with 32 bits in each of 128 lanes
+CHANNELS = 128  # of a tile: those lanes
+STRIPS = 2  # a warp reaches a quarter of them
 DECODER_WARPS = CHANNELS // MMA_CHANNELS
 TOKEN_STEP = 16  # of an MMA whose A lies in tensor memory, for each CTA of a group
+SMALLEST = Config("tcgen05", TOKEN_STEP, CHANNELS, STRIPS, persistent=True)
 
 _STEP_COLUMNS = 8  # 32 bytes of K
+_COLUMN_ALIGNMENT = 32  # also the least that can be allocated
+_MAX_OPERAND_STAGES = 8  # the stages in shared memory hide the long latencies
+_GROUP_STAGES = 4  # of sums that leave after each group: as many as a k-tile can have
 _COPIED_TOKENS = 128  # whose scales one tcgen05.cp takes
 _SWIZZLE_BYTES = 8 * BOX_BYTES  # after which it repeats
-_GROUP_STAGES = 4  # of sums that leave after each group: as many as a k-tile can have
 _SCALED_KINDS = {"mxfp8": "KindMxf8", "mxfp4": "KindMxf4", "nvfp4": "KindNvf4"}
 _TYPE_CODES = {"f16": 0, "bf16": 1, "e4m3": 0, "e5m2": 1, "e2m1": 1}  # each in its own kinds
 
 
-class Tcgen05Kernel(ReallocatingKernel):
+class TensorMemory(NamedTuple):
+    """Stages of sums come first, and then those of operand A, which hold a k-tile each."""
+
+    sum_stages: int
+    sum_stage_columns: int
+    operand_stages: int
+    operands_column: int
+    used: int
+    allocated: int  # the hardware hands out powers of two
+
+
+def plan_tensor_memory(tokens: int, operand_columns: int, max_sum_stages: int) -> TensorMemory:
+    """The sums get as many stages as the fewest operands leave room for, and those the rest."""
+    sums = tokens + -tokens % _COLUMN_ALIGNMENT
+    sum_stages = min(max_sum_stages, (COLUMNS - MIN_STAGES * operand_columns) // sums)
+    first, stages = sum_stages * sums, MIN_STAGES
+    if operand_columns:  # if they lie in shared memory, each stage more costs the loaders theirs
+        stages = min(_MAX_OPERAND_STAGES, (COLUMNS - first) // operand_columns)
+    used = first + stages * operand_columns
+    return TensorMemory(sum_stages, sums, stages, first, used, 1 << (used - 1).bit_length())
+
+
+class Tcgen05Kernel(Kernel):
     NAME, ENTRY, FUNCTION = "tcgen05", "sm100.cuh", "packmul_tcgen05"
     USES_TMA = True
 
-    @functools.cached_property
-    def tensor_memory(self) -> TensorMemory:
-        config = self.config
-        scales = (
-            self.types.is_block_scaled * self.scale_words * (CHANNELS + self.scale_tokens) // 32
-        )
-        operands = _STEP_COLUMNS * self.weight_tile.steps + scales + -scales % _STEP_COLUMNS
+    def _configure(self) -> None:
+        config, types = self.config, self.types
+        self.token_step, self.stores_directly = TOKEN_STEP * config.cta_group, False
+        self._check_config()
+        self.activation_warps = 1 if self.tma_activations or self.box_tokens <= 32 else 2
+        self.other_warps += DECODER_WARPS + 1
+        # The decoders hold a weight tile, and all of its fragments.
+        self.other_registers = 104 if types.x_bits == 16 else 88
+        if types.x_bits == 16 and self.box_tokens > 128:  # or too few stages would fit
+            self.stage_k = TILE_K // 2
+
+        columns = _STEP_COLUMNS * self.weight_tile.steps
+        if types.is_block_scaled:
+            self.scale_tokens += -config.tokens % _COPIED_TOKENS
+            scales = self.scale_words * (CHANNELS + self.scale_tokens) // 32
+            columns += scales + -scales % _STEP_COLUMNS
+        # One stage of operand A takes columns of tensor memory, or else bytes of shared memory.
+        self.operand_columns = 0 if config.via_shared else columns
+        self.operand_bytes = config.via_shared * CHANNELS * TILE_K * types.x_bits // 8
         sum_stages = _GROUP_STAGES if self.scales_sums else 1 + config.persistent
-        return plan_tensor_memory(config.tokens, 0 if config.via_shared else operands, sum_stages)
-
-    @property
-    def overlaps_tiles(self) -> bool:
+        memory = plan_tensor_memory(config.tokens, self.operand_columns, sum_stages)
+        self.tensor_memory = memory
+        self.overlaps_tiles = memory.sum_stages > 1 and not self.scales_sums
         """Whether all of a tile is multiplied while the one before is stored."""
-        return self.tensor_memory.sum_stages > 1 and not self.scales_sums
 
-    @property
-    def shared_operand_bytes(self) -> int:
-        """The bytes of one stage of operand A, if it lies in shared memory."""
-        return self.config.via_shared * CHANNELS * TILE_K * self.types.x_bits // 8
+        # The address of the allocation comes before the barriers.
+        self._barrier_bytes = BARRIER_BYTES * (1 + memory.sum_stages + memory.operand_stages)
+        operands = memory.operand_stages * self.operand_bytes
+        self.own_shared_bytes = self._barrier_bytes + (operands and _SWIZZLE_BYTES + operands)
 
     @property
     def shared_operands_offset(self) -> int:
-        barriers_end = self.memory.own_offset + self.tensor_memory.shared_bytes
+        barriers_end = self.memory.areas["pipeline"].start + self._barrier_bytes
         return barriers_end + -barriers_end % _SWIZZLE_BYTES
 
-    @property
-    def scale_tokens(self) -> int:
-        tokens = self.config.tokens
-        return tokens + -tokens % _COPIED_TOKENS if self.types.is_block_scaled else tokens
-
-    @property
-    def activation_warps(self) -> int:
-        return 1 if self.tma_activations or self.box_tokens <= 32 else 2
-
-    @property
-    def working_threads(self) -> int:
-        return super().working_threads + 32 * (DECODER_WARPS + 1)
-
-    @property
-    def other_registers(self) -> int:
-        """The decoders hold a weight tile, and all of its fragments."""
-        return 104 if self.types.x_bits == 16 else 88
-
-    @property
-    def token_step(self) -> int:
-        return TOKEN_STEP * self.config.cta_group
-
-    @property
-    def stores_directly(self) -> bool:
-        return False
-
-    def _check_pipeline(self) -> None:
+    def _check_config(self) -> None:
         config, hardware, types = self.config, self.hardware, self.types
         require(
             TCGEN05 in hardware.unproven,
@@ -116,18 +126,6 @@ class Tcgen05Kernel(ReallocatingKernel):
             return MAX_MATH_REGISTERS
         return self.registers_needed if self.config.persistent else 0
 
-    def _stage_k(self) -> int:
-        # Large tiles take half a k-tile at a time, or too few stages would fit.
-        halves = self.types.x_bits == 16 and self.box_tokens > 128
-        return BOX_BYTES // 2 if halves else TILE_K
-
-    def _own_shared_bytes(self) -> int:
-        operands = self.tensor_memory.operand_stages * self.shared_operand_bytes
-        return self.tensor_memory.shared_bytes + (operands and _SWIZZLE_BYTES + operands)
-
-    def _instruction_source(self) -> str:
-        return ""  # its operands do not vary, so ptx/tcgen05.cuh has it
-
     def _params(self) -> dict[str, int | str]:
         types, columns = self.types, self.tensor_memory
         _, weights, x = self._operand_types()
@@ -139,14 +137,14 @@ class Tcgen05Kernel(ReallocatingKernel):
             "kBlockScaled": types.is_block_scaled,
             "kViaShared": self.config.via_shared,
             "kSharedOperandsOffset": self.shared_operands_offset,
-            "kTensorBarriersOffset": self.memory.own_offset,
+            "kTensorBarriersOffset": self.memory.areas["pipeline"].start,
             "kWeightScalesOffset": self.weight_tile.code_bytes,
             "kColumns": columns.allocated,
             "kSumStages": columns.sum_stages,
             "kSumStageColumns": columns.sum_stage_columns,
             "kOperandsColumn": columns.operands_column,
             "kOperandStages": columns.operand_stages,
-            "kOperandStageColumns": columns.operand_stage_columns,
+            "kOperandStageColumns": self.operand_columns,
             "MmaKind": f"struct {kind}",
             "kWeightType": _TYPE_CODES[weights],
             "kInputType": _TYPE_CODES[x],

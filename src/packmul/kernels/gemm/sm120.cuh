@@ -34,11 +34,7 @@
 //   math           the math warps, before and after they write their sums    the math warps
 //   cluster        with kSplit, the same across CTAs; and before one exits   the math warps
 #include "gemm/mma_sync.cuh"
-#include "gemm/reduce.cuh"
 #include "numbers/block_scaled.cuh"
-#ifndef GENERATED
-#include "epilogue/plain.cuh"
-#endif
 
 constexpr int kStepScales = 4 * kScaleWords / kTileSteps;  // that one MMA takes for each row
 
@@ -163,20 +159,6 @@ DEVICE void multiply_k_tile(Accumulators& acc, Decoder (&decoders)[kWarpM16Tiles
         for (int m16 = 0; m16 < kWarpM16Tiles; ++m16) mma(acc[m16] + 4 * n8, a[i][m16], b);
       }
     }
-  }
-}
-
-DEVICE void run_math_warp(const Problem& problem, const Thread& me) {
-  Decoder::prepare(threadIdx.x, kMathThreads);
-  wait_for_setup();
-  WeightStages weights;
-  ActivationStages activations;
-  for (Scheduler scheduler(problem); scheduler.has_tile(); scheduler.advance()) {
-    const Tile tile = scheduler.tile();
-    Reducer<Epilogue> reducer(problem, tile, me);
-    Accumulators acc = {};
-    run_shortest<MainLoop, TILE_LENGTHS>(acc, tile, me, weights, activations);
-    reducer.reduce_and_store(acc);
   }
 }
 

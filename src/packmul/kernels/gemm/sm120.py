@@ -1,7 +1,6 @@
 """Describes sm120.cuh: the `mma_scaled` pipeline, and its stand-in for any GPU."""
 
 from packmul.kernels.gemm.base import require
-from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
 from packmul.kernels.gemm.sm80 import MmaKernel, mma_sync
 
 _MMA_BLOCK_SCALE = """\
@@ -32,15 +31,15 @@ class BlockScaledKernel(MmaKernel):
         return self.config.strips * m16_tile + self.scale_words * -(-tokens // 32)
 
 
-class ScaledMmaKernel(BlockScaledKernel, ReallocatingKernel):
+class ScaledMmaKernel(BlockScaledKernel):
     NAME = "mma_scaled"
     USES_TMA = True
 
-    def _check_pipeline(self) -> None:
+    def _configure(self) -> None:
         hardware = self.hardware
         require(self.types.is_block_scaled, "mma_scaled needs block-scaled activations")
         require(hardware.has_block_scaled_mma, f"{hardware.name} offers no block-scaled mma.sync")
-        super()._check_pipeline()
+        super()._configure()
 
     def _loop_registers(self) -> int:
         # Codes that fill their cells are their own fragments.
@@ -67,9 +66,9 @@ class ScaledMmaKernel(BlockScaledKernel, ReallocatingKernel):
 class WideningMmaKernel(BlockScaledKernel):
     """The `mma` pipeline for a weight that is laid out for block-scaled MMAs."""
 
-    @property
-    def widens_operands(self) -> bool:
-        return True
+    def _configure(self) -> None:
+        super()._configure()
+        self.widens_operands = True
 
     def _loop_registers(self) -> int:
         fragments = 2 * 4 * 16 // self.types.x_bits  # of two steps

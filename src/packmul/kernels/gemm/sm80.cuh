@@ -33,11 +33,7 @@
 //   math           the math warps, before and after they write their sums    the math warps
 //   cluster        with kSplit, the same across CTAs; and before one exits   the math warps
 #include "gemm/mma_sync.cuh"
-#include "gemm/reduce.cuh"
 #include "ptx/bits.cuh"
-#ifndef GENERATED
-#include "epilogue/plain.cuh"
-#endif
 
 #if WIDENS_OPERANDS
 // Two bytes of FP8 from `word`, as fp16. e5m2 is its upper half already.
@@ -109,20 +105,6 @@ DEVICE void multiply_k_tile(Accumulators& acc, Decoder (&decoders)[kWarpM16Tiles
           for (MmaSum& sum : unscaled[i][m16]) sum = 0;
         }
     }
-  }
-}
-
-DEVICE void run_math_warp(const Problem& problem, const Thread& me) {
-  Decoder::prepare(threadIdx.x, kMathThreads);
-  wait_for_setup();
-  WeightStages weights;
-  ActivationStages activations;
-  for (Scheduler scheduler(problem); scheduler.has_tile(); scheduler.advance()) {
-    const Tile tile = scheduler.tile();
-    Reducer<Epilogue> reducer(problem, tile, me);
-    Accumulators acc = {};
-    run_shortest<MainLoop, TILE_LENGTHS>(acc, tile, me, weights, activations);
-    reducer.reduce_and_store(acc);
   }
 }
 

@@ -23,12 +23,9 @@ def mma_sync(k: int, sums: str, a: str, b: str) -> str:
 class MmaKernel(Kernel):
     NAME, ENTRY, FUNCTION = "mma", "sm80.cuh", "packmul_mma"
 
-    @property
-    def widens_operands(self) -> bool:
-        return self.types.x == torch.float8_e4m3fn and not self.hardware.has_fp8
-
-    def _check_pipeline(self) -> None:
+    def _configure(self) -> None:
         require(self.config.tokens % 8 == 0, "tokens must be a multiple of 8")
+        self.widens_operands = self.types.x == torch.float8_e4m3fn and not self.hardware.has_fp8
 
     def _loop_registers(self) -> int:
         config = self.config

@@ -3,11 +3,11 @@
 import functools
 from abc import abstractmethod
 
-from packmul.kernels.gemm.base import BOX_BYTES, require
-from packmul.kernels.gemm.setmaxnreg import ReallocatingKernel
+from packmul.kernels.gemm.base import Kernel, require
+from packmul.layouts.tiles import TILE_K
 
 
-class WarpgroupKernel(ReallocatingKernel):
+class WarpgroupKernel(Kernel):
     """What the main loops for 16-bit and for 8-bit activations share."""
 
     NAME, ENTRY, FUNCTION = "wgmma", "sm90.cuh", "packmul_wgmma"
@@ -17,7 +17,7 @@ class WarpgroupKernel(ReallocatingKernel):
     def _instructions(self) -> set[tuple[int, bool]]:
         """Returns the length of each wgmma that is needed, and whether it adds to its sums."""
 
-    def _check_pipeline(self) -> None:
+    def _configure(self) -> None:
         config = self.config
         require(self.hardware.has_wgmma, f"wgmma needs sm_90, and this is {self.hardware.arch}")
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
@@ -25,11 +25,13 @@ class WarpgroupKernel(ReallocatingKernel):
         require(config.parts == 1 or not config.persistent, "a persistent CTA has one part")
         require(not self.types.is_block_scaled, "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
-        self._check_registers()
+
+    def _plan_registers(self) -> None:
+        super()._plan_registers()
         # ptxas checks each instruction against the share that a thread has before any setmaxnreg.
         require(
-            max(self._instructions())[0] // 2 + 32 <= self._register_limit(self.threads),
-            f"{config.tokens} tokens are too many for a CTA of {self.threads} threads",
+            max(self._instructions())[0] // 2 + 32 <= self.registers_at_launch,
+            f"{self.config.tokens} tokens are too many for a CTA of {self.threads} threads",
         )
 
     def _params(self) -> dict[str, int | str]:
@@ -71,9 +73,12 @@ class WarpgroupKernel(ReallocatingKernel):
 class WgmmaKernel(WarpgroupKernel):
     """The kernel for 16-bit activations."""
 
-    @property
-    def waits_each_k_tile(self) -> bool:
-        return len(self.lengths) > 1
+    def _configure(self) -> None:
+        super()._configure()
+        config = self.config
+        self.waits_each_k_tile = len(self.lengths) > 1
+        if config.parts == 1 and config.tokens * config.occupancy >= 128:
+            self.stage_k = TILE_K // 2  # or too few stages would fit
 
     @functools.cached_property
     def batch_steps(self) -> int:
@@ -97,18 +102,9 @@ class WgmmaKernel(WarpgroupKernel):
     def _instructions(self) -> set[tuple[int, bool]]:
         return {(tokens, True) for tokens in self.lengths}
 
-    def _stage_k(self) -> int:
-        config = self.config
-        # Large tiles take half a k-tile at a time, or too few stages would fit.
-        halves = config.parts == 1 and config.tokens * config.occupancy >= 128
-        return BOX_BYTES // 2 if halves else super()._stage_k()
-
     def _params(self) -> dict[str, int | str]:
-        return {
-            **super()._params(),
-            "kBatchSteps": self.batch_steps,
-            "kWaitsEachKTile": self.waits_each_k_tile,
-        }
+        own = {"kBatchSteps": self.batch_steps, "kWaitsEachKTile": self.waits_each_k_tile}
+        return super()._params() | own
 
 
 class Wgmma8Kernel(WarpgroupKernel):
@@ -123,38 +119,27 @@ class Wgmma8Kernel(WarpgroupKernel):
     def reads_ahead(self) -> bool:
         return self._fits(self.slice_tokens, ahead=True)
 
-    @property
-    def _codes_are_fragments(self) -> bool:
-        return self.weight_tile.scheme.format.bits == 8 and self.types.x.is_floating_point
-
     def _slicings(self) -> list[int]:
         """Shorter slices than these cost more in waits than a longer tile gains."""
-        tokens, is_long = self.config.tokens, self.config.tokens >= 128
-        return (
-            [tokens, 16 * -(-tokens // 32)]
-            if is_long and self.weight_tile.groups == 1
-            else [tokens]
-        )
+        tokens = self.config.tokens
+        may_halve = tokens >= 128 and self.weight_tile.groups == 1
+        return [tokens, 16 * -(-tokens // 32)] if may_halve else [tokens]
 
     def _fits(self, slice_tokens: int, ahead: bool) -> bool:
         more = self._loop_registers(slice_tokens, ahead) - self._loop_registers()
         return self.registers_needed + more <= self.registers_available
 
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
-        buffers = min(
-            2, self.weight_tile.groups
-        )  # ptxas scales one group's sums under the next's wgmma
+        # ptxas scales one group's sums under the next one's wgmma.
+        buffers = min(2, self.weight_tile.groups)
         sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings()))) // 2
         # Codes that have been decoded leave their registers to the next ones.
-        fragments = 16 * (ahead or self.weight_tile.scheme.format.bits < 8)
+        bits = self.weight_tile.scheme.format.bits
+        fragments = 16 * (ahead or bits < 8)
         scales = 4 * (self.weight_tile.groups - 1) + 6 * (self.types.x_scales == "block")
-        return sums + self.decoder.registers + fragments + scales + self._bookkeeping_registers()
-
-    def _bookkeeping_registers(self) -> int:
-        """A long tile's bookkeeping fits the uniform registers, and a short one's does not."""
-        return (8 if self.weight_tile.scheme.format.bits == 8 else 13) + 6 * (
-            self.config.tokens <= 32
-        )
+        # A long tile's bookkeeping fits the uniform registers, and a short one's does not.
+        others = (8 if bits == 8 else 13) + 6 * (self.config.tokens <= 32)
+        return sums + self.decoder.registers + fragments + scales + others
 
     def _registers_wanted(self) -> int:
         most = self._loop_registers(self.config.tokens, ahead=True)
@@ -165,16 +150,16 @@ class Wgmma8Kernel(WarpgroupKernel):
         slices = {min(size, n - first) for n in self.lengths for first in range(0, n, size)}
         return {(tokens, adds) for tokens in slices for adds in (False, True)}
 
-    def _check_pipeline(self) -> None:
+    def _configure(self) -> None:
         tokens = self.config.tokens
         require(self.config.strips == 1, "with 8-bit activations strips must be 1")
         require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
-        super()._check_pipeline()
+        super()._configure()
 
     def _params(self) -> dict[str, int | str]:
-        return {
-            **super()._params(),
+        is_byte = self.weight_tile.scheme.format.bits == 8
+        return super()._params() | {
             "kSliceTokens": self.slice_tokens,
             "kReadsAhead": self.reads_ahead,
-            "kCodesAreFragments": self._codes_are_fragments,
+            "kCodesAreFragments": is_byte and self.types.x.is_floating_point,
         }
