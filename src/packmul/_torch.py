@@ -39,7 +39,7 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 DisableTorchFunctionSubclass = _C.DisableTorchFunctionSubclass
 EnableTorchFunction = _C._EnableTorchFunction
-to_copy = torch.ops.aten._to_copy.default
+to_copy = torch.ops.aten._to_copy
 has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_type
 
 # Hooks that were registered for all modules.

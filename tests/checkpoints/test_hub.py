@@ -90,8 +90,8 @@ def test_a_patched_from_pretrained_passes_on_its_download_options(
     model = pm.quantize_model(tiny.build(), "int4", group_size=32)
     pm.save(model, folder := tmp_path / "saved")
     fetch = mock.Mock(side_effect=lambda _, name, **__: next(folder.glob(name), None))
-    monkeypatch.setattr("transformers.utils.hub.cached_file", fetch)
-    monkeypatch.setattr("transformers.utils.peft_utils.cached_file", fetch)
+    for module in ("utils.hub", "utils.peft_utils", "integrations.peft"):  # by release
+        monkeypatch.setattr(f"transformers.{module}.cached_file", fetch, raising=False)
     pm.patch_transformers()
     options = {"force_download": force, "proxies": {"https": "unused"}}
     loaded = type(model).from_pretrained(NAME, config=model.config, **options)

@@ -27,7 +27,7 @@ def _alias(w: Weight) -> Weight:
         return Weight(inner, w._cell, w.dtype, w.shape)
 
 
-@implements(aten.clone.default, to_copy)
+@implements(aten.clone.default, to_copy.default)
 def _copy(
     w: Weight, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
 ) -> Weight:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from packmul._torch import disabled_torch_function, make_wrapper_subclass, tree_map_only
+from packmul._torch import disabled_torch_function, make_wrapper_subclass, to_copy, tree_map_only
 from packmul.integrations.vllm import logger
 from packmul.weight import Weight
 from packmul.weight.sharding import take
@@ -74,7 +74,7 @@ class StandIn(Tensor):
     ) -> Any:
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, StandIn):
-            if func.overloadpacket in (aten.clone, aten.contiguous, aten._to_copy, aten.to):
+            if func.overloadpacket in (aten.clone, aten.contiguous, to_copy, aten.to):
                 return StandIn(first.matrix, first.place)
             if func.is_view:
                 views = func(first.place, *args[1:], **kwargs)
