@@ -8,6 +8,7 @@ import torch
 from packmul.formats import FLOAT_DTYPES, FORMATS, Quantized, Scheme
 from packmul.layouts.placement import Placement
 from packmul.layouts.row_scales import has_wide_scales, headroom, split_scales
+from packmul.layouts.text import layout_from_text, layout_to_text
 from packmul.layouts.tiles import TiledLayout
 from tests.weight.samples import BITS, sample
 
@@ -104,3 +105,13 @@ def test_a_row_that_no_row_scale_serves_is_wide_and_still_reads_back(row, dtype,
     data = torch.empty(layout.nbytes, dtype=torch.uint8)
     layout.write(data, 0, rows)
     assert layout.read(data, 0, 1).scales.equal(scales)
+
+
+def test_the_text_that_exported_programs_hold_still_names_this_layout():
+    text = (
+        "RecordLayout int4 float16 group_size=128 has_zeros=False zero_kind='integer' "
+        "n=32 k=256 wide_scales=False widens_x=False"
+    )
+    layout = layout_from_text(text)
+    assert (type(layout), layout.m16_tiles, layout.k_tiles) == (TiledLayout, 2, 2)
+    assert layout_to_text(layout) == text

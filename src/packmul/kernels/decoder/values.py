@@ -40,9 +40,8 @@ class Pairs(Method):
 
     def powers(self, low: int, high: int | None = None, sign: int = 0) -> str:
         """Returns a power of two for each channel, times its scale if that applies."""
-        constant = pair(
-            *(sign | self.x.power_of_two(e) for e in (low, low if high is None else high))
-        )
+        exponents = low, low if high is None else high
+        constant = pair(*(sign | self.x.power_of_two(e) for e in exponents))
         return f"Input::mul(scale_pair, {constant})" if self.scales_weights else constant
 
     def times_scale(self, value: str, register: int) -> str:
@@ -105,10 +104,8 @@ class Bf16Integers(Integers):
         self.operations = 1 + self.has_zeros
 
     def before_step(self) -> list[str]:
-        lines = [
-            *super().before_step(),
-            f"const u32 slopes = {self.powers(*self.slope_exponents)};",
-        ]
+        lines = super().before_step()
+        lines.append(f"const u32 slopes = {self.powers(*self.slope_exponents)};")
         if not self.has_zeros:
             zero = self.default_zero.bit_length() - 1 - self.rebias
             lines.append(f"const u32 intercepts = {self.powers(zero, sign=0x8000)};")
@@ -154,9 +151,7 @@ class AffineIntegers(Integers):
             f"    lines[channel] = Line::{maker}(scale, zero, {self.format.max_code});",
         ]
         if self.scale_sums:
-            lines.append(
-                "    sizes[2 * i + channel] = __float_as_uint(lines[channel].normalise());"
-            )
+            lines += ["    sizes[2 * i + channel] = F32::narrow(lines[channel].normalise());"]
         lines += [
             "  }",
             f"  pivots[i] = pack_pivots(lines, {self.offsets[1]}) | {pair(*self.ones)};",

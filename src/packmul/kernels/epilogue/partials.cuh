@@ -10,7 +10,6 @@
 // Every cell is written exactly once, so the workspace needs no clearing and no atomics.
 #pragma once
 #include "epilogue/matrix.cuh"
-#include "epilogue/trees.cuh"
 #include "gemm/reduce.cuh"
 
 // A thread keeps its channels for the whole tile. In each round, the CTA covers kRows tokens.

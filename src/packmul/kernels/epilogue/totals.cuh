@@ -3,7 +3,6 @@
 #pragma once
 #include "epilogue/matrix.cuh"
 #include "ptx/sync.cuh"
-#include "epilogue/trees.cuh"
 
 // Lanes take units of `unit` cells in turn, and a unit is joined as a binary tree.
 //

@@ -21,56 +21,61 @@ DEVICE auto choose(A a, B b) {
 
 // The three floating-point types, as raw bits. A `u32` operand is a pair of 16-bit values.
 
+#define BINARY_OPERATION(name, instruction)                     \
+  static DEVICE u32 name(u32 a, u32 b) {                        \
+    u32 d;                                                      \
+    asm(instruction " %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b)); \
+    return d;                                                   \
+  }
+
 struct F32 {
   using Bits = u32;
   static DEVICE float widen(u32 bits) { return __uint_as_float(bits); }
   static DEVICE u32 narrow(float value) { return __float_as_uint(value); }
 };
 
-// What the 16-bit types share. `kPair` is the name of two of them in PTX.
-template <const char* kPair>
-struct Half {
+struct F16 {
   using Bits = u16;
-  static DEVICE u32 pack(float low, float high) {
-    u32 d;
-    asm("cvt.rn.%3.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low), "C"(kPair));
-    return d;
-  }
-  static DEVICE u16 narrow(float value) { return pack(value, value); }
-  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
-    u32 d;
-    asm("fma.rn.%4 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c), "C"(kPair));
-    return d;
-  }
-  static DEVICE u32 sub(u32 a, u32 b) {
-    u32 d;
-    asm("sub.rn.%3 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b), "C"(kPair));
-    return d;
-  }
-  static DEVICE u32 mul(u32 a, u32 b) {
-    u32 d;
-    asm("mul.rn.%3 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b), "C"(kPair));
-    return d;
-  }
-  static DEVICE u32 max_nan(u32 a, u32 b) {
-    u32 d;
-    asm("max.NaN.%3 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b), "C"(kPair));
-    return d;
-  }
-};
-constexpr char kF16x2[] = "f16x2", kBF16x2[] = "bf16x2";
-
-struct F16 : Half<kF16x2> {
   static DEVICE float widen(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
   }
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE u16 narrow(float value) { return pack(value, value); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
+  BINARY_OPERATION(sub, "sub.rn.f16x2")
+  BINARY_OPERATION(mul, "mul.rn.f16x2")
+  BINARY_OPERATION(max_nan, "max.NaN.f16x2")
 };
 
-struct BF16 : Half<kBF16x2> {
+struct BF16 {
+  using Bits = u16;
   static DEVICE float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
-#if __CUDA_ARCH__ < 900  // fma is the only bf16 arithmetic before sm90
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static DEVICE u16 narrow(float value) { return pack(value, value); }
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 d;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+    return d;
+  }
+  BINARY_OPERATION(max_nan, "max.NaN.bf16x2")
+#if __CUDA_ARCH__ >= 900
+  BINARY_OPERATION(sub, "sub.rn.bf16x2")
+  BINARY_OPERATION(mul, "mul.rn.bf16x2")
+#else  // fma is the only bf16 arithmetic before sm90
   static DEVICE u32 sub(u32 a, u32 b) { return fma(b, 0xbf80bf80 /* -1 */, a); }
   static DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, 0x80008000 /* -0 */); }
 #endif
