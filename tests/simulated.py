@@ -3,7 +3,7 @@
 A launch hands over nothing but bytes, so two things are watched to learn what they point to:
 `Tensor.data_ptr`, for the tensors whose addresses were taken, and the making of each `Weight`, for
 those that are packed storage. A kernel may touch the elements of the tensors that its parameter
-points into, and nothing else.
+points into, and nothing else. Each temporary in a workspace counts as a tensor of its own.
 """
 
 import contextlib
@@ -24,10 +24,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 import ptxsim
 from packmul import runtime
 from packmul.hardware import NAMED, RESERVED_SHARED_BYTES, Hardware
+from packmul.kernels.launch import Recipe
+from packmul.ops import prepared
 from packmul.runtime import Binary, Gpu, LaunchShape
 from packmul.weight.tensor import Weight
 
 _address_of = torch._C.TensorBase.data_ptr
+_workspace_allocator = prepared.workspace_allocator
 _parse = functools.lru_cache(maxsize=64)(ptxsim.parse)
 
 # Launches run one at a time, as on one stream. The lock also guards what follows.
@@ -37,6 +40,8 @@ _launches = 0
 _addressed = WeakIdKeyDictionary()
 # Packed buffer -> its version at the last fence. A weight may outlive the GPU that it was made on.
 _packed = WeakIdKeyDictionary()
+# Workspace -> a tensor for each of its temporaries.
+_temporaries = WeakIdKeyDictionary()
 
 
 class Launched(NamedTuple):
@@ -192,14 +197,31 @@ def simulating(hardware: Hardware, seed: int = 0) -> Iterator[SimulatedGpu]:
         mock.patch.object(runtime, "gpu_for", simulated_gpu_for),
         mock.patch.object(Tensor, "data_ptr", _note_address),
         mock.patch.object(Weight, "__init__", note_weight),
+        mock.patch.object(prepared, "workspace_allocator", _noting_temporaries),
     ):
         yield gpu
+
+
+def _noting_temporaries(recipe: Recipe, device: torch.device) -> Callable[[], Tensor]:
+    allocate = _workspace_allocator(recipe, device)
+
+    def allocate_and_note() -> Tensor:
+        workspace = allocate()
+        alias = workspace.new_empty(0).set_(
+            workspace.untyped_storage()
+        )  # a view would keep it alive
+        with _lock:
+            _temporaries[workspace] = [each.view_of(alias) for each in recipe.temporaries]
+        return workspace
+
+    return allocate_and_note
 
 
 def _note_address(tensor: Tensor) -> int:
     if _is_real(tensor):
         with _lock:
-            _addressed[tensor] = _launches
+            for part in _temporaries.get(tensor, [tensor]):
+                _addressed[part] = _launches
     return _address_of(tensor)
 
 

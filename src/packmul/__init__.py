@@ -9,9 +9,8 @@ from packmul.integrations.pretrained import patch_transformers
 from packmul.models import load, parallelize, quantize_model, save
 from packmul.nn import Linear, MoE
 from packmul.ops.explain import explain
-from packmul.ops.grouped import grouped_linear
 from packmul.ops.interleave import interleave
-from packmul.ops.linear import linear
+from packmul.ops.linear import grouped_linear, linear
 from packmul.ops.moe import moe
 from packmul.selfcheck import verdicts as _verdicts
 from packmul.tuning.tune import tune

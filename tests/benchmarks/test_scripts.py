@@ -59,6 +59,14 @@ def test_activations(benchmark, device):
     assert row[2].startswith(f"{dense / ours:.2f}")
 
 
+@ON_BOTH
+def test_host_time(benchmark, device):
+    line = "host_time --size 128 --burst 1 --rounds 1 --device"
+    (_, dense, plain, *_), results = benchmark(line, device)
+    theirs, ours = (cell.figures["host"] for cell in results.cells[:2])
+    assert (dense[2], plain[1:]) == ("1.00", [f"{ours:.1f}", f"{ours / theirs:.2f}"])
+
+
 def test_a_failed_peer_fails_the_run_after_the_table(benchmark, capsys):
     with pytest.raises(SystemExit, match="1"):
         benchmark("activations --modes int4-fp8 --shapes 64x128 --tokens 1 --rounds 1 --device cpu")

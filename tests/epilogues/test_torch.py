@@ -1,6 +1,7 @@
 """Epilogues under torch.compile, torch.export, autograd and CUDA graphs."""
 
 import functools
+import sys
 import types
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.functional import leaky_relu
 import packmul as pm
 from packmul.epilogues.matching import find_graph
 from packmul.epilogues.views import TOKENS
+from packmul.models.gating import tanh_geglu
 from packmul.ops import operators
 from tests.epilogues.checking import (
     Problem,
@@ -88,6 +90,22 @@ def test_a_number_is_a_run_time_value(target):
         assert_same(forward(gain), problem.acc * gain)
         counts.append(len(backend.graphs))
     assert len(set(counts)) == 1
+
+
+@pytest.mark.parametrize("gate", [pm.swiglu, pm.clamped_swiglu, tanh_geglu])
+def test_our_own_gates_compile_without_dynamos_internals(simulate, monkeypatch, gate):
+    monkeypatch.setitem(sys.modules, "packmul.epilogues.dynamo", None)  # importing it then fails
+    problem = Problem(simulate("sm_90").device, 6, N)
+    experts = torch.stack([problem.w]), torch.stack([problem.w[:, : N // 2]])
+    ids, weights = torch.zeros(2, 3, 1, dtype=torch.int64), torch.ones(2, 3, 1)
+
+    def forward(x):
+        return pm.linear(x, problem.w, epilogue=gate), pm.moe(x, *experts, ids, weights, gate)
+
+    x = problem.x.view(2, 3, -1)
+    assert_same(
+        torch.compile(forward, fullgraph=True, dynamic=True, backend="eager")(x), forward(x)
+    )
 
 
 def by_global(acc):

@@ -16,6 +16,8 @@ import packmul as pm
 from packmul.epilogues.graph import constant_value, parse
 from packmul.epilogues.matching import find_graph
 from packmul.epilogues.views import TOKENS
+from packmul.hardware import NAMED
+from packmul.kernels.epilogue.binding import totals_kernel
 from tests.epilogues.checking import Problem, eighths, fused_types
 from tests.epilogues.programs import random_program
 
@@ -238,8 +240,7 @@ def test_no_name_of_the_user_reaches_the_source(problem):
         return zebra_sum
 
     epilogue = fused_types(problem.x, problem.w, None, zebra, [1.0]).epilogue
-    sources = [epilogue.source(), *(program.source for program in epilogue.programs())]
-    assert len(sources) == 2
+    sources = [epilogue.source(), totals_kernel(NAMED["sm_90"], epilogue.formula).source]
     assert "zebra" not in "".join(sources)
     assert "sum(v2) over channels" in epilogue.describe()
 

@@ -12,7 +12,7 @@ from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Infeasible, Types, describe
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops.inputs import request_for
+from packmul.ops.matmul import request_for
 from packmul.runtime import build
 from packmul.weight.create import make_scheme
 from tests.kernels.sass import Instruction, disassemble, loads_at_releases, overwritten_operands

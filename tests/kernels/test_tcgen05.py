@@ -15,7 +15,7 @@ from packmul.kernels.gemm.sm100 import COLUMNS, plan_tensor_memory
 from packmul.kernels.moe.routing import Grouping
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import request_of
-from packmul.ops.inputs import request_for
+from packmul.ops.matmul import request_for
 from packmul.planner.report import report
 from packmul.selfcheck import cases as selfcheck_cases
 from packmul.weight.create import make_scheme

@@ -7,10 +7,11 @@ import packmul as pm
 from packmul.formats import Activations, get_activations
 from packmul.formats.activations import quantize_rows
 from packmul.kernels import Config
-from packmul.ops import quantizing
-from packmul.ops.strides import aligned_rows
+from packmul.layouts.tiles import TiledLayout
+from packmul.weight.create import make_scheme
 from tests.experts import Experts, grouped_product
 from tests.kernels.test_pipelines import skip_unless_possible
+from tests.recipes import quantized_input
 from tests.reference import HALF_DTYPES, guarded_linear, normal, seeded, small_integers
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -90,13 +91,8 @@ def test_the_quantizer_takes_rows_longer_than_its_registers(kernel_target, scale
 
 
 def check_quantizer(target, x, kind, static):
-    (m, k), device = x.shape, target.device
-    rows, on_device = (
-        aligned_rows(x.to(device), m, k),
-        static if static is None else static.to(device),
-    )
-    pitch = 2 * rows.stride(0)
-    codes, scales = quantizing.quantize_rows(target.gpu, rows, m, k, pitch, kind, on_device)
+    k, scheme = x.shape[1], make_scheme("int4", "auto", x.dtype, True, activations=kind)
+    codes, scales = quantized_input(TiledLayout(scheme, 16, k), x.to(target.device), static)
     wanted_codes, wanted_scales = quantize_rows(x, kind, static)
     torch.testing.assert_close(scales.cpu(), wanted_scales, rtol=0, atol=0, equal_nan=True)
     assert codes[:, :k].cpu().float().equal(wanted_codes.float())

@@ -14,10 +14,10 @@ from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Kernel
 from packmul.kernels import all_reduce as kernels
+from packmul.kernels.launch import SmallKernel
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops import calls
 from packmul.ops.all_reduce import Exchange, Limits
-from packmul.ops.inputs import request_for
+from packmul.ops.matmul import request_for
 from packmul.weight.create import make_scheme
 from tests.ranks import DTYPE, Ranks, Shards
 from tests.reference import assert_exact, normal, seeded
@@ -165,7 +165,7 @@ def plant(monkeypatch, pattern, replacement):
         assert headers != program.headers, f"the kernels have changed, and no longer hold {pattern}"
         return runtime.build(replace(program, headers=headers), capability)
 
-    monkeypatch.setattr(calls, "_build", build)
+    monkeypatch.setattr(SmallKernel, "binary", lambda k: build(k.program(), k.capability))
     monkeypatch.setattr(Kernel, "binary", lambda k: build(k.program(), k.hardware.capability))
 
 
@@ -332,6 +332,6 @@ def test_the_largest_group_compiles_without_spills(arch, m, activations):
     hardware, epilogue = NAMED[arch], kernels.SendingEpilogue(ranks=kernels.MAX_RANKS)
     scheme = make_scheme("int4", 128, DTYPE, True, activations=get_activations(activations)[0])
     request = request_for(hardware, TiledLayout(scheme, 8192, 3584), m, DTYPE, None, epilogue)
-    adder = kernels.sum_program(hardware, kernels.MAX_RANKS, DTYPE, 8192)
-    for binary in (planner.favourite(request).binary(), runtime.build(adder, hardware.capability)):
+    adder = kernels.sum_kernel(hardware, kernels.MAX_RANKS, DTYPE, 8192)
+    for binary in (planner.favourite(request).binary(), adder.binary()):
         assert binary.is_clean, binary.log

@@ -11,10 +11,10 @@ from packmul.formats.block_scaled import BlockScaled, quantize_blocks, widen_blo
 from packmul.hardware import SCALED_MMA
 from packmul.kernels import Config
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops import block_scaled
-from packmul.ops.strides import aligned_rows
 from packmul.selfcheck import verdicts
+from packmul.weight.create import make_scheme
 from tests.block_scaled import E4M3, E8M0, FP4, NAMES, Operand, awkward, rounded
+from tests.recipes import quantized_input
 from tests.reference import guarded_linear, normal, small_integers
 from tests.simulated import card, favouring_tcgen05
 
@@ -52,9 +52,9 @@ def native_layout(monkeypatch):
 def check_quantizer(target, x, name, scale, widens, rounding=None):
     (m, k), device, (kind, static) = x.shape, target.device, get_activations(name, scale)
     kind = kind._replace(rounding=rounding)
-    wanted, rows = quantize_blocks(x, kind, static), aligned_rows(x.to(device), m, k)
-    static = static if static is None else static.to(device)
-    codes, words = block_scaled.quantize_rows(target.gpu, rows, k, kind, static, widens)
+    scheme = make_scheme(name, "auto", x.dtype, True, activations=kind)
+    wanted, layout = quantize_blocks(x, kind, static), TiledLayout(scheme, 16, k, widens_x=widens)
+    codes, words = quantized_input(layout, x.to(device), static)
     found, bytes_ = codes.cpu(), wanted.scales
     if kind.has_outer:
         outer = bytes_[:, :4].flatten().clone().view(F32)

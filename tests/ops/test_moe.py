@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.ops import calls, moe_gpu
+from packmul.ops import moe, prepared
 from tests.experts import Experts, layer_product
 from tests.reference import HALF_DTYPES, normal, seeded, small_integers
 
@@ -48,10 +48,10 @@ class Layer:
 
 @pytest.fixture(params=["sorted", "unsorted"])
 def either_routing(request, monkeypatch):
-    monkeypatch.setattr(moe_gpu, "_SORT_SECONDS", -1 if request.param == "sorted" else 1e9)
-    calls.forget()
+    monkeypatch.setattr(moe, "_SORT_SECONDS", -1 if request.param == "sorted" else 1e9)
+    prepared.forget()
     yield
-    calls.forget()
+    prepared.forget()
 
 
 @pytest.mark.usefixtures("either_routing")
@@ -103,8 +103,8 @@ class TestSorted:
         layer.check_exact(x, ids.masked_fill(ids + weights < 2.6, -1), weights, out_dtype=F32)
 
     def test_tokens_may_be_copied_instead_of_gathered(self, kernel_target, monkeypatch):
-        monkeypatch.setattr(moe_gpu, "_SPREAD_CHANNELS", 0)
-        monkeypatch.setattr(moe_gpu, "_SPREAD_ROWS", 0)
+        monkeypatch.setattr(moe, "_PERMUTE_CHANNELS", 0)
+        monkeypatch.setattr(moe, "_PERMUTE_ROWS", 0)
         layer = Layer(kernel_target.device, hidden=133)
         x, ids, weights = layer.inputs(9, 2)
         layer.check_exact(x, ids - 1, weights)
@@ -219,7 +219,7 @@ def test_opcheck(kernel_target):
     inputs = [each.to(layer.device) for each in layer.inputs(2, 1)]
     matmuls = [part for w in layer.weights for part in (w._packed, w._cell.text, *[None] * 3)]
     graph = pm.epilogues.gates.gate_graph(pm.swiglu, 48, 0).text
-    report = torch.library.opcheck(moe_gpu.operator, (*inputs, *matmuls, graph, [], BF16, False))
+    report = torch.library.opcheck(moe.operator, (*inputs, *matmuls, graph, [], BF16, False))
     assert set(report.values()) == {"SUCCESS"}
 
 

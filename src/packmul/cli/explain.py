@@ -13,7 +13,7 @@ from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.sources import whole_source
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
-from packmul.ops.inputs import request_for
+from packmul.ops.matmul import request_for
 from packmul.planner.report import report
 from packmul.selfcheck import verdicts
 

@@ -42,6 +42,19 @@ _FORMULAS: dict[object, Callable[[Builder, int, int], int]] = {
 }
 
 
+_FIXED: list[Callable[[Tensor], Tensor]] = [swiglu, geglu, clamped_swiglu]
+
+
+def fixed(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Marks another gate of ours that reads nothing but `acc`, so torch.compile needs no guards."""
+    _FIXED.append(function)
+    return function
+
+
+def is_fixed(function: object) -> bool:
+    return any(function is each for each in _FIXED)
+
+
 def is_gate(function: object) -> bool:
     return function is swiglu or function is geglu or function is clamped_swiglu
 

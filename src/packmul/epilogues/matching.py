@@ -236,7 +236,7 @@ def _guard(shape: Sequence[int], reading: Reading, lead: Sequence[int]) -> None:
 
 def _present(sizes: Sequence[int]) -> Shape:
     if is_dynamo_compiling():
-        from packmul.epilogues.hints import dynamo_hint  # it imports Dynamo, which is slow
+        from packmul.epilogues.dynamo import dynamo_hint  # it imports Dynamo, which is slow
 
         hints = [dynamo_hint(size) for size in sizes]
     else:

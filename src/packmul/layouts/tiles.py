@@ -123,11 +123,6 @@ class TiledLayout(Layout):
         return TiledLayout(scheme, n, k, widens_x=scheme.is_block_scaled and not native)
 
     @cached_property
-    def key(self) -> str:
-        """It is equal for equal layouts, and far quicker to look up."""
-        return repr(self)
-
-    @cached_property
     def weight_tile(self) -> WeightTile:
         return WeightTile(replace(self.scheme, activations=None) if self.widens_x else self.scheme)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
+from packmul.epilogues.gates import fixed
 from packmul.epilogues.matching import Function
 
 
@@ -75,10 +76,12 @@ def _number(owner: object, *names: str) -> float | None:
 # Pickles of models name the functions below, so they cannot be moved or renamed.
 
 
+@fixed
 def tanh_geglu(acc: Tensor) -> Tensor:
     return gelu(acc[..., 0::2], approximate="tanh") * acc[..., 1::2]
 
 
+@fixed
 def reglu(acc: Tensor) -> Tensor:
     return relu(acc[..., 0::2]) * acc[..., 1::2]
 
@@ -100,5 +103,6 @@ def capped_swiglu(acc: Tensor, gate_cap: float, up_cap: float) -> Tensor:
     return capped_gate * torch.sigmoid(gate) * capped_up
 
 
+@fixed
 def squared_relu(acc: Tensor) -> Tensor:
     return relu(acc).square()

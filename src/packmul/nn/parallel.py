@@ -15,8 +15,9 @@ from packmul.nn.base import QuantizedModule, change_class
 from packmul.nn.linear import Linear
 from packmul.nn.moe import MoE
 from packmul.nn.ranks import Ranks
+from packmul.ops.activations import autocast
 from packmul.ops.all_reduce import Endpoint
-from packmul.ops.linear import autocast, linear
+from packmul.ops.linear import linear
 from packmul.weight import Weight
 from packmul.weight.checks import needs_grad
 

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from packmul.nn.base import QuantizedModule
 from packmul.nn.moe import MoE
-from packmul.ops.grouped import grouped_linear
+from packmul.ops.linear import grouped_linear
 from packmul.weight import Weight
 
 

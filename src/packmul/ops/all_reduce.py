@@ -17,22 +17,20 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from packmul.kernels import all_reduce as kernels
-from packmul.layouts.base import Layout
+from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
-from packmul.layouts.tiles import TiledLayout
-from packmul.ops import calls
-from packmul.ops.inputs import Inputs
-from packmul.ops.linear import autocast, check_config, check_width, is_traced
+from packmul.ops.activations import autocast, check_width, stored_columns
+from packmul.ops.linear import check_config
+from packmul.ops.matmul import Matmul, Weights
+from packmul.ops.prepared import Choose, is_direct, run
 from packmul.weight.checks import (
     HALF_DTYPES,
-    PLAIN_TYPES,
     check_dense,
     check_flag,
     check_operand,
     check_weight,
     needs_grad,
 )
-from packmul.weight.order import gather
 from packmul.weight.tensor import Weight
 
 _MAX_TIMEOUT = 86_400
@@ -69,20 +67,41 @@ class Limits:
             )
 
     @property
-    def slot_runs(self) -> int:
-        return kernels.count_runs(self.max_tokens, self.max_channels)
+    def slot_vectors(self) -> int:
+        return kernels.count_vectors(self.max_tokens, self.max_channels)
 
 
-class _Launches(NamedTuple):
-    send: calls.Call
-    add: Callable[[bytes], None]
+class AllReduceCall(NamedTuple):
+    layout: str
+    peers: kernels.Peers
+    batch_invariant: bool
+    config: str | None
+
+    def record(
+        self,
+        recipe: Recipe,
+        choose: Choose,
+        x: Buffer,
+        data: Buffer,
+        bias: Buffer | None,
+        x_scale: Buffer | None,
+    ) -> None:
+        """Whatever can be refused is refused here, since sums that were sent must also be added."""
+        weights = Weights(self.layout, data, bias, self.batch_invariant, self.config)
+        y = recipe.output((*x.shape[:-1], weights.layout.n), x.dtype)
+        if x.rows:
+            epilogue = kernels.SendingEpilogue(ranks=len(self.peers.inboxes))
+            matmul = Matmul(recipe, choose, weights, x.rows, x.dtype, epilogue)
+            matmul.read(x, x_scale)
+            matmul.launch(self.peers.pack())
+            kernels.add_sums(recipe, self.peers, y)
 
 
 def new_inbox(
     ranks: int, limits: Limits, device: torch.device, empty: Callable[..., Tensor] = torch.empty
 ) -> Tensor:
-    """It is ready once the current stream has finished."""
-    inbox = empty(kernels.inbox_words(ranks, limits.slot_runs), dtype=torch.int32, device=device)
+    """Returns an empty inbox, which is ready once the current stream has finished."""
+    inbox = empty(kernels.inbox_words(ranks, limits.slot_vectors), dtype=torch.int32, device=device)
     inbox[: kernels.HEADER_WORDS] = 0
     inbox[kernels.HEADER_WORDS :] = kernels.EMPTY
     return inbox
@@ -96,18 +115,18 @@ class Endpoint:
         self.rank, self.ranks, self.limits = rank, len(inboxes), limits
         self.device = inboxes[rank].device
         self._inboxes = tuple(inboxes)
-        addresses = [inbox.data_ptr() for inbox in inboxes]
-        self._packed_inboxes = kernels.pack_inboxes(addresses, rank, limits.slot_runs)
-        self._epilogue = kernels.SendingEpilogue(ranks=self.ranks)
         # The GPU writes a failure here, where the host can look without waiting for anything.
         pinned = self.device.type == "cuda"
         self._alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
         self._failure = self._alarm.numpy()
+        addresses = tuple(inbox.data_ptr() for inbox in inboxes)
+        alarm, patience = self._alarm.data_ptr(), round(limits.timeout * 1e9)
+        self._peers = kernels.Peers(addresses, rank, limits.slot_vectors, alarm, patience)
         self._name = next(_names)
         _endpoints[self._name] = self
 
     def fits(self, x: Tensor, w: Weight, bias: Tensor | None = None) -> bool:
-        """Whether `linear` takes this call. It looks at nothing in which ranks may differ."""
+        """Tells whether `linear` takes this call, from nothing in which ranks may differ."""
         x = autocast(x)
         return x.dtype in HALF_DTYPES and self._holds(x, w) and not needs_grad(x, bias)
 
@@ -120,7 +139,7 @@ class Endpoint:
         batch_invariant: bool = False,
         config: str | None = None,
     ) -> Tensor:
-        """The sum over the ranks of `x @ w.T`, plus rank 0's bias, in x's dtype.
+        """Returns the sum over the ranks of `x @ w.T`, plus rank 0's bias, in x's dtype.
 
         Ranks agree on that dtype and on the shape of the result. All else may differ.
         """
@@ -128,16 +147,13 @@ class Endpoint:
         x = autocast(check_dense("x", x))
         self._check_call(x, w, bias)
         check_flag("batch_invariant", batch_invariant)
-        data, layout = w._packed, w._cell.layout
-        if config is not None:
-            check_config(config, layout)
+        check_config(config, w._cell.layout)
         if w._columns is not None:
-            x = gather(x, w._columns, x.shape[-1])
-        rest = bias if self.rank == 0 else None, w._x_scale, batch_invariant, config
-        is_plain = all(each is None or type(each) in PLAIN_TYPES for each in (x, data, bias))
-        if is_plain and not is_traced():
-            return self._run(x, data, layout, *rest)
-        y: Tensor = _operator(self._name, x, data, w._cell.text, *rest)
+            x = stored_columns(x, w._columns)
+        call = x, w._packed, w._cell.text, bias if self.rank == 0 else None, w._x_scale
+        if is_direct((x, w._packed, bias)):
+            return self._run(*call, batch_invariant, config)
+        y: Tensor = _operator(self._name, *call, batch_invariant, config)
         return y
 
     def check(self) -> None:
@@ -190,39 +206,16 @@ class Endpoint:
         self,
         x: Tensor,
         data: Tensor,
-        layout: Layout,
+        layout: str,
         bias: Tensor | None,
         x_scales: Tensor | None,
         batch_invariant: bool,
         config: str | None,
     ) -> Tensor:
         self.check()
-        y = x.new_empty(*x.shape[:-1], layout.n)
-        if x.numel() == 0:
-            return y
-        assert isinstance(layout, TiledLayout)
-        inputs = Inputs(x, data, layout, bias, x_scales)
-        key = inputs.key((Endpoint, self.ranks, y.dtype), batch_invariant, config)
-        if (launches := calls.find(key)) is None:
-            launches = calls.keep(key, self._prepare(inputs, y.dtype, batch_invariant, config))
-
-        # Whatever can be refused comes first, since sums that were sent must also be added.
-        patience = round(self.limits.timeout * 1e9)
-        job = kernels.SUMMING.pack(
-            y.data_ptr(), self._alarm.data_ptr(), patience, inputs.m, layout.n
-        )
-        inputs.launch(launches.send, self._packed_inboxes)
-        launches.add(job + self._packed_inboxes)
+        call = AllReduceCall(layout, self._peers, batch_invariant, config)
+        y: Tensor = run(call, (x, data, bias, x_scales))
         return y
-
-    def _prepare(
-        self, inputs: Inputs, dtype: torch.dtype, batch_invariant: bool, config: str | None
-    ) -> _Launches:
-        send = inputs.prepare(self._epilogue, batch_invariant, config)
-        assert isinstance(send, calls.Call)  # cuBLAS takes no epilogue
-        gpu, m, n = inputs.gpu, inputs.m, inputs.layout.n
-        program = kernels.sum_program(gpu.hardware, self.ranks, dtype, n)
-        return _Launches(send, calls.helper(gpu, program, kernels.sum_shape(gpu.hardware, m, n)))
 
 
 class Exchange(Endpoint):
@@ -261,7 +254,7 @@ class Exchange(Endpoint):
 
 
 def _symmetric_inboxes(group: "dist.ProcessGroup", limits: Limits) -> list[Tensor]:
-    """On the current device. Every inbox is ready by the time any rank has returned."""
+    """Makes them on the current device. All are ready by the time any rank has returned."""
     everyone: list[Limits | None] = [None] * group.size()
     dist.all_gather_object(everyone, limits, group)
     if len(set(everyone)) > 1:
@@ -300,8 +293,7 @@ def _operator(
     batch_invariant: bool,
     config: str | None,
 ) -> Tensor:
-    rest = bias, x_scales, batch_invariant, config
-    return _endpoints[endpoint]._run(x, data, layout_from_text(layout), *rest)
+    return _endpoints[endpoint]._run(x, data, layout, bias, x_scales, batch_invariant, config)
 
 
 @_operator.register_fake

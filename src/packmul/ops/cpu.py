@@ -50,7 +50,7 @@ def linear(
 
 
 def rounded(x: Tensor, layout: Layout, x_scales: Tensor | None) -> Tensor:
-    """The values that meet the weight."""
+    """Returns the values that meet the weight."""
     if (activations := layout.scheme.activations) is None:
         return x
     if x.itemsize > 1:
@@ -63,7 +63,7 @@ def rounded(x: Tensor, layout: Layout, x_scales: Tensor | None) -> Tensor:
 
 
 def expert_rows(offsets: Tensor, m: int) -> list[slice]:
-    """An offset is kept within the rows, and from going backwards."""
+    """Returns each expert's rows. An offset is kept within the rows, and from going backwards."""
     ends = accumulate((min(offset, m) for offset in offsets.tolist()), max, initial=0)
     return [slice(*pair) for pair in pairwise(ends)]
 
@@ -71,7 +71,7 @@ def expert_rows(offsets: Tensor, m: int) -> list[slice]:
 def spans(
     data: Tensor, layout: Layout, bias: Tensor | None, offsets: Tensor | None, m: int
 ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-    """The rows, the buffer and the bias of each matrix that has rows."""
+    """Yields the rows, the buffer and the bias of each matrix that has rows."""
     if offsets is None:
         yield slice(0, m), data, bias
         return
@@ -101,7 +101,7 @@ def _multiply(
 def uses_aten(
     layout: Layout, dtype: torch.dtype, out_dtype: torch.dtype, tokens: int, batch_invariant: bool
 ) -> bool:
-    """Whether one of ATen's packed kernels serves this call. They are fast only in bfloat16."""
+    """Tells whether one of ATen's packed kernels, which are fast only in bfloat16, serves it."""
     if not dtype == out_dtype == torch.bfloat16 or layout.wide_scales or tokens == 0:
         return False
     if layout.scheme.activations is not None:
@@ -172,5 +172,5 @@ def _decode_and_multiply(
 
 
 def working_dtype(layout: Layout) -> torch.dtype:
-    """A dtype that holds every decoded weight."""
+    """Returns a dtype that holds every decoded weight."""
     return torch.float64 if layout.wide_scales else torch.float32

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from packmul import hardware, planner, runtime
+from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue import VECTOR_CHANNELS
-from packmul.kernels.epilogue.traced import FusedEpilogue
+from packmul.kernels.epilogue.binding import Binding
+from packmul.kernels.launch import Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping
 from packmul.kernels.sources import whole_source
 from packmul.layouts.row_scales import has_wide_scales
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
-from packmul.ops.bindings import check_invariance
-from packmul.ops.fused import fused_epilogue
-from packmul.ops.inputs import request_for
-from packmul.ops.linear import XScales, autocast, check_unusual_x, check_width
-from packmul.ops.strides import lies_aligned
+from packmul.ops.activations import XScales, autocast, check_scales, check_width
+from packmul.ops.epilogue import check_epilogue, check_invariance, trace
+from packmul.ops.matmul import request_for
+from packmul.ops.prepared import describe
 from packmul.planner.report import report
 from packmul.weight import Weight, checks
 
@@ -67,7 +68,7 @@ def explain(
     checks.check_weight("w", w)
     check_width(checks.check_dense("x", x), w)
     layout, x = w._layout, autocast(x)
-    x_scales = check_unusual_x(x, w, x_scales)
+    x_scales = check_scales(x, w, x_scales)
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
         checks.check_operand("bias", checks.check_dense("bias", bias), [*w.shape[:-1]], bias.device)
@@ -84,14 +85,12 @@ def explain(
     m, preface = x.numel() // x.shape[-1], ""
     if w._order is not None:
         preface = f"Act-order: torch first gathers x into the {layout.k} stored columns.\n"
-    elif m and not lies_aligned(x, x.shape[-1]):
+    elif m and not Buffer.of(x, 0).has_aligned_rows:
         preface = "x is first copied, as its rows are not dense and 16-byte aligned.\n"
     preface += rounding_steps(_layout_on(card, w), x.itemsize == 1)
     if w.dim() == 3:
-        preface += "A kernel before it cuts each expert's rows into pieces that fit a tile.\n"
-    tensors = [each for each in (x, bias, *operands) if isinstance(each, Tensor)]
-    unfused = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if epilogue is not None and unfused:
+        preface += "A kernel before it cuts each expert's rows into M-tiles.\n"
+    if unfused := epilogue is not None and checks.needs_grad(x, bias, *operands):
         preface += "An argument requires grad, so the epilogue runs in torch, after this kernel.\n"
     if gpu is None and w.device.type == "cpu":
         sums = torch.float32 if epilogue else out_dtype or x.dtype
@@ -103,10 +102,8 @@ def explain(
 
     groups = x_scales.shape[1] if x_scales is not None and x.itemsize == 1 else None
     request = request_of(card, x, w, bias, epilogue, operands, out_dtype, batch_invariant, groups)
-    if isinstance(fused := request.types.epilogue, FusedEpilogue):
-        check_invariance(fused.formula.graph.keeps_tokens_apart, batch_invariant)
-        if unfused:
-            request = request_of(card, x, w, bias, None, (), torch.float32, batch_invariant, groups)
+    if unfused:
+        request = request_of(card, x, w, bias, None, (), torch.float32, batch_invariant, groups)
     plan = planner.plan(request, config)
     summary, program = preface + report(request, plan), plan.kernel.program()
     text = Explanation(f"{summary}\n\n{program.source}")
@@ -116,7 +113,7 @@ def explain(
 
 
 def rounding_steps(layout: TiledLayout, comes_quantized: bool) -> str:
-    """What happens to x on its way to the matmul, in whole lines."""
+    """Tells what happens to x on its way to the matmul, in whole lines."""
     activations, text = layout.scheme.activations, ""
     if activations is not None and not comes_quantized:
         text = f"A kernel before it makes {activations}.\n"
@@ -127,7 +124,7 @@ def rounding_steps(layout: TiledLayout, comes_quantized: bool) -> str:
 
 
 def _layout_on(card: hardware.Hardware, w: Weight) -> TiledLayout:
-    """The weight's own if it serves that card. Another's `wide_scales` is yet to be found."""
+    """Returns the weight's own if it serves that card. Another has yet to get `wide_scales`."""
     own, gpu = w._layout, runtime.gpu_for(w.device)
     stays = not own.scheme.is_block_scaled or (gpu is not None and gpu.hardware == card)
     if isinstance(own, TiledLayout) and stays:
@@ -146,17 +143,21 @@ def request_of(
     batch_invariant: bool = False,
     x_groups: int | None = None,
 ) -> planner.Request:
-    """What this call would ask the planner on that GPU, wherever the tensors are now."""
+    """Returns what this call would ask the planner on that GPU, wherever the tensors are now."""
     layout = _layout_on(card, w)
     out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
     checks.check_float("out_dtype", out_dtype)
-    finish = Epilogue(out_dtype, aligned=layout.n % VECTOR_CHANNELS == 0)
+    store = Epilogue(out_dtype, aligned=layout.n % VECTOR_CHANNELS == 0)
     if epilogue is not None or len(operands):
-        finish = fused_epilogue(x, layout.n, epilogue, operands, out_dtype)
+        function, lead = check_epilogue(epilogue, operands, device=None), x.shape[:-1]
+        outline, _, folded = trace(function, layout.n, lead, operands)
+        check_invariance(outline, batch_invariant)
+        buffers, room = [each for each in describe(folded) if each], Recipe(card, 0).temporary
+        store = Binding(parse(outline.text), lead, layout.n, buffers, out_dtype, room).epilogue
     if layout is not w._layout and not layout.weight_tile.scheme.is_block_scaled and not w.is_meta:
         wide = any(has_wide_scales(layout.weight_tile.scheme, block) for block in w._blocks())
         layout = replace(layout, wide_scales=wide)
     m, bias_dtype = max(x.numel() // x.shape[-1], 1), None if bias is None else bias.dtype
     grouping = Grouping(len(w)) if w.dim() == 3 else None
-    types = x.dtype, bias_dtype, finish
+    types = x.dtype, bias_dtype, store
     return request_for(card, layout, m, *types, batch_invariant, grouping, x_groups)

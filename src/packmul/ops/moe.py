@@ -1,32 +1,46 @@
-"""`moe`: checks a call of a layer of experts, and picks its kernels or a chain of operators."""
+"""`moe`: checks a call of a layer of experts, and gives it to kernels or to torch operators."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from packmul.epilogues import swiglu
-from packmul.epilogues.matching import Failure, Function, Operand, Outline, promoted_dtype
+from packmul.epilogues.graph import parse
+from packmul.epilogues.matching import Function, Operand
 from packmul.formats import dtype_name
+from packmul.hardware import TCGEN05, Hardware
+from packmul.kernels.epilogue import VECTOR_CHANNELS
+from packmul.kernels.epilogue.binding import Binding
+from packmul.kernels.launch import Buffer, Number, Recipe
+from packmul.kernels.moe.combine import combine
+from packmul.kernels.moe.routing import Grouping, permute, sort_ids
+from packmul.layouts.base import Layout
+from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops import fused, moe_gpu
-from packmul.ops.grouped import check_experts, check_indices, grouped_linear
-from packmul.ops.linear import autocast, check_config, check_unusual_x, is_traced
+from packmul.ops.activations import autocast, check_scales
+from packmul.ops.epilogue import as_tensor, check_epilogue, trace
+from packmul.ops.linear import SEQUENCES, check_config, check_experts, check_indices, grouped_linear
+from packmul.ops.matmul import Matmul, Weights, plain_epilogue
+from packmul.ops.prepared import Choose, find, is_direct, recall, remember, run
 from packmul.weight import Weight
 from packmul.weight.checks import (
-    HALF_DTYPES,
-    PLAIN_TYPES,
+    MAX_DIMENSION,
     check_dense,
     check_flag,
     check_float,
     check_operand,
+    check_weight,
+    needs_grad,
 )
 
 Configs = str | tuple[str | None, str | None] | None
+
+_SORT_SECONDS = 2.5e-6  # that sort.cuh adds to a short layer on an H100
+# There, gathering costs a busy matmul about 12%. Copying x first costs as much with fewer channels.
+_PERMUTE_CHANNELS, _PERMUTE_ROWS = 4096, 96
 
 
 def moe(
@@ -63,27 +77,39 @@ def moe(
         batch_invariant: Gives a token the same bits in any batch, however the others are routed.
         config: Forces a GPU kernel configuration on both matmuls, or one on each.
     """
-    check_experts("gate_up", gate_up)
-    check_experts("down", down)
-    check_dense("x", x)
-    if _is_any_autocast_enabled():
-        x = autocast(x)
+    if type(gate_up) is not Weight or type(down) is not Weight:
+        check_weight("gate_up", gate_up)
+        check_weight("down", down)
+    layouts, signature = (gate_up._cell.text, down._cell.text), None
+    rest = gate_up._packed, gate_up_bias, gate_up._x_scale, down._packed, down_bias, down._x_scale
+    if gate_up._columns is None and down._columns is None and type(operands) in SEQUENCES:
+        given = x, *rest, expert_ids, expert_weights, *operands
+        signature, known = recall(
+            given, None, epilogue, batch_invariant, (layouts, out_dtype, config)
+        )
+        if known is not None:
+            y: Tensor = known.run(given)
+            return y
+
+    x = autocast(check_dense("x", x))
     _check_tensors(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     check_float("out_dtype", out_dtype)
     check_flag("batch_invariant", batch_invariant)
     configs = _configs(config, gate_up)
-    graph = _outline(epilogue, operands, gate_up, down, x.dtype).text
+    graph = gate_graph(epilogue, operands, gate_up, down, x.dtype)
+    inputs = x, *rest, expert_ids, expert_weights, *operands
+    on_gpu = type(gate_up._cell.layout) is TiledLayout
+    is_chain = not on_gpu or needs_grad(*inputs) or has_act_order(gate_up, down)
+    if not is_chain and is_direct(inputs):
+        prepared = find(MoECall(layouts, configs, graph, out_dtype, batch_invariant), inputs)
+        if signature is not None:
+            remember(signature, prepared, given, inputs, epilogue)
+        return cast(Tensor, prepared.run(inputs))
 
-    given = x, expert_ids, expert_weights, gate_up_bias, down_bias, *operands
-    tensors = [each for each in given if isinstance(each, Tensor)]
-    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    tokens = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-    ids, weights = expert_ids, expert_weights
-    if x.dim() != 2:
-        ids, weights = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (ids, weights))
-
-    if type(gate_up._cell.layout) is not TiledLayout or needs_grad or has_act_order(gate_up, down):
+    tokens = x.reshape(-1, x.shape[-1])
+    ids, weights = (t.reshape(tokens.shape[0], t.shape[-1]) for t in (expert_ids, expert_weights))
+    if is_chain:
         multiply = functools.partial(grouped_linear, batch_invariant=batch_invariant)
         rows, offsets, places = sort_rows(tokens, ids, len(gate_up._packed))
         gated = functools.partial(multiply, epilogue=epilogue, operands=operands)
@@ -91,34 +117,125 @@ def moe(
         results = multiply(h, down, offsets, down_bias, out_dtype=torch.float32, config=configs[1])
         results = results.index_select(0, places.flatten()).unflatten(0, places.shape)
         y = combine_rows(results, ids, weights, len(gate_up._packed)).to(out_dtype)
-    elif is_traced() or any(type(each) not in PLAIN_TYPES for each in (*tensors, gate_up._packed)):
-        y = moe_gpu.operator(
-            tokens,
-            ids,
-            weights,
-            *(gate_up._packed, gate_up._cell.text, gate_up_bias, gate_up._x_scale, configs[0]),
-            *(down._packed, down._cell.text, down_bias, down._x_scale, configs[1]),
-            graph,
-            [fused.as_tensor(each, x) for each in operands],
-            out_dtype,
-            batch_invariant,
-        )
     else:
-        first = moe_gpu.Matmul.of(gate_up, gate_up_bias, configs[0])
-        second = moe_gpu.Matmul.of(down, down_bias, configs[1])
-        y = moe_gpu.run(
-            tokens, ids, weights, first, second, graph, operands, out_dtype, batch_invariant
+        first = gate_up._packed, layouts[0], gate_up_bias, gate_up._x_scale, configs[0]
+        second = down._packed, layouts[1], down_bias, down._x_scale, configs[1]
+        tensors = [as_tensor(each, x) for each in operands]
+        y = operator(
+            tokens, ids, weights, *first, *second, graph, tensors, out_dtype, batch_invariant
         )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
+class MoECall(NamedTuple):
+    """A layer on a GPU: sort, gate and up, down, combine. Each overlaps the one before."""
+
+    layouts: tuple[str, str]
+    configs: tuple[str | None, str | None]
+    graph: str  # of the first matmul's epilogue
+    out_dtype: torch.dtype
+    batch_invariant: bool
+
+    def record(
+        self,
+        recipe: Recipe,
+        choose: Choose,
+        x: Buffer,
+        gate_up: Buffer,
+        gate_up_bias: Buffer | None,
+        gate_up_x_scale: Buffer | None,
+        down: Buffer,
+        down_bias: Buffer | None,
+        down_x_scale: Buffer | None,
+        ids: Buffer,
+        weights: Buffer,
+        *operands: Buffer | Number,
+    ) -> None:
+        layouts, configs, graph, out_dtype, invariant = self
+        first = Weights(layouts[0], gate_up, gate_up_bias, invariant, configs[0])
+        second = Weights(layouts[1], down, down_bias, invariant, configs[1])
+        top_k, experts, n = ids.shape[-1], gate_up.shape[0], second.layout.n
+        y, rows = recipe.output((*x.shape[:-1], n), out_dtype), x.rows * top_k
+        if rows > MAX_DIMENSION:
+            raise ValueError(f"expert_ids holds {rows} ids; the limit is {MAX_DIMENSION}")
+        if rows == 0:
+            recipe.in_torch(Tensor.zero_, y)
+            return
+
+        gate = Binding(parse(graph), (rows,), first.layout.n, operands, x.dtype, recipe.temporary)
+        padded = recipe.temporary((rows, n + -n % VECTOR_CHANNELS), torch.float32)
+        results = padded._replace(shape=(rows, n))
+        grouping = _grouping(recipe.hardware, x.rows, top_k, experts, first.layout, second.layout)
+        in_order = grouping._replace(gathers=False)
+        upward = Matmul(recipe, choose, first, rows, x.dtype, gate.epilogue, grouping)
+        downward = Matmul(recipe, choose, second, rows, x.dtype, plain_epilogue(results), in_order)
+
+        ids, weights = recipe.contiguous(ids), recipe.contiguous(weights)
+        tiles = upward.tile_tokens, downward.tile_tokens
+        up_routing, down_routing, places = sort_ids(recipe, ids, grouping, tiles)
+        if places and not grouping.gathers:
+            x = permute(recipe, x, places, top_k)
+        upward.read(x, gate_up_x_scale)
+        upward.launch_fused(gate, up_routing)
+        downward.read(gate.outputs[0], down_x_scale)
+        downward.launch_plain(results, down_routing)
+        combine(recipe, padded, places, ids, weights, y, experts)
+
+
+def _grouping(
+    hardware: Hardware, tokens: int, top_k: int, experts: int, gate_up: Layout, down: Layout
+) -> Grouping:
+    """Chooses how the first matmul finds its rows."""
+    # Without the sort, an expert is read once for each of its rows. With few, that costs less.
+    distinct = experts * (1 - (1 - min(1, top_k / experts)) ** tokens)
+    repeated_bytes = (tokens * top_k - distinct) * (gate_up.nbytes + down.nbytes)
+    if repeated_bytes <= _SORT_SECONDS * hardware.memory_bytes_per_s:
+        return Grouping(experts, sorted=False, gathers=True)
+    is_busy = tokens * top_k >= _PERMUTE_ROWS * experts and gate_up.n >= _PERMUTE_CHANNELS
+    uses_tma = hardware.has_wgmma or hardware.offers(TCGEN05)
+    return Grouping(experts, gathers=not (is_busy and uses_tma))
+
+
+@torch.library.custom_op("packmul::moe", mutates_args=())
+def operator(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    gate_up_layout: str,
+    gate_up_bias: Tensor | None,
+    gate_up_x_scale: Tensor | None,
+    gate_up_config: str | None,
+    down: Tensor,
+    down_layout: str,
+    down_bias: Tensor | None,
+    down_x_scale: Tensor | None,
+    down_config: str | None,
+    graph: str,
+    operands: Sequence[Tensor],
+    out_dtype: torch.dtype,
+    batch_invariant: bool,
+) -> Tensor:
+    layouts, configs = (gate_up_layout, down_layout), (gate_up_config, down_config)
+    matmuls = gate_up, gate_up_bias, gate_up_x_scale, down, down_bias, down_x_scale
+    call = MoECall(layouts, configs, graph, out_dtype, batch_invariant)
+    y: Tensor = run(call, (x, *matmuls, ids, weights, *operands))
+    return y
+
+
+@operator.register_fake
+def _(x: Tensor, *arguments: Any) -> Tensor:
+    down_layout, out_dtype = arguments[8], arguments[-2]
+    return x.new_empty(x.shape[0], layout_from_text(down_layout).n, dtype=out_dtype)
+
+
 def has_act_order(gate_up: Weight, down: Weight) -> bool:
-    """If so, torch must gather x's columns for each matmul, and the layer is a chain of them."""
+    """With it, torch must gather x's columns for each matmul, and the layer is a chain of them."""
     return gate_up._columns is not None or down._columns is not None
 
 
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A row of x for each id, in the order of the experts; their offsets; and each id's row."""
+    """Returns a row of x for each id, sorted by expert; their offsets; and each id's row."""
     keys = ids.long().masked_fill((ids < 0) | (ids >= experts), experts).flatten()
     keys, order = keys.sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(experts, device=x.device), right=True)
@@ -128,7 +245,7 @@ def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Ten
 
 
 def combine_rows(results: Tensor, ids: Tensor, weights: Tensor, experts: int) -> Tensor:
-    """`[T, top_k, H]` -> `[T, H]`, where the results of ids out of range are zero."""
+    """Adds `[T, top_k, H]` up to `[T, H]`. The results of ids out of range must be zero."""
     weights = weights.float().masked_fill((ids < 0) | (ids >= experts), 0)
     y = results.new_zeros(results.shape[0], results.shape[2])
     # The gradient of each `results[:, i]` would be as large as all of them.
@@ -146,6 +263,8 @@ def _check_tensors(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
 ) -> None:
+    check_experts("gate_up", gate_up)
+    check_experts("down", down)
     experts, device, k = len(gate_up._packed), gate_up._packed.device, gate_up._cell.k
     if len(down._packed) != experts:
         raise ValueError(f"down has {len(down)} experts; it must have {experts}, as gate_up")
@@ -154,9 +273,8 @@ def _check_tensors(
             raise ValueError(f"{name} is on {other.device}; it must be with gate_up, on {device}")
     if not x.dim() or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}; for this gate_up it must be [..., {k}]")
-    if x.dtype not in HALF_DTYPES:
-        check_float("x.dtype", x.dtype)
-        check_unusual_x(x, gate_up, None)
+    check_float("x.dtype", x.dtype)
+    check_scales(x, gate_up, None)
     check_indices("expert_ids", ids, device)
     if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1]:
         lead = "".join(f"{size}, " for size in x.shape[:-1])
@@ -171,28 +289,19 @@ def _configs(config: Configs, gate_up: Weight) -> tuple[str | None, str | None]:
     first, second = (
         config if isinstance(config, tuple | list) and len(config) == 2 else (config, config)
     )
-    for each in (first, second):
-        if each is not None:
-            check_config(each, gate_up._cell.layout)
+    check_config(first, gate_up._cell.layout)
+    check_config(second, gate_up._cell.layout)
     return first, second
 
 
-def _outline(
+def gate_graph(
     function: Function, operands: Sequence[Operand], gate_up: Weight, down: Weight, x: torch.dtype
-) -> Outline:
-    """Of an epilogue that turns each row of sums into a row for `down`."""
+) -> str:
+    """Returns the text of an epilogue that turns each row of sums into a row for `down`."""
     if function is None:
         raise TypeError("epilogue is None; it must be a function of acc, such as packmul.swiglu")
-    fused.check_epilogue(function, operands, gate_up._packed.device)
-    shapes = [each.shape if isinstance(each, Tensor) else () for each in operands]
-    outline: Outline | Failure = fused.outliner()(
-        function,
-        operator.index(gate_up._cell.layout.n),
-        tuple([tuple([operator.index(size) for size in shape]) for shape in shapes]),
-        tuple([promoted_dtype(each) for each in operands]),
-    )
-    if isinstance(outline, Failure):
-        raise outline.error()
+    check_epilogue(function, operands, gate_up._packed.device)
+    outline, _, _ = trace(function, gate_up._cell.layout.n, None, operands)
     if not (outline.single and outline.keeps_tokens_apart):
         raise ValueError("epilogue must return one tensor, with a row for each row of acc")
     if (row := list(outline.row_shapes[0])) != [down._cell.k]:
@@ -202,4 +311,4 @@ def _outline(
         )
     if outline.dtypes[0] not in (None, dtype_name(x)):
         raise TypeError(f"epilogue returns {outline.dtypes[0]}; it must leave the rounding to moe")
-    return outline
+    return outline.text

@@ -1,13 +1,14 @@
 """`linear` as torch operators, for autograd, `torch.compile` and other tracers.
 
-An operator takes the packed buffer and the text of its layout. Plain eager calls go straight to
-`run`, because the dispatcher alone costs more than a small matmul.
+An operator takes checked arguments: the packed buffer, and the text of its layout. Plain eager
+calls bypass the operators, because the dispatcher alone costs more than a small matmul.
 
 `x_scales` is `[M, groups]` for an 8-bit x, and otherwise a weight's static scale, if it has one.
 An x that is block-scaled already comes with its `x_scales` as in `BlockScaled`. With `offsets`, the
 buffer and the bias have a row for each expert.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,46 +19,16 @@ from torch.nn.functional import pad
 from packmul.epilogues.graph import parse
 from packmul.formats import ACTIVATION_GROUP
 from packmul.formats.activations import widen_rows
-from packmul.layouts.base import Layout
+from packmul.kernels.epilogue.binding import output_form
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops import bindings, cpu, gpu, gradients
-from packmul.ops.inputs import Inputs
-from packmul.ops.offsets import experts_of_rows
-from packmul.ops.routing import by_offsets
-from packmul.weight.checks import MAX_DIMENSION
+from packmul.ops import cpu, gradients
+from packmul.ops.gradients import experts_of_rows
+from packmul.ops.matmul import LinearCall, check_tokens
+from packmul.ops.prepared import run
 
 
-def run(
-    x: Tensor,
-    data: Tensor,
-    layout: Layout,
-    bias: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype,
-    batch_invariant: bool,
-    config: str | None,
-    x_scales: Tensor | None = None,
-    offsets: Tensor | None = None,
-) -> Tensor:
-    # Checked here, on real sizes, so that a compiled graph needs no guard on its token count.
-    if x.numel() > MAX_DIMENSION * layout.k:
-        raise ValueError(f"x has shape {list(x.shape)}; it may hold at most {MAX_DIMENSION} tokens")
-    if type(layout) is not TiledLayout:
-        y = cpu.linear(x, data, layout, bias, out_dtype, batch_invariant, x_scales, offsets)
-        return y if out is None else out.copy_(y)  # only now, as `out` may overlap an input
-    n = layout.n
-    y = torch.empty(*x.shape[:-1], n, dtype=out_dtype, device=data.device) if out is None else out
-    if x.numel() == 0:
-        return y
-    inputs = Inputs(x, data, layout, bias, x_scales, by_offsets(offsets, x))
-    if out is None:
-        return gpu.multiply(inputs, y, n, batch_invariant, config)
-    return gpu.linear(inputs, out, batch_invariant, config)
-
-
-@torch.library.custom_op("packmul::linear", mutates_args=())
-def linear(
+def run_linear(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -68,13 +39,16 @@ def linear(
     x_scales: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor:
-    rest = batch_invariant, config, x_scales, offsets
+    if type(parsed := layout_from_text(layout)) is TiledLayout:
+        call = LinearCall(layout, None, out_dtype, batch_invariant, config)
+        y: Tensor = run(call, (x, data, bias, x_scales, offsets))
+        return y
+    check_tokens(x.shape, math.prod(x.shape[:-1]))
     # Autograd forbids writing to an operator's result if that is a view.
-    return run(x, data, layout_from_text(layout), bias, None, out_dtype, *rest).detach()
+    return cpu.linear(x, data, parsed, bias, out_dtype, batch_invariant, x_scales, offsets).detach()
 
 
-@torch.library.custom_op("packmul::linear_out", mutates_args=("out",))
-def linear_out(
+def run_linear_out(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -85,8 +59,15 @@ def linear_out(
     x_scales: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> None:
-    rest = batch_invariant, config, x_scales, offsets
-    run(x, data, layout_from_text(layout), bias, out, out.dtype, *rest)
+    options, inputs = (out.dtype, batch_invariant, config), (x, data, bias, x_scales, offsets)
+    if type(layout_from_text(layout)) is TiledLayout:
+        run(LinearCall(layout, None, *options), inputs, out)
+    else:  # only at the end, as `out` may overlap an input
+        out.copy_(run_linear(x, data, layout, bias, *options, x_scales, offsets))
+
+
+linear = torch.library.custom_op("packmul::linear", run_linear, mutates_args=())
+linear_out = torch.library.custom_op("packmul::linear_out", run_linear_out, mutates_args=("out",))
 
 
 @torch.library.custom_op("packmul::fused_linear", mutates_args=())
@@ -103,24 +84,17 @@ def fused_linear(
     x_scales: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> list[Tensor]:
-    """For an `[M, K]` x on a GPU. It takes the graph's whole text, so any process can run it."""
-    parsed, m = layout_from_text(layout), len(x)
-    assert isinstance(parsed, TiledLayout)
-    if m == 0:
-        results: list[Tensor] = _fused_results(x, data, layout, bias, graph, operands, out_dtype)
-        if any(y.numel() for y in results):
-            raise ValueError("x has no tokens, and the compiled epilogue reduces over them")
-        return results
-    inputs = Inputs(x, data, parsed, bias, x_scales, by_offsets(offsets, x))
-    binding = bindings.of_text(graph, parsed.n, m, operands, out_dtype)
-    return binding.run(inputs, operands, None, batch_invariant, config)
+    """Takes an `[M, K]` x on a GPU, and the graph's whole text, so any process can run it."""
+    inputs = x, data, bias, x_scales, offsets, *operands
+    results = run(LinearCall(layout, graph, out_dtype, batch_invariant, config), inputs)
+    return [results] if isinstance(results, Tensor) else list(results)
 
 
 @torch.library.custom_op("packmul::input_gradient", mutates_args=())
 def input_gradient(
     dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype, offsets: Tensor | None = None
 ) -> Tensor:
-    """`dy @ W`."""
+    """Computes `dy @ W`."""
     parsed = layout_from_text(layout)
     dx = gradients.of_input(dy.reshape(-1, parsed.n), data, parsed, dtype, offsets)
     return dx.view(*dy.shape[:-1], parsed.k)
@@ -144,7 +118,7 @@ def _(*_: object) -> None:
 
 
 @fused_linear.register_fake
-def _fused_results(
+def _(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -154,8 +128,8 @@ def _fused_results(
     out_dtype: torch.dtype,
     *_: object,
 ) -> list[Tensor]:
-    buffers = (bindings.output_buffer(y, x.shape[0], out_dtype) for y in parse(graph).outputs)
-    return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in buffers]
+    forms = (output_form(y, x.shape[0], out_dtype) for y in parse(graph).outputs)
+    return [x.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in forms]
 
 
 @input_gradient.register_fake
@@ -193,7 +167,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _split(gradient: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor | None, Tensor]:
-    """That of `codes * scales`, into those of the two."""
+    """Splits the gradient of `codes * scales` into those of the two."""
     rows = gradient.view(-1, codes.shape[-1])
     products = rows * codes.reshape(rows.shape).float()
     if scales.shape[1] > 1:
@@ -211,7 +185,7 @@ def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _input_double_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
-    """The transpose of the transpose, which is the matmul itself unless that rounds its input."""
+    """The transpose of the transpose is the matmul itself, unless that rounds its input."""
     if (activations := layout_from_text(ctx.layout).scheme.activations) is not None:
         raise NotImplementedError(
             f"the weight has {activations.name} activations; "

@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
 from packmul.runtime.compiler import Binary, Program, build
-from packmul.runtime.gpu import Gpu, LaunchShape
+from packmul.runtime.gpu import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Gpu, LaunchShape
 
 _EMPTY = Program("packmul_fence", 'extern "C" __global__ void packmul_fence(int) {}')
 
@@ -28,7 +28,6 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _CACHED_STREAMS = 4
 _WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR_INVALID_HANDLE)
 
-_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {1: 0, 2: 1}  # by size
 _SWIZZLES = {64: 2, 128: 3}  # by the bytes that they span
 _NO_INTERLEAVE, _PROMOTE_256B, _FILL_ZERO = 0, 3, 0
@@ -87,8 +86,8 @@ class CudaGpu(Gpu):
         box: tuple[int, int],
         itemsize: int,
     ) -> bytes:
-        buffer = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
-        start = -ctypes.addressof(buffer) % _TENSOR_MAP_ALIGNMENT
+        buffer = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+        start = -ctypes.addressof(buffer) % TENSOR_MAP_ALIGNMENT
         self._library.cuCtxPushCurrent_v2(ctypes.c_void_p(int(self._context)))
         status = self._library.cuTensorMapEncodeTiled(
             ctypes.byref(buffer, start),
@@ -107,7 +106,7 @@ class CudaGpu(Gpu):
         self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
         if status:
             _check((cu.CUresult(status),))
-        return buffer.raw[start : start + _TENSOR_MAP_BYTES]
+        return buffer.raw[start : start + TENSOR_MAP_BYTES]
 
     def matmul(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if a.dim() == 3 and len(a) == 1:  # cuBLAS has more kernels for a single matrix

@@ -10,6 +10,8 @@ import torch
 from packmul.hardware import Hardware
 from packmul.runtime.compiler import Binary
 
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
 
 class LaunchShape(NamedTuple):
     blocks: int

@@ -1,20 +1,17 @@
 """The problems that the self-check gives each feature of a GPU."""
 
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from packmul import runtime
 from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, TCGEN05, TMA_MMA
 from packmul.kernels import Config
-from packmul.kernels.moe.routing import Grouping
-from packmul.layouts.tiles import TiledLayout
-from packmul.ops.gpu import multiply as multiply_into
-from packmul.ops.grouped import grouped_linear
-from packmul.ops.inputs import Inputs
-from packmul.ops.linear import linear
-from packmul.ops.routing import route
+from packmul.kernels.launch import Buffer, Recipe
+from packmul.kernels.moe.routing import Grouping, sort_ids
+from packmul.ops import prepared
+from packmul.ops.linear import grouped_linear, linear
+from packmul.ops.matmul import Matmul, Weights, plain_epilogue
 from packmul.weight import Weight, quantize
 
 WGMMA = "wgmma"
@@ -182,10 +179,30 @@ def _gated(acc: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
 
 def gathered(x: Tensor, w: Weight, ids: Tensor, y: Tensor, config: str) -> Tensor:
     """Returns the first matmul of an MoE layer, which `moe` would round, in the ids' order."""
-    gpu, tile = runtime.gpu_for(x.device), Config.parse(config).tokens
-    assert gpu is not None
-    routing, _, places = route(gpu, ids, Grouping(len(w), gathers=True), (tile, tile))
-    inputs = Inputs(x, w._packed, cast(TiledLayout, w._layout), None, None, routing)
-    multiply_into(inputs, y, y.stride(0), False, config)
-    words = cast(Tensor, routing.workspace)
-    return y[words[(places - words.data_ptr()) // words.itemsize :][: len(ids)]]
+    places: Tensor = prepared.run(_GatheredCall(w._cell.text, config), (x, w._packed, ids, y))
+    return y[places]
+
+
+class _GatheredCall(NamedTuple):
+    """Multiplies into `y`, and returns the row that each id was given."""
+
+    layout: str
+    config: str
+
+    def record(
+        self,
+        recipe: Recipe,
+        choose: prepared.Choose,
+        x: Buffer,
+        data: Buffer,
+        ids: Buffer,
+        y: Buffer,
+    ) -> None:
+        weights = Weights(self.layout, data, None, False, self.config)
+        grouping = Grouping(data.shape[0], gathers=True)
+        matmul = Matmul(recipe, choose, weights, y.rows, x.dtype, plain_epilogue(y), grouping)
+        routing, _, places = sort_ids(recipe, ids, grouping, [matmul.tile_tokens] * 2)
+        assert places is not None
+        matmul.read(x, None)
+        matmul.launch_plain(y, routing)
+        recipe.in_torch(Tensor.copy_, recipe.output(places.shape, places.dtype), places)

@@ -17,7 +17,7 @@ from torch import Tensor
 from packmul import runtime
 from packmul._torch import cuda_sleep
 from packmul.hardware import TMA_MMA
-from packmul.ops import calls
+from packmul.ops import prepared
 from packmul.selfcheck.cases import CASES, Case, Problem
 
 LAUNCH_SECONDS = 20.0  # for a wait that the kernel cannot bound, such as that for tensor memory
@@ -74,7 +74,7 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[str]:
 def _trust(gpu: runtime.Gpu, trusted: bool) -> None:
     untrusted = frozenset(() if trusted else (*gpu.hardware.unproven, TMA_MMA))
     gpu.hardware = replace(gpu.hardware, untrusted=untrusted, bounds_waits=True)
-    calls.forget()
+    prepared.forget()
 
 
 def _try(problem: Problem, config: str, device: torch.device) -> tuple[Tensor, bool]:

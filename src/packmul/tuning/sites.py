@@ -7,24 +7,27 @@ import torch
 from torch import Tensor
 
 from packmul import planner, runtime
-from packmul.epilogues.matching import Function, Operand
-from packmul.kernels.moe.combine import combine_program
-from packmul.kernels.moe.routing import Grouping, sort_program, spread_program
-from packmul.kernels.quantize.blocks import block_program
-from packmul.kernels.quantize.rows import quantize_program
-from packmul.layouts.tiles import TiledLayout
+from packmul.epilogues.matching import Function, Operand, Reading
+from packmul.epilogues.views import Unfusable, resolve
+from packmul.kernels.launch import Compilable, Launch
 from packmul.models.fusion import Gated
 from packmul.nn import MoE
 from packmul.nn.joint import Joint, Part
 from packmul.nn.parallel import MoEShard, QuantizedRowShard
-from packmul.ops import moe_gpu
-from packmul.ops.explain import request_of
-from packmul.ops.fused import fused_epilogue, resized_operands
-from packmul.ops.moe import has_act_order
+from packmul.ops import prepared
+from packmul.ops.epilogue import check_epilogue, check_invariance, trace
+from packmul.ops.matmul import LinearCall
+from packmul.ops.moe import MoECall, gate_graph, has_act_order
 from packmul.planner.buckets import EXACT_ROWS, row_bucket
-from packmul.runtime import Program
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES, MAX_DIMENSION, check_flag
+
+
+class Needs(NamedTuple):
+    """What a call would ask the planner, and what it would launch with the planner's favourites."""
+
+    requests: list[planner.Request]
+    kernels: list[Compilable]
 
 
 class MatmulSite(NamedTuple):
@@ -43,11 +46,20 @@ class MatmulSite(NamedTuple):
             return ()
         return resized_operands(self.weight, self.epilogue, self.operands, m)
 
+    def needs(self, m: int) -> Needs:
+        w, graph, operands = self.weight, None, self.operands_for(m)
+        if self.epilogue is not None:
+            outline, _, operands = trace(self.epilogue, w.shape[-2], (m,), operands)
+            check_invariance(outline, self.batch_invariant)
+            graph = outline.text
+        out_dtype = self.out_dtype or self.dtype
+        call = LinearCall(w._cell.text, graph, out_dtype, self.batch_invariant, None)
+        offsets = _like(torch.int64, len(w)) if w.dim() == 3 else None
+        x = _like(self.dtype, m, w._layout.k)
+        return _needs(call, x, w._packed, self.bias, w._x_scale, offsets, *operands)
+
     def request(self, m: int) -> planner.Request:
-        x = torch.empty(m, self.weight.shape[-1], dtype=self.dtype, device="meta")
-        call = x, self.weight, self.bias, self.epilogue, self.operands_for(m), self.out_dtype
-        card = _gpu(self).hardware
-        return request_of(card, *call, batch_invariant=self.batch_invariant).bucketed()
+        return self.needs(m).requests[0]
 
     def requests(self, max_tokens: int) -> Iterator[planner.Request]:
         # For one token, an operand with a value for each is a scalar, and needs its own kernel.
@@ -58,9 +70,8 @@ class MatmulSite(NamedTuple):
             m = request.m
             yield request
 
-    def programs(self) -> list[Program]:
-        """The small kernels that come before the matmul."""
-        return [*_quantizer(self), *([sort_program()] if self.weight.dim() == 3 else [])]
+    def kernels(self, max_tokens: int) -> list[Compilable]:
+        return [kernel for m in {1, min(2, max_tokens)} for kernel in self.needs(m).kernels]
 
     def identity(self) -> tuple[object, ...]:
         bias_dtype = self.dtype if self.bias is None else self.bias.dtype
@@ -85,14 +96,28 @@ class LayerSite(NamedTuple):
             raise ValueError("a MoE's top_k is None; set it, since the kernels depend on it")
         return self.layer.top_k
 
+    def needs(self, m: int, weights_dtype: torch.dtype) -> Needs:
+        layer, dtype, top_k, invariant = self.layer, self.dtype, self.top_k, self.batch_invariant
+        gate_up, down = layer.gate_up, layer.down
+        if has_act_order(gate_up, down):
+            first = MatmulSite(gate_up, layer.gate_up_bias, dtype, invariant, layer.epilogue)
+            second = MatmulSite(down, layer.down_bias, dtype, invariant, out_dtype=torch.float32)
+            one, other = first.needs(m * top_k), second.needs(m * top_k)
+            return Needs(one.requests + other.requests, one.kernels + other.kernels)
+        graph = gate_graph(layer.epilogue, (), gate_up, down, dtype)
+        out_dtype = torch.float32 if isinstance(layer, MoEShard) else dtype
+        return _needs(
+            MoECall(
+                (gate_up._cell.text, down._cell.text), (None, None), graph, out_dtype, invariant
+            ),
+            _like(dtype, m, gate_up.shape[-1]),
+            *(gate_up._packed, layer.gate_up_bias, gate_up._x_scale),
+            *(down._packed, layer.down_bias, down._x_scale),
+            *(_like(torch.int64, m, top_k), _like(weights_dtype, m, top_k)),
+        )
+
     def request(self, m: int) -> planner.Request:
-        layer, rows = self.layer, torch.empty(m * self.top_k, 1, device="meta")
-        gate = fused_epilogue(rows, layer.gate_up.shape[1], layer.epilogue, (), self.dtype)
-        first = moe_gpu.Matmul.of(layer.gate_up, layer.gate_up_bias)
-        second = moe_gpu.Matmul.of(layer.down, layer.down_bias)
-        call = m, self.top_k, first, second, self.dtype, gate, self.batch_invariant
-        chained = Grouping(len(layer.down)) if has_act_order(layer.gate_up, layer.down) else None
-        return moe_gpu.requests(_gpu(self).hardware, *call, chained)[self.stage].bucketed()
+        return self.needs(m, self.dtype).requests[self.stage]
 
     def requests(self, max_tokens: int) -> Iterator[planner.Request]:
         # How the rows are routed may change within a bucket, so both of its ends count.
@@ -103,11 +128,12 @@ class LayerSite(NamedTuple):
             yield from {self.request(first), self.request(min(last, max_tokens))}
             first = last + 1
 
-    def programs(self) -> list[Program]:
-        n = self.layer.down.shape[1]
-        out = torch.float32 if isinstance(self.layer, MoEShard) else self.dtype
-        combiners = [combine_program(w, out, n, self.top_k) for w in (self.dtype, torch.float32)]
-        return [*_quantizer(self), sort_program(), spread_program(), *combiners]
+    def kernels(self, max_tokens: int) -> list[Compilable]:
+        """Few tokens and many take different kernels, as do a router's two usual dtypes."""
+        calls = [
+            self.needs(m, kind) for m in (1, max_tokens) for kind in (self.dtype, torch.float32)
+        ]
+        return [kernel for call in calls for kernel in call.kernels]
 
     def identity(self) -> tuple[object, ...]:
         layer = self.layer
@@ -133,7 +159,7 @@ def find_sites(
     operands: Sequence[Operand],
     batch_invariant: bool,
 ) -> list[Site]:
-    """Those on a GPU. A module's layers bring their own bias and batch invariance."""
+    """Returns those on a GPU. A module's layers bring their own bias and batch invariance."""
     check_flag("batch_invariant", batch_invariant)
     if not isinstance(operands, tuple | list):
         raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
@@ -197,17 +223,47 @@ def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: 
     ]
 
 
-def _gpu(site: Site) -> runtime.Gpu:
-    gpu = runtime.gpu_for(site.weight.device)
+def resized_operands(
+    w: Weight, epilogue: Function | None, operands: Sequence[Operand], m: int
+) -> tuple[Operand, ...]:
+    """Returns operands like these, which suit some token count or other, for an `[m, K]` x."""
+    function = check_epilogue(epilogue, operands, device=None)
+    shapes = [tuple(each.shape) for each in operands if isinstance(each, Tensor)]
+    leads = [shape[:-1] for shape in shapes if len(shape) > 2]
+    leads += [(size,) for shape in shapes for size in shape]
+    failures = []
+    for lead in dict.fromkeys([*leads, (m,)]):
+        try:
+            _, readings, folded = trace(function, w.shape[-2], lead, operands)
+        except (ValueError, Unfusable) as failure:
+            failures.append(failure)
+        else:
+            return tuple(_resized(*pair, m) for pair in zip(folded, readings, strict=True))
+    raise failures[0]
+
+
+def _resized(operand: Operand, reading: Reading, m: int) -> Operand:
+    if not reading.stop or not isinstance(operand, Tensor):
+        return operand
+    shape = list(operand.shape)
+    shape[reading.start] = resolve(reading.size, m)
+    order = operand.dim_order()
+    resized = torch.empty_permuted(shape, order, dtype=operand.dtype, device=operand.device)
+    return resized.copy_(operand.detach().narrow(reading.start, 0, 1))
+
+
+def _like(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _needs(call: prepared.Call, *inputs: Any) -> Needs:
+    """Records the call as `prepare` does, but compiles nothing."""
+    gpu, requests = runtime.gpu_for(inputs[1].device), []
     assert gpu is not None
-    return gpu
 
+    def choose(request: planner.Request, config: str | None) -> planner.Candidate:
+        requests.append(request.bucketed())
+        return planner.favourite(request)
 
-def _quantizer(site: Site) -> list[Program]:
-    layout = site.weight._layout
-    assert isinstance(layout, TiledLayout)
-    if (activations := layout.scheme.activations) is None:
-        return []
-    if activations.block:
-        return [block_program(_gpu(site).hardware, site.dtype, activations, layout.widens_x)]
-    return [quantize_program(site.dtype, activations)]
+    steps = prepared.record(call, gpu.hardware, choose, prepared.describe(inputs)).steps
+    return Needs(requests, [step.kernel for step in steps if isinstance(step, Launch)])

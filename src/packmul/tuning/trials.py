@@ -10,9 +10,8 @@ from torch import Tensor
 from packmul.epilogues.matching import Function, Operand, promoted_dtype
 from packmul.formats import decode
 from packmul.ops.cpu import expert_rows, rounded
-from packmul.ops.fused import Result
-from packmul.ops.grouped import grouped_linear
-from packmul.ops.linear import linear
+from packmul.ops.epilogue import Result
+from packmul.ops.linear import grouped_linear, linear
 from packmul.ops.moe import combine_rows, moe, sort_rows
 from packmul.planner.workload import SKEW
 from packmul.tuning.sites import LayerSite, MatmulSite, Site
@@ -85,7 +84,7 @@ def _layer_trial(site: LayerSite, m: int, generator: torch.Generator) -> Trial:
 
 
 def _ids(m: int, top_k: int, experts: int, count: int, generator: torch.Generator) -> list[Tensor]:
-    """So many routings, even and skewed in turn."""
+    """Returns so many routings, even and skewed in turn."""
     routings = []
     for i in range(count):
         ranks = torch.randperm(experts, generator=generator, device=generator.device) + 1.0
@@ -95,7 +94,7 @@ def _ids(m: int, top_k: int, experts: int, count: int, generator: torch.Generato
 
 
 def _product(x: Tensor, w: Weight, bias: Tensor | None, offsets: Tensor | None = None) -> Tensor:
-    """In float32, without any of the kernels."""
+    """Multiplies in float32, without any of the kernels."""
     scheme, parts = w._layout.scheme, []
     spans = [slice(None)] if offsets is None else expert_rows(offsets, len(x))
     for i, (span, matrix) in enumerate(zip(spans, w._matrices(), strict=True)):

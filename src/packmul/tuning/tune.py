@@ -10,8 +10,8 @@ from torch import Tensor
 
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
-from packmul.ops import calls
-from packmul.ops.fused import Result
+from packmul.ops import prepared
+from packmul.ops.epilogue import Result
 from packmul.planner import table
 from packmul.tuning.progress import track
 from packmul.tuning.sites import Site, check_tokens, find_sites
@@ -79,7 +79,7 @@ def tune(
         # Stored one by one, so that an interrupted run keeps what it has found.
         entry = {table.entry_name(request): best.config}
         table.add(table.Table(table.gpu_name(request.hardware), entry))
-        calls.forget()
+        prepared.forget()
         *_, n, k = site.weight.shape
         results.append(
             Tuned((n, k), m, str(best.config), times[best], str(estimated.config), times[estimated])
@@ -96,7 +96,7 @@ def _contenders(request: planner.Request) -> list[planner.Candidate]:
 def _measure(
     site: Site, m: int, kernels: list[planner.Candidate]
 ) -> dict[planner.Candidate, float]:
-    """The seconds of each kernel that gives the right result."""
+    """Returns the seconds of each kernel that gives the right result."""
     w, (runs, expected, outliers) = site.weight, trial(site, m)
     timer, times = Timer(w.device), {}
     for kernel in kernels:

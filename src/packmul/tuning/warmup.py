@@ -1,5 +1,6 @@
 """`warmup`: compiles ahead of time, so that no call has to."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import torch
 
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
-from packmul.runtime import build
+from packmul.kernels.launch import Compilable
 from packmul.tuning.progress import track
 from packmul.tuning.sites import check_tokens, find_sites
 from packmul.weight import Weight
@@ -39,18 +40,13 @@ def warmup(
     check_tokens("max_tokens", max_tokens)
     sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
     requests = [request for site in sites for request in site.requests(max_tokens)]
-    compile_all(map(planner.favourite, requests))
+    others = [kernel for site in sites for kernel in site.kernels(max_tokens)]
+    compile_all(itertools.chain(others, map(planner.favourite, requests)))
     for request in requests:  # a favourite that spills has a successor to compile
         planner.plan(request)
-    for types, card in {(request.types, request.hardware) for request in requests}:
-        for program in types.epilogue.programs():
-            build(program, card.capability)
-    for site in sites:
-        for program in site.programs():
-            build(program, site.request(1).hardware.capability)
 
 
-def compile_all(kernels: Iterable[planner.Candidate]) -> None:
+def compile_all(kernels: Iterable[Compilable]) -> None:
     """Compiling starts while `kernels` is still being worked out."""
     with ThreadPoolExecutor(min(_MAX_COMPILERS, os.cpu_count() or 1)) as pool:
         jobs = {}

@@ -26,8 +26,8 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 """A tensor of any other type has to see the operators that are called on it."""
 
 
-def needs_grad(x: Tensor, bias: Tensor | None = None) -> bool:
-    wanted = x.requires_grad or (bias is not None and bias.requires_grad)
+def needs_grad(*values: object) -> bool:
+    wanted = any(isinstance(each, Tensor) and each.requires_grad for each in values)
     return wanted and torch.is_grad_enabled()
 
 

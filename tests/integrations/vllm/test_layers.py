@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
-from packmul.ops import operators
+from packmul.ops import cpu
 from tests import simulated
 from tests.checkpoints.folders import normal
 from tests.integrations.vllm import engine
@@ -168,13 +168,15 @@ def test_batch_invariance_reaches_the_kernel(tmp_path, monkeypatch):
     checkpoint = Checkpoint(SCHEMES["fp8-a16"], tmp_path)
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     layer = checkpoint.o()
-    with mock.patch.object(operators, "run", wraps=operators.run) as run:
+    with mock.patch.object(cpu, "linear", wraps=cpu.linear) as run:
         layer(normal(1, K, dtype=torch.bfloat16))
-    assert inspect.signature(operators.run).bind(*run.call_args.args).arguments["batch_invariant"]
+    assert inspect.signature(cpu.linear).bind(*run.call_args.args).arguments["batch_invariant"]
 
 
-def test_x_is_checked(tmp_path):
-    layer = Checkpoint(SCHEMES["w4"], tmp_path).o()
+def test_x_is_checked(tmp_path, simulate):
+    checkpoint = Checkpoint(SCHEMES["w4"], tmp_path)
+    simulate("sm_90")
+    layer = checkpoint.o()
     with pytest.raises(TypeError, match=r"x\.dtype is torch\.float32"):
         layer(normal(1, K))
     with pytest.raises(ValueError, match=r"x has shape \[2, 128\]"):

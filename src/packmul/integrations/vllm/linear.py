@@ -7,19 +7,28 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packmul.epilogues.matching import Function, Outline, find_outline
+from packmul.epilogues.matching import Function
 from packmul.integrations.vllm import gating, internals, parameters, policy
 from packmul.integrations.vllm.rows import Rows
-from packmul.layouts.tiles import TiledLayout
-from packmul.ops import operators
+from packmul.ops.linear import multiply
 from packmul.tuning.warmup import warmup
 from packmul.weight import Weight
-from packmul.weight.checks import HALF_DTYPES
-from packmul.weight.order import gather
 
 Verdict = tuple[bool, str | None]
 
 _warm: set[tuple[object, ...]] = set()
+
+
+class _Parts:
+    """A layer's parameters under the names of a weight's parts. A `Weight` is slower to make."""
+
+    def __init__(self, layer: Module, home: parameters.Home, dtype: torch.dtype) -> None:
+        assert home.cell is not None
+        parts = {part: getattr(layer, name) for part, name in home.companions.items()}
+        codes = getattr(layer, home.codes)  # whose class would send eager calls to the dispatcher
+        self._packed = codes if torch.compiler.is_compiling() else codes.data
+        self._cell, self.dtype = home.cell, dtype
+        self._columns, self._x_scale = parts.get("_columns"), parts.get("_x_scale")
 
 
 class Projection:
@@ -28,7 +37,6 @@ class Projection:
     def __init__(self, name: str, home: parameters.Home) -> None:
         self._name, self.home, self._engine = name, home, policy.Engine.current()
         self.gate: Function | None = None
-        self._graph: str | None = None  # the gate's, on a GPU
         gating.watch()
 
     def find_gate(self, layer: Module) -> bool:
@@ -44,36 +52,17 @@ class Projection:
         internals.hide_weight(layer)
 
     def __call__(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.dtype not in HALF_DTYPES:
-            raise TypeError(f"x.dtype is {x.dtype}; it must be torch.float16 or torch.bfloat16")
-        if x.shape[-1] != self._k:
-            raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self._k}]")
-        parts = {part: getattr(layer, name) for part, name in self.home.companions.items()}
-        if "_columns" in parts:
-            x = gather(x, parts["_columns"], self._k)
-        weight = getattr(layer, self.home.codes), self._layout, bias
-        config = None  # the planner chooses
-        options = self._engine.batch_invariant, config, parts.get("_x_scale")
-        y: Tensor
-        if self.gate is None:
-            y = operators.linear(x, *weight, x.dtype, *options)
-        elif self._graph is None:  # on the CPU
-            y = self.gate(operators.linear(x, *weight, torch.float32, *options)).to(x.dtype)
-        else:
-            tokens = x.reshape(-1, x.shape[-1])
-            (y,) = operators.fused_linear(tokens, *weight, self._graph, [], x.dtype, *options)
-            y = y.view(*x.shape[:-1], y.shape[-1])
+        w, invariant = _Parts(layer, self.home, self._engine.dtype), self._engine.batch_invariant
+        y: Tensor = multiply(x, w, bias, epilogue=self.gate, batch_invariant=invariant)
         return y
 
     def _prepare(self, weight: Weight) -> None:
-        engine, self._layout, self._k = self._engine, weight._cell.text, weight.shape[1]
+        engine = self._engine
         fused = "" if self.gate is None else f", with {self.gate.__name__} fused"
         policy.log("%s serves %s%s", self._name, weight._describe(), fused)
-        if self.gate is not None and isinstance(weight._layout, TiledLayout):
-            self._graph = _text(self.gate, len(weight))
         parameters.declare(fused)
         # vLLM warms up only the token counts that it captures. Others would compile mid-request.
-        if (key := (self._layout, self.gate, weight.device, engine)) not in _warm:
+        if (key := (weight._cell.text, self.gate, weight.device, engine)) not in _warm:
             options: dict[str, Any] = {
                 "epilogue": self.gate,
                 "batch_invariant": engine.batch_invariant,
@@ -140,9 +129,3 @@ class Kernel(internals.LinearKernel):
 
     def apply_weights(self, layer: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.projection(layer, x, bias)
-
-
-def _text(gate: Function, n: int) -> str:
-    outline = find_outline(gate, n, (), ())
-    assert isinstance(outline, Outline), outline
-    return outline.text

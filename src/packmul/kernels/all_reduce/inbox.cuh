@@ -2,10 +2,10 @@
 //
 //   Header | half 0: a slot for each rank | half 1: the same
 //
-// A slot holds one rank's fp32 sums as [token][run of four channels]. A call is two kernels:
+// A slot holds one rank's fp32 sums as [token][vector of four channels]. A call is two kernels:
 //
-//   all_reduce_send.cuh  the matmul's epilogue, stores each run into its slot of every inbox
-//   all_reduce_sum.cuh   waits for the runs of all ranks, adds them, and empties their places
+//   send.cuh  the matmul's epilogue, stores each vector into its slot of every inbox
+//   sum.cuh   waits for the vectors of all ranks, adds them, and empties their places
 //
 // A word is its own signal: it has arrived once it is not kEmpty. So nothing needs a fence, the
 // ranks' tiles need not match, and a call leaves no trace that a later one's shape could disturb.
@@ -28,22 +28,22 @@ struct Turn {
 };
 
 // The turn lives on the device, so that a captured graph moves it on. The matmul reads `next` and
-// copies it to `current`; the sum reads `current` and advances `next`. Thus no block has to know
+// copies it to `current`; the sum reads `current` and advances `next`. Thus no CTA has to know
 // when the others of its kernel have read.
 struct Header {
   Turn next, current;
 };
 
-// Packed by `pack_inboxes` in all_reduce.py.
+// `INBOXES` in __init__.py packs it.
 struct Inboxes {
   Header* headers[kRanks];  // this rank's first, so that ranks do not all write to one at once
-  u32 rank, slot_runs;
+  u32 rank, slot_vectors;
 
   DEVICE Header& own() const { return *headers[0]; }
 
-  // Counts runs from the start of any inbox.
+  // Counts vectors from the start of any inbox.
   DEVICE u32 slot(u32 half, u32 sender) const {
-    return kHeaderBytes / sizeof(uint4) + (half * kRanks + sender) * slot_runs;
+    return kHeaderBytes / sizeof(uint4) + (half * kRanks + sender) * slot_vectors;
   }
   DEVICE uint4* run(int inbox, u32 index) const {
     return reinterpret_cast<uint4*>(headers[inbox]) + index;

@@ -1,25 +1,16 @@
-// The kernel that follows a rank's matmul (all_reduce.cuh). A thread waits for one run of every
-// rank, adds them in rank order, and rounds once. No block waits for another of its own GPU.
+// The kernel that follows a rank's matmul (inbox.cuh). A thread waits for one vector of every
+// rank, adds them in rank order, and rounds once. No CTA waits for another of its own GPU.
 #pragma once
 #include "all_reduce/inbox.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/global.cuh"
-
-// Packed by `SUMMING` in all_reduce.py, up to the inboxes.
-struct Summing {
-  Output::Bits* y;
-  u32* alarm;  // in the host's memory; gets the failure
-  i64 patience;  // in nanoseconds
-  u32 m, n;
-  Inboxes inboxes;
-};
 
 // Between polls. It is short beside a poll's own trip to the L2, and leaves that some room.
 constexpr u32 kNapNanoseconds = 100;
 
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
-// Loads a run of each rank. Returns 0 if all are there, or else 1 more than the first missing rank.
+// Loads a vector of each rank. Returns 0 if all are there, or 1 more than the first missing rank.
 DEVICE u32 poll(const Inboxes& inboxes, u32 half, u32 index, uint4 (&terms)[kRanks]) {
 #pragma unroll
   for (int rank = 0; rank < kRanks; ++rank)
@@ -53,11 +44,11 @@ DEVICE u32 wait(const Summing& job, u32 half, u32 index, uint4 (&terms)[kRanks])
 extern "C" __global__ void __launch_bounds__(kThreads)
     packmul_all_reduce(const __grid_constant__ Summing job) {
   const Inboxes& inboxes = job.inboxes;
-  const u32 row_runs = ceil_div(job.n, 4), index = blockIdx.x * kThreads + threadIdx.x;
-  const u32 token = index / row_runs, channel = index % row_runs * 4;
+  const u32 row_vectors = ceil_div(job.n, 4), index = blockIdx.x * kThreads + threadIdx.x;
+  const u32 token = index / row_vectors, channel = index % row_vectors * 4;
   griddepcontrol_wait();
   // The next layer's weights may load while we wait for the peers. With one rank on an H100 and
-  // 8192 channels, that gains 1 us up to 16 tokens. At 64, with 8 blocks an SM, it loses 2 us.
+  // 8192 channels, that gains 1 us up to 16 tokens. At 64, with 8 CTAs an SM, it loses 2 us.
   if (gridDim.x <= kSms) griddepcontrol_launch_dependents();
   if (token >= job.m) return;
 

@@ -1,6 +1,5 @@
 """Describes epilogue.cuh: what a kernel does with its finished sums."""
 
-import struct
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +7,9 @@ import torch
 from packmul.formats.scheme import dtype_name
 from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.kernels.gemm.config import Config
-from packmul.runtime import Program
+from packmul.kernels.launch import Struct
 
-ARGUMENTS = struct.Struct("Q q")
-"""y and its stride."""
-
+ARGUMENTS = Struct("Arguments", y="Output::Bits*", y_stride="i64")
 VECTOR_CHANNELS = 4  # that a thread stores at once
 
 
@@ -48,14 +45,10 @@ class Epilogue:
         return (
             f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
             f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
-            "struct Arguments { Output::Bits* y; i64 y_stride; };\n"
+            f"{ARGUMENTS.declaration()}"
             '#include "epilogue/plain.cuh"\n'
         )
 
     def describe(self) -> str:
         """What it computes, for people."""
         return f"store the sums as {dtype_name(self.out)}"
-
-    def programs(self) -> tuple[Program, ...]:
-        """The kernels that follow the matmul's own."""
-        return ()

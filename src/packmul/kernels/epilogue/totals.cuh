@@ -27,11 +27,6 @@ DEVICE Vector<1> total(const Partials& partials, u32 row_index) {
 // Generated. Stores element `index` of each output that has one, if `wanted`.
 DEVICE void store_totals(const Arguments& a, int m, u32 n, u32 index, bool wanted);
 
-struct Totals {
-  int m, n;
-  Arguments arguments;
-};
-
 extern "C" __global__ void __launch_bounds__(32 * kWarps)
     packmul_totals(const __grid_constant__ Totals totals) {
   griddepcontrol_wait();

@@ -2,29 +2,21 @@
 
 import functools
 import math
-import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from packmul.epilogues.graph import Extent
 from packmul.epilogues.source import Formula
-from packmul.hardware import Hardware
 from packmul.kernels.epilogue import VECTOR_CHANNELS, Epilogue
 from packmul.kernels.gemm.config import Config
-from packmul.kernels.sources import headers
 from packmul.layouts.tiles import MMA_CHANNELS
-from packmul.runtime import LaunchShape, Program
-
-TOTALS = struct.Struct("2i")
-"""`Totals` in totals.cuh, up to its arguments: m and n."""
 
 _AHEAD_REGISTERS = 16  # as in fused.cuh
 _DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
 # Operations in a thread's code: 64 nodes on 128 sums. Three times as many take minutes to compile.
 _MAX_UNROLLED = 64 * 128
 _MODEST_TOKENS = 64  # such a tile stays allowed, so that some kernel always fits
-_TOTALS_WARPS = 8
-_MAX_UNIT = 32 * 4 // MMA_CHANNELS  # a warp's channels, over those of the narrowest segment
+MAX_UNIT = 32 * 4 // MMA_CHANNELS  # a warp's channels, over those of the narrowest segment
 
 
 class Partials(NamedTuple):
@@ -34,7 +26,7 @@ class Partials(NamedTuple):
     token_step: int
     channel_step: int
     row_cells: int
-    unit: int = _MAX_UNIT
+    unit: int = MAX_UNIT
 
 
 @dataclass(frozen=True)
@@ -96,18 +88,6 @@ class FusedEpilogue(Epilogue):
         second = "\nA second kernel finishes the reductions." if graph.reductions else ""
         return f"{graph}{second}"
 
-    def programs(self) -> tuple[Program, ...]:
-        if not self.formula.graph.reductions:
-            return ()
-        lines = [
-            f"constexpr int kVectorChannels = 1, kWarps = {_TOTALS_WARPS}, kMaxUnit = {_MAX_UNIT};",
-            '#include "epilogue/matrix.cuh"',
-            self.formula.arguments(),
-            '#include "epilogue/totals.cuh"',
-            self.formula.totals_source(),
-        ]
-        return (Program("packmul_totals", "\n".join(lines), headers()),)
-
     def partials(self, config: Config, m: int, n: int, m_tiles: int) -> list[Partials]:
         """As the table in partials.cuh has them."""
         run = self.formula.graph.run_channels
@@ -122,12 +102,6 @@ class FusedEpilogue(Epilogue):
             else:
                 matrices.append(Partials(n // span, 1, slots, slots))
         return matrices
-
-    @staticmethod
-    def totals_shape(hardware: Hardware, elements: int) -> LaunchShape:
-        """For a longest output of so many elements."""
-        blocks = -(-elements // _TOTALS_WARPS)
-        return LaunchShape(blocks, 32 * _TOTALS_WARPS, dependent=hardware.has_tma)
 
     @functools.cached_property
     def _extents(self) -> list[Extent]:

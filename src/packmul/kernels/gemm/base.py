@@ -1,10 +1,7 @@
 """What the pipelines have in common: resources, source and launch."""
 
-import functools
 import math
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple
 
 import torch
@@ -16,13 +13,28 @@ from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.shared_memory import CircularBuffer, SharedMemory, plan_shared_memory
+from packmul.kernels.launch import Arguments, Buffer, Struct, TensorMap, pack, zeros
 from packmul.kernels.sources import definitions, headers
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
-from packmul.runtime import Binary, Gpu, LaunchShape, Program, build
+from packmul.runtime import Binary, LaunchShape, Program, build
+from packmul.runtime.gpu import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
-PRODUCT = struct.Struct("4Q I 3i Q 2q")
-"""`Problem` in problem.cuh, up to its routing: records, factors, x, bias; x's pitch; m, n, k; x's
-scales and their two steps."""
+INPUT_SCALES = Struct("InputScales", data="const float*", token_step="i64", word_step="i64")
+PROBLEM = Struct(
+    "Problem",
+    weights="const u8*",
+    row_scales="const float*",
+    x="const u8*",
+    bias="const Bias::Bits*",
+    x_pitch="u32",
+    m="int",
+    n="int",
+    k="int",
+    x_scales="InputScales",
+    routing="Routing",
+    arguments="Arguments",
+)
+"""These two follow params.cuh, which explains their fields."""
 
 BOX_BYTES = 128  # of K in a row of a box: what the swizzle spans
 MAX_MATH_REGISTERS = 232  # of a thread, after setmaxnreg
@@ -36,17 +48,12 @@ INPUT_TYPES = {
 }
 """Each type of x has a name in CUDA and one in PTX."""
 
-_TENSOR_MAP_BYTES = 128
-_PARAMETERS_ALIGNMENT = 64  # the tensor map's, which pads the whole struct
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
 InputScales = Literal["token", "block", "block_scaled"]
 """A quantized x has a float32 for each token, or for each block of 128 of K. Or it has the bytes
 that a block-scaled MMA takes, one for each group of the weights."""
-
-Launch = Callable[[bytes, int, int], None]
-"""Takes a packed `Problem`, and x's address and pitch in bytes."""
 
 
 class Infeasible(ValueError):
@@ -171,21 +178,11 @@ class Kernel(Compiled):
             ctas = min(ctas, self.wave_ctas)
         return LaunchShape(ctas, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma)
 
-    def launcher(self, gpu: Gpu, m: int, n: int, k: int, m_tiles: int) -> Launch:
-        launch = gpu.launcher(self.binary(), self.launch_shape(m_tiles, n))
-        itemsize, bits = self.types.x.itemsize, self.types.x_bits
-        shape = m, k * bits // (8 * itemsize)
-        box = self.copy_tokens, min(BOX_BYTES, TILE_K * bits // 8) // itemsize
-
-        @functools.lru_cache(maxsize=32)  # torch's allocator cycles through a few addresses
-        def x_map(x: int, pitch: int) -> bytes:
-            if not self.tma_activations:
-                return bytes(_TENSOR_MAP_BYTES)
-            return gpu.tensor_map(x, shape, pitch, box, itemsize)
-
-        return lambda problem, x, pitch: launch(
-            x_map(x, pitch) + problem + bytes(-len(problem) % _PARAMETERS_ALIGNMENT)
-        )
+    def parameters(self, x: Buffer, problem: Arguments) -> Arguments:
+        """Returns the kernel's parameter, for a `PROBLEM` with that x."""
+        box = self.copy_tokens, min(BOX_BYTES, TILE_K * self.types.x_bits // 8) // x.dtype.itemsize
+        x_map = TensorMap(x, box) if self.tma_activations else zeros(TENSOR_MAP_BYTES)
+        return pack([("TensorMap", x_map), ("Problem", problem)], TENSOR_MAP_ALIGNMENT)
 
     def _plan_registers(self) -> None:
         """Math warps that want more than their share take the others' with `setmaxnreg`."""

@@ -24,4 +24,4 @@ class UnpackKernel(Compiled):
         self.dequantizer = Dequantizer(WeightTile(types.scheme), types.x, backward=False)
 
     def program(self) -> Program:
-        return self.dequantizer.program()
+        return self.dequantizer.kernel(self.hardware).program()

@@ -158,7 +158,7 @@ struct InputScales {
   i64 token_step, word_step;
 };
 
-// The arguments of a launch. `PRODUCT` in base.py packs them up to the routing.
+// The arguments of a launch. `PROBLEM` in base.py packs them.
 struct Problem {
   const u8* weights;        // the weight tiles, as [k-tile][m16 tile]
   const float* row_scales;  // one for each channel

@@ -5,16 +5,6 @@
 #include "ptx/sync.cuh"
 #include "moe/routing.cuh"
 
-// Packed by `COMBINING` in combine.py.
-struct Combining {
-  const float4* results;  // [row][run]
-  const int* places;  // for each id, its row or -1; or null if rows come in the order of the ids
-  Indices ids;
-  const Weight::Bits* weights;
-  Output::Bits* y;
-  int n, top_k, experts;
-};
-
 DEVICE int place_of(const Combining& job, u32 at) {
   if (job.places) return job.places[at];
   return expert_of(job.ids[at], job.experts) == kNoExpert ? -1 : at;
@@ -22,12 +12,12 @@ DEVICE int place_of(const Combining& job, u32 at) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     packmul_combine(const __grid_constant__ Combining job) {
-  const u32 runs = (job.n - 1) / 4 + 1, token_blocks = (runs - 1) / kThreads + 1;
-  const u32 token = blockIdx.x / token_blocks;
-  const u32 run = blockIdx.x % token_blocks * kThreads + threadIdx.x;
+  const u32 vectors = (job.n - 1) / 4 + 1, token_ctas = (vectors - 1) / kThreads + 1;
+  const u32 token = blockIdx.x / token_ctas;
+  const u32 vector = blockIdx.x % token_ctas * kThreads + threadIdx.x;
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();  // not sooner, or the next kernel's blocks land unevenly
-  if (run >= runs) return;
+  griddepcontrol_launch_dependents();  // not sooner, or the next kernel's CTAs land unevenly
+  if (vector >= vectors) return;
 
   float4 sum = {};
   for (int first = 0; first < job.top_k; first += kBatch) {
@@ -43,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= job.top_k) places[i] = -1;
-      ld_global_if<16, true>(places[i] >= 0, terms[i], job.results + i64(places[i]) * runs + run);
+      const float4* term = job.results + i64(places[i]) * vectors + vector;
+      ld_global_if<16, true>(places[i] >= 0, terms[i], term);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -54,6 +45,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       sum = {add(0, sum.x), add(1, sum.y), add(2, sum.z), add(3, sum.w)};
     }
   }
-  st_global_rounded<Output, kAlignedOutput>(job.y + i64(token) * job.n + 4 * run, sum,
-                                             job.n - 4 * run);
+  st_global_rounded<Output, kAlignedOutput>(job.y + i64(token) * job.n + 4 * vector, sum,
+                                             job.n - 4 * vector);
 }

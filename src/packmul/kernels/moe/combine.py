@@ -1,34 +1,57 @@
-"""Describes combine.cuh."""
+"""Launches combine.cuh, which adds up the weighted results of each token's experts."""
 
-import struct
-
-import torch
-
-from packmul.hardware import Hardware
 from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.kernels.epilogue import VECTOR_CHANNELS
-from packmul.kernels.sources import headers
-from packmul.runtime import LaunchShape, Program
+from packmul.kernels.launch import Buffer, Parameters, Recipe, Struct, small_kernel
+from packmul.kernels.moe.routing import indices
+from packmul.runtime import LaunchShape
 
-COMBINING = struct.Struct("2Q Qq 2Q 3i 4x")
-"""`Combining`: results, places; ids and their size; weights, y; n, top_k, experts."""
-
+_COMBINING = Struct(
+    "Combining",
+    results="const float4*",  # [row][vector]
+    places="const int*",  # for each id, its row or -1; or null if rows come in the ids' order
+    ids="Indices",
+    weights="const Weight::Bits*",
+    y="Output::Bits*",
+    n="int",
+    top_k="int",
+    experts="int",
+)
 _THREADS = 128
 _MAX_BATCH = 8
 
 
-def combine_program(weights: torch.dtype, out: torch.dtype, n: int, top_k: int) -> Program:
-    lines = [
-        '#include "ptx/types.cuh"',
-        f"using Weight = {FLOAT_TYPES[weights].cuda};",
-        f"using Output = {FLOAT_TYPES[out].cuda};",
-        f"constexpr int kThreads = {_THREADS}, kBatch = {min(top_k, _MAX_BATCH)};",
-        f"constexpr bool kAlignedOutput = {str(n % VECTOR_CHANNELS == 0).lower()};",
-        '#include "moe/combine.cuh"\n',
-    ]
-    return Program("packmul_combine", "\n".join(lines), headers())
-
-
-def combine_shape(hardware: Hardware, tokens: int, n: int) -> LaunchShape:
-    blocks = tokens * -(-n // (VECTOR_CHANNELS * _THREADS))
-    return LaunchShape(blocks, _THREADS, dependent=hardware.has_tma)
+def combine(
+    recipe: Recipe,
+    results: Buffer,
+    places: Buffer | None,
+    ids: Buffer,
+    weights: Buffer,
+    y: Buffer,
+    experts: int,
+) -> None:
+    """The rows of `results` are padded to whole vectors. All buffers are contiguous."""
+    hardware, n, top_k = recipe.hardware, y.shape[-1], ids.shape[-1]
+    parameters: Parameters = {
+        "Weight": FLOAT_TYPES[weights.dtype].cuda,
+        "Output": FLOAT_TYPES[y.dtype].cuda,
+        "kThreads": _THREADS,
+        "kBatch": min(top_k, _MAX_BATCH),
+        "kAlignedOutput": n % VECTOR_CHANNELS == 0,
+    }
+    source = "moe/routing.cuh", parameters, _COMBINING, "moe/combine.cuh"
+    ctas = y.rows * -(-n // (VECTOR_CHANNELS * _THREADS))
+    recipe.launch(
+        small_kernel(hardware, "combine", *source),
+        LaunchShape(ctas, _THREADS, dependent=hardware.has_tma),
+        _COMBINING(
+            results=results,
+            places=places,
+            ids=indices(ids),
+            weights=weights,
+            y=y,
+            n=n,
+            top_k=top_k,
+            experts=experts,
+        ),
+    )

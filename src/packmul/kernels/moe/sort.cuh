@@ -1,10 +1,10 @@
 // Turns expert ids, or offsets, into the routing of a grouped matmul (routing.cuh).
 //
-// With ids, every block counts all of them, and then gives rows to its own share. So no block waits
+// With ids, every CTA counts all of them, and then gives rows to its own share. So no CTA waits
 // for another. Within an expert, rows come in any order; a row's result does not depend on it.
 //
-// A list of pieces suits one length of tile, so blocks 0 and 1 each write one, for the two matmuls
-// of a layer. Long pieces come first: blocks that take tiles in turn then get equal work.
+// A list of M-tiles suits one length of tile, so CTAs 0 and 1 each write one, for the two matmuls
+// of a layer. Long M-tiles come first: CTAs that take tiles in turn then get equal work.
 #pragma once
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
@@ -13,25 +13,11 @@
 
 constexpr int kThreads = 32 * kWarps;
 
-// Packed by `SORTING` in routing.py.
-struct Sorting {
-  Indices indices;
-  int* places;   // for each id, its row or -1; null if the indices are offsets
-  int* sources;  // for each row, its token
-  int rows, experts, top_k;
-  int share;  // of the ids, for each block
-  struct List {
-    MTiles* pieces;  // or null
-    int tile_rows;
-    int least_count;  // to which it is filled up with empty pieces
-  } lists[2];
-};
-
 // For each group of rows: the experts, and then the rows that offsets leave over.
 struct Group {
   int end;
-  int earlier;  // ids in the shares of the blocks before this one; then the next row to give out
-  int pieces, piece_rows;
+  int earlier;  // ids in the shares of the CTAs before this one; then the next row to give out
+  int m_tiles, m_tile_rows;
 };
 
 DEVICE Group* groups() { return reinterpret_cast<Group*>(dynamic_shared); }
@@ -51,7 +37,7 @@ DEVICE void count_ids(const Sorting& job) {
   }
 }
 
-// One warp turns the counts into the end of each group, and this block's first row in it.
+// One warp turns the counts into the end of each group, and this CTA's first row in it.
 DEVICE void add_up_counts(int experts, int lane) {
   int total = 0;
   for (int e = lane; e - lane <= experts; e += 32) {
@@ -86,43 +72,43 @@ DEVICE void give_out_rows(const Sorting& job) {
 
 DEVICE int start_of(int group) { return group ? groups()[group - 1].end : 0; }
 
-// Cuts each group into as few pieces as will do, of nearly equal lengths.
+// Cuts each group into as few M-tiles as will do, of nearly equal lengths.
 DEVICE void cut_groups(int experts, u32 tile_rows) {
   for (int e = threadIdx.x; e <= experts; e += kThreads) {
     Group& group = groups()[e];
-    const u32 rows = group.end - start_of(e), pieces = (rows + tile_rows - 1) / tile_rows;
-    const u32 steps = pieces ? (rows - 1) / (pieces * kLengthStep) + 1 : 0;
-    group.pieces = pieces;
-    group.piece_rows = min(min(steps * kLengthStep, tile_rows), rows);
+    const u32 rows = group.end - start_of(e), m_tiles = (rows + tile_rows - 1) / tile_rows;
+    const u32 steps = m_tiles ? (rows - 1) / (m_tiles * kLengthStep) + 1 : 0;
+    group.m_tiles = m_tiles;
+    group.m_tile_rows = min(min(steps * kLengthStep, tile_rows), rows);
   }
 }
 
 // Lengths fall into as many classes as there are warps, and each warp lists one class.
-DEVICE void list_pieces(const Sorting::List& list, int experts, int warp, int lane) {
+DEVICE void list_m_tiles(const Listing& list, int experts, int warp, int lane) {
   const int longest = list.tile_rows * (kWarps - warp) / kWarps;
   const int too_short = list.tile_rows * (kWarps - warp - 1) / kWarps;
   int listed = 0;
   for (int e = lane; e <= experts; e += 32)
-    if (groups()[e].piece_rows > longest) listed += groups()[e].pieces;
+    if (groups()[e].m_tile_rows > longest) listed += groups()[e].m_tiles;
   listed = redux_add(listed);
 
   for (int e = lane; e - lane <= experts; e += 32) {
-    const int group = min(e, experts), rows = groups()[group].piece_rows;
+    const int group = min(e, experts), rows = groups()[group].m_tile_rows;
     const bool is_mine = e <= experts && too_short < rows && rows <= longest;
     if (!__any_sync(~0u, is_mine)) continue;
-    const int count = is_mine ? groups()[group].pieces : 0, end = groups()[group].end;
-    MTile* pieces = list.pieces->list + listed + running_sum(count) - count;
+    const int count = is_mine ? groups()[group].m_tiles : 0, end = groups()[group].end;
+    MTile* m_tiles = list.m_tiles->list + listed + running_sum(count) - count;
     for (int i = 0; i < count; ++i) {
       const int row = start_of(group) + i * rows;
-      pieces[i] = {row, min(rows, end - row), e < experts ? e : kNoExpert, count == 1};
+      m_tiles[i] = {row, min(rows, end - row), e < experts ? e : kNoExpert, count == 1};
     }
     listed += redux_add(count);
   }
 
   if (warp < kWarps - 1) return;
   for (int i = listed + lane; i < list.least_count; i += 32)
-    list.pieces->list[i] = {0, 0, kNoExpert, false};
-  if (lane == 0) list.pieces->count = max(listed, list.least_count);
+    list.m_tiles->list[i] = {0, 0, kNoExpert, false};
+  if (lane == 0) list.m_tiles->count = max(listed, list.least_count);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -143,8 +129,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   if (job.places) give_out_rows(job);
 
-  if (blockIdx.x >= 2 || !job.lists[blockIdx.x].pieces) return;
-  cut_groups(job.experts, job.lists[blockIdx.x].tile_rows);
+  if (blockIdx.x >= 2 || !job.listings[blockIdx.x].m_tiles) return;
+  cut_groups(job.experts, job.listings[blockIdx.x].tile_rows);
   __syncthreads();
-  list_pieces(job.lists[blockIdx.x], job.experts, warp, lane);
+  list_m_tiles(job.listings[blockIdx.x], job.experts, warp, lane);
 }

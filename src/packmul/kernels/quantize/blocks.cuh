@@ -1,6 +1,6 @@
 // Rounds 16-bit activations to MXFP8, MXFP4 or NVFP4, bit for bit like formats/block_scaled.py.
 //
-// A block of threads takes one token, and a thread eight values at a time, so two or four lanes
+// A CTA takes one token, and a thread eight values at a time, so two or four lanes
 // share a scale. NVFP4 first needs the token's largest value: a thread keeps its first kHeld
 // vectors in registers meanwhile, and reads any others twice.
 //
@@ -15,7 +15,7 @@
 
 constexpr int kScaleLanes = kHasOuter ? 2 : 4;
 constexpr int kVectorBytes = kWidens ? 16 : kCodeBits;  // that are written
-constexpr u32 kBlockVectors = 16;  // scales are padded to whole blocks of K
+constexpr u32 kTileVectors = 16;  // scales are padded to whole k-tiles
 
 // NVFP4's second level.
 struct Outer {
@@ -88,7 +88,7 @@ DEVICE void encode(Vector vector, const Outer& outer, const Scale& scale, u32 (&
 
 extern "C" __global__ void __launch_bounds__(1024)
     packmul_quantize_blocks(const __grid_constant__ Quantizing job) {
-  const u32 token = blockIdx.x, lap = kHeld * blockDim.x;
+  const u32 token = blockIdx.x, sweep = kHeld * blockDim.x;
   const u8* x = job.x + token * job.x_pitch;
   u8* codes = job.codes + token * job.code_pitch;
   auto load = [&](Vector (&vectors)[kHeld], u32 first) {
@@ -99,24 +99,24 @@ extern "C" __global__ void __launch_bounds__(1024)
     }
   };
   griddepcontrol_wait();
-  release_matmul();  // not sooner, or the matmul's blocks land unevenly
+  release_matmul();  // not sooner, or the matmul's CTAs land unevenly
 
   Vector vectors[kHeld];
   Outer outer;
   if constexpr (kHasOuter) {
     u32 sizes = 0;
-    for (u32 first = (job.vectors - 1) / lap * lap;; first -= lap) {
+    for (u32 first = (job.vectors - 1) / sweep * sweep;; first -= sweep) {
       load(vectors, first);
 #pragma unroll
       for (const Vector& vector : vectors) sizes = vector.largest_sizes(sizes);
       if (first == 0) break;
     }
-    outer = Outer(largest_in_block(larger_half(sizes)), job.static_scale);
+    outer = Outer(largest_in_cta(larger_half(sizes)), job.static_scale);
     if (threadIdx.x == 0) job.scales[token] = outer.value;
   }
 
-  const u32 scale_vectors = (job.vectors + kBlockVectors - 1) / kBlockVectors * kBlockVectors;
-  for (u32 first = 0; first < job.vectors; first += lap) {  // a lap is whole blocks of K
+  const u32 scale_vectors = (job.vectors + kTileVectors - 1) / kTileVectors * kTileVectors;
+  for (u32 first = 0; first < job.vectors; first += sweep) {  // a sweep is whole k-tiles
     if (first > 0 || !kHasOuter) load(vectors, first);
 #pragma unroll
     for (u32 i = 0, at = first + threadIdx.x; i < kHeld; ++i, at += blockDim.x) {

@@ -1,61 +1,94 @@
-"""Describes dequantize.cuh, which decodes weights into scratch memory for cuBLAS."""
+"""Launches dequantize.cuh, which decodes weights into scratch memory for cuBLAS."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 
 from packmul.formats.activations import FP4
+from packmul.hardware import Hardware
 from packmul.kernels.decoder import FLOAT_TYPES, Decoder, decoder
 from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.gemm.base import INPUT_TYPES
-from packmul.kernels.sources import headers
+from packmul.kernels.launch import Buffer, Parameters, Recipe, SmallKernel, Struct, small_kernel
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, TiledLayout, WeightTile
-from packmul.runtime import LaunchShape, Program
+from packmul.runtime import LaunchShape
 
-_DEQUANTIZING = struct.Struct("3Q 2q 6I")
+_DEQUANTIZING = Struct(
+    "Dequantizing",
+    weight="const u8*",
+    experts="const int*",  # one for each matrix, or null; a negative one's matrix is not written
+    dense="u16*",  # [matrices][m16_tiles * kMmaChannels][k_tiles * kTileK]
+    expert_bytes="i64",
+    row_scales_offset="i64",
+    weight_m16_tiles="u32",
+    first_m16_tile="u32",
+    m16_tiles="u32",
+    first_k_tile="u32",
+    k_tiles="u32",
+    matrices="u32",
+)
 _WARPS = 8
-_TABLE_ROUNDS = 4  # records a warp, so that a block writes four times the 32 KB of its table
+_TABLE_ROUNDS = 4  # weight tiles a warp, so that a CTA writes four times the 32 KB of its table
 
 
 class Dequantizer(NamedTuple):
-    """Forward, it gives the weights that the other pipelines multiply, without their row factors.
+    """Forward, it gives the weights that the other pipelines multiply, without their row scales.
 
-    Backward, bfloat16 gets the weights themselves. float16 lacks the range, so factors stay out.
+    Backward, bfloat16 gets the weights themselves. float16 lacks the range, so row scales stay out.
     """
 
     weight_tile: WeightTile
     dtype: torch.dtype
     backward: bool
 
-    def program(self) -> Program:
+    def kernel(self, hardware: Hardware) -> SmallKernel:
         weight_tile, dtype, backward = self
-        micro_groups = weight_tile.groups if weight_tile.scheme.is_block_scaled else 0
-        lines = [
-            '#include "numbers/bytes.cuh"',
-            "",
-            f"using Output = {FLOAT_TYPES[dtype].cuda};",
-            "using Input = Output;  // the decoder's name for it",
-            f"using Cell = {_cell_type(weight_tile, dtype)};",
-            f"constexpr int kWarps = {_WARPS}, kWarpBytes = {_warp_bytes(weight_tile)};",
-            "constexpr int kTableOffset = kWarps * kWarpBytes;",
-            f"constexpr int kInputBits = {weight_tile.placement.cell_bits};",
-            f"constexpr int kCodeBytes = {weight_tile.code_bytes};",
-            f"constexpr int kMicroGroups = {micro_groups};",
-            f"constexpr bool kScales = {str(backward).lower()};",
-            f"constexpr bool kFactors = {str(backward and dtype == torch.bfloat16).lower()};",
-            "",
-            self._decoder().source,
-            '#include "quantize/dequantize.cuh"\n',
-        ]
-        return Program("packmul_dequantize", "\n".join(lines), headers())
+        parameters: Parameters = {
+            "Output": FLOAT_TYPES[dtype].cuda,
+            "Input": "Output",  # the decoder's name for it
+            "Cell": _cell_type(weight_tile, dtype),
+            "kWarps": _WARPS,
+            "kWarpBytes": _warp_bytes(weight_tile),
+            "kTableOffset": _WARPS * _warp_bytes(weight_tile),
+            "kInputBits": weight_tile.placement.cell_bits,
+            "kCodeBytes": weight_tile.code_bytes,
+            "kScaleGroups": weight_tile.groups if weight_tile.scheme.is_block_scaled else 0,
+            "kScales": backward,
+            "kRowScales": backward and dtype == torch.bfloat16,
+        }
+        source = parameters, self._decoder().source, _DEQUANTIZING, "quantize/dequantize.cuh"
+        return small_kernel(hardware, "dequantize", "numbers/bytes.cuh", *source)
 
-    def shape(self, weight_tiles: int) -> LaunchShape:
-        """It suits any smaller number too."""
-        table_bytes = self._decoder().table_bytes
-        blocks = -(-weight_tiles // (_WARPS * (_TABLE_ROUNDS if table_bytes else 1)))
-        return LaunchShape(
-            blocks, 32 * _WARPS, _WARPS * _warp_bytes(self.weight_tile) + table_bytes
+    def launch(
+        self,
+        recipe: Recipe,
+        layout: TiledLayout,
+        data: Buffer,
+        dense: Buffer,
+        m16_tiles: range,
+        k_tiles: range,
+        experts: Buffer | None = None,
+    ) -> None:
+        """Decodes these tiles of the weight, or of each listed expert, to the start of `dense`."""
+        matrices, table_bytes = experts.shape[0] if experts else 1, self._decoder().table_bytes
+        weight_tiles = matrices * len(m16_tiles) * len(k_tiles)
+        ctas = -(-weight_tiles // (_WARPS * (_TABLE_ROUNDS if table_bytes else 1)))
+        recipe.launch(
+            self.kernel(recipe.hardware),
+            LaunchShape(ctas, 32 * _WARPS, _WARPS * _warp_bytes(self.weight_tile) + table_bytes),
+            _DEQUANTIZING(
+                weight=data,
+                experts=experts,
+                dense=dense,
+                expert_bytes=data.strides[0],
+                row_scales_offset=layout.row_scales_offset,
+                weight_m16_tiles=layout.m16_tiles,
+                first_m16_tile=m16_tiles.start,
+                m16_tiles=len(m16_tiles),
+                first_k_tile=k_tiles.start,
+                k_tiles=len(k_tiles),
+                matrices=matrices,
+            ),
         )
 
     def _decoder(self) -> Decoder:
@@ -65,23 +98,8 @@ class Dequantizer(NamedTuple):
         return decoder(scheme, scheme.activations.dtype)
 
 
-def dequantizing(
-    layout: TiledLayout,
-    data: torch.Tensor,
-    dense: torch.Tensor,
-    strips: slice,
-    blocks: slice,
-    experts: torch.Tensor | None = None,
-) -> bytes:
-    """The kernel's parameter."""
-    addresses = data.data_ptr(), 0 if experts is None else experts.data_ptr(), dense.data_ptr()
-    ranges = strips.start, strips.stop - strips.start, blocks.start, blocks.stop - blocks.start
-    sizes = data.stride(0), layout.row_scales_offset, layout.m16_tiles
-    return _DEQUANTIZING.pack(*addresses, *sizes, *ranges, 1 if experts is None else len(experts))
-
-
 def _cell_type(weight_tile: WeightTile, dtype: torch.dtype) -> str:
-    """Of the weights in a fragment. Those of 4 bits pass through bfloat16."""
+    """Names the type of the weights in a fragment. Those of 4 bits pass through bfloat16."""
     if (activations := weight_tile.scheme.activations) is None or activations.dtype == FP4:
         return "BF16" if activations else INPUT_TYPES[dtype][0]
     return "F8E5M2" if is_e5m2(weight_tile) else INPUT_TYPES[activations.dtype][0]

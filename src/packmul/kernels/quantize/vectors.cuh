@@ -4,22 +4,14 @@
 #include "ptx/sync.cuh"
 #include "ptx/warp.cuh"
 
-// Lets the matmul start, if its blocks fit beside ours: 512 threads take at most half of the
+constexpr float kLargest = kLargestCode;
+
+// Lets the matmul start, if its CTAs fit beside ours: 512 threads take at most half of the
 // registers. Otherwise they would land in pairs on the SMs that we leave free. On an H100 that
 // makes 64 tokens by 8192x28672 take 77 us in place of 46.
 DEVICE void release_matmul() {
   if (blockDim.x <= 512) griddepcontrol_launch_dependents();
 }
-
-// Packed by `QUANTIZING` in quantize.py.
-struct Quantizing {
-  const u8* x;
-  u8* codes;
-  float* scales;  // [word][token], as `InputScales` in problem.cuh describes them
-  const float* static_scale;  // or null
-  i64 x_pitch, code_pitch;  // in bytes
-  u32 vectors, code_vectors;  // in a row; codes are padded with zeros
-};
 
 struct Vector {
   u32 pairs[4] = {};
@@ -36,7 +28,7 @@ struct Vector {
 
 DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
 
-DEVICE u32 largest_in_block(u32 size) {
+DEVICE u32 largest_in_cta(u32 size) {
   u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
   const int lane = threadIdx.x % 32;
   size = redux_max(size);

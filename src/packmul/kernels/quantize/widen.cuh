@@ -1,18 +1,10 @@
 // Turns activations that come block-scaled into bf16, which is exact, for the 16-bit pipelines.
-// A block of threads takes one token, and a thread eight values at a time.
+// A CTA takes one token, and a thread eight values at a time.
 #pragma once
 #include "numbers/block_scaled.cuh"
 #include "ptx/bits.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
-
-// Packed by `WIDENING` in quantize_blocks.py.
-struct Widening {
-  const u8* codes;  // rows are aligned, and padded with zeros
-  const u8* scales;  // [token][byte], after the token's own scale if kHasOuter
-  u8* values;
-  i64 code_pitch, scale_pitch, vectors;  // of a row
-};
 
 extern "C" __global__ void __launch_bounds__(1024)
     packmul_widen_blocks(const __grid_constant__ Widening job) {

@@ -1,4 +1,7 @@
-"""Traces an epilogue while Dynamo traces its caller. The graph's text becomes a constant there."""
+"""Traces a user's epilogue while Dynamo traces its caller, where its graph becomes a constant.
+
+This is the only module that uses Dynamo's internals. packmul's own gates do without it.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from packmul.epilogues.bytecode import Opaque
 from packmul.epilogues.fingerprint import Walk
-from packmul.epilogues.gates import is_gate
 from packmul.epilogues.matching import Failure, Function, Outline, find_outline
 from packmul.epilogues.views import TOKENS, Shape, Unfusable, resolve
 
@@ -23,19 +25,35 @@ _SAMPLE_TOKENS = 2
 def guarded_outline(
     function: Function, n: int, shapes: tuple[Shape, ...], dtypes: tuple[torch.dtype, ...]
 ) -> Outline | Failure:
-    """`find_outline`, for Dynamo to follow."""
+    """Does what `find_outline` does, in a way that Dynamo can follow."""
     has_failed, fields = _constant_outline(n, shapes, dtypes)
     if has_failed:
         return Failure(*fields)
-    if not is_gate(function):
-        # Dynamo cannot see what a constant depends on. Following the function itself once, on
-        # tensors without data, makes it guard every global, cell and attribute that is read.
-        sizes = [[resolve(s, _SAMPLE_TOKENS) for s in shape] for shape in [(TOKENS, n), *shapes]]
-        kinds = zip(sizes, [torch.float32, *dtypes], strict=True)
-        inputs = [torch.empty(size, dtype=dtype, device="meta") for size, dtype in kinds]
-        with _GuardNumbers():
-            function(*inputs)
+    # Dynamo cannot see what a constant depends on. Following the function itself once, on
+    # tensors without data, makes it guard every global, cell and attribute that is read.
+    sizes = [[resolve(s, _SAMPLE_TOKENS) for s in shape] for shape in [(TOKENS, n), *shapes]]
+    kinds = zip(sizes, [torch.float32, *dtypes], strict=True)
+    inputs = [torch.empty(size, dtype=dtype, device="meta") for size, dtype in kinds]
+    with _GuardNumbers():
+        function(*inputs)
     return Outline(*fields)
+
+
+def dynamo_hint(size: int) -> int | None:
+    """Returns the present value of a size without a guard on it, or None if it depends on data."""
+    hint: int | None = _constant_hint()
+    return hint
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _constant_hint() -> int | None:
+    # The size comes from the caller's frame, as Dynamo takes only constants for arguments.
+    size = InstructionTranslator.current_tx().output.current_tx.symbolic_locals["size"].realize()
+    if isinstance(size, variables.tensor.SymNodeVariable):
+        hint = size.sym_num.node.hint
+    else:
+        hint = size.as_python_constant()
+    return None if hint is None else int(hint)
 
 
 class _GuardNumbers(TorchFunctionMode):
@@ -63,7 +81,7 @@ def _constant_outline(*signature: Any) -> Any:
 
 
 def _real(variable: Any, side_effects: Any) -> Any:
-    """The object that one of Dynamo's variables stands for."""
+    """Returns the object that one of Dynamo's variables stands for."""
     if variable is None:
         return None
     real = functools.partial(_real, side_effects=side_effects)

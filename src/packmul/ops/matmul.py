@@ -1,0 +1,220 @@
+"""One matmul of a prepared call, and the call that `linear` and `grouped_linear` make of it."""
+
+import functools
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from packmul import planner, runtime
+from packmul.epilogues.graph import parse
+from packmul.hardware import Hardware
+from packmul.kernels import Epilogue, Types, UnpackKernel
+from packmul.kernels.epilogue import ARGUMENTS, VECTOR_CHANNELS
+from packmul.kernels.epilogue.binding import Binding
+from packmul.kernels.gemm.base import INPUT_SCALES, PROBLEM, InputScales
+from packmul.kernels.launch import Arguments, Buffer, Number, Recipe
+from packmul.kernels.moe.routing import NO_ROUTING, Grouping, Routing, cut_rows, max_m_tiles
+from packmul.kernels.quantize.activations import matmul_input, padded_k
+from packmul.layouts.text import layout_from_text
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, TiledLayout
+from packmul.ops.epilogue import check_fit
+from packmul.ops.prepared import Choose
+from packmul.weight.checks import MAX_DIMENSION
+
+
+def request_for(
+    hardware: Hardware,
+    layout: TiledLayout,
+    m: int,
+    x: torch.dtype,
+    bias: torch.dtype | None,
+    epilogue: Epilogue,
+    batch_invariant: bool = False,
+    grouping: Grouping | None = None,
+    x_groups: int | None = None,
+) -> planner.Request:
+    """Returns what to ask the planner. `x_groups` counts a token's scales, if x brings its own."""
+    x_scales: InputScales | None = None
+    x_outer = False
+    if (activations := layout.scheme.activations) is not None:
+        x, x_outer = activations.dtype, activations.has_outer
+        x_scales = "block" if (x_groups or activations.groups(layout.k)) > 1 else "token"
+    bias = bias or (torch.bfloat16 if x_scales else x)
+    if layout.scheme.is_block_scaled:
+        x, x_scales = (torch.bfloat16, None) if layout.widens_x else (x, "block_scaled")
+    grouped = grouping is not None, grouping is not None and grouping.gathers
+    scheme, wide = layout.weight_tile.scheme, layout.wide_scales
+    types = Types(scheme, x, bias, epilogue, wide, x_scales, *grouped, x_outer)
+    return planner.Request(
+        hardware, types, m, layout.n, padded_k(layout), batch_invariant, grouping
+    )
+
+
+def plain_epilogue(y: Buffer) -> Epilogue:
+    """Returns the epilogue that stores the sums into these dense rows."""
+    misfit = y.shape[-1] | y.row_stride | y.skew // y.dtype.itemsize
+    return Epilogue(y.dtype, aligned=misfit % VECTOR_CHANNELS == 0)
+
+
+class Weights(NamedTuple):
+    """The side of a matmul that is the same for every token."""
+
+    text: str  # of the layout
+    data: Buffer
+    bias: Buffer | None
+    batch_invariant: bool
+    config: str | None
+
+    @property
+    def layout(self) -> TiledLayout:
+        return cast(TiledLayout, layout_from_text(self.text))
+
+
+class Matmul:
+    """A matmul of `m` rows, which is planned as it is made. `read` it, and then `launch` it."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        choose: Choose,
+        weights: Weights,
+        m: int,
+        x: torch.dtype,
+        epilogue: Epilogue,
+        grouping: Grouping | None = None,
+        x_groups: int | None = None,
+    ) -> None:
+        _, self._data, bias, invariant, config = weights
+        self._recipe, self._layout, self._m = recipe, weights.layout, m
+        types = x, bias.dtype if bias else None, epilogue
+        request = request_for(
+            recipe.hardware, self._layout, m, *types, invariant, grouping, x_groups
+        )
+        self._kernel, self._bias = choose(request, config), bias and recipe.contiguous(bias)
+        self.tile_tokens = self._kernel.config.tokens
+        self._m_tiles = max_m_tiles(m, self.tile_tokens, grouping)
+
+    def read(self, x: Buffer, x_scales: Buffer | None) -> None:
+        """Adds the steps that copy or quantize x, if it needs any."""
+        self._x, self._x_scales = matmul_input(self._recipe, self._layout, x, x_scales)
+
+    def launch(self, arguments: Arguments, routing: Routing | None = None) -> None:
+        """Takes the epilogue's arguments."""
+        kernel, layout, x, scales = self._kernel, self._layout, self._x, self._x_scales
+        assert not isinstance(kernel, UnpackKernel)  # cuBLAS takes no epilogue
+        token_step, word_step = scales.strides if scales else (0, 0)
+        problem = PROBLEM(
+            weights=self._data,
+            row_scales=self._data.at(layout.row_scales_offset),
+            x=x,
+            bias=self._bias,
+            x_pitch=x.pitch,
+            m=self._m,
+            n=layout.n,
+            k=padded_k(layout),
+            x_scales=INPUT_SCALES(data=scales, token_step=token_step, word_step=word_step),
+            routing=NO_ROUTING if routing is None else routing.pack(self._data),
+            arguments=arguments,
+        )
+        shape = kernel.launch_shape(self._m_tiles, layout.n)
+        self._recipe.launch(kernel, shape, kernel.parameters(x, problem))
+
+    def launch_fused(self, binding: Binding, routing: Routing | None) -> None:
+        arguments = binding.arguments(self._recipe, self._kernel.config, self._m_tiles)
+        self.launch(arguments, routing)
+        binding.finish(self._recipe, arguments)
+
+    def launch_plain(self, y: Buffer, routing: Routing | None) -> None:
+        if not isinstance(kernel := self._kernel, UnpackKernel):
+            self.launch(ARGUMENTS(y=y, y_stride=y.row_stride), routing)
+            return
+        recipe, layout, data = self._recipe, self._layout, self._data
+        step = min(kernel.config.channels, layout.m16_tiles * MMA_CHANNELS)
+        dense = recipe.temporary((step, layout.k_tiles * TILE_K), self._x.dtype)
+        x = self._x._replace(shape=(self._m, layout.k))
+        y = y._replace(shape=(self._m, layout.n), strides=(y.row_stride, 1))
+        row_scales = Buffer((layout.n,), (1,), torch.float32, data.base, layout.row_scales_offset)
+        for first in range(0, layout.n, step):
+            channels = slice(first, min(first + step, layout.n))
+            m16_tiles = range(first // MMA_CHANNELS, -(-channels.stop // MMA_CHANNELS))
+            kernel.dequantizer.launch(recipe, layout, data, dense, m16_tiles, range(layout.k_tiles))
+            multiply = functools.partial(_by_cublas, self.tile_tokens, channels)
+            recipe.in_torch(multiply, x, dense, y, row_scales, *filter(None, [self._bias]))
+
+
+def _by_cublas(
+    tokens: int, channels: slice, x: Tensor, dense: Tensor, y: Tensor, scales: Tensor, *bias: Tensor
+) -> None:
+    """Multiplies x by some decoded channels, so many tokens at a time.
+
+    cuBLAS returns float32. With a 16-bit result it would be free to add partial sums in 16 bits,
+    and the row scales and the bias would come after a rounding.
+    """
+    gpu, weights = runtime.gpu_for(x.device), dense[: channels.stop - channels.start, : x.shape[1]]
+    assert gpu is not None
+    for rows, out in zip(x.split(tokens), y[:, channels].split(tokens), strict=True):
+        sums = gpu.matmul(rows, weights.T)
+        if bias:
+            torch.addcmul(bias[0][channels], sums, scales[channels], out=out)
+        else:
+            torch.mul(sums, scales[channels], out=out)
+
+
+class LinearCall(NamedTuple):
+    """The fields and the inputs are as operators.py describes them."""
+
+    layout: str
+    graph: str | None
+    out_dtype: torch.dtype
+    batch_invariant: bool
+    config: str | None
+
+    def record(
+        self,
+        recipe: Recipe,
+        choose: Choose,
+        x: Buffer,
+        data: Buffer,
+        bias: Buffer | None,
+        x_scales: Buffer | None,
+        offsets: Buffer | None,
+        *operands: Buffer | Number,
+    ) -> None:
+        weights = Weights(self.layout, data, bias, self.batch_invariant, self.config)
+        lead, m, n, out, binding = x.shape[:-1], x.rows, weights.layout.n, recipe.out, None
+        check_tokens(x.shape, m)
+        if self.graph is not None:
+            graph = parse(self.graph)
+            binding = Binding(graph, lead, n, operands, self.out_dtype, recipe.output)
+            recipe.in_place, recipe.returns_tuple = binding.in_place_operands(), not graph.single
+            if out is not None:
+                check_fit(out, binding.outputs)
+        elif out is not None and out.row_stride:
+            recipe.outputs.append(out)
+        else:
+            recipe.output((*lead, n), self.out_dtype)
+        if m == 0:
+            if any(y.nbytes for y in recipe.outputs):
+                raise ValueError("x has no tokens, and the compiled epilogue reduces over them")
+            return
+
+        epilogue = binding.epilogue if binding else plain_epilogue(recipe.outputs[0])
+        grouping = Grouping(offsets.shape[0]) if offsets else None
+        x_groups = x_scales.shape[1] if x_scales and x.dtype.itemsize == 1 else None
+        matmul = Matmul(recipe, choose, weights, m, x.dtype, epilogue, grouping, x_groups)
+        matmul.read(x, x_scales)
+        routing = None
+        if offsets is not None:
+            offsets = recipe.contiguous(offsets)
+            routing = cut_rows(recipe, offsets, m, matmul.tile_tokens, epilogue.needs_empty_tiles())
+        if binding:
+            matmul.launch_fused(binding, routing)
+        else:
+            matmul.launch_plain(recipe.outputs[0], routing)
+
+
+def check_tokens(shape: tuple[int, ...], m: int) -> None:
+    """Takes real sizes, so that a compiled graph needs no guard on its token count."""
+    if m > MAX_DIMENSION:
+        raise ValueError(f"x has shape {list(shape)}; it may hold at most {MAX_DIMENSION} tokens")
