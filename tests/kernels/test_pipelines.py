@@ -80,8 +80,8 @@ def test_the_shortest_k(kernel_target, text):
 def test_rings_go_round_more_than_twice(kernel_target, text):
     config = Config.parse(text)
     skip_unless_possible(config, kernel_target.hardware)
-    blocks = 35 * config.parts * config.split - 1
-    check_exact(kernel_target, text, 5, config.channels, 128 * blocks, torch.float16)
+    k_tiles = 35 * config.parts * config.split - 1
+    check_exact(kernel_target, text, 5, config.channels, 128 * k_tiles, torch.float16)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -8,6 +8,8 @@ import torch
 
 from packmul.hardware import NAMED
 from packmul.kernels import Config, describe
+from packmul.kernels.gemm.base import INPUT_SCALES, PROBLEM
+from packmul.kernels.moe.routing import INDICES, ROUTING
 from packmul.kernels.sources import headers
 from packmul.runtime import Program, build
 from packmul.runtime.compiler import _compile
@@ -76,6 +78,22 @@ def test_every_parameter_is_explained():
     lines = re.findall(r"(?m)^(?:constexpr|using|#define) .*", declared())
     assert len(lines) > 60
     assert [line for line in lines if " // " not in line] == []
+
+
+@pytest.mark.parametrize(
+    ("packer", "header"),
+    [
+        (PROBLEM, "gemm/params.cuh"),
+        (INPUT_SCALES, "gemm/params.cuh"),
+        (ROUTING, "moe/routing.cuh"),
+        (INDICES, "moe/routing.cuh"),
+    ],
+)
+def test_arguments_are_packed_as_they_are_declared(packer, header):
+    (body,) = re.findall(rf"(?s)struct {packer.name} {{\n(.*?)\n(?:\n|}})", HEADERS[header])
+    members = re.findall(r"(?m)^  (\S.*?) (\w+(?:, \w+)*);", body)
+    fields = [(name, kind) for kind, names in members for name in names.split(", ")]
+    assert fields == list(packer.fields.items())
 
 
 @pytest.mark.parametrize("entry", ["sm80", "sm90", "sm100", "sm120"])

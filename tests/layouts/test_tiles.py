@@ -27,12 +27,12 @@ def test_each_lane_finds_its_fragments_in_its_own_words(format, bits):
     s, tiles, _ = tiles_of(format, 128)
     codes = s.codes.tolist()
     words = tiles[..., : 256 * bits].contiguous().view(torch.int32).view(2, 2, -1, 32, 4).tolist()
-    for block, strip, lane, step, register, half in product(*map(range, (2, 2, 32, 8, 4, 2))):
+    for k_tile, m16, lane, step, register, half in product(*map(range, (2, 2, 32, 8, 4, 2))):
         row = lane // 4 + 8 * (register % 2)
         column = 2 * (lane % 4) + 8 * (register // 2) + half
-        channel, k = 16 * strip + 2 * (row % 8) + row // 8, 128 * block + 16 * step + column
+        channel, k = 16 * m16 + 2 * (row % 8) + row // 8, 128 * k_tile + 16 * step + column
         word, field = divmod(4 * step + register, 16 // bits)
-        found = words[block][strip][word // 4][lane][word % 4] >> (16 * half + bits * field)
+        found = words[k_tile][m16][word // 4][lane][word % 4] >> (16 * half + bits * field)
         assert found % 2**bits == codes[channel][k]
 
 
@@ -41,8 +41,8 @@ def test_scales_and_zeros_follow_the_codes_by_pair_of_channels():
     scales = tiles[..., 1024:1152].contiguous().view(torch.float16).view(2, 2, 8, 4, 2)
     zeros = tiles[..., 1152:].view(2, 2, 8, 4, 2)
     for place in product(*map(range, scales.shape)):
-        block, strip, pair, group, side = place
-        source = 16 * strip + 2 * pair + side, 4 * block + group
+        k_tile, m16, pair, group, side = place
+        source = 16 * m16 + 2 * pair + side, 4 * k_tile + group
         assert (scales[place], zeros[place]) == (s.scales[source], s.zeros[source])
     assert (row_scales == 1).all()
 
@@ -71,7 +71,7 @@ def test_row_scales_bring_scales_of_any_size_into_float16_exactly(format, dtype)
     assert (split.rows.scales.double() * split.powers[:, None]).equal(scales.double())
     assert (torch.frexp(split.powers).mantissa == 0.5).all()
     ordinary = (scales[:, 0].double() > 2.0**-120) & (scales[:, 0].double() < 2.0**120)
-    if format.name == "fp8_e5m2":  # its values alone span fp16, so no factor may enlarge them much
+    if format.name == "fp8_e5m2":  # its values alone span fp16, so no row scale may enlarge them
         ordinary &= scales[:, 0].double() < 1
     assert not split.wide[ordinary & (scales[:, 3].double() > 2.0**-14)].any()
     usable = split.rows.scales[~split.wide].double()

@@ -1,4 +1,4 @@
-"""Describes epilogue.cuh: what a kernel does with its finished sums."""
+"""Describes plain.cuh: what a kernel does with its finished sums."""
 
 from dataclasses import dataclass
 
@@ -18,30 +18,30 @@ class Epilogue:
     """Rounds the sums once and stores them."""
 
     out: torch.dtype
-    aligned: bool = True  # every run of channels is whole, and aligned to its size
+    aligned: bool = True  # every vector of channels is whole, and aligned to its size
 
     def objection(self, config: Config) -> str | None:
-        """Why this epilogue cannot follow that configuration, if there is a reason."""
+        """Says why this epilogue cannot follow that configuration, if there is a reason."""
         return None
 
     def takes_fragments(self) -> bool:
-        """Whether it can do without the sums being staged."""
+        """Tells whether it can take sums from registers, with no trip through shared memory."""
         return self.aligned
 
     def needs_empty_tiles(self) -> bool:
-        """Whether it needs a tile for every piece of rows that there could be, even if empty."""
+        """Tells whether it must run for every M-tile that there could be, even an empty one."""
         return False
 
     def registers(self, config: Config) -> int:
-        """That a math thread holds for the epilogue while its accumulators are alive."""
+        """Counts what a math thread holds for the epilogue while its accumulators are alive."""
         return 0
 
     def shared_bytes(self, config: Config) -> int:
-        """That the epilogue has to itself, at `kEpilogueOffset`."""
+        """Counts the bytes that the epilogue has to itself, at `kEpilogueOffset`."""
         return 0
 
     def source(self) -> str:
-        """Comes after the kernel's constants, and before its headers."""
+        """Returns the C++ that defines `Arguments` and `Epilogue`, as params.cuh says."""
         return (
             f"using Output = {FLOAT_TYPES[self.out].cuda};\n"
             f"constexpr bool kAlignedOutput = {str(self.aligned).lower()};\n"
@@ -50,5 +50,5 @@ class Epilogue:
         )
 
     def describe(self) -> str:
-        """What it computes, for people."""
+        """Says what it computes, for people."""
         return f"store the sums as {dtype_name(self.out)}"

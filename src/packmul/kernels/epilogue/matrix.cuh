@@ -98,6 +98,6 @@ struct Matrix {
 // One reduction's part of the workspace. partials.cuh writes it, and totals.cuh reads it.
 struct Partials {
   F32::Bits* data;
-  i64 steps[2];  // for a token or a slot; for a channel or a segment
+  i64 steps[2];  // for a token or a set of them; for a channel or a segment
   i64 row_cells, unit;
 };

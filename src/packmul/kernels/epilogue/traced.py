@@ -1,4 +1,4 @@
-"""Describes fused.cuh and totals.cuh: the epilogue of a traced function."""
+"""Describes traced.cuh and partials.cuh: the epilogue of a traced function."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from packmul.kernels.epilogue import VECTOR_CHANNELS, Epilogue
 from packmul.kernels.gemm.config import Config
 from packmul.layouts.tiles import MMA_CHANNELS
 
-_AHEAD_REGISTERS = 16  # as in fused.cuh
+_AHEAD_REGISTERS = 16  # as in traced.cuh
 _DECODER_REGISTERS = 8  # the fewest that come free when the main loop ends
 # Operations in a thread's code: 64 nodes on 128 sums. Three times as many take minutes to compile.
 _MAX_UNROLLED = 64 * 128
@@ -41,32 +41,30 @@ class FusedEpilogue(Epilogue):
             return f"a tile must hold whole groups, which span {graph.group_span} channels"
         if self._rows(config) % 1:
             return "the epilogue needs the math threads to cover whole tokens"
-        sums = config.tokens / (self._rows(config) * config.split) * graph.run_channels
+        sums = config.tokens / (self._rows(config) * config.storing_ctas) * graph.run_channels
         if config.tokens > _MODEST_TOKENS and sums * len(graph.tile_nodes) > _MAX_UNROLLED:
             return "the epilogue is too long to unroll over so many tokens"
         return None
 
     def takes_fragments(self) -> bool:
-        """Operands that vary by token are read faster in the long rows that staging gives."""
+        """Operands that vary by token are read faster in the long rows of shared memory."""
         graph = self.formula.graph
-        is_local = (
-            graph.run_channels == VECTOR_CHANNELS >= graph.group_span and not graph.reductions
-        )
-        return is_local and not self.formula.load_registers(by_token=True)
+        is_local = graph.run_channels == VECTOR_CHANNELS >= graph.group_span
+        return is_local and not graph.reductions and not self.formula.load_registers(by_token=True)
 
     def needs_empty_tiles(self) -> bool:
         return any(extent.over_tokens for extent in self._extents)
 
     def registers(self, config: Config) -> int:
-        """For the operands that are requested before the sums have made room."""
-        fixed, run = map(self.formula.load_registers, (False, True))
+        """Some operands are requested before the sums have made room for them."""
+        fixed, vector = map(self.formula.load_registers, (False, True))
         warps = config.channels // (MMA_CHANNELS * config.strips) * config.parts
         if config.persistent and warps <= 8 and config.occupancy == 1:  # kEarly
-            return fixed + (run and -(-_AHEAD_REGISTERS // run) * run)
-        return max(0, fixed + 2 * run - _DECODER_REGISTERS)
+            return fixed + (vector and -(-_AHEAD_REGISTERS // vector) * vector)
+        return max(0, fixed + 2 * vector - _DECODER_REGISTERS)
 
     def shared_bytes(self, config: Config) -> int:
-        """Reductions over tokens pass one run of each thread through shared memory."""
+        """Reductions over tokens pass one vector of each thread through shared memory."""
         if not self.needs_empty_tiles():
             return 0
         return 4 * int(self._rows(config)) * config.channels
@@ -89,18 +87,18 @@ class FusedEpilogue(Epilogue):
         return f"{graph}{second}"
 
     def partials(self, config: Config, m: int, n: int, m_tiles: int) -> list[Partials]:
-        """As the table in partials.cuh has them."""
-        run = self.formula.graph.run_channels
-        lanes = math.gcd(config.channels // run, 32)
-        segments, slots = -(-n // (lanes * run)), m_tiles * config.split
+        """Returns each reduction's matrix, as the table in partials.cuh has it."""
+        vector = self.formula.graph.run_channels
+        lanes = math.gcd(config.channels // vector, 32)
+        segments, sets = -(-n // (lanes * vector)), m_tiles * config.storing_ctas
         matrices = []
         for over_tokens, over_channels, span in self._extents:
             if not over_tokens:
                 matrices.append(Partials(m, segments, 1, segments, unit=32 // lanes))
             elif over_channels:
-                matrices.append(Partials(1, segments, 1, slots * segments))
+                matrices.append(Partials(1, segments, 1, sets * segments))
             else:
-                matrices.append(Partials(n // span, 1, slots, slots))
+                matrices.append(Partials(n // span, 1, sets, sets))
         return matrices
 
     @functools.cached_property
@@ -109,6 +107,6 @@ class FusedEpilogue(Epilogue):
         return [Extent(*graph.nodes[i].numbers) for i in graph.reductions]
 
     def _rows(self, config: Config) -> float:
-        """The tokens that the math threads cover at once, with a run each."""
-        strip_threads = 32 * config.parts / config.strips
-        return strip_threads * self.formula.graph.run_channels / MMA_CHANNELS
+        """Counts the tokens that the math threads cover at once, with a vector each."""
+        m16_threads = 32 * config.parts / config.strips
+        return m16_threads * self.formula.graph.run_channels / MMA_CHANNELS

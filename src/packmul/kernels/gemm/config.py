@@ -30,6 +30,11 @@ class Config:
     def cluster(self) -> int:
         return self.split * self.cta_group
 
+    @property
+    def storing_ctas(self) -> int:
+        """The number of CTAs that each store some of a tile's tokens: `OwnTokens` in reduce.cuh."""
+        return self.split
+
     def __str__(self) -> str:
         """Leaves out the defaults, as in `mma tokens=8 channels=32 parts=8 scale_sums`."""
         words = [self.pipeline]

@@ -1,4 +1,4 @@
-"""The `cublas` pipeline, whose own kernel only decodes a run of channels into scratch memory."""
+"""The `cublas` pipeline, whose own kernel only decodes a range of channels into scratch memory."""
 
 from packmul.hardware import Hardware
 from packmul.kernels.epilogue import Epilogue

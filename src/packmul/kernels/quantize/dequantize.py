@@ -45,7 +45,6 @@ class Dequantizer(NamedTuple):
         weight_tile, dtype, backward = self
         parameters: Parameters = {
             "Output": FLOAT_TYPES[dtype].cuda,
-            "Input": "Output",  # the decoder's name for it
             "Cell": _cell_type(weight_tile, dtype),
             "kWarps": _WARPS,
             "kWarpBytes": _warp_bytes(weight_tile),
