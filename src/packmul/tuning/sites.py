@@ -18,7 +18,7 @@ from packmul.ops import prepared
 from packmul.ops.epilogue import check_epilogue, check_invariance, trace
 from packmul.ops.matmul import LinearCall
 from packmul.ops.moe import MoECall, gate_graph, has_act_order
-from packmul.planner.buckets import EXACT_ROWS, row_bucket
+from packmul.planner.request import EXACT_ROWS, row_bucket
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES, MAX_DIMENSION, check_flag
 

@@ -1,4 +1,4 @@
-// fp32 arithmetic that has no intrinsic, and conversions to 8 bits.
+// fp32 arithmetic that has no intrinsic, and conversions to 8 and 4 bits.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -40,3 +40,18 @@ DEVICE u16 cvt_satfinite_e4m3x2(float low, float high) {
   return pair;
 }
 #endif
+
+// Only Blackwell's `a` targets have it. The first value goes in the lowest nibble. The result is a
+// single byte, for which inline assembly has no constraint, so four of them go together.
+DEVICE u32 cvt_satfinite_e2m1x8(const float (&v)[8]) {
+  u32 d;
+  asm("{\n.reg .b8 b0, b1, b2, b3;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b0, %2, %1;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b1, %4, %3;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b2, %6, %5;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 b3, %8, %7;\n"
+      "mov.b32 %0, {b0, b1, b2, b3};\n}"
+      : "=r"(d)
+      : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "f"(v[4]), "f"(v[5]), "f"(v[6]), "f"(v[7]));
+  return d;
+}

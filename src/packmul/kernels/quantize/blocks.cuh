@@ -4,11 +4,10 @@
 // share a scale. NVFP4 first needs the token's largest value: a thread keeps its first kHeld
 // vectors in registers meanwhile, and reads any others twice.
 //
-// It writes codes, and scales as the matmul's loader wants them (problem.cuh). With kWidens it
+// It writes codes, and scales as the matmul's loader wants them (params.cuh). With kWidens it
 // writes each code times its scale in bf16 instead, which is exact, for the 16-bit pipelines.
 #pragma once
 #include "numbers/block_scaled.cuh"
-#include "ptx/fp4.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
 #include "quantize/vectors.cuh"
