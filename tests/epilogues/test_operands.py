@@ -188,7 +188,7 @@ def test_resized_operands_give_the_same_kernel():
     operands = [*(eighths(*shape, device="cpu") for shape in [(2, 3, N), (N,), (2, 3)]), 0.5]
     types = fused_types(problem.x.view(2, 3, -1), problem.w, None, function, operands)
     for m in (1, 5):
-        resized = resized_operands(problem.w, function, operands, m)
+        resized = resized_operands(problem.w, function, operands, m, "cpu")
         assert [each.shape for each in resized[:3]] == [(m, N), (N,), (m,)]
         again = fused_types(problem.x[:m], problem.w, None, function, resized)
         assert m == 1 or again == types

@@ -149,5 +149,5 @@ def test_squeeze_keeps_a_single_token(lead, batch_invariant):
 
 def test_a_table_keeps_its_size_when_tuning_resizes_the_operands():
     w, operands = Problem(torch.device("cpu"), 1, N).w, [torch.ones(2, N), torch.ones(5, N)]
-    resized = resized_operands(w, modulated, operands, 9)
+    resized = resized_operands(w, modulated, operands, 9, "cpu")
     assert [each.shape for each in resized] == [(2, N), (9, N)]

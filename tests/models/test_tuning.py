@@ -91,7 +91,8 @@ def test_warmup_knows_the_route_of_act_order(simulate, monkeypatch):
     layer, asked, plan = pm.MoE(*weights, top_k=1), [], pm.planner.plan
     monkeypatch.setattr(pm.planner, "plan", lambda r, c: asked.append(r.bucketed()) or plan(r, c))
     layer(normal(1, 256, dtype=DTYPE), torch.tensor([[1]]), torch.ones(1, 1))
-    assert asked == [site.request(1) for site in sites.find_sites(layer, None, None, (), False)]
+    found = sites.find_sites(layer, None, None, (), False)
+    assert asked == [sites.needs(site, 1).request for site in found]
 
 
 def test_warmup_covers_every_token_count(simulate):
@@ -100,7 +101,9 @@ def test_warmup_covers_every_token_count(simulate):
     for site in sites.find_sites(
         torch.nn.Sequential(layer, pm.Linear(layer.down[0])), *[None] * 2, (), False
     ):
-        assert {site.request(m) for m in range(1, 701)} == set(site.requests(700))
+        each, ends = [sites.needs(site, m) for m in range(1, 701)], [*sites.all_needs(site, 700)]
+        assert {needs.request for needs in each} == {needs.request for needs in ends}
+        assert {k for needs in each for k in needs.kernels} == {k for n in ends for k in n.kernels}
 
 
 def test_the_cpu_has_nothing_to_warm_up_or_tune(empty_cache):

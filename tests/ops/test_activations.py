@@ -94,7 +94,9 @@ def check_quantizer(target, x, kind, static):
     k, scheme = x.shape[1], make_scheme("int4", "auto", x.dtype, True, activations=kind)
     codes, scales = quantized_input(TiledLayout(scheme, 16, k), x.to(target.device), static)
     wanted_codes, wanted_scales = quantize_rows(x, kind, static)
-    torch.testing.assert_close(scales.cpu(), wanted_scales, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        scales.cpu().view(torch.float32), wanted_scales, rtol=0, atol=0, equal_nan=True
+    )
     assert codes[:, :k].cpu().float().equal(wanted_codes.float())
     assert not codes[:, k:].float().any()
 

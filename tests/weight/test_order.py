@@ -8,7 +8,7 @@ import torch
 import packmul as pm
 from packmul.runtime import compiler
 from packmul.tuning import trials
-from packmul.tuning.sites import find_sites
+from packmul.tuning.sites import find_sites, needs
 from tests.weight.samples import assert_product, randn, values_of
 from tests.weight.variants import BF16, F32, build
 
@@ -138,7 +138,7 @@ def test_warmup_explain_and_tunes_reference_see_the_stored_k(simulate):
         assert_product(pm.linear(x, w), x, values)
     assert f"gathers x into the {w._layout.k} stored columns" in pm.explain(x, w).summary
     (site,) = find_sites(w, BF16, None, (), False)
-    assert site.request(2).k >= w._layout.k
+    assert needs(site, 2).request.k >= w._layout.k
     assert_product(trials._product(x, w, None), x.to(F32), values)
 
 

@@ -172,6 +172,10 @@ class Struct:
         return f"struct {self.name} {{\n{''.join(lines)}}};\n"
 
 
+Source = str | Struct | Parameters
+"""A part of a kernel's source: a header's name, plain C++, an argument struct, or parameters."""
+
+
 class SmallKernel(NamedTuple):
     """A kernel that comes before or after a matmul."""
 
@@ -187,10 +191,8 @@ class SmallKernel(NamedTuple):
         return build(self.program(), self.capability)
 
 
-def small_kernel(hardware: Hardware, name: str, *parts: str | Struct | Parameters) -> SmallKernel:
-    """Joins the parts of a source: headers' names, parameters, argument structs and plain C++."""
-
-    def text(part: str | Struct | Parameters) -> str:
+def small_kernel(hardware: Hardware, name: str, *parts: Source) -> SmallKernel:
+    def text(part: Source) -> str:
         if isinstance(part, str):
             return f'#include "{part}"\n' if part.endswith(".cuh") else part
         return part.declaration() if isinstance(part, Struct) else definitions(part)

@@ -20,13 +20,12 @@ from packmul.kernels import all_reduce as kernels
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
 from packmul.ops.activations import autocast, check_width, stored_columns
-from packmul.ops.linear import check_config
+from packmul.ops.linear import check_options
 from packmul.ops.matmul import Matmul, Weights
 from packmul.ops.prepared import Choose, is_direct, run
 from packmul.weight.checks import (
     HALF_DTYPES,
     check_dense,
-    check_flag,
     check_operand,
     check_weight,
     needs_grad,
@@ -146,8 +145,7 @@ class Endpoint:
         check_weight("w", w)
         x = autocast(check_dense("x", x))
         self._check_call(x, w, bias)
-        check_flag("batch_invariant", batch_invariant)
-        check_config(config, w._cell.layout)
+        check_options(w._cell.layout, x.dtype, batch_invariant, config)
         if w._columns is not None:
             x = stored_columns(x, w._columns)
         call = x, w._packed, w._cell.text, bias if self.rank == 0 else None, w._x_scale

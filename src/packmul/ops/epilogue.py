@@ -37,26 +37,23 @@ def trace(
 
     `lead` is x's shape without K. If it is None, no dimension of an operand counts tokens.
     """
-    n, readings = operator.index(n), [Reading()] * len(operands)
     attempt: Any = find_outline
-    if is_dynamo_compiling() and not operands and is_fixed(function):
-        from packmul.epilogues.constants import gate_outline  # both import Dynamo, which is slow
-
-        has_failed, fields = gate_outline(function, n)
-        outline = Failure(*fields) if has_failed else Outline(*fields)
-    else:
-        if is_dynamo_compiling():
+    if is_dynamo_compiling():  # these modules import Dynamo, which is slow
+        if is_fixed(function) and not operands:
+            from packmul.epilogues.constants import fixed_outline as attempt
+        else:
             from packmul.epilogues.dynamo import guarded_outline as attempt
-        if lead is not None and operands:
-            outline, found = match(function, n, lead, operands, attempt)
-            folded = [fold(each, how, lead) for each, how in zip(operands, found, strict=True)]
-            return outline, found, folded
-        shapes = [each.shape if isinstance(each, Tensor) else () for each in operands]
-        sizes = tuple([tuple([operator.index(size) for size in shape]) for shape in shapes])
-        outline = attempt(function, n, sizes, tuple([promoted_dtype(each) for each in operands]))
+    if lead is not None and operands:
+        outline, readings = match(function, operator.index(n), lead, operands, attempt)
+        pairs = zip(operands, readings, strict=True)
+        return outline, readings, [fold(operand, how, lead) for operand, how in pairs]
+    shapes = [each.shape if isinstance(each, Tensor) else () for each in operands]
+    sizes = tuple([tuple([operator.index(size) for size in shape]) for shape in shapes])
+    dtypes = tuple([promoted_dtype(each) for each in operands])
+    outline = attempt(function, operator.index(n), sizes, dtypes)
     if isinstance(outline, Failure):
         raise outline.error()
-    return outline, readings, [*operands]
+    return outline, [Reading()] * len(operands), [*operands]
 
 
 def run_in_torch(

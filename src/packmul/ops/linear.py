@@ -164,8 +164,9 @@ def multiply(
     data, text, columns, signature = w._packed, w._cell.text, w._columns, None
     if type(operands) in SEQUENCES:
         given = x, data, bias, w._x_scale if x_scales is None else x_scales, offsets, *operands
-        label = x_scales is not None and (out_dtype is not None or w.dtype)
-        facts = text, columns is not None and w._cell.k, out_dtype, label, config
+        # The result for a quantized x has w's dtype, which is too slow to read for other calls.
+        scaled = x_scales is not None and (out_dtype is not None or w.dtype)
+        facts = text, columns is not None and w._cell.k, out_dtype, scaled, config
         signature, known = recall(given, out, epilogue, batch_invariant, facts)
         if known is not None:
             if columns is not None:
@@ -176,28 +177,19 @@ def multiply(
     scales, layout = _check_tensors(x, w, bias, x_scales, offsets), w._cell.layout
     if out_dtype is None and x.itemsize == 1:
         out_dtype = w.dtype if w.dtype in FLOAT_DTYPES else torch.float32
-        signature = None if x_scales is None else signature  # only then does it hold w's dtype
+        signature = None if x_scales is None else signature  # without them, it lacks w's dtype
     out_dtype = x.dtype if out_dtype is None else out_dtype
-    check_float("out_dtype", out_dtype)
-    check_flag("batch_invariant", batch_invariant)
-    check_config(config, layout)
+    check_options(layout, out_dtype, batch_invariant, config)
     if epilogue is not None or type(operands) not in SEQUENCES or operands:
         check_epilogue(epilogue, operands, data.device)
     values = x, data, bias, scales, offsets, out, *operands
     learns, direct = needs_grad(*values), is_direct(values)
     if out is not None:
-        _check_out(
-            out, [*x.shape[:-1], layout.n] if epilogue is None else None, out_dtype, data.device
-        )
-        if learns:
-            raise ValueError(
-                "out is given, but an argument requires grad; omit out, or use no_grad()"
-            )
+        shape = [*x.shape[:-1], layout.n] if epilogue is None else None
+        _check_out(out, shape, out_dtype, data.device, learns)
 
-    x = x.view(torch.uint8) if x.dtype == FP4 else x  # which torch can copy and trace
-    checked = x
-    if columns is not None:
-        x = stored_columns(x, columns, offsets)
+    ungathered = x.view(torch.uint8) if x.dtype == FP4 else x  # torch can copy and trace bytes
+    x = ungathered if columns is None else stored_columns(ungathered, columns, offsets)
     options, graph = (batch_invariant, config, scales, offsets), None
     on_gpu = type(layout) is TiledLayout
     product = operators.run_linear if direct and not learns else operators.linear
@@ -224,7 +216,7 @@ def multiply(
     inputs = x, data, bias, scales, offsets, *operands
     prepared = find(LinearCall(text, graph, out_dtype, batch_invariant, config), inputs, out)
     if signature is not None:
-        remember(signature, prepared, given, (checked, *inputs[1:]), epilogue)
+        remember(signature, prepared, given, (ungathered, *inputs[1:]), epilogue)
     return prepared.run(inputs, out)
 
 
@@ -254,11 +246,13 @@ def _check_tensors(
 
 
 def _check_out(
-    out: Tensor, shape: list[int] | None, dtype: torch.dtype, device: torch.device
+    out: Tensor, shape: list[int] | None, dtype: torch.dtype, device: torch.device, learns: bool
 ) -> None:
     """With an epilogue there is no `shape`, and `check_fit` does the rest once it is traced."""
     if check_dense("out", out).device != device:
         raise ValueError(f"out is on {out.device}; it must be with the weight, on {device}")
+    if learns:
+        raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
     if shape is None:
         return
     check_operand("out", out, shape, device)
@@ -270,15 +264,18 @@ def _check_out(
                 raise ValueError(f"out has strides {out.stride()}; its elements must not overlap")
 
 
-def check_config(config: object, layout: Layout) -> None:
-    if config is None:
-        return
-    if not isinstance(config, str):
-        raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
-    if not isinstance(layout, TiledLayout):
-        raise ValueError(
-            f"config is {config!r}; it names a GPU kernel, so on a CPU it must be None"
-        )
+def check_options(
+    layout: Layout, out_dtype: object, batch_invariant: object, *configs: object
+) -> None:
+    check_float("out_dtype", out_dtype)
+    check_flag("batch_invariant", batch_invariant)
+    for config in configs:
+        if config is not None and not isinstance(config, str):
+            raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
+        if config is not None and not isinstance(layout, TiledLayout):
+            raise ValueError(
+                f"config is {config!r}; it names a GPU kernel, so on a CPU it must be None"
+            )
 
 
 def check_experts(name: str, w: Weight) -> None:

@@ -22,14 +22,19 @@ from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.activations import autocast, check_scales
 from packmul.ops.epilogue import as_tensor, check_epilogue, trace
-from packmul.ops.linear import SEQUENCES, check_config, check_experts, check_indices, grouped_linear
+from packmul.ops.linear import (
+    SEQUENCES,
+    check_experts,
+    check_indices,
+    check_options,
+    grouped_linear,
+)
 from packmul.ops.matmul import Matmul, Weights, plain_epilogue
 from packmul.ops.prepared import Choose, find, is_direct, recall, remember, run
 from packmul.weight import Weight
 from packmul.weight.checks import (
     MAX_DIMENSION,
     check_dense,
-    check_flag,
     check_float,
     check_operand,
     check_weight,
@@ -84,9 +89,8 @@ def moe(
     rest = gate_up._packed, gate_up_bias, gate_up._x_scale, down._packed, down_bias, down._x_scale
     if gate_up._columns is None and down._columns is None and type(operands) in SEQUENCES:
         given = x, *rest, expert_ids, expert_weights, *operands
-        signature, known = recall(
-            given, None, epilogue, batch_invariant, (layouts, out_dtype, config)
-        )
+        facts = layouts, out_dtype, config
+        signature, known = recall(given, None, epilogue, batch_invariant, facts)
         if known is not None:
             y: Tensor = known.run(given)
             return y
@@ -94,9 +98,9 @@ def moe(
     x = autocast(check_dense("x", x))
     _check_tensors(x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias)
     out_dtype = x.dtype if out_dtype is None else out_dtype
-    check_float("out_dtype", out_dtype)
-    check_flag("batch_invariant", batch_invariant)
-    configs = _configs(config, gate_up)
+    is_pair = isinstance(config, tuple | list) and len(config) == 2
+    configs: Any = tuple(config or ()) if is_pair else (config, config)
+    check_options(gate_up._cell.layout, out_dtype, batch_invariant, *configs)
     graph = gate_graph(epilogue, operands, gate_up, down, x.dtype)
     inputs = x, *rest, expert_ids, expert_weights, *operands
     on_gpu = type(gate_up._cell.layout) is TiledLayout
@@ -120,10 +124,8 @@ def moe(
     else:
         first = gate_up._packed, layouts[0], gate_up_bias, gate_up._x_scale, configs[0]
         second = down._packed, layouts[1], down_bias, down._x_scale, configs[1]
-        tensors = [as_tensor(each, x) for each in operands]
-        y = operator(
-            tokens, ids, weights, *first, *second, graph, tensors, out_dtype, batch_invariant
-        )
+        options = graph, [as_tensor(each, x) for each in operands], out_dtype, batch_invariant
+        y = operator(tokens, ids, weights, *first, *second, *options)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -283,15 +285,6 @@ def _check_tensors(
     for name, bias, w in (("gate_up_bias", gate_up_bias, gate_up), ("down_bias", down_bias, down)):
         if bias is not None:
             check_operand(name, bias, [experts, w._cell.layout.n], device)
-
-
-def _configs(config: Configs, gate_up: Weight) -> tuple[str | None, str | None]:
-    first, second = (
-        config if isinstance(config, tuple | list) and len(config) == 2 else (config, config)
-    )
-    check_config(first, gate_up._cell.layout)
-    check_config(second, gate_up._cell.layout)
-    return first, second
 
 
 def gate_graph(

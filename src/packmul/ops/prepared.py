@@ -78,10 +78,9 @@ class Prepared:
         self._gpu = key.gpu
         self._scope: dict[str, Any] = {}
         lines = [f"[{', '.join(f't{i}' for i in range(len(key.inputs)))}] = inputs"]
+        empty = functools.partial(torch.empty_strided, device=key.device)
         for shape, strides, dtype, base, *_ in recipe.outputs:
-            new = functools.partial(
-                torch.empty_strided, shape, strides, dtype=dtype, device=key.device
-            )
+            new = functools.partial(empty, shape, strides, dtype=dtype)
             lines.append(f"t{base} = {self._name(new)}() if out is None else out")
         if recipe.temporaries:
             lines.append(f"t{WORKSPACE} = {self._name(workspace_allocator(recipe, key.device))}()")
@@ -173,7 +172,8 @@ def recall(
 ) -> tuple[Signature | None, Prepared | None]:
     """Returns the signature of a call that is yet to be checked, and what is kept under it.
 
-    This runs for every layer of every token, and must cost less than a dense layer's dispatch.
+    `given` are the arguments that would become its inputs, and `facts` the rest that the checks
+    look at. This runs for every layer of every token, so each attribute that it reads counts.
     """
     data = given[1]
     if is_traced() or (gpu := runtime.gpu_for(data.device)) is None:

@@ -14,19 +14,21 @@ from packmul.models.fusion import Gated
 from packmul.nn import MoE
 from packmul.nn.joint import Joint, Part
 from packmul.nn.parallel import MoEShard, QuantizedRowShard
-from packmul.ops import prepared
 from packmul.ops.epilogue import check_epilogue, check_invariance, trace
 from packmul.ops.matmul import LinearCall
 from packmul.ops.moe import MoECall, gate_graph, has_act_order
-from packmul.planner.request import EXACT_ROWS, row_bucket
+from packmul.ops.prepared import Call, Input, describe, record
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES, MAX_DIMENSION, check_flag
 
+Recording = tuple[Call, tuple[Input, ...], int]
+"""A call, its inputs, and which of its matmuls is the site's."""
+
 
 class Needs(NamedTuple):
-    """What a call would ask the planner, and what it would launch with the planner's favourites."""
+    """What a site would ask the planner, and the kernels of its call if the favourites win."""
 
-    requests: list[planner.Request]
+    request: planner.Request
     kernels: list[Compilable]
 
 
@@ -41,41 +43,21 @@ class MatmulSite(NamedTuple):
     operands: Sequence[Operand] = ()
     out_dtype: torch.dtype | None = None
 
-    def operands_for(self, m: int) -> Sequence[Operand]:
+    def operands_for(self, m: int, device: torch.device | str) -> Sequence[Operand]:
         if self.epilogue is None and not len(self.operands):
             return ()
-        return resized_operands(self.weight, self.epilogue, self.operands, m)
+        return resized_operands(self.weight, self.epilogue, self.operands, m, device)
 
-    def needs(self, m: int) -> Needs:
-        w, graph, operands = self.weight, None, self.operands_for(m)
+    def call(self, m: int) -> Recording:
+        w, graph, operands = self.weight, None, self.operands_for(m, "meta")
         if self.epilogue is not None:
             outline, _, operands = trace(self.epilogue, w.shape[-2], (m,), operands)
             check_invariance(outline, self.batch_invariant)
             graph = outline.text
-        out_dtype = self.out_dtype or self.dtype
-        call = LinearCall(w._cell.text, graph, out_dtype, self.batch_invariant, None)
+        x, out_dtype = _like(self.dtype, m, w._layout.k), self.out_dtype or self.dtype
         offsets = _like(torch.int64, len(w)) if w.dim() == 3 else None
-        x = _like(self.dtype, m, w._layout.k)
-        return _needs(call, x, w._packed, self.bias, w._x_scale, offsets, *operands)
-
-    def request(self, m: int) -> planner.Request:
-        return self.needs(m).requests[0]
-
-    def requests(self, max_tokens: int) -> Iterator[planner.Request]:
-        # For one token, an operand with a value for each is a scalar, and needs its own kernel.
-        yield self.request(1)
-        several, m = self.request(2) if max_tokens > 1 else None, 1
-        while several is not None and m < max_tokens:
-            request = several._replace(m=m + 1).bucketed()
-            m = request.m
-            yield request
-
-    def kernels(self, max_tokens: int) -> list[Compilable]:
-        return [kernel for m in {1, min(2, max_tokens)} for kernel in self.needs(m).kernels]
-
-    def identity(self) -> tuple[object, ...]:
-        bias_dtype = self.dtype if self.bias is None else self.bias.dtype
-        return self.weight._layout, self.weight._lead, bias_dtype, self.epilogue, self.out_dtype
+        inputs = describe((x, w._packed, self.bias, w._x_scale, offsets, *operands))
+        return LinearCall(w._cell.text, graph, out_dtype, self.batch_invariant, None), inputs, 0
 
 
 class LayerSite(NamedTuple):
@@ -96,60 +78,53 @@ class LayerSite(NamedTuple):
             raise ValueError("a MoE's top_k is None; set it, since the kernels depend on it")
         return self.layer.top_k
 
-    def needs(self, m: int, weights_dtype: torch.dtype) -> Needs:
-        layer, dtype, top_k, invariant = self.layer, self.dtype, self.top_k, self.batch_invariant
+    def call(self, m: int) -> Recording:
+        (layer, stage, dtype, invariant), top_k = self, self.top_k
         gate_up, down = layer.gate_up, layer.down
         if has_act_order(gate_up, down):
             first = MatmulSite(gate_up, layer.gate_up_bias, dtype, invariant, layer.epilogue)
             second = MatmulSite(down, layer.down_bias, dtype, invariant, out_dtype=torch.float32)
-            one, other = first.needs(m * top_k), second.needs(m * top_k)
-            return Needs(one.requests + other.requests, one.kernels + other.kernels)
-        graph = gate_graph(layer.epilogue, (), gate_up, down, dtype)
-        out_dtype = torch.float32 if isinstance(layer, MoEShard) else dtype
-        return _needs(
-            MoECall(
-                (gate_up._cell.text, down._cell.text), (None, None), graph, out_dtype, invariant
-            ),
+            return (second if stage else first).call(m * top_k)
+        # Routers give weights in x's dtype or in float32. Each of the two sites covers one.
+        weights = _like(torch.float32 if stage else dtype, m, top_k)
+        inputs = (
             _like(dtype, m, gate_up.shape[-1]),
             *(gate_up._packed, layer.gate_up_bias, gate_up._x_scale),
             *(down._packed, layer.down_bias, down._x_scale),
-            *(_like(torch.int64, m, top_k), _like(weights_dtype, m, top_k)),
+            *(_like(torch.int64, m, top_k), weights),
         )
-
-    def request(self, m: int) -> planner.Request:
-        return self.needs(m, self.dtype).requests[self.stage]
-
-    def requests(self, max_tokens: int) -> Iterator[planner.Request]:
-        # How the rows are routed may change within a bucket, so both of its ends count.
-        first = 1
-        while first <= max_tokens:
-            rows = first * self.top_k
-            last = first if rows <= EXACT_ROWS else row_bucket(rows) // self.top_k
-            yield from {self.request(first), self.request(min(last, max_tokens))}
-            first = last + 1
-
-    def kernels(self, max_tokens: int) -> list[Compilable]:
-        """Few tokens and many take different kernels, as do a router's two usual dtypes."""
-        calls = [
-            self.needs(m, kind) for m in (1, max_tokens) for kind in (self.dtype, torch.float32)
-        ]
-        return [kernel for call in calls for kernel in call.kernels]
-
-    def identity(self) -> tuple[object, ...]:
-        layer = self.layer
-        biases = [bias is not None and bias.dtype for bias in (layer.gate_up_bias, layer.down_bias)]
-        weights = layer.gate_up._layout, layer.down._layout, len(layer.down)
-        return (
-            self.stage,
-            *weights,
-            has_act_order(layer.gate_up, layer.down),
-            *biases,
-            layer.epilogue,
-            layer.top_k,
-        )
+        layouts = gate_up._cell.text, down._cell.text
+        graph = gate_graph(layer.epilogue, (), gate_up, down, dtype)
+        out_dtype = torch.float32 if isinstance(layer, MoEShard) else dtype
+        return MoECall(layouts, (None, None), graph, out_dtype, invariant), describe(inputs), stage
 
 
 Site = MatmulSite | LayerSite
+
+
+def needs(site: Site, m: int) -> Needs:
+    """Records the site's call as `prepare` does, but compiles nothing."""
+    gpu, (call, inputs, index), requests = runtime.gpu_for(site.weight.device), site.call(m), []
+    assert gpu is not None
+
+    def choose(request: planner.Request, config: str | None) -> planner.Candidate:
+        requests.append(request.bucketed())
+        return planner.favourite(request)
+
+    steps = record(call, gpu.hardware, choose, inputs).steps
+    return Needs(requests[index], [step.kernel for step in steps if isinstance(step, Launch)])
+
+
+def all_needs(site: Site, max_tokens: int) -> Iterator[Needs]:
+    """Takes both ends of each bucket of token counts, as their kernels may differ.
+
+    Rows may be routed in another way. And for one token, an operand by token is a scalar.
+    """
+    first, top_k = 1, site.top_k if isinstance(site, LayerSite) else 1
+    while first <= max_tokens:
+        yield (found := needs(site, first))
+        yield needs(site, last := min(found.request.m // top_k, max_tokens))
+        first = last + 1
 
 
 def find_sites(
@@ -187,16 +162,15 @@ def find_sites(
             f"target is a {type(target).__name__}; it must be a packmul Weight or a module"
         )
 
-    distinct = {
-        (gpu, site.dtype, site.batch_invariant, site.identity()): site
-        for site in sites
-        if (gpu := runtime.gpu_for(site.weight.device)) is not None
-    }
-    for site in distinct.values():
+    distinct = {}
+    for site in sites:
+        if runtime.gpu_for(site.weight.device) is None:
+            continue
         if site.dtype not in HALF_DTYPES:
             raise TypeError(
                 f"a weight's dtype is {site.dtype}; pass x's as dtype, float16 or bfloat16"
             )
+        distinct[site.weight.device, site.call(1)] = site
     return list(distinct.values())
 
 
@@ -224,7 +198,11 @@ def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: 
 
 
 def resized_operands(
-    w: Weight, epilogue: Function | None, operands: Sequence[Operand], m: int
+    w: Weight,
+    epilogue: Function | None,
+    operands: Sequence[Operand],
+    m: int,
+    device: torch.device | str,
 ) -> tuple[Operand, ...]:
     """Returns operands like these, which suit some token count or other, for an `[m, K]` x."""
     function = check_epilogue(epilogue, operands, device=None)
@@ -238,32 +216,18 @@ def resized_operands(
         except (ValueError, Unfusable) as failure:
             failures.append(failure)
         else:
-            return tuple(_resized(*pair, m) for pair in zip(folded, readings, strict=True))
+            return tuple(_resized(*pair, m, device) for pair in zip(folded, readings, strict=True))
     raise failures[0]
 
 
-def _resized(operand: Operand, reading: Reading, m: int) -> Operand:
+def _resized(operand: Operand, reading: Reading, m: int, device: torch.device | str) -> Operand:
     if not reading.stop or not isinstance(operand, Tensor):
         return operand
     shape = list(operand.shape)
     shape[reading.start] = resolve(reading.size, m)
-    order = operand.dim_order()
-    resized = torch.empty_permuted(shape, order, dtype=operand.dtype, device=operand.device)
+    resized = torch.empty_permuted(shape, operand.dim_order(), dtype=operand.dtype, device=device)
     return resized.copy_(operand.detach().narrow(reading.start, 0, 1))
 
 
 def _like(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def _needs(call: prepared.Call, *inputs: Any) -> Needs:
-    """Records the call as `prepare` does, but compiles nothing."""
-    gpu, requests = runtime.gpu_for(inputs[1].device), []
-    assert gpu is not None
-
-    def choose(request: planner.Request, config: str | None) -> planner.Candidate:
-        requests.append(request.bucketed())
-        return planner.favourite(request)
-
-    steps = prepared.record(call, gpu.hardware, choose, prepared.describe(inputs)).steps
-    return Needs(requests, [step.kernel for step in steps if isinstance(step, Launch)])

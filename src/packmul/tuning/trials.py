@@ -36,7 +36,7 @@ def trial(site: Site, m: int) -> Trial:
 
 
 def _matmul_trial(site: MatmulSite, m: int, generator: torch.Generator) -> Trial:
-    w, operands = site.weight, site.operands_for(m)
+    w, operands = site.weight, site.operands_for(m, site.weight.device)
     x = torch.randn(m, w.shape[-1], generator=generator, device=w.device, dtype=site.dtype)
     copies = [w, *(w.clone() for _ in range(cold_copies(w.nbytes, w.device) - 1))]
     multiply: Callable[..., Result] = linear

@@ -14,7 +14,7 @@ from packmul.ops import prepared
 from packmul.ops.epilogue import Result
 from packmul.planner import table
 from packmul.tuning.progress import track
-from packmul.tuning.sites import Site, check_tokens, find_sites
+from packmul.tuning.sites import Site, check_tokens, find_sites, needs
 from packmul.tuning.timer import Timer
 from packmul.tuning.trials import trial
 from packmul.tuning.warmup import compile_all
@@ -67,7 +67,7 @@ def tune(
     cases = [
         (site, m, request)
         for site in sites
-        for request, m in {site.request(m): m for m in sorted(counts)}.items()
+        for request, m in {needs(site, m).request: m for m in sorted(counts)}.items()
     ]
     compile_all(kernel for _, _, request in cases for kernel in _contenders(request))
     results = []

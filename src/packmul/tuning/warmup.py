@@ -1,8 +1,7 @@
 """`warmup`: compiles ahead of time, so that no call has to."""
 
-import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,7 +10,7 @@ from packmul import planner
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Compilable
 from packmul.tuning.progress import track
-from packmul.tuning.sites import check_tokens, find_sites
+from packmul.tuning.sites import all_needs, check_tokens, find_sites
 from packmul.weight import Weight
 
 _MAX_COMPILERS = 16
@@ -39,9 +38,15 @@ def warmup(
     """
     check_tokens("max_tokens", max_tokens)
     sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
-    requests = [request for site in sites for request in site.requests(max_tokens)]
-    others = [kernel for site in sites for kernel in site.kernels(max_tokens)]
-    compile_all(itertools.chain(others, map(planner.favourite, requests)))
+    requests: set[planner.Request] = set()
+
+    def kernels() -> Iterator[Compilable]:
+        for site in sites:
+            for needs in all_needs(site, max_tokens):
+                requests.add(needs.request)
+                yield from needs.kernels
+
+    compile_all(kernels())
     for request in requests:  # a favourite that spills has a successor to compile
         planner.plan(request)
 

@@ -12,7 +12,7 @@ from packmul.kernels.launch import (
     Buffer,
     Parameters,
     Recipe,
-    SmallKernel,
+    Source,
     Struct,
     padded_columns,
     small_kernel,
@@ -67,8 +67,7 @@ def matmul_input(
     if activations is None:
         return x, None
     if x.dtype.itemsize > 1:
-        quantize = _quantize_blocks if activations.block else _quantize_rows
-        return quantize(recipe, layout, activations, x, x_scales)
+        return _quantize(recipe, layout, activations, x, x_scales)
     if not activations.block:
         return x, x_scales
 
@@ -84,51 +83,56 @@ def matmul_input(
     return values, x_scales if activations.has_outer else None
 
 
-def _quantize_rows(
-    recipe: Recipe, layout: TiledLayout, activations: Activations, x: Buffer, static: Buffer | None
-) -> tuple[Buffer, Buffer]:
-    parameters: Parameters = {
-        "Code": INPUT_TYPES[activations.dtype][0],
-        "kBlockScales": activations.scaling == "group",
-        "kPowerOfTwo": activations.rounding is not None,
-    }
-    source = "numbers/bytes.cuh", parameters, _rounding(activations, x), _QUANTIZING
-    kernel = small_kernel(recipe.hardware, "quantize", *source, "quantize/rows.cuh")
-    codes = recipe.temporary((x.rows, padded_k(layout)), activations.dtype)
-    scales = recipe.temporary((x.rows, activations.groups(layout.k)), torch.float32, (1, x.rows))
-    _launch(recipe, kernel, layout, x.rows, _quantizing(layout, x, static, codes, scales))
-    return codes, scales
-
-
-def _quantize_blocks(
+def _quantize(
     recipe: Recipe, layout: TiledLayout, activations: Activations, x: Buffer, static: Buffer | None
 ) -> tuple[Buffer, Buffer | None]:
     hardware, m, values = recipe.hardware, x.rows, padded_k(layout)
     parameters: Parameters = {
-        **_block_format(activations),
-        "kExponentOffset": activations.exponent_offset,
-        "kClips": activations.has_outer or activations.rounding is not None,
-        "kWidens": layout.widens_x,
-        "kConvertsFp4": hardware.offers(SCALED_MMA) or hardware.offers(SCALED_TCGEN05),
+        "Input": INPUT_TYPES[x.dtype][0],
+        "kLargestCode": activations.largest,
+        "kHeld": _HELD_VECTORS,
+        "kStatic": activations.scaling == "static",
     }
-    source = "numbers/block_scaled.cuh", parameters, _rounding(activations, x), _QUANTIZING
-    kernel = small_kernel(hardware, "quantize_blocks", *source, "quantize/blocks.cuh")
-    if layout.widens_x:
-        codes, words = recipe.temporary((m, values), torch.bfloat16), int(activations.has_outer)
+    if activations.block:
+        name, header = "quantize_blocks", "quantize/blocks.cuh"
+        parameters |= {
+            **_block_format(activations),
+            "kExponentOffset": activations.exponent_offset,
+            "kClips": activations.has_outer or activations.rounding is not None,
+            "kWidens": layout.widens_x,
+            "kConvertsFp4": hardware.offers(SCALED_MMA) or hardware.offers(SCALED_TCGEN05),
+        }
+        words = (
+            int(activations.has_outer) if layout.widens_x else _scale_words(activations, layout.k)
+        )
     else:
-        columns = values // 2 if activations.dtype == FP4 else values
-        codes = recipe.temporary((m, columns), torch.uint8)
-        words = _scale_words(activations, layout.k)
+        name, header, words = "quantize", "quantize/rows.cuh", activations.groups(layout.k)
+        parameters |= {
+            "Code": INPUT_TYPES[activations.dtype][0],
+            "kBlockScales": activations.scaling == "group",
+            "kPowerOfTwo": activations.rounding is not None,
+        }
+    dtype = torch.bfloat16 if layout.widens_x else activations.dtype
+    form = ((m, values // 2), torch.uint8) if dtype == FP4 else ((m, values), dtype)
+    codes = recipe.temporary(*form)
     scales = recipe.temporary((m, words), torch.int32, (1, m)) if words else None
-    _launch(recipe, kernel, layout, m, _quantizing(layout, x, static, codes, scales))
+    arguments = _QUANTIZING(
+        x=x,
+        codes=codes,
+        scales=scales,
+        static_scale=static,
+        x_pitch=x.pitch,
+        code_pitch=codes.pitch,
+        vectors=-(-layout.k // _VECTOR_VALUES),
+        code_vectors=values // _VECTOR_VALUES,
+    )
+    _launch(recipe, layout, m, arguments, name, parameters, _QUANTIZING, header)
     return codes, scales
 
 
 def _widen(
     recipe: Recipe, layout: TiledLayout, activations: Activations, codes: Buffer, scales: Buffer
 ) -> Buffer:
-    source = "numbers/block_scaled.cuh", _block_format(activations), _WIDENING, "quantize/widen.cuh"
-    kernel = small_kernel(recipe.hardware, "widen_blocks", *source)
     values = recipe.temporary((codes.rows, padded_k(layout)), torch.bfloat16)
     arguments = _WIDENING(
         codes=codes,
@@ -138,18 +142,9 @@ def _widen(
         scale_pitch=scales.pitch,
         vectors=padded_k(layout) // _VECTOR_VALUES,
     )
-    _launch(recipe, kernel, layout, codes.rows, arguments)
+    source = _block_format(activations), _WIDENING, "quantize/widen.cuh"
+    _launch(recipe, layout, codes.rows, arguments, "widen_blocks", *source)
     return values
-
-
-def _rounding(activations: Activations, x: Buffer) -> Parameters:
-    """Returns the parameters that both quantizers have."""
-    return {
-        "Input": INPUT_TYPES[x.dtype][0],
-        "kLargestCode": activations.largest,
-        "kHeld": _HELD_VECTORS,
-        "kStatic": activations.scaling == "static",
-    }
 
 
 def _block_format(activations: Activations) -> Parameters:
@@ -158,25 +153,11 @@ def _block_format(activations: Activations) -> Parameters:
     return {"Code": code, "kCodeBits": bits, "kHasOuter": activations.has_outer}
 
 
-def _quantizing(
-    layout: TiledLayout, x: Buffer, static: Buffer | None, codes: Buffer, scales: Buffer | None
-) -> Arguments:
-    return _QUANTIZING(
-        x=x,
-        codes=codes,
-        scales=scales,
-        static_scale=static,
-        x_pitch=x.pitch,
-        code_pitch=codes.pitch,
-        vectors=-(-layout.k // _VECTOR_VALUES),
-        code_vectors=padded_k(layout) // _VECTOR_VALUES,
-    )
-
-
 def _launch(
-    recipe: Recipe, kernel: SmallKernel, layout: TiledLayout, m: int, arguments: Arguments
+    recipe: Recipe, layout: TiledLayout, m: int, arguments: Arguments, name: str, *source: Source
 ) -> None:
     """Gives each token a CTA."""
+    kernel = small_kernel(recipe.hardware, name, "numbers/block_scaled.cuh", *source)
     threads = min(32 * -(-layout.k // (32 * _HELD_VECTORS * _VECTOR_VALUES)), _MAX_THREADS)
     # With PDL, many CTAs would crowd onto the few SMs that the previous kernel leaves idle.
     dependent = recipe.hardware.has_tma and m <= _PDL_TOKENS
