@@ -67,6 +67,7 @@ def check_quantizer(target, x, name, scale, widens, rounding=None):
         values = widen_blocks(wanted, kind, k, torch.float64)
         torch.testing.assert_close(found[:, :k].double(), values, rtol=0, atol=0, equal_nan=True)
         return
+    found = found.view(torch.uint8)
     scales, first = words.cpu().flatten().clone().view(torch.uint8).view(m, -1), 4 * kind.has_outer
     assert scales[:, first : bytes_.shape[1]].equal(bytes_[:, first:])
     assert found[:, : wanted.codes.shape[1]].equal(wanted.codes.view(torch.uint8))

@@ -3,6 +3,7 @@
 import gc
 import struct
 import weakref
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -186,6 +187,21 @@ def test_a_layer_of_experts_allocates_its_result_and_one_workspace(idle_gpu):
         call(arguments)
     assert len(idle_gpu.launches) >= 5
     assert [name for name in names if name.startswith("empty")] == ["empty_strided", "empty"]
+
+
+def test_calls_of_two_kinds_with_equal_fields_are_kept_apart(gpu):
+    class Fill(NamedTuple):
+        value: float
+
+        def record(self, recipe, choose, x, _):
+            recipe.in_torch(lambda y: y.fill_(self.value), recipe.output(x.shape, x.dtype))
+
+    class FillNegated(Fill):
+        def record(self, *arguments):
+            Fill(-self.value).record(*arguments)
+
+    inputs = ones(1), ones(1)
+    assert [prepared.run(kind(3), inputs).item() for kind in (Fill, FillNegated)] == [3, -3]
 
 
 def test_a_struct_is_packed_as_c_lays_it_out():

@@ -54,6 +54,7 @@ class Call(Hashable, Protocol):
 class Key(NamedTuple):
     gpu: Gpu
     device: torch.device
+    kind: type  # of the call, as named tuples of different types can be equal
     call: Call
     inputs: tuple[Input, ...]
     out: Buffer | None
@@ -158,7 +159,8 @@ def find(call: Call, inputs: Inputs, out: Tensor | None = None) -> Prepared:
     gpu = runtime.gpu_for(device := inputs[1].device)
     assert gpu is not None
     target = None if out is None else Buffer.of(out, len(inputs))
-    if (prepared := _cache.get(key := Key(gpu, device, call, describe(inputs), target))) is None:
+    key = Key(gpu, device, type(call), call, describe(inputs), target)
+    if (prepared := _cache.get(key)) is None:
         _keep(key, prepared := prepare(key))
     return prepared
 
