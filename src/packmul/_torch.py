@@ -1,6 +1,6 @@
 """Every private name of torch that packmul uses, so that a new torch can break only this file.
 
-Two kinds are elsewhere. Dynamo's internals are slow to import, and have a module of their own.
+Two kinds are elsewhere. Dynamo's internals are slow to import, and are in epilogues/dynamo.py.
 And code that builds or inspects a `torch.nn.Module` uses its private members in place;
 tests/test_package.py lists those.
 
@@ -65,7 +65,7 @@ def cuda_sleep(clocks: int) -> None:
     torch.cuda._sleep(clocks)
 
 
-def symmetric_memory() -> ModuleType:
+def import_symmetric_memory() -> ModuleType:
     import torch.distributed._symmetric_memory as module
 
     return module

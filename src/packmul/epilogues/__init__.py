@@ -7,6 +7,7 @@ source        generates its CUDA
 matching      finds the graph for a call, and keeps it under the function's fingerprint
 fingerprint   makes that key from the values that bytecode says the function reads
 gates         holds the built-in epilogues
+dynamo        traces a user's epilogue inside torch.compile
 """
 
 from packmul.epilogues.gates import clamped_swiglu, geglu, swiglu

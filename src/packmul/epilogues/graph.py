@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from packmul.epilogues.views import TOKENS, Shape, shape_text, size_text
 
 REDUCTIONS = ("sum", "amax", "amin")
-MIN_RUN_CHANNELS = 4
+MIN_VECTOR_CHANNELS = 4
 MAX_TENSORS = 32  # in and out each, which keeps a kernel's parameter well under its 4 KB
 
 
@@ -167,13 +167,13 @@ class Graph:
         return max((node.numbers[0] for node in self.nodes if node.op == "group_amax"), default=1)
 
     @property
-    def run_channels(self) -> int:
+    def vector_channels(self) -> int:
         """Counts the adjacent channels that a thread takes at once."""
-        return max(MIN_RUN_CHANNELS, self.group_span // 32)
+        return max(MIN_VECTOR_CHANNELS, self.group_span // 32)
 
-    def run_count(self, span: int) -> int:
+    def vector_count(self, span: int) -> int:
         """Counts the elements in a vector of a value with this span."""
-        return self.run_channels // math.gcd(self.run_channels, span)
+        return self.vector_channels // math.gcd(self.vector_channels, span)
 
     def is_total(self, output: Output) -> bool:
         """Tells whether the output has to wait for all tiles."""

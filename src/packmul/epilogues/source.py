@@ -13,7 +13,7 @@ from packmul.epilogues.graph import REDUCTIONS, TYPES, Access, Extent, Graph, Ou
 
 _FORMULA = """\
 struct Formula {{
-  static constexpr int kVectorRegisters = {run_registers};
+  static constexpr int kVectorRegisters = {vector_registers};
   static constexpr bool kPrefetches = {prefetches};
 
   struct Loads {{{loads}}};
@@ -42,7 +42,7 @@ class Storage(NamedTuple):
 
     dtype: str | None  # None is a Python number, passed by value
     itemsize: int
-    packed: bool  # every run of it is whole, dense and aligned
+    packed: bool  # every vector of it is whole, dense and aligned
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Formula:
         """Counts the registers of one vector's operands: those that vary by token, or the rest."""
         registers = 0
         for i in self._tile_loads(by_token):
-            storage, count = self._storage[i], self.graph.run_count(self.graph.loads[i].span)
+            storage, count = self._storage[i], self.graph.vector_count(self.graph.loads[i].span)
             registers += -(-count * storage.itemsize // 4) if storage.packed else count
         return registers
 
@@ -94,7 +94,7 @@ class Formula:
         apply = [self._tile_statement(i) for i in graph.tile_nodes]
         apply += [self._store(i, f"a.y{i}.next(y{i}_at, place)") for i in stores]
         return _FORMULA.format(
-            run_registers=self.load_registers(by_token=True),
+            vector_registers=self.load_registers(by_token=True),
             prefetches=str(bool(wide)).lower(),
             loads=_block(f"decltype(Arguments::v{i})::Raw raw{i};" for i in moving),
             members="".join(f"  {member}\n" for member in members),

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from packmul.epilogues.graph import (
-    MIN_RUN_CHANNELS,
+    MIN_VECTOR_CHANNELS,
     REDUCTIONS,
     Access,
     Builder,
@@ -66,7 +66,10 @@ class Values:
         count = whole if size == 1 else step
         if size * count == whole and count in (2, 4) and value.level == ELEMENTS:
             frame, dropped = value.frame.split_off(dim, count)
-            if dropped == (Digit(count, _CHANNEL_AXIS, span),) and count * span <= MIN_RUN_CHANNELS:
+            if (
+                dropped == (Digit(count, _CHANNEL_AXIS, span),)
+                and count * span <= MIN_VECTOR_CHANNELS
+            ):
                 return Value(self.builder.add("pick", value.node, numbers=(count, start)), frame)
         raise Unfusable(
             "the only slices of acc take every second or fourth channel, as in acc[..., 0::2], "

@@ -14,8 +14,8 @@ from typing import NamedTuple, NoReturn, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._library.effects import EffectType
 
+from packmul._torch import EffectType, import_symmetric_memory
 from packmul.kernels import all_reduce as kernels
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
@@ -260,8 +260,7 @@ def _symmetric_inboxes(group: "dist.ProcessGroup", limits: Limits) -> list[Tenso
 
     device = torch.device("cuda", torch.cuda.current_device())
     try:
-        import torch.distributed._symmetric_memory as symmetric_memory
-
+        symmetric_memory = import_symmetric_memory()
         own = new_inbox(group.size(), limits, device, symmetric_memory.empty)
         torch.cuda.synchronize()
         handle = symmetric_memory.rendezvous(own, group)

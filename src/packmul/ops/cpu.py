@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._torch import int4pack_mm_for_cpu, int8pack_mm
 from packmul.formats import FORMATS, Scheme, decode
 from packmul.formats.activations import quantize_rows, widen_rows
 from packmul.formats.block_scaled import BlockScaled, quantize_blocks, widen_blocks
@@ -124,7 +125,7 @@ def _aten_int4(x: Tensor, data: Tensor, layout: PanelLayout) -> Tensor:
     pairs = scales.expand(-1, min(layout.scheme.group_size or k, k) // size, -1).to(torch.int32)
     pairs = pairs.view(torch.bfloat16).view(-1, n, 2)[: k // size]
     x = x.contiguous() if k == layout.k else pad(x, (0, k - layout.k)).contiguous()
-    codes, multiply = data[:offset].view(n, -1), torch._weight_int4pack_mm_for_cpu
+    codes, multiply = data[:offset].view(n, -1), int4pack_mm_for_cpu
     if len(x) <= _INT4_MAX_TOKENS:
         y = multiply(x, codes, size, pairs)
     else:
@@ -140,7 +141,7 @@ def _aten_int8(x: Tensor, data: Tensor, layout: Layout) -> Tensor:
     for _, block in layout.blocks_of(data):
         levels = (block.codes ^ 0x80).view(torch.int8)  # code - 128
         levels = pad(levels, (0, spare)) if spare else levels
-        parts.append(torch._weight_int8pack_mm(aligned, levels, block.scales[:, 0]))
+        parts.append(int8pack_mm(aligned, levels, block.scales[:, 0]))
     return torch.cat(parts, 1)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
+from packmul._torch import cuda_getters
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
 from packmul.runtime.compiler import Binary, Program, build
 from packmul.runtime.gpu import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Gpu, LaunchShape
@@ -57,10 +58,7 @@ class CudaGpu(Gpu):
     def launcher(self, binary: Binary, shape: LaunchShape) -> Callable[[bytes], None]:
         function = ctypes.c_void_p(int(self._load(binary)))
         launch_kernel, index = self._library.cuLaunchKernelEx, self.index
-        current_device, current_stream = (
-            torch._C._cuda_getDevice,
-            torch._C._cuda_getCurrentRawStream,
-        )
+        current_device, current_stream = cuda_getters()
         config_on = functools.lru_cache(maxsize=_CACHED_STREAMS)(_LaunchConfig(shape).on)
 
         def launch(parameter: bytes) -> None:

@@ -17,11 +17,11 @@ from packmul.weight import Weight, quantize
 WGMMA = "wgmma"
 """This feature is proven. Its cases show that the self-check itself works on real hardware."""
 
-_N, _K = 3 * 128 - 20, 6 * 128 - 32  # ragged, and with a pair's odd block past the edge
+_N, _K = 3 * 128 - 20, 6 * 128 - 32  # ragged, and with a 2-CTA MMA's second CTA past the edge
 _LONG_K = 4096
 _LEADING_VALUE = 2.0**11  # of both operands: beside their product, 1 is float32's last bit but one
 _EXPERTS = 3
-_TILES_EACH = 2.25  # of an SM, so that some come back to their first slot of sums
+_TILES_EACH = 2.25  # of an SM, so that some come back to their first stage of sums
 
 
 class Case(NamedTuple):
@@ -102,7 +102,7 @@ CASES = {
         Case(_scaled("64 channels=128 strips=2"), "mxfp8", "mxfp8", "epilogue"),
         Case(_scaled("32 channels=64"), "mxfp4", "mxfp4", "gathered"),
         Case(_scaled("16 channels=64 split=2 occupancy=2"), "nvfp4", "nvfp4"),
-        # The first one's loaders donate registers, as those of most kernels for many tokens do.
+        # The first one reallocates registers, as most kernels for many tokens do.
         Case(
             _scaled("112 channels=256 strips=2 persistent", "64 channels=128 strips=2"),
             "nvfp4",

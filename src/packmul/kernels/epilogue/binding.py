@@ -106,7 +106,7 @@ class Binding:
         token_step = [] if access.by_token else [0]
         self._members.append(_pointer_and_steps(buffer, [*token_step, *steps.values()]))
         # A vector is packed if the innermost term is dense, and no other splits or misaligns it.
-        count, width = self._graph.run_count(access.span), self._graph.run_channels
+        count, width = self._graph.vector_count(access.span), self._graph.vector_channels
         inner, itemsize = access.channel_terms[0] if count > 1 else None, buffer.dtype.itemsize
         alignment, address = min(count * itemsize, _WIDEST_ACCESS), buffer.skew + buffer.offset
         packed = inner is None or (

@@ -41,7 +41,7 @@ class FusedEpilogue(Epilogue):
             return f"a tile must hold whole groups, which span {graph.group_span} channels"
         if self._rows(config) % 1:
             return "the epilogue needs the math threads to cover whole tokens"
-        sums = config.tokens / (self._rows(config) * config.storing_ctas) * graph.run_channels
+        sums = config.tokens / (self._rows(config) * config.storing_ctas) * graph.vector_channels
         if config.tokens > _MODEST_TOKENS and sums * len(graph.tile_nodes) > _MAX_UNROLLED:
             return "the epilogue is too long to unroll over so many tokens"
         return None
@@ -49,7 +49,7 @@ class FusedEpilogue(Epilogue):
     def takes_fragments(self) -> bool:
         """Operands that vary by token are read faster in the long rows of shared memory."""
         graph = self.formula.graph
-        is_local = graph.run_channels == VECTOR_CHANNELS >= graph.group_span
+        is_local = graph.vector_channels == VECTOR_CHANNELS >= graph.group_span
         return is_local and not graph.reductions and not self.formula.load_registers(by_token=True)
 
     def needs_empty_tiles(self) -> bool:
@@ -72,7 +72,7 @@ class FusedEpilogue(Epilogue):
     def source(self) -> str:
         formula = self.formula
         lines = [
-            f"constexpr int kVectorChannels = {formula.graph.run_channels};",
+            f"constexpr int kVectorChannels = {formula.graph.vector_channels};",
             '#include "epilogue/matrix.cuh"',
             formula.arguments(),
             '#include "epilogue/partials.cuh"',
@@ -88,7 +88,7 @@ class FusedEpilogue(Epilogue):
 
     def partials(self, config: Config, m: int, n: int, m_tiles: int) -> list[Partials]:
         """Returns each reduction's matrix, as the table in partials.cuh has it."""
-        vector = self.formula.graph.run_channels
+        vector = self.formula.graph.vector_channels
         lanes = math.gcd(config.channels // vector, 32)
         segments, sets = -(-n // (lanes * vector)), m_tiles * config.storing_ctas
         matrices = []
@@ -109,4 +109,4 @@ class FusedEpilogue(Epilogue):
     def _rows(self, config: Config) -> float:
         """Counts the tokens that the math threads cover at once, with a vector each."""
         m16_threads = 32 * config.parts / config.strips
-        return m16_threads * self.formula.graph.run_channels / MMA_CHANNELS
+        return m16_threads * self.formula.graph.vector_channels / MMA_CHANNELS
