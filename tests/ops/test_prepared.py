@@ -11,11 +11,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import packmul as pm
+import ptxsim
 from packmul import runtime
 from packmul.hardware import NAMED
 from packmul.kernels import all_reduce
 from packmul.kernels.gemm import base
-from packmul.kernels.launch import Buffer, Struct
+from packmul.kernels.launch import Buffer, Recipe, Struct
 from packmul.kernels.moe import routing
 from packmul.ops import linear, moe, prepared
 from tests.experts import Experts
@@ -187,6 +188,17 @@ def test_a_layer_of_experts_allocates_its_result_and_one_workspace(idle_gpu):
         call(arguments)
     assert len(idle_gpu.launches) >= 5
     assert [name for name in names if name.startswith("empty")] == ["empty_strided", "empty"]
+
+
+def test_the_simulator_guards_each_temporary_of_a_workspace(gpu, monkeypatch):
+    temporary = Recipe.temporary
+
+    def a_row_short(recipe, shape, *rest):
+        return temporary(recipe, (shape[0] - 1, *shape[1:]), *rest)._replace(shape=shape)
+
+    monkeypatch.setattr(Recipe, "temporary", a_row_short)
+    with pytest.raises(ptxsim.OutOfBounds):
+        call(CALLS["fp8"]())
 
 
 def test_calls_of_two_kinds_with_equal_fields_are_kept_apart(gpu):
