@@ -228,7 +228,7 @@ def _note_address(tensor: Tensor) -> int:
 def _is_real(tensor: Tensor) -> bool:
     """False for what tracers pass around, which has no memory."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(tensor)
-    return plain and tensor.is_cpu and tensor.numel() > 0
+    return plain and tensor.is_cpu and tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _version(tensor: Tensor) -> int:

@@ -15,7 +15,7 @@ ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 @pytest.fixture
-def benchmark(monkeypatch, capsys, tmp_path):
+def script(monkeypatch, capsys, tmp_path):
     """Runs a command line, and returns the rows of its tables and the results that it saved."""
     monkeypatch.setitem(sys.modules, "humming", None)  # it compiles for many seconds
 
@@ -42,51 +42,51 @@ def small_projections(monkeypatch):
 
 
 @ON_BOTH
-def test_formats(benchmark, device):
+def test_formats(script, device):
     line = "formats --formats int4 Q4_K --shapes 64x256 --tokens 3 --device"
-    (_, int4, q4_k), results = benchmark(line, device)
+    (_, int4, q4_k), results = script(line, device)
     times = [results.where(format=name).mean("chained", "packmul") for name in ("int4", "Q4_K")]
     assert (int4[0], int4[2][:4], int4[3]) == ("int4", "1.00", "-")
     assert q4_k[2].startswith(f"{times[1] / times[0]:.2f}")
 
 
 @ON_BOTH
-def test_activations(benchmark, device):
+def test_activations(script, device):
     line = "activations --modes int8-int8 --shapes 128x256 --tokens 3 --rounds 2 --device"
-    (titles, row), results = benchmark(line, device)
+    (titles, row), results = script(line, device)
     ours, dense = (cell.figures["chained"] for cell in results.cells)
     assert titles == ["M", "us", "Over dense bf16"]
     assert row[2].startswith(f"{dense / ours:.2f}")
 
 
 @ON_BOTH
-def test_host_time(benchmark, device):
+def test_host_time(script, device):
     line = "host_time --size 128 --burst 1 --rounds 1 --device"
-    (_, dense, plain, *_), results = benchmark(line, device)
+    (_, dense, plain, *_), results = script(line, device)
     theirs, ours = (cell.figures["host"] for cell in results.cells[:2])
     assert (dense[2], plain[1:]) == ("1.00", [f"{ours:.1f}", f"{ours / theirs:.2f}"])
 
 
-def test_a_failed_peer_fails_the_run_after_the_table(benchmark, capsys):
+def test_a_failed_peer_fails_the_run_after_the_table(script, capsys):
     with pytest.raises(SystemExit, match="1"):
-        benchmark("activations --modes int4-fp8 --shapes 64x128 --tokens 1 --rounds 1 --device cpu")
+        script("activations --modes int4-fp8 --shapes 64x128 --tokens 1 --rounds 1 --device cpu")
     printed = capsys.readouterr()
     assert "| Over dense bf16 | Over packmul in 16 bits |" in printed.out
     assert "Failed: Humming failed for" in printed.err
 
 
 @ON_BOTH
-def test_epilogues(benchmark, small_projections, monkeypatch, device):
+def test_epilogues(script, small_projections, monkeypatch, device):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    (_, row), results = benchmark("epilogues --projections o --tokens 3 --device", device)
+    (_, row), results = script("epilogues --projections o --tokens 3 --device", device)
     plain, *others = (cell.figures["chained"] for cell in results.cells)
     assert row == ["o", "3", f"{plain:.1f}", *(f"{time / plain:.3f}" for time in others)]
     assert len(others) == 4
 
 
 @ON_BOTH
-def test_gradients(benchmark, small_projections, device):
-    (_, four, gated), results = benchmark("gradients --tokens 8 --rounds 1 --device", device)
+def test_gradients(script, small_projections, device):
+    (_, four, gated), results = script("gradients --tokens 8 --rounds 1 --device", device)
     assert (four[0], gated[0]) == ("All four", "gate_up with SwiGLU")
     forward = results.where(**{"pass": "forward"}).cells
     ours = [c for c in forward if c.name == "packmul" and c.case["layer"] in harness.LLAMA_3_8B]
@@ -95,29 +95,29 @@ def test_gradients(benchmark, small_projections, device):
 
 
 @ON_BOTH
-def test_moe(benchmark, monkeypatch, device):
+def test_moe(script, monkeypatch, device):
     small = moe_data.MODELS["gpt-oss"]._replace(experts=4, top_k=2, hidden=128, intermediate=64)
     monkeypatch.setitem(moe_data.MODELS, "gpt-oss", small)
     line = "moe --models gpt-oss --contenders packmul --tokens 3 --rounds 1 --device"
-    (_, row, *_), results = benchmark(line, device)
+    (_, row, *_), results = script(line, device)
     times = [cell.figures["chained"] for cell in results.cells]
     assert row[:2] == ["gpt-oss", "3"]
     assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
 
 
-def test_perplexity_and_generation_on_the_cpu(benchmark, tmp_path):
+def test_perplexity_and_generation_on_the_cpu(script, tmp_path):
     model = tiny.build()
     model.save_pretrained(tmp_path)
     tiny.save_tokenizer(tmp_path)
     (tmp_path / "text").write_text("w0 w1 w2 w3 " * 2)
     line = "perplexity --windows 1 --window-tokens 4 --variants dense int8 --model"
-    _, results = benchmark(line, tmp_path, tmp_path / "text")
+    _, results = script(line, tmp_path, tmp_path / "text")
     ids = torch.tensor([[3, 4, 5, 6]])
     expected = math.exp(model(ids, labels=ids).loss.item())
     assert results.cells[0].figures["perplexity"] == pytest.approx(expected, rel=1e-3)
 
     line = "cpu_generation --variants int8 --tokens 2 --rounds 2 --threads 1 --model"
-    (_, dense, int8), _ = benchmark(line, tmp_path)
+    (_, dense, int8), _ = script(line, tmp_path)
     assert (dense[3], int8[0]) == ("1.00 (1.00-1.00)", "int8")
 
 
@@ -130,10 +130,10 @@ def test_a_peers_merged_layers_compute_what_the_separate_ones_do(monkeypatch):
     assert merged.model.layers[0].self_attn.q_proj.product == []
 
 
-def test_runs_are_shown_together_only_if_their_setups_agree(benchmark, tmp_path, capsys):
+def test_runs_are_shown_together_only_if_their_setups_agree(script, tmp_path, capsys):
     paths = [tmp_path / "a.json", tmp_path / "b.json"]
     for path, device in zip(paths, ["H100", "A100"], strict=True):
         Results("python -m benchmarks.moe", {"device": device}, [Cell("a", {}, {})]).save(path)
     with pytest.raises(SystemExit, match="2"):
-        benchmark("moe --load", *paths)
+        script("moe --load", *paths)
     assert "these runs differ in their setup" in capsys.readouterr().err
