@@ -73,6 +73,21 @@ def test_a_family_is_packed_saved_and_loaded(family, tmp_path):
     assert_round_trip(families.build(family), tmp_path)
 
 
+def test_float32_norms_give_our_layers_the_models_dtype(tmp_path):
+    kinds = {"layer_types": ["heavily_compressed_attention"], "mlp_layer_types": ["moe"]}
+    sizes = {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "num_key_value_heads": 1}
+    dense = families.build("deepseek_v4", **families.ROUTED, **families.HEAD, **kinds, **sizes)
+    dense.save_pretrained(tmp_path)
+    model, seen = pm.load(tmp_path, "cpu", format="int8", dtype=torch.bfloat16), set()
+    assert model.model.norm.weight.dtype == torch.float32
+    for module in model.modules():
+        if isinstance(module, pm.Linear | pm.MoE):
+            module.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    errors = (logits(model) - logits(dense)).norm(dim=-1) / logits(dense).norm(dim=-1)
+    assert seen == {torch.bfloat16}
+    assert errors.median() < 0.04
+
+
 def test_longcats_experts_are_packed_but_not_those_that_compute_nothing(tmp_path):
     sizes = {"num_layers": 1, "num_hidden_layers": 2, "ffn_hidden_size": 64, "v_head_dim": 32}
     sizes |= {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 3, "head_dim": 16}

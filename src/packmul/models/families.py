@@ -45,6 +45,10 @@ class Family:
     flat         gate, up and down are 2-D, one expert below another; they stay dense
     """
 
+    norms_widen: bool = False
+    """Its norms are kept in float32, and in transformers 5.17 they return that too. The next layer
+    needs the model's dtype, so loading rounds their results to it, as later releases do."""
+
     aliases: tuple[str, ...] = ()
     """Each is a `model_type` whose checkpoints come with a copy of this family's code."""
 
@@ -58,6 +62,7 @@ FAMILIES = {
     "Cohere2": _SHARDS,
     "Dbrx": Family(experts="flat"),
     "DeepseekV3": Family(shards_mlp=True, aliases=("kimi_k2",)),
+    "DeepseekV4": Family(norms_widen=True),
     "Dots1": _SHARDS,
     "Ernie4_5": _SHARDS,
     "Ernie4_5_Moe": _SHARDS,

@@ -22,6 +22,7 @@ from packmul.models.conversion.experts import Arrangement, Experts, holds_expert
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
 from packmul.models.conversion.quantize import Recipe
 from packmul.models.conversion.spared import task_heads
+from packmul.models.families import family_of
 from packmul.models.hf.coverage import check_coverage, check_missing
 from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
 from packmul.models.hf.gathering import GatheredPacked, Parts, gather_experts
@@ -286,6 +287,9 @@ class Streamer(Packer):
             model.get_submodule(path).register_parameter(own, Parameter(shard))
         self.install(model, self.job.batch_invariant)
         self._dequantize_lone_projections()
+        for module in model.modules():
+            if family_of(type(module), "RMSNorm").norms_widen:
+                module.register_forward_hook(keep_dtype)
         if self.sharding is not None:
             self.sharding.install(model)
         self.dispatch(model)
@@ -295,6 +299,10 @@ class Streamer(Packer):
             vars(module).pop("is_quantized", None)
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)
+
+
+def keep_dtype(_: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output.to(inputs[0].dtype)
 
 
 def _keep_embeddings_tied(model: Any, contents: Contents) -> None:
