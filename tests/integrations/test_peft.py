@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 
 import packmul as pm
 from tests import pages
@@ -196,6 +197,7 @@ def test_the_page(monkeypatch, folder, tmp_path):
 
 
 @each_device
+@pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="it downloads a model, and the hub is off")
 def test_the_example(pytestconfig, monkeypatch, capsys, device):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
     if device == "cpu":  # without instructions for bfloat16, torch's backward pass takes most of it
