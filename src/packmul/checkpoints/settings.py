@@ -114,13 +114,13 @@ class Settings:
 
 
 class Patterns:
-    """Regular expressions from a config. Anchored ones match only at the start of a name."""
+    """A config's regular expressions, by their keys. Anchored ones match only at a name's start."""
 
-    def __init__(self, texts: list[str], file: str, *, anchored: bool = True) -> None:
+    def __init__(self, texts: Mapping[str, str], file: str, *, anchored: bool = True) -> None:
         if len(texts) > MAX_PATTERNS:
             raise ValueError(f"{file} has {len(texts):,} patterns; the limit is {MAX_PATTERNS:,}")
-        self._file, self._anchored, self._patterns = file, anchored, []
-        for text in texts:
+        self._file, self._anchored, self._patterns = file, anchored, {}
+        for key, text in texts.items():
             if len(text) > MAX_PATTERN_LENGTH:
                 raise ValueError(
                     f"{file} has a pattern of {len(text):,} characters; "
@@ -131,17 +131,17 @@ class Patterns:
             if math.prod(map(int, counts)) > MAX_REPEATS:
                 raise ValueError(f"{file} has the pattern {text!r}, which repeats too often")
             try:
-                self._patterns.append(regex.compile(text))
+                self._patterns[key] = regex.compile(text)
             except (regex.error, RecursionError) as error:
                 raise ValueError(f"{file} has the invalid pattern {text!r}: {error}") from None
 
-    def first_match(self, name: str) -> int | None:
-        for index, pattern in enumerate(self._patterns):
+    def first_match(self, name: str) -> str | None:
+        for key, pattern in self._patterns.items():
             find = pattern.match if self._anchored else pattern.search
             try:
                 # Unlike `re`, this can give up on a pattern that backtracks without end.
                 if find(name, timeout=MATCH_SECONDS):
-                    return index
+                    return key
             except TimeoutError:
                 raise ValueError(
                     f"{self._file} has the pattern {pattern.pattern!r}, which takes more than "

@@ -4,8 +4,9 @@ A producer's settings name modules as its transformers did, while the file has t
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 
+from packmul.checkpoints.settings import Patterns
 from packmul.checkpoints.tensors import Tensors
 
 _TOWERS = "visual|vision_tower|vision_model|audio_tower|multi_modal_projector|vision_embed_tokens"
@@ -51,19 +52,21 @@ class Rules:
 
     Args:
         keys: The names and patterns.
-        find: Returns the one that applies to a name, in the producer's own way.
+        exact: The key of each module that one of them names. It outranks the patterns.
     """
 
     def __init__(
-        self, keys: Iterable[str], find: Callable[[str], str | None], tensors: Tensors
+        self, keys: Iterable[str], exact: Mapping[str, str], patterns: Patterns, tensors: Tensors
     ) -> None:
-        self._find, self._unused = find, set(keys)
+        self._exact, self._patterns, self._unused = exact, patterns, set(keys)
         if self._unused:
-            self._unused -= {*map(find, {name.rpartition(".")[0] for name in tensors.entries})}
+            self._unused -= {*map(self.find, {name.rpartition(".")[0] for name in tensors.entries})}
+
+    def find(self, name: str) -> str | None:
+        """Tries only this spelling."""
+        return self._exact[name] if name in self._exact else self._patterns.first_match(name)
 
     def key_of(self, module: str) -> str | None:
-        if (key := self._find(module)) is not None or not self._unused:
+        if (key := self.find(module)) is not None or not self._unused:
             return key
-        return next(
-            (key for key in map(self._find, spellings(module)) if key in self._unused), None
-        )
+        return next((key for key in map(self.find, spellings(module)) if key in self._unused), None)

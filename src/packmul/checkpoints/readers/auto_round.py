@@ -53,23 +53,17 @@ class _Layers:
         self._settings = settings
         self._entries = settings.section("extra_config").sections()
         layers = {name.rpartition(".")[0] for name in tensors.entries}
-        self._named = {key: key for key in self._entries if key in layers}
-        self._keys = []  # a key that names no layer is a pattern
+        named = {key: key for key in self._entries if key in layers}
+        texts = {}  # a key that names no layer is a pattern
         for key, entry in self._entries.items():
             if key in layers:
                 continue
             if stored := layers.intersection(spellings(key)):
-                self._named.setdefault(min(stored), key)
+                named.setdefault(min(stored), key)
             elif entry.fields:
-                self._keys.append(key)
-        self._patterns = Patterns(self._keys, settings.file, anchored=False)
-        self._rules = Rules(self._entries, self._key, tensors)
-
-    def _key(self, name: str) -> str | None:
-        if name in self._named:
-            return self._named[name]
-        index = self._patterns.first_match(name)
-        return None if index is None else self._keys[index]
+                texts[key] = key
+        patterns = Patterns(texts, settings.file, anchored=False)
+        self._rules = Rules(self._entries, named, patterns, tensors)
 
     def settings_of(self, module: str) -> Settings:
         key = self._rules.key_of(module)

@@ -67,7 +67,7 @@ def _scaled(bias: Entry, scale: Entry) -> Plain:
 def _online_layers(settings: Settings, tensors: Tensors) -> list[str]:
     """Returns every matrix but the embeddings, the head and those that the config spares."""
     names = settings.names("modules_to_not_convert")
-    patterns = Patterns([rf"(?:{name})(?:(?<=\.)|\.|$)" for name in names], settings.file)
+    patterns = Patterns({name: rf"(?:{name})(?:(?<=\.)|\.|$)" for name in names}, settings.file)
     return [
         module
         for module in tensors.modules_with(".weight")

@@ -6,6 +6,7 @@ saved uncompressed, `weight` holds floats.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -115,19 +116,15 @@ class _Targets:
             for target in group.names("targets"):
                 self.exact.setdefault(target, group)
         # Its own matcher tries patterns in sorted order, not in the config's.
-        self.texts = sorted(target for target in self.exact if target.startswith("re:"))
-        self.patterns = Patterns([text[3:] for text in self.texts], self.file)
+        patterns = self._patterns(sorted(self.exact))
         self.ignored = set(settings.names("ignore"))
-        ignored = [name[3:] for name in self.ignored if name.startswith("re:")]
-        self.ignored_patterns = Patterns(ignored, self.file)
+        self.ignored_patterns = self._patterns(self.ignored)
         self.classes = {name.lower(): self.exact[name] for name in self.exact if "." not in name}
-        self.rules = Rules(filter(lambda name: "." in name, self.exact), self._target, tensors)
+        keys = (name for name in self.exact if "." in name)
+        self.rules = Rules(keys, {name: name for name in self.exact}, patterns, tensors)
 
-    def _target(self, name: str) -> str | None:
-        if name in self.exact:
-            return name
-        index = self.patterns.first_match(name)
-        return None if index is None else self.texts[index]
+    def _patterns(self, names: Iterable[str]) -> Patterns:
+        return Patterns({name: name[3:] for name in names if name.startswith("re:")}, self.file)
 
     def group_of(self, module: str) -> Settings:
         if module in self.ignored or self.ignored_patterns.first_match(module) is not None:
@@ -139,7 +136,7 @@ class _Targets:
         for kind in ["embedding", "linear"] if is_embedding else ["linear", "conv1d"]:
             if kind in self.classes:
                 return self.classes[kind]
-        if target := next(filter(None, map(self._target, spellings(module))), None):
+        if target := next(filter(None, map(self.rules.find, spellings(module))), None):
             return self.exact[target]
         raise ValueError(f"no config group of {self.file} targets {module}, which is quantized")
 

@@ -11,15 +11,9 @@ class Overrides:
     def __init__(self, settings: Settings, tensors: Tensors) -> None:
         self._settings, self._place = settings, tensors.place
         self._overrides = settings.section("dynamic").sections()
-        self._keys = list(self._overrides)
-        texts = [key[2:] if key.startswith(("+:", "-:")) else key for key in self._keys]
-        self._patterns = Patterns(texts, settings.file)
-        wanted = (key for key in self._keys if not key.startswith("-:"))
-        self._rules = Rules(wanted, self._key, tensors)
-
-    def _key(self, name: str) -> str | None:
-        index = self._patterns.first_match(name)
-        return None if index is None else self._keys[index]
+        texts = {key: key[2:] if key.startswith(("+:", "-:")) else key for key in self._overrides}
+        wanted = (key for key in texts if not key.startswith("-:"))
+        self._rules = Rules(wanted, {}, Patterns(texts, settings.file), tensors)
 
     def settings_of(self, module: str) -> Settings:
         """Returns the settings of a module that is stored quantized."""

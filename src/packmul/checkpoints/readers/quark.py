@@ -59,19 +59,13 @@ class _Layers:
 
     def __init__(self, settings: Settings, tensors: Tensors) -> None:
         self._named = settings.section("layer_quant_config").sections()
-        self._globs = [key for key in self._named if {*key} & {*"*?["}]
-        self._patterns = Patterns([*map(fnmatch.translate, self._globs)], settings.file)
+        globs = {key: fnmatch.translate(key) for key in self._named if {*key} & {*"*?["}}
+        exact = {key: key for key in self._named}
+        self._rules = Rules(self._named, exact, Patterns(globs, settings.file), tensors)
         classes = settings.section("layer_type_quant_config").sections()
         self._default = classes.get("Linear", settings.section("global_quant_config"))
         self._embedding = classes.get("Embedding", self._default)
         self.all = [self._default, self._embedding, *self._named.values()]
-        self._rules = Rules(self._named, self._key, tensors)
-
-    def _key(self, name: str) -> str | None:
-        if name in self._named:
-            return name
-        index = self._patterns.first_match(name)
-        return None if index is None else self._globs[index]
 
     def settings_of(self, module: str) -> Settings:
         if (key := self._rules.key_of(module)) is not None:
