@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
 from packmul.checkpoints.tensors import Entry
-from packmul.formats import Activations, Quantized, Scheme
+from packmul.formats import Activations, Outer, Quantized, Scheme
 from packmul.layouts.base import row_ranges
 from packmul.weight import Weight
 from packmul.weight.create import from_blocks
@@ -25,6 +26,15 @@ class Matrix:
     rows: Callable[[slice], Quantized]
     g_idx: Tensor | None = None
     x_scale: Tensor | None = None
+
+    def map(self, scheme: Scheme, change: Callable[[Quantized], Quantized]) -> Self:
+        return replace(self, scheme=scheme, rows=lambda span: change(self.rows(span)))
+
+    def with_outer(self, number: Tensor, divides: bool = False) -> Self:
+        """Puts one more scale over the whole matrix."""
+        scheme = replace(self.scheme, outer=Outer(None, number.dtype, divides))
+        column = number.view(1, 1).expand(self.n, 1)
+        return self.map(scheme, lambda rows: rows._replace(outer_scales=column[: len(rows.codes)]))
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:
         blocks = map(self.rows, row_ranges(self.n, self.k, device))
@@ -43,6 +53,9 @@ class Packed:
     x_scale: Entry | None = None  # if those are static
     x_scale_divides: bool = False
     embeds_by_column: bool = False  # if it is an embedding, whether a token is a column
+
+    def map(self, change: Callable[[Matrix], Matrix]) -> Self:
+        return replace(self, open=lambda: change(cast(Matrix, self.open())))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from packmul.checkpoints.gguf.blocks import BLOCK_FORMATS
 from packmul.checkpoints.gguf.container import TensorInfo
 from packmul.checkpoints.gguf.lattices import LATTICE_FORMATS
 from packmul.checkpoints.tensors import Entry
-from packmul.formats import Outer, Quantized, group_scales, group_zeros
+from packmul.formats import Quantized, group_scales, group_zeros
 from packmul.formats.scheme import OUTER_MULTIPLE
 
 Reorder = Callable[[Tensor], Tensor]
@@ -101,8 +101,9 @@ def item_of(
             matrix = _with_columns(matrix, restoration.columns, restoration.adjacent_columns)
         if factor is None:
             return matrix
-        has_byte_floats = format.scheme.scale_dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu)
-        return _with_outer(matrix, factor) if has_byte_floats else _scaled(matrix, factor)
+        if format.scheme.scale_dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu):
+            return matrix.with_outer(torch.tensor(factor, dtype=torch.float32, device="cpu"))
+        return _scaled(matrix, factor)
 
     return Packed(entry, open)
 
@@ -123,31 +124,20 @@ def _with_columns(matrix: Matrix, reorder: Reorder, adjacent: int) -> Matrix:
         sources = reorder(torch.arange(width, device="cpu")) // (width // part.shape[1])
         return part[:, sources]
 
-    def rows(span: slice) -> Quantized:
-        parts = matrix.rows(span)._asdict().items()
+    def move(block: Quantized) -> Quantized:
+        parts = block._asdict().items()
         return Quantized(**{name: moved(name, part) for name, part in parts if part is not None})
 
-    return replace(matrix, scheme=scheme, rows=rows)
-
-
-def _with_outer(matrix: Matrix, factor: float) -> Matrix:
-    def rows(span: slice) -> Quantized:
-        block = matrix.rows(span)
-        outer = block.codes.new_full((len(block.codes), 1), factor, dtype=torch.float32)
-        return block._replace(outer_scales=outer)
-
-    scheme = replace(matrix.scheme, outer=Outer(None, torch.float32))
-    return replace(matrix, scheme=scheme, rows=rows)
+    return matrix.map(scheme, move)
 
 
 def _scaled(matrix: Matrix, factor: float) -> Matrix:
     """Multiplies the scales, in float32. GGUF's zeros are offsets, so they are multiplied too."""
     old = matrix.scheme
 
-    def rows(span: slice) -> Quantized:
-        block = matrix.rows(span)
+    def multiply(block: Quantized) -> Quantized:
         offsets = group_zeros(old, block, torch.float32)
         scales = group_scales(old, block, torch.float32) * factor
         return Quantized(block.codes, scales, None if offsets is None else offsets * factor)
 
-    return replace(matrix, scheme=replace(old, scale_dtype=torch.float32, outer=None), rows=rows)
+    return matrix.map(replace(old, scale_dtype=torch.float32, outer=None), multiply)

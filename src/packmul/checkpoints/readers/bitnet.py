@@ -11,7 +11,7 @@ import torch
 from packmul.checkpoints.contents import Contents, Matrix, Packed, Plain
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Outer, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Quantized, Scheme
 from packmul.layouts.base import row_ranges
 
 _SMALLEST_MEAN = 1e-5  # transformers' floor
@@ -43,18 +43,15 @@ def _packed(codes: Entry, scale: Entry, divides: bool) -> Packed:
     def open() -> Matrix:
         stored, value = codes.read(), scale.read().view(1, 1)
         # A reciprocal would be rounded, so a divisor is kept as an outer scale.
-        outer = Outer(None, scale.dtype, divides=True) if divides else None
-        scheme = Scheme(FORMATS["ternary"], None, scale.dtype, False, outer=outer)
+        inner = torch.ones_like(value) if divides else value
 
         def rows(span: slice) -> Quantized:
             index = torch.arange(span.start, span.stop, device="cpu")
             shifts = (index // quarter * 2).to(torch.uint8)[:, None]
-            block, scales = stored[index % quarter] >> shifts & 3, value.expand(len(index), 1)
-            if divides:
-                return Quantized(block, torch.ones_like(scales), None, scales)
-            return Quantized(block, scales)
+            return Quantized(stored[index % quarter] >> shifts & 3, inner.expand(len(index), 1))
 
-        return Matrix(scheme, 4 * quarter, k, rows)
+        matrix = Matrix(Scheme(FORMATS["ternary"], None, scale.dtype, False), 4 * quarter, k, rows)
+        return matrix.with_outer(value, divides=True) if divides else matrix
 
     return Packed(codes, open, _ACTIVATIONS)
 

@@ -11,7 +11,7 @@ from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.merging import is_expert
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Format, Outer, Quantized, Scheme
+from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Format, Quantized, Scheme
 from packmul.formats.bits import unpack_bits
 from packmul.formats.scheme import GROUP_MULTIPLE
 
@@ -161,17 +161,14 @@ def float_weight(
     dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
 
     def open() -> Matrix:
-        level = None if outer is None else Outer(None, outer.dtype, divides)
         stored = scales.read().view(dtype)
         inner = grid.spread(stored.float().reciprocal() if invert else stored)
-        scheme = Scheme(format, grid.width, inner.dtype, False, outer=level)
-        whole = None if outer is None else outer.read().view(1, 1).expand(grid.n, 1)
 
         def rows(span: slice) -> Quantized:
-            block = unpack(codes.read(span), format.bits, grid.k)
-            return Quantized(block, inner[span], None, None if whole is None else whole[span])
+            return Quantized(unpack(codes.read(span), format.bits, grid.k), inner[span])
 
-        return Matrix(scheme, grid.n, grid.k, rows)
+        matrix = Matrix(Scheme(format, grid.width, inner.dtype, False), grid.n, grid.k, rows)
+        return matrix if outer is None else matrix.with_outer(outer.read(), divides)
 
     return Packed(codes, open)
 

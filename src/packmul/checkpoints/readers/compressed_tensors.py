@@ -8,6 +8,7 @@ saved uncompressed, `weight` holds floats.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
                 contents.note_activations("meet weights that are not quantized")
             continue
         if module in wider.fields:
-            packed = _widened(packed, wider.integer(module.lower()))
+            packed = packed.map(partial(_widened, size=wider.integer(module.lower())))
         contents.items[f"{module}.weight"] = common.with_activations(
             packed, _activations(settings, group), module, tensors, contents
         )
@@ -306,28 +307,21 @@ def _version(settings: Settings) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"[0-9]{1,9}", str(settings.get("version")))[:2]))
 
 
-def _widened(packed: Packed, size: int) -> Packed:
+def _widened(narrow: Matrix, size: int) -> Matrix:
     """Undoes the writer's splitting of groups, which it does where they do not divide K."""
+    scheme, width = replace(narrow.scheme, group_size=size), narrow.scheme.group_size
+    if width is None or size % width or narrow.g_idx is not None:
+        raise ValueError(f"its groups cannot be joined into the config's groups of {size}")
+    step = size // width
 
-    def open() -> Matrix:
-        narrow = packed.open()
-        assert isinstance(narrow, Matrix)
-        scheme, width = replace(narrow.scheme, group_size=size), narrow.scheme.group_size
-        if width is None or size % width or narrow.g_idx is not None:
-            raise ValueError(f"its groups cannot be joined into the config's groups of {size}")
-        step = size // width
+    def join(part: Tensor) -> Tensor:
+        joined = part[:, ::step]
+        if not part.equal(joined[:, torch.arange(part.shape[1], device="cpu") // step]):
+            raise ValueError(f"its scales differ within the config's groups of {size}")
+        return joined
 
-        def join(part: Tensor) -> Tensor:
-            joined = part[:, ::step]
-            if not part.equal(joined[:, torch.arange(part.shape[1], device="cpu") // step]):
-                raise ValueError(f"its scales differ within the config's groups of {size}")
-            return joined
+    def widen(block: Quantized) -> Quantized:
+        zeros = None if block.zeros is None else join(block.zeros)
+        return block._replace(scales=join(block.scales), zeros=zeros)
 
-        def rows(span: slice) -> Quantized:
-            block = narrow.rows(span)
-            zeros = None if block.zeros is None else join(block.zeros)
-            return block._replace(scales=join(block.scales), zeros=zeros)
-
-        return replace(narrow, scheme=scheme, rows=rows)
-
-    return Packed(packed.origin, open)
+    return narrow.map(scheme, widen)

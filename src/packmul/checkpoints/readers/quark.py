@@ -18,7 +18,7 @@ from packmul.checkpoints.readers.common import Grid, ceil_div
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.spellings import Rules
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations, Outer, Quantized
+from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations
 from packmul.formats.activations import Rounding
 
 _INTEGERS = {"int4": torch.int32, "uint4": torch.int32, "int8": torch.int8, "uint8": torch.uint8}
@@ -96,22 +96,6 @@ def _is_progressive(stages: list[Settings]) -> bool:
     return first and len(stages) == 2 and not stages[1].flag("is_scale_quant", False)
 
 
-def _scaled(packed: Packed, factor: Entry) -> Packed:
-    """Puts one more scale over the whole matrix."""
-
-    def open() -> Matrix:
-        inner, value = packed.open(), factor.read().view(1, 1)
-        assert isinstance(inner, Matrix)
-
-        def rows(span: slice) -> Quantized:
-            return inner.rows(span)._replace(outer_scales=value.expand(span.stop - span.start, 1))
-
-        scheme = replace(inner.scheme, outer=Outer(None, factor.dtype))
-        return replace(inner, scheme=scheme, rows=rows)
-
-    return Packed(packed.origin, open)
-
-
 def _activations(layer: Settings) -> Activations | None:
     """Returns None unless the layer rounds its input in one of our ways."""
     if not layer.get("input_tensors"):
@@ -167,7 +151,7 @@ class _Module:
                 stage.lacks("is_dynamic", "packmul reads only weights that are stored quantized")
         if _is_progressive(stages):
             outer = self.tensors.take_number(f"{self.name}.weight_scale", *FLOAT_DTYPES)
-            return _scaled(self._integers(later[0], "_2"), outer)
+            return self._integers(later[0], "_2").map(lambda inner: inner.with_outer(outer.read()))
         if later and not _is_nvfp4(stages):
             known = "NVFP4, and integers of FP8 with one scale"
             layer.lacks("weight", f"of weights quantized in steps, packmul implements {known}")

@@ -9,7 +9,7 @@ from packmul.checkpoints.contents import Matrix, Packed
 from packmul.checkpoints.readers import common
 from packmul.checkpoints.readers.common import Grid
 from packmul.checkpoints.tensors import Entry
-from packmul.formats import FORMATS, Format, IntegerFormat, Outer, Quantized, Scheme, decode
+from packmul.formats import FORMATS, Format, IntegerFormat, Quantized, Scheme, decode
 from packmul.formats.grids import grid_for
 from packmul.layouts.base import row_ranges
 
@@ -79,17 +79,15 @@ class Rounding:
         kept = _narrowest(scales, format)
         if kept.dtype != format.usual_scale_dtype and divisor is None:
             format = FORMATS[f"fp{format.bits}"]
-        outer = None if divisor is None else Outer(None, divisor.dtype, divides=True)
-        scheme = Scheme(format, grid.width, kept.dtype, False, outer=outer)
+        scheme = Scheme(format, grid.width, kept.dtype, False)
         levels, unused = grid_for(scheme, _CPU), torch.empty(0, device=_CPU)
 
         def rows(span: slice) -> Quantized:
             values = steps(span)
-            block = levels.codes(levels.round(values, unused, values), unused)
-            whole = None if divisor is None else divisor.expand(len(block), 1)
-            return Quantized(block, kept[span], None, whole)
+            return Quantized(levels.codes(levels.round(values, unused, values), unused), kept[span])
 
-        return Matrix(scheme, grid.n, grid.k, rows)
+        matrix = Matrix(scheme, grid.n, grid.k, rows)
+        return matrix if divisor is None else matrix.with_outer(divisor, divides=True)
 
 
 def _narrowest(scales: Tensor, format: Format) -> Tensor:
