@@ -190,7 +190,7 @@ def _method(settings: Settings, implied: str | None = None) -> str:
         implied = "modelopt"
     elif settings.get("load_in_4bit", "load_in_8bit") is not None:
         implied = "bitsandbytes"
-    if alias := ALIASES.get(str(settings.get("quant_method")).lower()):
+    if alias := ALIASES.get(settings.word("quant_method")):
         return alias
     return settings.choice("quant_method", "method", among=READERS, default=implied)
 

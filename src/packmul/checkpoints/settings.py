@@ -27,6 +27,10 @@ class Settings:
         """Returns the value of the first of these spellings that is present."""
         return next((self._folded[key] for key in keys if key in self._folded), None)
 
+    def word(self, key: str, default: str = "") -> str:
+        """Returns any value as text in lower case, to compare it with the known ones."""
+        return str(self.get(key) or default).lower()
+
     def refuse(self, key: str, allowed: str) -> NoReturn:
         value = self.get(key.lower())
         text = "missing" if value is None else f"{json.dumps(value):.200}"
@@ -99,6 +103,10 @@ class Settings:
         if not all(isinstance(value, dict) for value in values):
             self.refuse(key, "it must be a list of JSON objects")
         return [self._child(f"{key}[{index}]", value) for index, value in enumerate(values)]
+
+    def steps(self, key: str) -> list["Settings"]:
+        """Returns the objects of a list, or the one object that stands in its place."""
+        return self.each(key) if isinstance(self.get(key), list) else [self.section(key)]
 
     def over(self, base: "Settings") -> "Settings":
         """Returns these settings, with those of `base` for what they leave out."""

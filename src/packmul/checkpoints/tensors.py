@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from packmul.checkpoints.source import Source
-from packmul.formats import dtype_name
+from packmul.formats import FLOAT_DTYPES, dtype_name
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -97,8 +97,15 @@ class Tensors:
             )
         return entry
 
-    def take_number(self, name: str, *dtypes: torch.dtype) -> Entry:
-        return self.take(name, *dtypes).check_shape([1], [], [1, 1])
+    def take_float(self, name: str) -> Entry:
+        return self.take(name, *FLOAT_DTYPES)
+
+    def take_number(self, name: str) -> Entry:
+        return self.take_float(name).check_shape([1], [], [1, 1])
+
+    def drop(self, *suffixes: str) -> bool:
+        """Removes the tensors whose names end so, and says whether there were any."""
+        return bool([self.take(name) for name in [*self.entries] if name.endswith(suffixes)])
 
 
 def open_safetensors(source: Source, named: str | None = None) -> Tensors:

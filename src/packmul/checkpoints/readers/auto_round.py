@@ -16,7 +16,7 @@ from packmul.checkpoints.readers.common import Grid
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.spellings import Rules, spellings
 from packmul.checkpoints.tensors import Tensors
-from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations
+from packmul.formats import ACTIVATION_GROUP, FORMATS, Activations
 
 _BITS = range(2, 9)
 # The layout of integers, by the first word after "auto_round". Older releases named a kernel.
@@ -40,9 +40,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         for module in tensors.modules_with(suffix):
             own = layers.settings_of(module)
             packed = _floats(own, tensors, module, module + suffix)
-            contents.items[f"{module}.weight"] = common.with_activations(
-                packed, _activations(own, contents), module, tensors, contents
-            )
+            common.add_weight(module, packed, _activations(own, contents), tensors, contents)
     common.drop_runtime_scales(tensors, contents)
 
 
@@ -91,7 +89,7 @@ def _integers(settings: Settings, own: Settings, tensors: Tensors, module: str) 
 
 
 def _floats(own: Settings, tensors: Tensors, module: str, scale: str) -> Packed:
-    kind = str(own.get("data_type")).lower()
+    kind = own.word("data_type")
     if _FP8.fullmatch(kind):
         return _fp8(own, tensors, module, scale)
     is_mx = _MX.fullmatch(kind)
@@ -108,7 +106,7 @@ def _floats(own: Settings, tensors: Tensors, module: str, scale: str) -> Packed:
         scales = tensors.take(scale, *common.E8M0_DTYPES)
         return common.float_weight(FORMATS[f"mxfp{bits}"], codes, grid, scales)
     scales = tensors.take(scale, torch.float8_e4m3fn)
-    divisor = tensors.take_number(f"{module}.weight_global_scale", *FLOAT_DTYPES)
+    divisor = tensors.take_number(f"{module}.weight_global_scale")
     return common.float_weight(FORMATS["nvfp4"], codes, grid, scales, divisor, divides=True)
 
 
@@ -116,7 +114,7 @@ def _fp8(own: Settings, tensors: Tensors, module: str, scale: str) -> Packed:
     """`group_size` is a block's shape, 0 for the tensor, -1 for a row, or a number of columns."""
     own.choice("bits", among=[8])
     codes = tensors.take(f"{module}.weight", *common.FP8_FORMATS, dims=2)
-    scales, (n, k) = common.take_float(tensors, scale), codes.shape
+    scales, (n, k) = tensors.take_float(scale), codes.shape
     if isinstance(own.get("group_size"), list):
         grid = Grid(n, k, *own.block("group_size"))
     elif own.integer("group_size") == 0:
@@ -132,7 +130,7 @@ def _fp8(own: Settings, tensors: Tensors, module: str, scale: str) -> Packed:
 def _activations(own: Settings, contents: Contents) -> Activations | None:
     if (bits := own.integer("act_bits", default=16)) >= 16:
         return None
-    kind, size = str(own.get("act_data_type")).lower(), own.get("act_group_size")
+    kind, size = own.word("act_data_type"), own.get("act_group_size")
     if _MX.fullmatch(kind) and bits in (4, 8) and size == 32:
         return Activations.named(f"mxfp{bits}", "group", "rceil" if "rceil" in kind else "floor")
     if _NV.fullmatch(kind) and (bits, size) == (4, 16):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
-from packmul.checkpoints.readers.common import Grid, group_size, integer_matrix, take_float, unpack
+from packmul.checkpoints.readers.common import Grid, group_size, integer_matrix, unpack
 from packmul.checkpoints.readers.overrides import Overrides
 from packmul.checkpoints.settings import WAY_OUT, Settings
 from packmul.checkpoints.tensors import Tensors
@@ -17,7 +17,7 @@ from packmul.checkpoints.tensors import Tensors
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     settings.choice("version", "format", "checkpoint_format", among=["gemm"], default="gemm")
-    if str(settings.get("backend")).lower() == "llm-awq":
+    if settings.word("backend") == "llm-awq":
         settings.lacks("backend", "packmul implements AutoAWQ's GEMM layout")
     if scaled := tensors.modules_with(".act.scales"):
         raise ValueError(
@@ -36,7 +36,7 @@ def weight(settings: Settings, tensors: Tensors, module: str) -> Packed:
     qweight = tensors.take(f"{module}.qweight", torch.int32, dims=2)
     grid = Grid(8 * qweight.shape[1], qweight.shape[0], 1, width)
     groups = grid.shape[1]
-    scales = take_float(tensors, f"{module}.scales").check_shape([groups, grid.n])
+    scales = tensors.take_float(f"{module}.scales").check_shape([groups, grid.n])
     qzeros = None
     if settings.flag("zero_point", True) or f"{module}.qzeros" in tensors:
         qzeros = tensors.take(f"{module}.qzeros", torch.int32).check_shape([groups, grid.n // 8])

@@ -31,7 +31,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         return
     for module in tensors.modules_with(".weight_scale"):
         codes = tensors.take(f"{module}.weight", torch.uint8, dims=2)
-        scale = tensors.take_number(f"{module}.weight_scale", *FLOAT_DTYPES)
+        scale = tensors.take_number(f"{module}.weight_scale")
         contents.items[codes.name] = _packed(codes, scale, divides=kind == "bitlinear")
         if kind == "autobitlinear" and f"{module}.bias" in tensors:
             contents.items[f"{module}.bias"] = _scaled(tensors.take(f"{module}.bias"), scale)

@@ -57,7 +57,7 @@ def _read_bytes(settings: Settings, tensors: Tensors, contents: Contents) -> Non
 def _bytes(tensors: Tensors, module: str) -> Packed:
     codes = tensors.take(f"{module}.weight", torch.int8, dims=2)
     grid = common.Grid(codes.shape[0], codes.shape[1], 1, None)
-    peaks = grid.check(common.take_float(tensors, f"{module}.SCB"))
+    peaks = grid.check(tensors.take_float(f"{module}.SCB"))
 
     def open() -> Matrix:
         scales = grid.spread(peaks.read().float() / 127)

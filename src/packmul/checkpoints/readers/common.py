@@ -11,7 +11,7 @@ from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.merging import is_expert
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Entry, Tensors
-from packmul.formats import FLOAT_DTYPES, FORMATS, Activations, Format, Quantized, Scheme
+from packmul.formats import FORMATS, Activations, Format, Quantized, Scheme
 from packmul.formats.bits import unpack_bits
 from packmul.formats.scheme import GROUP_MULTIPLE
 
@@ -180,10 +180,6 @@ def float_format(codes: Entry, grid: Grid, scales: Entry) -> Format:
     return FORMATS.get(f"mx{format.name}", format) if is_mx else format
 
 
-def take_float(tensors: Tensors, name: str) -> Entry:
-    return tensors.take(name, *FLOAT_DTYPES)
-
-
 def take_zeros(tensors: Tensors, name: str) -> bool:
     """Older writers kept zero points for symmetric schemes. Returns False if they are not 0."""
     if name in tensors and tensors.entries[name].read().float().any():
@@ -192,32 +188,33 @@ def take_zeros(tensors: Tensors, name: str) -> bool:
     return True
 
 
-def with_activations(
-    packed: Packed, kind: Activations | None, module: str, tensors: Tensors, contents: Contents
-) -> Packed:
-    """Records how the producer rounds a module's input, and takes the tensors of that."""
-    if kind is None:
-        return packed
-    scales = [take_float(tensors, module + end) for end in _INPUT_SCALES if module + end in tensors]
-    if not take_zeros(tensors, f"{module}.input_zero_point"):
-        contents.note_activations()
-        return packed
-    # An expert that calibration never reached takes the scale of the others.
-    if kind.scaling != "static" or (not scales and is_expert(module)):
-        return replace(packed, activations=kind)
-    if len(scales) != 1 or math.prod(scales[0].shape) != 1:
-        contents.note_activations("are static, but not every layer has exactly one input_scale")
-        return packed
-    divides = scales[0].name.endswith(_INPUT_DIVISOR)
-    return replace(packed, activations=kind, x_scale=scales[0], x_scale_divides=divides)
+def drop_float_zeros(tensors: Tensors, module: str) -> None:
+    if not take_zeros(tensors, points := f"{module}.weight_zero_point"):
+        raise ValueError(f"{tensors.entries[points]} is not 0, but its codes are floats")
+
+
+def add_weight(
+    module: str, packed: Packed, kind: Activations | None, tensors: Tensors, contents: Contents
+) -> None:
+    """Records a module's weight and how its producer rounds the input, whose tensors it takes."""
+    if kind is not None:
+        scales = [tensors.take_float(module + s) for s in _INPUT_SCALES if module + s in tensors]
+        if not take_zeros(tensors, f"{module}.input_zero_point"):
+            contents.note_activations()
+        # An expert that calibration never reached takes the scale of the others.
+        elif kind.scaling != "static" or (not scales and is_expert(module)):
+            packed = replace(packed, activations=kind)
+        elif len(scales) != 1 or math.prod(scales[0].shape) != 1:
+            contents.note_activations("are static, but not every layer has exactly one input_scale")
+        else:
+            divides = scales[0].name.endswith(_INPUT_DIVISOR)
+            packed = replace(packed, activations=kind, x_scale=scales[0], x_scale_divides=divides)
+    contents.items[f"{module}.weight"] = packed
 
 
 def drop_runtime_scales(tensors: Tensors, contents: Contents) -> None:
     """Removes the scales of the KV cache and those left of activations, and makes a note."""
-    for name in [*tensors.entries]:
-        if name.endswith(_ACTIVATION_SCALES):
-            tensors.take(name)
-            contents.note_activations()
-        elif name.endswith(_CACHE_SCALES):
-            tensors.take(name)
-            contents.note_cache()
+    if tensors.drop(*_ACTIVATION_SCALES):
+        contents.note_activations()
+    if tensors.drop(*_CACHE_SCALES):
+        contents.note_cache()

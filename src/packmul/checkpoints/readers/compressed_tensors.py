@@ -15,7 +15,7 @@ from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.readers import common
-from packmul.checkpoints.readers.common import Grid, ceil_div, take_float, unpack
+from packmul.checkpoints.readers.common import Grid, ceil_div, unpack
 from packmul.checkpoints.readers.rounding import Rounding
 from packmul.checkpoints.settings import Patterns, Settings
 from packmul.checkpoints.spellings import Rules, spellings
@@ -63,16 +63,14 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
             continue
         if module in wider.fields:
             packed = packed.map(partial(_widened, size=wider.integer(module.lower())))
-        contents.items[f"{module}.weight"] = common.with_activations(
-            packed, _activations(settings, group), module, tensors, contents
-        )
+        common.add_weight(module, packed, _activations(settings, group), tensors, contents)
     common.drop_runtime_scales(tensors, contents)
 
 
 def _activations(settings: Settings, group: Settings) -> Activations | None:
     """Returns None unless the group rounds its inputs in one of our ways."""
     inputs = group.section("input_activations")
-    kind, size = str(inputs.get("type") or "int").lower(), inputs.get("group_size")
+    kind, size = inputs.word("type", "int"), inputs.get("group_size")
     dtype = {"int": torch.int8, "float": torch.float8_e4m3fn}.get(kind)
     if not inputs.fields or dtype is None or inputs.get("symmetric") not in (True, None):
         return None
@@ -90,11 +88,8 @@ def _activations(settings: Settings, group: Settings) -> Activations | None:
 
 
 def _block_scaled(settings: Settings, inputs: Settings, strategy: str) -> Activations | None:
-    bits, size, dynamic = (
-        inputs.get("num_bits") or 8,
-        inputs.get("group_size"),
-        inputs.get("dynamic"),
-    )
+    bits, size = inputs.get("num_bits") or 8, inputs.get("group_size")
+    dynamic = inputs.get("dynamic")
     if (strategy, bits, size) == ("tensor_group", 4, 16) and dynamic:
         # With "local", only the blocks' scales are dynamic.
         return Activations.named("nvfp4", "static" if str(dynamic).lower() == "local" else "token")
@@ -157,7 +152,7 @@ class _Module:
         layout = owner.choice("format", among=_LAYOUTS)
         kind = self.arguments.choice("type", among=["int", "float"], default="int")
         stored = self.tensors.entries.get(self._key(""))
-        is_frozen = str(self.settings.get("quantization_status")).lower() != "compressed"
+        is_frozen = self.settings.word("quantization_status") != "compressed"
         if layout == "dense" or (is_frozen and stored and stored.dtype in FLOAT_DTYPES):
             return self._uncompressed(kind)
         if layout.endswith("fp4-pack-quantized"):
@@ -188,15 +183,14 @@ class _Module:
         return self._optional("_zero_point", not self.arguments.flag("symmetric", True), *dtypes)
 
     def _g_idx(self, k: int) -> Entry | None:
-        required = str(self.arguments.get("actorder")).lower() in ("group", "dynamic", "true")
+        required = self.arguments.word("actorder") in ("group", "dynamic", "true")
         g_idx = self._optional("_g_idx", required, torch.int32, torch.int64)
         return g_idx and g_idx.check_shape([k], cause="its weight")
 
     def _check_float(self, bits: int) -> None:
         self.arguments.choice("num_bits", among=[bits], default=8)
         self.arguments.choice("symmetric", among=[True], default=True)
-        if not common.take_zeros(self.tensors, points := self._key("_zero_point")):
-            raise ValueError(f"{self.tensors.entries[points]} is not 0, but its codes are floats")
+        common.drop_float_zeros(self.tensors, self.name)
         if self._key("_g_idx") in self.tensors:
             self.arguments.lacks("actorder", "packmul implements it for integers only")
 
@@ -208,7 +202,7 @@ class _Module:
             scales = self.tensors.take(self._key("_scale"), *common.E8M0_DTYPES)
             return common.float_weight(FORMATS["mxfp4"], codes, grid, scales)
         scales = self.tensors.take(self._key("_scale"), torch.float8_e4m3fn)
-        divisor = self.tensors.take_number(self._key("_global_scale"), *FLOAT_DTYPES)
+        divisor = self.tensors.take_number(self._key("_global_scale"))
         return common.float_weight(FORMATS["nvfp4"], codes, grid, scales, divisor, divides=True)
 
     def _fp8(self) -> Packed:
@@ -221,7 +215,7 @@ class _Module:
     def _bytes(self, bits: int) -> Packed:
         """Reads signed integers that are stored a byte each."""
         weight = self.tensors.take(self._key(""), torch.int8, dims=2)
-        grid, scales = self._grid(*weight.shape), take_float(self.tensors, self._key("_scale"))
+        grid, scales = self._grid(*weight.shape), self.tensors.take_float(self._key("_scale"))
         points, g_idx = self._zero_points(torch.int8), self._g_idx(grid.k)
         return common.byte_weight(bits, weight, grid, scales, points, g_idx)
 
@@ -232,7 +226,7 @@ class _Module:
         grid, points, divisor, g_idx = self._grid(*dense.shape), None, None, None
         if kind == "int":
             bits = self.arguments.choice("num_bits", among=range(1, 9), default=8)
-            name, scales = f"int{bits}", take_float(self.tensors, self._key("_scale"))
+            name, scales = f"int{bits}", self.tensors.take_float(self._key("_scale"))
             points, g_idx = self._zero_points(torch.int8), self._g_idx(grid.k)
             points = points and grid.check(points)
         else:
@@ -242,7 +236,7 @@ class _Module:
             )
             name = f"mxfp{bits}" if grid.width == common.MX_GROUP else f"fp{bits}"
             if self._key("_global_scale") in self.tensors:
-                divisor = self.tensors.take_number(self._key("_global_scale"), *FLOAT_DTYPES)
+                divisor = self.tensors.take_number(self._key("_global_scale"))
                 name = "nvfp4" if bits == 4 else "fp8"
         parts = grid.check(scales), points, divisor, g_idx
         rounding = Rounding(FORMATS[name], dense, grid, *parts, is_pending=status == "frozen")
@@ -266,7 +260,7 @@ class _Module:
         if _dense_words(k, bits) == _padded_words(k, bits):
             dense = _version(self.settings) >= _FIRST_DENSE_PACKING
         fields, count = (unpack, _dense_words) if dense else (_unpack_padded, _padded_words)
-        scales = grid.check(take_float(self.tensors, self._key("_scale")))
+        scales = grid.check(self.tensors.take_float(self._key("_scale")))
         points, g_idx = self._zero_points(torch.int32, torch.int8), self._g_idx(k)
         if points is not None and points.dtype == torch.int32:
             points.check_shape([count(n, bits), grid.shape[1]])

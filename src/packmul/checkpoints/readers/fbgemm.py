@@ -17,13 +17,10 @@ _USUAL_BOUND = 1200.0  # transformers' default
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     contents.note_unclipped(settings.get("activation_scale_ub") or _USUAL_BOUND)
-    for module in tensors.modules_with(".input_scale_ub"):
-        tensors.take(f"{module}.input_scale_ub")
+    tensors.drop(".input_scale_ub")
     for module in tensors.modules_with(".weight_scale"):
         codes = tensors.take(f"{module}.weight", torch.float8_e4m3fn, dims=2)
-        scales = common.take_float(tensors, f"{module}.weight_scale")
+        scales = tensors.take_float(f"{module}.weight_scale")
         grid = common.Grid(codes.shape[0], codes.shape[1], 1, None)
         packed = common.float_weight(FORMATS["fp8"], codes, grid, scales)
-        contents.items[codes.name] = common.with_activations(
-            packed, Activations.named("fp8", "token"), module, tensors, contents
-        )
+        common.add_weight(module, packed, Activations.named("fp8", "token"), tensors, contents)

@@ -61,9 +61,7 @@ def _read_multiplied(settings: Settings, tensors: Tensors, contents: Contents) -
                 grid = Grid(n, k, *block)
             format = common.float_format(codes, grid, scales)
             packed = common.float_weight(format, codes, grid, scales)
-            contents.items[codes.name] = common.with_activations(
-                packed, kind, module, tensors, contents
-            )
+            common.add_weight(module, packed, kind, tensors, contents)
 
 
 def _divided(settings: Settings, tensors: Tensors, module: str) -> Packed:
@@ -71,7 +69,7 @@ def _divided(settings: Settings, tensors: Tensors, module: str) -> Packed:
     implied = "block" if settings.get("weight_block_size") else "row"
     span = settings.choice("weight_scale_method", among=["tensor", "row", "block"], default=implied)
     codes = tensors.take(f"{module}.weight", *common.FP8_FORMATS, dims=2)
-    divisors = common.take_float(tensors, f"{module}.weight_scale_inv")
+    divisors = tensors.take_float(f"{module}.weight_scale_inv")
     n, k = codes.shape
     if span == "block":
         grid = Grid(n, k, *settings.block("weight_block_size"))
@@ -84,13 +82,13 @@ def _activations(
     settings: Settings, block: tuple[int, int] | None, contents: Contents
 ) -> Activations | None:
     """Dynamic ones share a scale over the width of a block."""
-    scheme = str(settings.get("activation_scheme") or "dynamic").lower()
+    scheme = settings.word("activation_scheme", "dynamic")
     if scheme == "static":
         return Activations(torch.float8_e4m3fn, "static")
     if scheme == "dynamic" and block == (1, common.MX_GROUP):
         return Activations.named("mxfp8", "group")
     if scheme == "dynamic" and (block is None or block[1] == ACTIVATION_GROUP):
-        has_powers = str(settings.get("scale_fmt")).lower() == "ue8m0"
+        has_powers = settings.word("scale_fmt") == "ue8m0"
         scaling: Scaling = "token" if block is None else "group"
         return Activations.named("fp8", scaling, "rceil" if has_powers else None)
     contents.note_activations()

@@ -15,14 +15,7 @@ from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.readers import transforms
-from packmul.checkpoints.readers.common import (
-    Grid,
-    ceil_div,
-    group_size,
-    integer_matrix,
-    take_float,
-    unpack,
-)
+from packmul.checkpoints.readers.common import Grid, ceil_div, group_size, integer_matrix, unpack
 from packmul.checkpoints.readers.overrides import Overrides
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
@@ -60,8 +53,7 @@ def _activations(settings: Settings, tensors: Tensors, contents: Contents) -> Ac
         owner.choice(key, among=["w4afp8"], way_out=way_out)
     except ValueError as error:
         contents.activation_refusal = str(error)
-        for module in tensors.modules_with(_NVFP4_SCALE):
-            tensors.take(module + _NVFP4_SCALE)
+        tensors.drop(_NVFP4_SCALE)
         return None
     return Activations(torch.float8_e4m3fn, "token")
 
@@ -87,7 +79,7 @@ def weight(
         g_idx.check_shape([k], cause=f"its qweight, with {bits} bits in the config,")
     grid = Grid(n, k, 1, width)
     groups = grid.shape[1]
-    scales = take_float(tensors, f"{module}.scales").check_shape([groups, n])
+    scales = tensors.take_float(f"{module}.scales").check_shape([groups, n])
     qzeros = tensors.take(f"{module}.qzeros", qweight.dtype)
     qzeros.check_shape([groups, ceil_div(n * bits, word_bits)])
 
@@ -121,7 +113,7 @@ def zero_points(settings: Settings, words: Tensor, bits: int, n: int, origin: ob
     ones = sum(1 << shift for shift in range(0, 8 * words.element_size(), bits))
     zeros = unpack(words + ones, bits, n)
     # Others wrap each field by itself, or overwrite the rest of the word.
-    if "gptqmodel" not in str(settings.get("meta")).lower() and (zeros != (fields + 1) & top).any():
+    if "gptqmodel" not in settings.word("meta") and (zeros != (fields + 1) & top).any():
         raise ValueError(
             f"{origin} has zero points of 0, which the producers of GPTQ version 1 store in "
             f"different ways, and {settings.file} does not name its own. If that was GPTQModel, "

@@ -66,15 +66,12 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         )
     if settings.get("kv_cache_quant_algo", "kv_cache_scheme"):
         contents.note_cache()
-    for name in tensors.modules_with("_quantizer._amax"):  # calibration's, and in the scales by now
-        tensors.take(f"{name}_quantizer._amax")
+    tensors.drop("_quantizer._amax")  # calibration's, and in the scales by now
     for suffix in (".weight_scale", ".weight_scale_inv"):
         for module in tensors.modules_with(suffix):
             own = layers.settings_of(module, module + suffix, tensors) if layers else settings
             packed = _weight(own, tensors, module, module + suffix)
-            contents.items[f"{module}.weight"] = common.with_activations(
-                packed, _algorithm(own).activations, module, tensors, contents
-            )
+            common.add_weight(module, packed, _algorithm(own).activations, tensors, contents)
     common.drop_runtime_scales(tensors, contents)
 
 
@@ -134,5 +131,5 @@ def _weight(settings: Settings, tensors: Tensors, module: str, scale: str) -> Pa
         return common.byte_weight(8, codes, grid, scales)
     outer = None
     if name == "nvfp4":
-        outer = tensors.take_number(f"{module}.weight_scale_2", *FLOAT_DTYPES)
+        outer = tensors.take_number(f"{module}.weight_scale_2")
     return common.float_weight(format, codes, grid, scales, outer)

@@ -32,9 +32,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     order = export.choice("pack_method", among=["reorder", "order"], default="reorder")
     if settings.get("kv_cache_quant_config") or export.get("kv_cache_group"):
         contents.note_cache()
-        for suffix in (".k_proj.output_scale", ".v_proj.output_scale"):
-            for module in tensors.modules_with(suffix):
-                tensors.take(module + suffix)
+        tensors.drop(".k_proj.output_scale", ".v_proj.output_scale")
     if settings.get("softmax_quant_spec"):
         contents.note_activations()
     layers = _Layers(settings, tensors)
@@ -48,9 +46,7 @@ def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
         if layer.get("output_tensors") and not module.endswith((".k_proj", ".v_proj")):
             contents.note_activations()
         packed = _Module(tensors, module, order == "reorder").weight(layer)
-        contents.items[f"{module}.weight"] = common.with_activations(
-            packed, _activations(layer), module, tensors, contents
-        )
+        common.add_weight(module, packed, _activations(layer), tensors, contents)
     common.drop_runtime_scales(tensors, contents)
 
 
@@ -74,25 +70,16 @@ class _Layers:
         return self._embedding if "embed" in module.rpartition(".")[2] else self._default
 
 
-def _stages(layer: Settings, key: str) -> list[Settings]:
-    """Returns the steps of a tensor's quantization, of which there is mostly one."""
-    return layer.each(key) if isinstance(layer.get(key), list) else [layer.section(key)]
-
-
-def _word(spec: Settings, key: str) -> str:
-    return str(spec.get(key)).lower()
-
-
 def _is_nvfp4(stages: list[Settings]) -> bool:
     """NVFP4 is FP4 in groups, and a second step that quantizes its scales."""
-    kinds = [(_word(stage, "dtype"), _word(stage, "qscheme")) for stage in stages]
+    kinds = [(stage.word("dtype"), stage.word("qscheme")) for stage in stages]
     is_two_level = kinds == [("fp4", "per_group"), ("fp8_e4m3", "per_tensor")]
     return is_two_level and stages[1].flag("is_scale_quant", False)
 
 
 def _is_progressive(stages: list[Settings]) -> bool:
     """Says whether a second step rounds the FP8 codes of the first to integers."""
-    first = _word(stages[0], "dtype") in _FP8 and _word(stages[0], "qscheme") == "per_tensor"
+    first = stages[0].word("dtype") in _FP8 and stages[0].word("qscheme") == "per_tensor"
     return first and len(stages) == 2 and not stages[1].flag("is_scale_quant", False)
 
 
@@ -100,14 +87,14 @@ def _activations(layer: Settings) -> Activations | None:
     """Returns None unless the layer rounds its input in one of our ways."""
     if not layer.get("input_tensors"):
         return None
-    spec, *later = stages = _stages(layer, "input_tensors")
-    dtype, span, size = _word(spec, "dtype"), _word(spec, "qscheme"), spec.get("group_size")
+    spec, *later = stages = layer.steps("input_tensors")
+    dtype, span, size = spec.word("dtype"), spec.word("qscheme"), spec.get("group_size")
     is_dynamic = spec.flag("is_dynamic", False)
     if later:
         if not (_is_nvfp4(stages) and is_dynamic and size == 16):
             return None
         return Activations.named("nvfp4", "token" if later[0].get("is_dynamic") else "static")
-    if _word(spec, "scale_format") == "e8m0":
+    if spec.word("scale_format") == "e8m0":
         name = {"fp4": "mxfp4", "fp8_e4m3": "mxfp8"}.get(dtype)
         is_mx = is_dynamic and (span, size) == ("per_group", 32)
         rules: list[Rounding] = ["even", "floor", "ceil"]
@@ -145,12 +132,12 @@ class _Module:
     def weight(self, layer: Settings) -> Packed:
         if not layer.get("weight"):
             layer.refuse("weight", f"but {self.tensors.place} has {self.name} quantized")
-        spec, *later = stages = _stages(layer, "weight")
+        spec, *later = stages = layer.steps("weight")
         for stage in stages:
             if stage.flag("is_dynamic", False):
                 stage.lacks("is_dynamic", "packmul reads only weights that are stored quantized")
         if _is_progressive(stages):
-            outer = self.tensors.take_number(f"{self.name}.weight_scale", *FLOAT_DTYPES)
+            outer = self.tensors.take_number(f"{self.name}.weight_scale")
             return self._integers(later[0], "_2").map(lambda inner: inner.with_outer(outer.read()))
         if later and not _is_nvfp4(stages):
             known = "NVFP4, and integers of FP8 with one scale"
@@ -158,13 +145,12 @@ class _Module:
         dtype = spec.choice("dtype", among=[*_FP8, "fp4", *_INTEGERS])
         if dtype in _INTEGERS:
             return self._integers(spec)
-        if not common.take_zeros(self.tensors, points := f"{self.name}.weight_zero_point"):
-            raise ValueError(f"{self.tensors.entries[points]} is not 0, but its codes are floats")
+        common.drop_float_zeros(self.tensors, self.name)
         codes = self._take("", _FP8.get(dtype, torch.uint8), dims=2)
         grid = _grid(spec, codes.shape[0], codes.shape[1] * (2 if dtype == "fp4" else 1))
         if later:
             scales = self._take("_scale", torch.float8_e4m3fn)
-            outer = self.tensors.take_number(f"{self.name}.weight_scale_2", *FLOAT_DTYPES)
+            outer = self.tensors.take_number(f"{self.name}.weight_scale_2")
             return common.float_weight(FORMATS["nvfp4"], codes, grid, scales, outer)
         kinds = ["float32", "e8m0", "e4m3"]
         has_powers = spec.choice("scale_format", among=kinds, default="float32") == "e8m0"

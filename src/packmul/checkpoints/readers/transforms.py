@@ -20,16 +20,14 @@ def check(settings: Settings) -> None:
         settings.lacks("transform_config", _REFUSAL)
     for scheme in transforms.section("config_groups").sections().values():
         for use in scheme.each("apply"):
-            if str(use.get("location")).lower() not in _IN_WEIGHTS:
+            if use.word("location") not in _IN_WEIGHTS:
                 use.lacks("location", _REFUSAL)
 
 
 def _check_quark(settings: Settings) -> None:
     """Quark lists its rotations among the algorithms that it ran. Old releases ran only one."""
-    key = "algo_config"
-    steps = settings.each(key) if isinstance(settings.get(key), list) else [settings.section(key)]
-    for step in steps:
-        name = str(step.get("name")).lower()
+    for step in settings.steps("algo_config"):
+        name = step.word("name")
         if name in ("rotation", "quarot"):
             for online in ("r3", "r4", "online_r1_rotation"):
                 if step.flag(online, name == "quarot" and online in ("r3", "r4")):
