@@ -4,6 +4,7 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_inspection import collect_layer_backends
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
@@ -28,6 +29,8 @@ def test_each_format_gives_our_logits(name, tmp_path):
     folder = folders.quantized(tmp_path, name, "Qwen2Moe")
     served = engine.Served(folder)
     assert is_ours(served.model) == [True]
+    logged = [row.backend for row in collect_layer_backends(served.model) if row.kind == "moe"]
+    assert logged == ["PackmulExperts"]
     served.assert_matches(reference(folder, name))
 
 

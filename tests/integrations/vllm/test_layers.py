@@ -31,8 +31,8 @@ class Checkpoint:
         self.config = engine.configure(folder)
         self.config.quant_config.packed_modules_mapping = {"qkv_proj": [*QKV]}
 
-    def weights(self, activations="auto"):
-        weights = pm.load_weights(self.folder, activations=activations)
+    def weights(self, activations="auto", scale="auto"):
+        weights = pm.load_weights(self.folder, activations=activations, activation_scale=scale)
         return {name: weights[f"{name}.weight"] for name in SHAPES}
 
     def qkv(self, *place):
@@ -90,7 +90,8 @@ def test_merged_layers_and_the_shards_of_two_ranks(name, tmp_path):
 @pytest.mark.parametrize("name", BLOCK_SCALED)
 def test_blackwell_rounds_x_to_the_block_scaled_format(name, tmp_path):
     checkpoint = Checkpoint(SCHEMES[name], tmp_path, sm=100)
-    *qkv, _ = checkpoint.weights().values()
+    # vLLM rounds an MXFP4 scale up, as we do unless a checkpoint brings its producer's rule.
+    *qkv, _ = checkpoint.weights(*("mxfp4", "group") * (name == "mxfp4")).values()
     assert f"{name.rpartition('-')[2]} activations" in repr(qkv[0])
     assert_multiplies(checkpoint.qkv(), qkv)
 

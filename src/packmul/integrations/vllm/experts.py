@@ -33,7 +33,7 @@ Packer = Callable[[str, bool], Weight]
 _warm: set[tuple[object, ...]] = set()
 
 
-class Experts:
+class PackmulExperts:
     """Runs one layer's experts."""
 
     def __init__(self, config: Any, codes: str, spent: tuple[str, ...] = ()) -> None:
@@ -108,7 +108,7 @@ class Experts:
 class Method:
     """What a vLLM method needs in order to hand its layer to `experts`."""
 
-    experts: Experts
+    experts: PackmulExperts
     moe: Any
 
     # vLLM's own versions of these speak for the back end that it had chosen.
@@ -158,6 +158,7 @@ class _Borrowed(Method):
             return stack_in_chunks(len(stored[self.format.codes]), n, k, tall)
 
         self.experts.store(layer, pack)
+        self.experts_cls = PackmulExperts  # or vLLM's log would name the back end that it chose
 
 
 def consider(layer: Any, method: Any) -> Any:
@@ -170,7 +171,8 @@ def consider(layer: Any, method: Any) -> Any:
         return method
     ours: Any = object.__new__(_borrowing(method.__class__))
     vars(ours).update(vars(method))
-    ours.format, ours.experts = kind(ours), Experts(layer.moe_config, format.codes, format.spent)
+    ours.format = kind(ours)
+    ours.experts = PackmulExperts(layer.moe_config, format.codes, format.spent)
     return ours
 
 

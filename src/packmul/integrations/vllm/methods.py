@@ -60,7 +60,7 @@ class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.device = policy.Engine.current().device
-        self.experts = experts.Experts(config, "weight")
+        self.experts = experts.PackmulExperts(config, "weight")
 
     @abstractmethod
     def pack(self, layer: Any, stage: str, interleaves: bool) -> Weight:
