@@ -3,14 +3,17 @@
 import json
 import math
 import re
+import sys
 from functools import partial
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import packmul as pm
 from packmul import cli
 from packmul.bench.measure import check, checked_rows, race
+from packmul.bench.peers import installed
 from packmul.bench.results import Cell, Results
 from packmul.tuning.timer import Timer
 from tests.pages import ROOT, read
@@ -99,6 +102,16 @@ def test_a_peer_that_fails_is_left_out_and_our_own_failure_ends_the_run(device):
     assert cell[:2] == ("packmul", {"m": 4})
     with pytest.raises(RuntimeError, match=r"packmul failed .* its result is wrong"):
         race({"m": 4}, {"packmul": wrong}, x.device)
+
+
+@pytest.mark.parametrize("shape", [(20, 256), (64, 200), (64, 256), (128, 256)])
+def test_peers_are_offered_only_the_shapes_that_they_take(cuda, monkeypatch, shape):
+    monkeypatch.setitem(sys.modules, "humming", None)  # it compiles for many seconds
+    w = pm.quantize(normal(*shape, dtype=torch.bfloat16).to(cuda), "int4")
+    x = normal(3, shape[1], dtype=torch.bfloat16).to(cuda)
+    for make in installed(w).values():
+        multiply, tensors, _ = make(w)
+        torch.testing.assert_close(multiply(x, *tensors), pm.linear(x, w), rtol=0.02, atol=0.5)
 
 
 def test_the_timer_checks_what_its_graphs_write(cuda):

@@ -17,6 +17,7 @@ from packmul.weight import Weight
 
 OURS, DENSE = "packmul", "dense bf16"
 _GROUP_SIZE = 128
+_USUAL_INT4 = Scheme(FORMATS["int4"], _GROUP_SIZE, torch.bfloat16, False)
 _HUMMING_SCALES = {torch.float8_e4m3fn: "float8e4m3", torch.float8_e8m0fnu: "float8e8m0"}
 _VLLM_UINT4B8 = 1125899907892224  # vLLM's name for 4-bit codes with a zero point of 8
 
@@ -31,19 +32,20 @@ class Matmul(NamedTuple):
 
 def installed(w: Weight) -> Mapping[str, Callable[[Weight], Matmul]]:
     """Finds the contenders that can take `w`."""
-    scheme = w._layout.scheme
+    scheme, (n, k) = w._layout.scheme, w.shape[-2:]
     found = {OURS: lambda w: Matmul(linear, [w]), DENSE: _dense}
     if w.device.type != "cuda" or scheme.has_zeros:
         return found
     if importlib.util.find_spec("humming") and _humming_type(scheme.format):
         found["Humming"] = lambda w: Humming(w).matmul()
-    if scheme == Scheme(FORMATS["int4"], _GROUP_SIZE, torch.bfloat16, False):
-        found["tinygemm"] = _tinygemm
+    if scheme == _USUAL_INT4 and k % _GROUP_SIZE == 0:
+        if n % 8 == 0:
+            found["tinygemm"] = _tinygemm
         with contextlib.suppress(ImportError):
             importlib.import_module("vllm._custom_ops")  # which registers these operators
-        if hasattr(torch.ops._C, "marlin_gemm"):
+        if hasattr(torch.ops._C, "marlin_gemm") and n % 64 == 0:
             found["Marlin"] = _marlin
-        if hasattr(torch.ops._C, "machete_mm"):
+        if hasattr(torch.ops._C, "machete_mm") and n % 128 == 0:
             found["Machete"] = _machete
     return found
 
