@@ -7,9 +7,7 @@ not look for. So a model is loaded without a name, and `StoredConfig` supplies i
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -21,11 +19,11 @@ from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.devices import main_device
 from packmul.checkpoints.reading import CONFIG
+from packmul.integrations.importing import Function, wrap
 from packmul.integrations.transformers import PackmulConfig, StoredConfig
 from packmul.models.hf.configs import configure_generation, known_type, read_config
 from packmul.models.hf.loading import default_dtype
 
-Function = Callable[..., Any]
 Options = dict[str, Any]
 
 # With one of these, the caller asks for something that only transformers does.
@@ -33,42 +31,41 @@ _THEIRS = ("state_dict", "variant", "tp_plan", "tp_size", "device_mesh", "distri
 
 
 def install() -> None:
-    for owner, name, wrap in [
-        (PreTrainedModel, "from_pretrained", _loading_models),
-        (PreTrainedConfig, "get_config_dict", _loading_configs),
-    ]:
-        setattr(owner, name, classmethod(wrap(getattr(owner, name).__func__)))
+    wrap(PreTrainedModel, "from_pretrained", _loading_models)
+    wrap(PreTrainedConfig, "get_config_dict", _loading_configs)
 
 
-def _loading_models(from_pretrained: Function) -> Function:
-    @wraps(from_pretrained)
-    def load(kind: Any, pretrained_model_name_or_path: Any, *more: Any, **options: Any) -> Any:
-        name = pretrained_model_name_or_path
-        if name is None or _asks_for_transformers(options):
-            return from_pretrained(kind, name, *more, **options)
-        hub = _hub(options)
-        adapter, base, adapter_options = maybe_load_adapters(
-            name, cast(Any, hub.keywords()), **(options.get("adapter_kwargs") or {})
+def _loading_models(
+    from_pretrained: Function,
+    kind: Any,
+    pretrained_model_name_or_path: Any,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    name = pretrained_model_name_or_path
+    if name is None or _asks_for_transformers(options):
+        return from_pretrained(kind, name, *more, **options)
+    hub = _hub(options)
+    adapter, base, adapter_options = maybe_load_adapters(
+        name, cast(Any, hub.keywords()), **(options.get("adapter_kwargs") or {})
+    )
+    if (found := _open(base, options)) is None:
+        return from_pretrained(kind, name, *more, **options)
+    checkpoint, contents = found
+    own = _own_options(base, checkpoint, contents, options)
+    result = from_pretrained(kind, None, *more, **own)
+    model = result[0] if options.get("output_loading_info") else result
+    model.name_or_path = model.config.name_or_path = str(base)
+    if model.can_generate() and options.get("generation_config") is None:
+        configure_generation(model, checkpoint)
+        model.generation_config.update(**options)
+    if adapter is not None:
+        model.load_adapter(
+            adapter,
+            adapter_name=options.get("adapter_name", "default"),
+            adapter_kwargs=hub.keywords() | adapter_options,
         )
-        if (found := _open(base, options)) is None:
-            return from_pretrained(kind, name, *more, **options)
-        checkpoint, contents = found
-        own = _own_options(base, checkpoint, contents, options)
-        result = from_pretrained(kind, None, *more, **own)
-        model = result[0] if options.get("output_loading_info") else result
-        model.name_or_path = model.config.name_or_path = str(base)
-        if model.can_generate() and options.get("generation_config") is None:
-            configure_generation(model, checkpoint)
-            model.generation_config.update(**options)
-        if adapter is not None:
-            model.load_adapter(
-                adapter,
-                adapter_name=options.get("adapter_name", "default"),
-                adapter_kwargs=hub.keywords() | adapter_options,
-            )
-        return result
-
-    return load
+    return result
 
 
 def _asks_for_transformers(options: Options) -> bool:
@@ -133,22 +130,20 @@ def _own_options(
     return options | own | {"quantization_config": StoredConfig((checkpoint.source, contents))}
 
 
-def _loading_configs(get_config_dict: Function) -> Function:
-    @wraps(get_config_dict)
-    def load(kind: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
-        name = pretrained_model_name_or_path
-        # A tokenizer needs the config too, even if packmul refuses the model.
-        with contextlib.suppress(OSError, ValueError):
-            if checkpoint := _gguf(name, options):
-                plain = {k: v for k, v in options.items() if k not in ("gguf_file", "subfolder")}
-                with TemporaryDirectory() as folder:
-                    Path(folder, CONFIG).write_text(json.dumps(checkpoint.config))
-                    fields, unused = get_config_dict(kind, folder, **plain)
-                return fields, unused | {k: options[k] for k in {"gguf_file"} & options.keys()}
-        fields, unused = get_config_dict(kind, name, **options)
-        model_type = fields.get("model_type")
-        if model_type and model_type not in CONFIG_MAPPING and "quantization_config" in fields:
-            fields["model_type"] = known_type(fields) or model_type
-        return fields, unused
-
-    return load
+def _loading_configs(
+    get_config_dict: Function, kind: Any, pretrained_model_name_or_path: Any, **options: Any
+) -> Any:
+    name = pretrained_model_name_or_path
+    # A tokenizer needs the config too, even if packmul refuses the model.
+    with contextlib.suppress(OSError, ValueError):
+        if checkpoint := _gguf(name, options):
+            plain = {k: v for k, v in options.items() if k not in ("gguf_file", "subfolder")}
+            with TemporaryDirectory() as folder:
+                Path(folder, CONFIG).write_text(json.dumps(checkpoint.config))
+                fields, unused = get_config_dict(kind, folder, **plain)
+            return fields, unused | {k: options[k] for k in {"gguf_file"} & options.keys()}
+    fields, unused = get_config_dict(kind, name, **options)
+    model_type = fields.get("model_type")
+    if model_type and model_type not in CONFIG_MAPPING and "quantization_config" in fields:
+        fields["model_type"] = known_type(fields) or model_type
+    return fields, unused

@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib.machinery import ModuleSpec
-from inspect import signature
+from inspect import getattr_static, signature
 from types import ModuleType
 from typing import Any
+
+Function = Callable[..., Any]
 
 
 def when_imported(name: str, function: Callable[[ModuleType], None]) -> None:
@@ -19,6 +22,14 @@ def starts_with(owner: object, function: str, *parameters: str) -> bool:
     """Tells whether `owner` has this function, with these as its first parameters."""
     found = getattr(owner, function, None)
     return callable(found) and (*signature(found).parameters,)[: len(parameters)] == parameters
+
+
+def wrap(owner: object, name: str, wrapper: Function) -> None:
+    """Makes a function, or any kind of method, call `wrapper(original, ...)` instead."""
+    stored = getattr_static(owner, name)
+    original = getattr(stored, "__func__", stored)
+    call = wraps(original)(lambda *arguments, **options: wrapper(original, *arguments, **options))
+    setattr(owner, name, call if original is stored else type(stored)(call))
 
 
 class _Finder:

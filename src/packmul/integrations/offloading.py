@@ -5,8 +5,7 @@ under other names. They also bring a module's parameters back only when that mod
 which the weight that fused layers share never is.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -14,14 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packmul.integrations.importing import starts_with, when_imported
+from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.fusion import unfuse
 from packmul.nn.joint import Joint, Part
 from packmul.weight import Weight
 from packmul.weight.hooks import at_first_use
 from packmul.weight.state import Stored, part_names
-
-Function = Callable[..., Any]
 
 
 def install() -> None:
@@ -31,56 +28,48 @@ def install() -> None:
 
 def _wrap_dispatch(modeling: ModuleType) -> None:
     if starts_with(modeling, "find_tied_parameters", "model"):
-        vars(modeling)["find_tied_parameters"] = _without_joints(modeling.find_tied_parameters)
+        wrap(modeling, "find_tied_parameters", _without_joints)
 
 
 def _wrap_hooks(hooks: ModuleType) -> None:
     kind: Any = getattr(hooks, "AlignDevicesHook", None)
     if starts_with(kind, "init_hook", "self", "module"):
-        kind.init_hook = _serving_weights(kind.init_hook)
+        wrap(kind, "init_hook", _serving_weights)
     if starts_with(hooks, "attach_align_device_hook", "module", "execution_device", "offload"):
         # It calls itself through the module, so this also serves those who have imported it.
-        vars(hooks)["attach_align_device_hook"] = _unfusing(hooks.attach_align_device_hook)
+        wrap(hooks, "attach_align_device_hook", _unfusing)
 
 
-def _without_joints(find: Function) -> Function:
+def _without_joints(find: Function, model: Module, *more: Any, **rest: Any) -> list[list[str]]:
     """Fused layers look tied, and `dispatch_model` would try to tie them again once they part."""
-
-    @wraps(find)
-    def find_ties(model: Module, *more: Any, **rest: Any) -> list[list[str]]:
-        modules = model.named_modules(remove_duplicate=False)
-        joints = {name for name, module in modules if isinstance(module, Joint)}
-        ties = find(model, *more, **rest)
-        return [names for names in ties if names[0].rpartition(".")[0] not in joints]
-
-    return find_ties
+    modules = model.named_modules(remove_duplicate=False)
+    joints = {name for name, module in modules if isinstance(module, Joint)}
+    ties = find(model, *more, **rest)
+    return [names for names in ties if names[0].rpartition(".")[0] not in joints]
 
 
-def _unfusing(attach: Function) -> Function:
-    @wraps(attach)
-    def attach_hooks(
-        module: Module, execution_device: Any = None, offload: bool = False, *more: Any, **rest: Any
-    ) -> Any:
-        if offload:
-            unfuse(module)
-        return attach(module, execution_device, offload, *more, **rest)
+def _unfusing(
+    attach: Function,
+    module: Module,
+    execution_device: Any = None,
+    offload: bool = False,
+    *more: Any,
+    **rest: Any,
+) -> Any:
+    if offload:
+        unfuse(module)
+    return attach(module, execution_device, offload, *more, **rest)
 
-    return attach_hooks
 
-
-def _serving_weights(init_hook: Function) -> Function:
-    @wraps(init_hook)
-    def start(hook: Any, module: Module) -> Any:
-        if hook.place_submodules and (hook.offload or isinstance(module, Part)):
-            unfuse(module)  # as the layers that it is fused with may go elsewhere
-        if hook.offload and hook.weights_map is not None:
-            found = module.named_parameters(recurse=hook.place_submodules)
-            if weights := {name: w for name, w in found if isinstance(w, Weight)}:
-                device = "cpu" if hook.execution_device is None else hook.execution_device
-                hook.weights_map = _Offloaded(hook.weights_map, weights, torch.device(device))
-        return init_hook(hook, module)
-
-    return start
+def _serving_weights(init_hook: Function, hook: Any, module: Module) -> Any:
+    if hook.place_submodules and (hook.offload or isinstance(module, Part)):
+        unfuse(module)  # as the layers that it is fused with may go elsewhere
+    if hook.offload and hook.weights_map is not None:
+        found = module.named_parameters(recurse=hook.place_submodules)
+        if weights := {name: w for name, w in found if isinstance(w, Weight)}:
+            device = "cpu" if hook.execution_device is None else hook.execution_device
+            hook.weights_map = _Offloaded(hook.weights_map, weights, torch.device(device))
+    return init_hook(hook, module)
 
 
 class _Offloaded(Mapping[str, Tensor]):

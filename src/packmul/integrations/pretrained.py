@@ -7,9 +7,9 @@ they do just what they did, and they import nothing until they meet one of ours.
 
 import copy
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -19,12 +19,10 @@ from torch.nn import Module
 
 from packmul.checkpoints.engines import GUARD
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
-from packmul.integrations.importing import starts_with, when_imported
+from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.hf.loading import require_transformers
 from packmul.nn import MoE
 from packmul.weight import Weight
-
-Function = Callable[..., Any]
 
 
 def install() -> None:
@@ -52,14 +50,14 @@ def _wrap(modeling: ModuleType) -> None:
     loader = "model", "state_dict", "checkpoint_files", "load_config"
     can_choose = starts_with(modeling, "get_hf_quantizer", "config", "quantization_config")
     if can_choose and starts_with(model, "_load_pretrained_model", *loader):
-        vars(modeling)["get_hf_quantizer"] = _choosing(modeling.get_hf_quantizer)
-        model._load_pretrained_model = staticmethod(_loading(model._load_pretrained_model))
+        wrap(modeling, "get_hf_quantizer", _choosing)
+        wrap(model, "_load_pretrained_model", _loading)
         if starts_with(modeling, "accelerate_dispatch", "model", "hf_quantizer"):
-            vars(modeling)["accelerate_dispatch"] = _dispatching(modeling.accelerate_dispatch)
+            wrap(modeling, "accelerate_dispatch", _dispatching)
     if starts_with(model, "save_pretrained", "self"):
-        model.save_pretrained = _marking(model.save_pretrained)
+        wrap(model, "save_pretrained", _marking)
     if starts_with(config, "to_json_file", "self", "json_file_path"):
-        config.to_json_file = _guarding(config.to_json_file)
+        wrap(config, "to_json_file", _guarding)
 
 
 def _is_ours(settings: object) -> bool:
@@ -67,57 +65,56 @@ def _is_ours(settings: object) -> bool:
     return fields.get("quant_method") == METHOD
 
 
-def _choosing(get_hf_quantizer: Function) -> Function:
-    @wraps(get_hf_quantizer)
-    def choose(config: Any, quantization_config: Any, *arguments: Any, **options: Any) -> Any:
-        stored = getattr(config, "quantization_config", None)
-        guards = [key for key in GUARD if vars(config).get(key) == GUARD[key]]
-        for key in guards:
-            delattr(config, key)
-        if getattr(quantization_config, "opened", None):  # after `patch_transformers`
-            quantization_config.clear(config)
-        elif _is_ours(stored) or (guards and stored is not None):
-            from packmul.integrations.transformers import StoredConfig
+def _choosing(
+    get_hf_quantizer: Function,
+    config: Any,
+    quantization_config: Any,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    stored = getattr(config, "quantization_config", None)
+    guards = [key for key in GUARD if vars(config).get(key) == GUARD[key]]
+    for key in guards:
+        delattr(config, key)
+    if getattr(quantization_config, "opened", None):  # after `patch_transformers`
+        quantization_config.clear(config)
+    elif _is_ours(stored) or (guards and stored is not None):
+        from packmul.integrations.transformers import StoredConfig
 
-            if quantization_config is not None:
-                raise ValueError(
-                    "this checkpoint is already quantized, so it takes no quantization_config; "
-                    "to give it another format, open it with packmul.load"
-                )
-            del config.quantization_config
-            quantization_config = StoredConfig()
-        elif _is_ours(quantization_config):
-            import_module("packmul.integrations.transformers")  # which registers the method
-        return get_hf_quantizer(config, quantization_config, *arguments, **options)
-
-    return choose
+        if quantization_config is not None:
+            raise ValueError(
+                "this checkpoint is already quantized, so it takes no quantization_config; "
+                "to give it another format, open it with packmul.load"
+            )
+        del config.quantization_config
+        quantization_config = StoredConfig()
+    elif _is_ours(quantization_config):
+        import_module("packmul.integrations.transformers")  # which registers the method
+    return get_hf_quantizer(config, quantization_config, *arguments, **options)
 
 
-def _loading(load: Function) -> Function:
-    @wraps(load)
-    def load_weights(
-        model: Any,
-        state_dict: Any,
-        checkpoint_files: Any,
-        load_config: Any,
-        *more: Any,
-        **options: Any,
-    ) -> Any:
-        def run(state: Any, settings: Any) -> Any:
-            return load(model, state, checkpoint_files, settings, *more, **options)
+def _loading(
+    load: Function,
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    def run(state: Any, settings: Any) -> Any:
+        return load(model, state, checkpoint_files, settings, *more, **options)
 
-        if hasattr(model, "hf_device_map") and _is_packed(model):  # so this is an adapter
-            load_config = _without_offloading(model, load_config)
-        quantizer: Any = getattr(load_config, "hf_quantizer", None)
-        if hasattr(quantizer, "load_with_packmul"):
-            result = quantizer.load_with_packmul(run, state_dict, load_config)
-        else:
-            result = run(state_dict, load_config)
-        report = result[0] if isinstance(result, tuple) else result
-        _check_unused(model, getattr(report, "unexpected_keys", ()))
-        return result
-
-    return load_weights
+    if hasattr(model, "hf_device_map") and _is_packed(model):  # so this is an adapter
+        load_config = _without_offloading(model, load_config)
+    quantizer: Any = getattr(load_config, "hf_quantizer", None)
+    if hasattr(quantizer, "load_with_packmul"):
+        result = quantizer.load_with_packmul(run, state_dict, load_config)
+    else:
+        result = run(state_dict, load_config)
+    report = result[0] if isinstance(result, tuple) else result
+    _check_unused(model, getattr(report, "unexpected_keys", ()))
+    return result
 
 
 def _is_packed(model: Module) -> bool:
@@ -137,13 +134,11 @@ def _without_offloading(model: Module, load_config: Any) -> Any:
     return replace(load_config, device_map=Placement(load_config.device_map).while_running())
 
 
-def _dispatching(accelerate_dispatch: Function) -> Function:
-    @wraps(accelerate_dispatch)
-    def dispatch(model: Any, hf_quantizer: Any, *arguments: Any, **options: Any) -> None:
-        if not hasattr(hf_quantizer, "load_with_packmul"):  # ours do it once the layers are packed
-            accelerate_dispatch(model, hf_quantizer, *arguments, **options)
-
-    return dispatch
+def _dispatching(
+    accelerate_dispatch: Function, model: Any, hf_quantizer: Any, *arguments: Any, **options: Any
+) -> None:
+    if not hasattr(hf_quantizer, "load_with_packmul"):  # ours do it once the layers are packed
+        accelerate_dispatch(model, hf_quantizer, *arguments, **options)
 
 
 def _check_unused(model: Module, keys: Collection[str]) -> None:
@@ -161,43 +156,36 @@ def _check_unused(model: Module, keys: Collection[str]) -> None:
         )
 
 
-def _marking(save_pretrained: Function) -> Function:
-    @wraps(save_pretrained)
-    def save(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not _is_packed(self):
-            return save_pretrained(self, *arguments, **options)
-        empty = (n for n, w in self.named_parameters() if isinstance(w, Weight) and w.is_meta)
-        if not getattr(self, "_hf_peft_config_loaded", False) and (name := next(empty, None)):
-            raise ValueError(
-                f"{name} is on the meta device, so it has no data to save; if it is offloaded, "
-                "call accelerate.hooks.remove_hook_from_submodules(model) first"
-            )
-        from packmul.models.hf.publishing import is_cut_for_publishing, untie
+def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: Any) -> Any:
+    if not _is_packed(self):
+        return save_pretrained(self, *arguments, **options)
+    empty = (n for n, w in self.named_parameters() if isinstance(w, Weight) and w.is_meta)
+    if not getattr(self, "_hf_peft_config_loaded", False) and (name := next(empty, None)):
+        raise ValueError(
+            f"{name} is on the meta device, so it has no data to save; if it is offloaded, "
+            "call accelerate.hooks.remove_hook_from_submodules(model) first"
+        )
+    from packmul.models.hf.publishing import is_cut_for_publishing, untie
 
-        if is_cut_for_publishing(self):
-            options["save_original_format"] = False  # the model's own names load too
-        own, self.config = self.config, copy.deepcopy(self.config)
-        try:
-            self.config.quantization_config = dict(SETTINGS)
-            untie(self.config, self)
-            return save_pretrained(self, *arguments, **options)
-        finally:
-            self.config = own
-
-    return save
+    if is_cut_for_publishing(self):
+        options["save_original_format"] = False  # the model's own names load too
+    own, self.config = self.config, copy.deepcopy(self.config)
+    try:
+        self.config.quantization_config = dict(SETTINGS)
+        untie(self.config, self)
+        return save_pretrained(self, *arguments, **options)
+    finally:
+        self.config = own
 
 
-def _guarding(to_json_file: Function) -> Function:
+def _guarding(
+    to_json_file: Function, self: Any, json_file_path: Any, *arguments: Any, **options: Any
+) -> Any:
     """Writes the guard again, which a config's `save_pretrained` has just dropped."""
-
-    @wraps(to_json_file)
-    def write(self: Any, json_file_path: Any, *arguments: Any, **options: Any) -> Any:
-        settings = vars(self).get("quantization_config")
-        if not isinstance(settings, dict) or not _is_ours(settings):
-            return to_json_file(self, json_file_path, *arguments, **options)
-        fields = json.loads(self.to_json_string(*arguments, **options)) | GUARD
-        text = json.dumps(fields, indent=2, sort_keys=True)
-        Path(json_file_path).write_text(f"{text}\n", encoding="utf-8")
-        return None
-
-    return write
+    settings = vars(self).get("quantization_config")
+    if not isinstance(settings, dict) or not _is_ours(settings):
+        return to_json_file(self, json_file_path, *arguments, **options)
+    fields = json.loads(self.to_json_string(*arguments, **options)) | GUARD
+    text = json.dumps(fields, indent=2, sort_keys=True)
+    Path(json_file_path).write_text(f"{text}\n", encoding="utf-8")
+    return None
