@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -30,28 +30,25 @@ _STORED_METHOD = "packmul-stored"
 
 
 @register_quantization_config(METHOD)
+@dataclass
 class PackmulConfig(QuantizationConfigMixin):
     """Makes `from_pretrained` quantize a dense checkpoint. It takes `quantize_model`'s options."""
 
-    def __init__(
-        self,
-        format: str | Codebook = "int4",
-        *,
-        group_size: GroupSize = "auto",
-        symmetric: bool = True,
-        zero_kind: ZeroKind = "integer",
-        scale_dtype: torch.dtype | None = None,
-        activations: str | None = None,
-        activation_scale: ActivationScale = "token",
-        skip: str | Iterable[str] = (),
-        batch_invariant: bool = False,
-        fuse: bool = True,
-    ) -> None:
-        self.quant_method = METHOD  # type: ignore[assignment]
-        self.format, self.group_size, self.symmetric = format, group_size, symmetric
-        self.zero_kind, self.scale_dtype = zero_kind, scale_dtype
-        self.activations, self.activation_scale = activations, activation_scale
-        self.skip, self.batch_invariant, self.fuse = parse_skip(skip), batch_invariant, fuse
+    quant_method: Any = field(init=False, repr=False)
+    format: str | Codebook = "int4"
+    _: KW_ONLY
+    group_size: GroupSize = "auto"
+    symmetric: bool = True
+    zero_kind: ZeroKind = "integer"
+    scale_dtype: torch.dtype | None = None
+    activations: str | None = None
+    activation_scale: ActivationScale = "token"
+    skip: str | Iterable[str] = ()
+    batch_invariant: bool = False
+    fuse: bool = True
+
+    def __post_init__(self) -> None:
+        self.quant_method, self.skip = METHOD, parse_skip(self.skip)
         self._recipe()
 
     def _recipe(self) -> Recipe:
@@ -70,13 +67,6 @@ class PackmulConfig(QuantizationConfigMixin):
         if "version" in config_dict:
             raise ValueError("these are a saved checkpoint's settings, and name no format")
         return cls(**{key: value for key, value in config_dict.items() if key != "quant_method"})
-
-    def __repr__(self) -> str:
-        settings = (f"{k}={value!r}" for k, value in vars(self).items() if k != "quant_method")
-        return f"PackmulConfig({', '.join(settings)})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, PackmulConfig) and vars(self) == vars(other)
 
 
 @register_quantizer(METHOD)
