@@ -1,61 +1,29 @@
 """What codes mean: number types, scales, quantizers and the reference decoder."""
 
-from packmul.formats.activations import (
-    ACTIVATION_GROUP,
-    Activations,
-    ActivationScale,
-    get_activations,
-)
-from packmul.formats.codebook import Codebook, get_format, table_format
-from packmul.formats.decode import decode, group_scales, group_zeros
-from packmul.formats.numbers import (
-    FORMATS,
-    FloatFormat,
-    Format,
-    IntegerFormat,
-    TableFormat,
-)
-from packmul.formats.quantizer import Quantizer
-from packmul.formats.scheme import (
-    FLOAT_DTYPES,
-    GROUP_MULTIPLE,
-    GROUP_SIZES,
-    SCALE_DTYPES,
-    GroupSize,
-    Outer,
-    Quantized,
-    Scheme,
-    ZeroKind,
-    dtype_name,
-    get_group_shape,
-)
-
-__all__ = [
-    "ACTIVATION_GROUP",
-    "FLOAT_DTYPES",
-    "FORMATS",
-    "GROUP_MULTIPLE",
-    "GROUP_SIZES",
-    "SCALE_DTYPES",
-    "ActivationScale",
-    "Activations",
-    "Codebook",
-    "FloatFormat",
-    "Format",
-    "GroupSize",
-    "IntegerFormat",
-    "Outer",
-    "Quantized",
-    "Quantizer",
-    "Scheme",
-    "TableFormat",
-    "ZeroKind",
-    "decode",
-    "dtype_name",
-    "get_activations",
-    "get_format",
-    "get_group_shape",
-    "group_scales",
-    "group_zeros",
-    "table_format",
-]
+from packmul.formats.activations import ACTIVATION_GROUP as ACTIVATION_GROUP
+from packmul.formats.activations import Activations as Activations
+from packmul.formats.activations import ActivationScale as ActivationScale
+from packmul.formats.activations import get_activations as get_activations
+from packmul.formats.codebook import Codebook as Codebook
+from packmul.formats.codebook import get_format as get_format
+from packmul.formats.codebook import table_format as table_format
+from packmul.formats.decode import decode as decode
+from packmul.formats.decode import group_scales as group_scales
+from packmul.formats.decode import group_zeros as group_zeros
+from packmul.formats.numbers import FORMATS as FORMATS
+from packmul.formats.numbers import FloatFormat as FloatFormat
+from packmul.formats.numbers import Format as Format
+from packmul.formats.numbers import IntegerFormat as IntegerFormat
+from packmul.formats.numbers import TableFormat as TableFormat
+from packmul.formats.quantizer import Quantizer as Quantizer
+from packmul.formats.scheme import FLOAT_DTYPES as FLOAT_DTYPES
+from packmul.formats.scheme import GROUP_MULTIPLE as GROUP_MULTIPLE
+from packmul.formats.scheme import GROUP_SIZES as GROUP_SIZES
+from packmul.formats.scheme import SCALE_DTYPES as SCALE_DTYPES
+from packmul.formats.scheme import GroupSize as GroupSize
+from packmul.formats.scheme import Outer as Outer
+from packmul.formats.scheme import Quantized as Quantized
+from packmul.formats.scheme import Scheme as Scheme
+from packmul.formats.scheme import ZeroKind as ZeroKind
+from packmul.formats.scheme import dtype_name as dtype_name
+from packmul.formats.scheme import get_group_shape as get_group_shape
