@@ -6,7 +6,8 @@ import torch
 import packmul as pm
 from packmul.formats import FORMATS, Outer, Quantized, Scheme, TableFormat
 from packmul.hardware import TCGEN05
-from packmul.weight.create import from_blocks
+from packmul.weight.create import from_source
+from packmul.weight.streams import Source
 from tests.reference import HALF_DTYPES, seeded
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -95,7 +96,7 @@ def decoded(target, scheme, dtype, config=None):
         elif not target.hardware.has_wgmma:
             config = "mma tokens=32 channels=16"
     rows = every_code(scheme)
-    w = from_blocks(scheme, N, K, [rows], dtype, target.device)
+    w = from_source(Source(scheme, (), N, K, [[rows]]), dtype, target.device)
     for stored, given in zip(next(w._blocks()), rows, strict=True):
         assert stored is given or stored.cpu().double().equal(given.double())
     identity = torch.eye(K, dtype=dtype, device=target.device)
@@ -160,7 +161,7 @@ def test_scratch_holds_the_weights(kernel_target, name, dtype):
 @pytest.mark.parametrize("name", ["Q4_K", "table of 5"])
 def test_decoders_and_epilogues_go_together(kernel_target, name):
     rows = every_code(SCHEMES[name])
-    w = from_blocks(SCHEMES[name], N, K, [rows], BF16, kernel_target.device)
+    w = from_source(Source(SCHEMES[name], (), N, K, [[rows]]), BF16, kernel_target.device)
     identity = torch.eye(K, dtype=BF16, device=kernel_target.device)[:8]
     y, sums = pm.linear(
         identity, w, epilogue=lambda acc: (acc, acc.sigmoid().sum(-1)), out_dtype=F32

@@ -11,8 +11,9 @@ import packmul as pm
 from packmul.formats import FORMATS, Activations, Quantized, Scheme
 from packmul.layouts.text import layout_from_text
 from packmul.weight.copies import overwrite
-from packmul.weight.create import from_blocks
+from packmul.weight.create import from_source
 from packmul.weight.state import Stored, to_state
+from packmul.weight.streams import Source
 from tests.weight.samples import on_each_device, randn, values_of
 from tests.weight.variants import BF16, E4M3, F32, build, experts
 
@@ -155,11 +156,11 @@ def test_bad_options_are_named(options, error, message):
 
 
 @pytest.mark.parametrize(("scaling", "x_scale"), [("static", None), ("token", torch.ones(1))])
-def test_from_blocks_needs_a_scale_exactly_for_static_activations(scaling, x_scale):
+def test_from_source_needs_a_scale_exactly_for_static_activations(scaling, x_scale):
     scheme = Scheme(FORMATS["int4"], None, F32, False, activations=Activations(E4M3, scaling))
     rows = Quantized(torch.zeros(1, 32, dtype=torch.uint8), torch.ones(1, 1))
     with pytest.raises(ValueError, match=r"x_scale is (missing|given); static activations need it"):
-        from_blocks(scheme, 1, 32, [rows], BF16, torch.device("cpu"), x_scale=x_scale)
+        from_source(Source(scheme, (), 1, 32, [[rows]], None, x_scale), BF16, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from packmul.checkpoints.tensors import Entry
 from packmul.formats import Activations, Outer, Quantized, Scheme
 from packmul.layouts.base import row_ranges
 from packmul.weight import Weight
-from packmul.weight.create import from_blocks
+from packmul.weight.create import from_source
 from packmul.weight.state import Stored
+from packmul.weight.streams import Source
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,8 @@ class Matrix:
 
     def to_weight(self, dtype: torch.dtype, device: torch.device) -> Weight:
         blocks = map(self.rows, row_ranges(self.n, self.k, device))
-        return from_blocks(
-            self.scheme, self.n, self.k, blocks, dtype, device, self.g_idx, self.x_scale
-        )
+        source = Source(self.scheme, (), self.n, self.k, [blocks], x_scale=self.x_scale)
+        return from_source(source, dtype, device, self.g_idx)
 
 
 @dataclass(frozen=True)

@@ -132,28 +132,13 @@ def _scale_dtype_for(format: Format, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if far and dtype == torch.float16 else dtype
 
 
-def from_blocks(
-    scheme: Scheme,
-    n: int,
-    k: int,
-    blocks: Iterable[Quantized],
-    dtype: torch.dtype,
-    device: torch.device,
-    g_idx: Tensor | None = None,
-    x_scale: Tensor | None = None,
-) -> Weight:
-    """Makes a matrix from its rows, and raises unless every one of its values is a number.
-
-    `g_idx` names each column's group, of which the blocks may then have any number. `x_scale` is
-    the scale of static activations.
-    """
-    return from_source(Source(scheme, (), n, k, [blocks], None, x_scale), dtype, device, g_idx)
-
-
 def from_source(
-    source: Source, dtype: torch.dtype, device: torch.device, g_idx: Tensor | None
+    source: Source, dtype: torch.dtype, device: torch.device, g_idx: Tensor | None = None
 ) -> Weight:
-    """Makes a weight from rows that are yet to be checked, and to be sorted by `g_idx`."""
+    """Makes a weight from unchecked rows, and raises unless every one of its values is a number.
+
+    `g_idx` names each column's group, of which the blocks may then have any number.
+    """
     scheme, lead, n, k = source[:4]
     checks.check_shape("the weight", (*lead, n, k))
     last_groups = [0] * len(source.matrices)
