@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from packmul.checkpoints.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from packmul.checkpoints.reading import CONFIG, SIDE_CONFIGS
+from packmul.checkpoints.reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, SIDE_CONFIGS
 from packmul.checkpoints.source import Source
 from packmul.checkpoints.tensors import INDEX, MAX_INDEX_BYTES
 

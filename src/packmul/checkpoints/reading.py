@@ -2,17 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul.checkpoints.adapters import ADAPTER_CONFIG, adapter_entries
 from packmul.checkpoints.contents import Contents, Plain
 from packmul.checkpoints.devices import get_device
-from packmul.checkpoints.gguf import GgufModel
+from packmul.checkpoints.gguf.model import GgufModel
 from packmul.checkpoints.hub import Hub
 from packmul.checkpoints.readers import ALIASES, READERS, common, native, transforms
 from packmul.checkpoints.settings import Settings
@@ -23,6 +22,8 @@ from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import FLOAT_DTYPES, dtype_name
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # Files in which producers keep their settings, and the method that each implies.
 SIDE_CONFIGS = {
@@ -115,8 +116,22 @@ class Checkpoint:
 
     @cached_property
     def adapter(self) -> dict[str, Entry]:
-        """Returns the tensors of the PEFT adapter that lies beside the weights, if there is one."""
-        return adapter_entries(self.source)
+        """Returns the tensors of a PEFT adapter in the folder, unless the user named a file."""
+        source = self.source
+        if (
+            source.file is not None
+            or not source.adapted
+            or not source.find(ADAPTER_CONFIG, rare=True)
+        ):
+            return {}
+        if not source.find(ADAPTER_WEIGHTS):
+            raise ValueError(
+                f"{source} has an {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}; "
+                "packmul reads only safetensors and GGUF"
+            )
+        if not (entries := open_safetensors(replace(source, file=ADAPTER_WEIGHTS)).entries):
+            raise ValueError(f"{source.require(ADAPTER_WEIGHTS)} holds no tensor")
+        return entries
 
     def open(self) -> Contents:
         """Checks every name and shape, and reads no weight."""

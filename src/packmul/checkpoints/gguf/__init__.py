@@ -1,5 +1,1 @@
 """Reads llama.cpp's GGUF files: the container, the block formats, and the model that they hold."""
-
-from packmul.checkpoints.gguf.model import GgufModel
-
-__all__ = ["GgufModel"]

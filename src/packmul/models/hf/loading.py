@@ -9,9 +9,9 @@ import torch
 
 from packmul import runtime
 from packmul.checkpoints import Checkpoint, Hub, Source
-from packmul.checkpoints.adapters import ADAPTER_CONFIG
 from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.devices import DeviceMap, get_device, main_device
+from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import Codebook, GroupSize, ZeroKind
 from packmul.models import fusion
