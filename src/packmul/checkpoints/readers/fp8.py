@@ -1,4 +1,4 @@
-"""FP8 under the label `fp8`, which two families of producers use.
+"""FP8 under the labels `mxfp8`, `fbgemm_fp8` and `fp8`. Two families of producers use the last.
 
 As DeepSeek and Qwen publish it, `weight` is multiplied by a `weight_scale_inv` for each block.
 Their experts may be FP4 instead, two to a byte, with a scale for each 32 columns.
@@ -13,13 +13,14 @@ from packmul.checkpoints.readers.common import Grid
 from packmul.checkpoints.readers.overrides import Overrides
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
-from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, Activations
+from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations
 from packmul.formats.activations import Scaling
 
 # The last two are Mistral's and DeepSeek's own names.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".qscale_weight", ".scale")
 _FP4_PAIRS = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 _CODES = (*common.FP8_FORMATS, *_FP4_PAIRS)
+_USUAL_BOUND = 1200.0  # transformers' default for fbgemm_fp8's activations
 
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
@@ -38,6 +39,18 @@ def read_mx(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     """Reads the label `mxfp8`, under which a block is 32 columns of a row."""
     usual = Settings({"weight_block_size": [1, common.MX_GROUP]}, settings.file)
     read(settings.over(usual), tensors, contents)
+
+
+def read_fbgemm(settings: Settings, tensors: Tensors, contents: Contents) -> None:
+    """Reads Meta's `fbgemm_fp8`, with a scale for each row of a weight and for each token."""
+    contents.note_unclipped(settings.get("activation_scale_ub") or _USUAL_BOUND)
+    tensors.drop(".input_scale_ub")
+    for module in tensors.modules_with(".weight_scale"):
+        codes = tensors.take(f"{module}.weight", torch.float8_e4m3fn, dims=2)
+        scales = tensors.take_float(f"{module}.weight_scale")
+        grid = Grid(codes.shape[0], codes.shape[1], 1, None)
+        packed = common.float_weight(FORMATS["fp8"], codes, grid, scales)
+        common.add_weight(module, packed, Activations.named("fp8", "token"), tensors, contents)
 
 
 def _read_multiplied(settings: Settings, tensors: Tensors, contents: Contents) -> None:
