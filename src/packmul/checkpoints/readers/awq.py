@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
-from packmul.checkpoints.readers.common import Grid, group_size, integer_matrix, unpack
-from packmul.checkpoints.readers.overrides import Overrides
+from packmul.checkpoints.readers.common import Grid, Overrides, group_size, integer_matrix, unpack
 from packmul.checkpoints.settings import WAY_OUT, Settings
 from packmul.checkpoints.tensors import Tensors
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
 from packmul.checkpoints.merging import is_expert
-from packmul.checkpoints.settings import Settings
+from packmul.checkpoints.settings import Patterns, Settings
+from packmul.checkpoints.spellings import Rules
 from packmul.checkpoints.tensors import Entry, Tensors
 from packmul.formats import FORMATS, Activations, Format, Quantized, Scheme
 from packmul.formats.bits import unpack_bits
@@ -40,6 +41,31 @@ def group_size(settings: Settings, *keys: str) -> int | None:
         key = next(key for key in keys if settings.get(key) is not None)
         settings.lacks(key, f"packmul implements multiples of {GROUP_MULTIPLE}, and -1")
     return None if size == -1 else size
+
+
+class Overrides:
+    """GPTQModel's `dynamic` gives some modules other settings, in any of its formats.
+
+    The first pattern that matches a module wins. One that starts with `-:` leaves it dense.
+    """
+
+    def __init__(self, settings: Settings, tensors: Tensors) -> None:
+        self._settings, self._place = settings, tensors.place
+        self._overrides = settings.section("dynamic").sections()
+        texts = {key: key[2:] if key.startswith(("+:", "-:")) else key for key in self._overrides}
+        wanted = (key for key in texts if not key.startswith("-:"))
+        self._rules = Rules(wanted, {}, Patterns(texts, settings.file), tensors)
+
+    def settings_of(self, module: str) -> Settings:
+        """Returns the settings of a module that is stored quantized."""
+        if (key := self._rules.key_of(module)) is None:
+            return self._settings
+        if key.startswith("-:"):
+            raise ValueError(
+                f"{self._settings.file} leaves {module} unquantized ({key!r}), "
+                f"but {self._place} has it quantized"
+            )
+        return self._overrides[key].over(self._settings)
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 
 from packmul.checkpoints.contents import Contents, Packed
 from packmul.checkpoints.readers import common
-from packmul.checkpoints.readers.common import Grid
-from packmul.checkpoints.readers.overrides import Overrides
+from packmul.checkpoints.readers.common import Grid, Overrides
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from packmul.checkpoints.contents import Contents, Matrix, Packed
-from packmul.checkpoints.readers import transforms
-from packmul.checkpoints.readers.common import Grid, ceil_div, group_size, integer_matrix, unpack
-from packmul.checkpoints.readers.overrides import Overrides
+from packmul.checkpoints.readers import common, transforms
+from packmul.checkpoints.readers.common import Grid, Overrides, ceil_div, unpack
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.tensors import Tensors
 from packmul.formats import Activations
@@ -67,7 +66,7 @@ def weight(
 ) -> Packed:
     """Takes the tensors of one module, whose codes may have any of these widths."""
     bits = settings.choice("bits", "w_bit", "wbits", among=widths)
-    width = group_size(settings, "group_size", "q_group_size")
+    width = common.group_size(settings, "group_size", "q_group_size")
     qweight = tensors.take(f"{module}.qweight", *_WORDS, dims=2)
     word_bits = 8 * qweight.dtype.itemsize
     k, n = qweight.shape[0] * word_bits // bits, qweight.shape[1]
@@ -86,7 +85,7 @@ def weight(
     def open() -> Matrix:
         words = qweight.read().T
         zeros = zero_points(settings, qzeros.read(), bits, n, qzeros.path).T
-        return integer_matrix(
+        return common.integer_matrix(
             bits, grid, lambda span: unpack(words[span], bits, k), scales.read().T, zeros, g_idx
         )
 
