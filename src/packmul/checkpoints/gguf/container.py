@@ -46,6 +46,15 @@ class TensorInfo:
     shape: tuple[int, ...]  # outermost first, as in torch
     type: int
 
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}"
+
+    def check_rows(self, multiple: int, heads: int) -> None:
+        if (rows := self.shape[0]) % multiple:
+            raise ValueError(
+                f"{self} has {rows} rows, which do not make the {heads} heads of its metadata"
+            )
+
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[TensorInfo]]:
     """Returns the metadata, and where the tensors lie.

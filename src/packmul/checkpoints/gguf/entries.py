@@ -45,24 +45,24 @@ class Restoration:
 
 def entry_of(info: TensorInfo) -> Entry:
     """Checks a tensor, and locates its bytes. A quantized matrix gets the shape `[N, bytes]`."""
-    shape, place = info.shape, f"{info.name} in {info.path}"
+    shape = info.shape
     if info.type in PACKED_TYPES:
         format = PACKED_TYPES[info.type]
         if len(shape) != 2 or 0 in shape or shape[1] % format.weights:
             raise ValueError(
-                f"{place} has shape {list(shape)}; packmul reads {format.name} as a matrix whose "
+                f"{info} has shape {list(shape)}; packmul reads {format.name} as a matrix whose "
                 f"rows are a multiple of {format.weights} long"
             )
         shape = (shape[0], shape[1] // format.weights * format.bytes)
     elif info.type not in DENSE_TYPES:
         known = ", ".join(format.name for format in PACKED_TYPES.values())
         raise ValueError(
-            f"{place} has type {_OTHER_TYPES.get(info.type, info.type)}; "
+            f"{info} has type {_OTHER_TYPES.get(info.type, info.type)}; "
             f"packmul implements {known}, F16, BF16 and F32, to which llama-quantize can convert it"
         )
     if info.type in LATTICE_FORMATS and find_spec("gguf") is None:
         raise ImportError(
-            f"{place} has type {PACKED_TYPES[info.type].name}, whose lattice is in the gguf "
+            f"{info} has type {PACKED_TYPES[info.type].name}, whose lattice is in the gguf "
             "package: pip install gguf"
         )
     dtype = DENSE_TYPES.get(info.type, torch.uint8)

@@ -49,6 +49,10 @@ class Hparams:
             self.refuse(name, f"it must be from 1 to {limit:,}")
         return size
 
+    def optional_size(self, name: str) -> int:
+        """Returns 0 if the key is 0 or absent."""
+        return self.size(name) if self.get(name) else 0
+
     def each(self, name: str) -> list[int]:
         """Returns a size or a flag for each block, from a list or from one value for all."""
         stated, limit = self.get(name), _LIMITS.get(name, MAX_WIDTH)

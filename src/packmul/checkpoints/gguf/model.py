@@ -9,11 +9,10 @@ from typing import Any
 from packmul.checkpoints.contents import Contents, Packed, Plain
 from packmul.checkpoints.gguf.architectures import ARCHITECTURES
 from packmul.checkpoints.gguf.architectures.base import split_name
-from packmul.checkpoints.gguf.container import TensorInfo, read_header
+from packmul.checkpoints.gguf.container import SUPPRESSED, TensorInfo, read_header
 from packmul.checkpoints.gguf.entries import DENSE_TYPES, Restoration, entry_of, item_of, rows_of
 from packmul.checkpoints.gguf.hparams import Hparams
 from packmul.checkpoints.gguf.lattices import LATTICE_FORMATS
-from packmul.checkpoints.gguf.tokens import suppressed_tokens
 from packmul.checkpoints.settings import Settings
 from packmul.checkpoints.source import Source
 
@@ -82,13 +81,15 @@ class GgufModel:
             is_applied = self._is_scale(name) or name in architecture.rope_tensors
             if not (is_placed or is_applied or architecture.is_unused(name)):
                 raise ValueError(
-                    f"{info.name} in {info.path} has no place in packmul's {config['model_type']}, "
+                    f"{info} has no place in packmul's {config['model_type']}, "
                     "which would compute something else without it"
                 )
         return config
 
     def suppressed_tokens(self) -> list[int]:
-        return suppressed_tokens(self.metadata, self.architecture.vocabulary)
+        """Returns the tokens that llama.cpp never generates."""
+        known = range(self.architecture.vocabulary)
+        return [i for i in self.metadata.items(SUPPRESSED) if type(i) is int and i in known]
 
     def describe_lattices(self) -> str | None:
         """Says what it costs to hold the file's lattice types as tables, if it has any."""
@@ -117,8 +118,7 @@ class GgufModel:
             return
         if own not in _SCALES and info.shape[0] != sum(slices.values()):
             raise ValueError(
-                f"{info.name} in {info.path} has {info.shape[0]} rows; "
-                f"its metadata calls for {sum(slices.values())}"
+                f"{info} has {info.shape[0]} rows; its metadata calls for {sum(slices.values())}"
             )
         start = 0
         for layer, count in slices.items():
@@ -157,7 +157,7 @@ class GgufModel:
         shape = info.shape
         if len(shape) != dims or shape[0] != count or 0 in shape or shape[1] % len(projections):
             raise ValueError(
-                f"{info.name} in {info.path} has shape {list(shape)}; "
+                f"{info} has shape {list(shape)}; "
                 f"its metadata calls for {count} {'matrices' if dims == 3 else 'vectors'}"
             )
         rows, n = replace(info, shape=(count * shape[1], *shape[2:])), shape[1] // len(projections)

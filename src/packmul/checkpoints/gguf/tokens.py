@@ -1,8 +1,8 @@
-"""The tokens at which llama.cpp stops generating, and those that it never generates."""
+"""The tokens at which llama.cpp stops generating, and the one that it starts with."""
 
 from typing import Any
 
-from packmul.checkpoints.gguf.container import SUPPRESSED, TOKEN_TYPES, TOKENS
+from packmul.checkpoints.gguf.container import TOKEN_TYPES, TOKENS
 from packmul.checkpoints.settings import Settings
 
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -38,11 +38,6 @@ def token_fields(general: Settings, vocabulary: int) -> dict[str, Any]:
         "bos_token_id": _id(general, "bos") if _id(general, "bos") in range(vocabulary) else None,
         "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
     }
-
-
-def suppressed_tokens(general: Settings, vocabulary: int) -> list[int]:
-    ids = general.items(SUPPRESSED)
-    return [index for index in ids if type(index) is int and 0 <= index < vocabulary]
 
 
 def _id(general: Settings, name: str) -> int:

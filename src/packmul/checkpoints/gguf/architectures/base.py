@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from packmul.checkpoints.gguf.container import TensorInfo
 from packmul.checkpoints.gguf.entries import Restoration, entry_of
 from packmul.checkpoints.gguf.hparams import Hparams
@@ -16,7 +14,6 @@ from packmul.checkpoints.tensors import Entry
 Fields = dict[str, Any]
 Names = dict[str, str]
 
-RMS_EPSILON, EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 SLIDING, FULL = "sliding_attention", "full_attention"
 SHARED_EXPERT = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
@@ -59,6 +56,8 @@ class Architecture:
     rope_tensors: ClassVar[tuple[str, ...]] = (DIVISORS,)  # which go into the config
     has_partial_rope: ClassVar[bool] = False
     may_see_later_tokens: ClassVar[bool] = False
+    epsilon_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
+    adds_one_to_norms: ClassVar[bool] = False  # whether they multiply by `1 + weight`
 
     def __init__(self, hparams: Hparams, tensors: Mapping[str, TensorInfo]) -> None:
         self.hparams, self.tensors = hparams, tensors
@@ -69,6 +68,11 @@ class Architecture:
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
         """Tells how to undo the converter's changes. `own` is a name without its block."""
+        if self.adds_one_to_norms and own.endswith("norm.weight"):
+            return Restoration(values=lambda weights: weights.float() - 1)  # the converter adds 1
+        is_shared_gate = own == "ffn_gate_inp_shexp.weight" and look_up(self.block_names, own)
+        if is_shared_gate and len(info.shape) == 1:
+            return Restoration(values=lambda vector: vector.reshape(1, -1))
         return Restoration()
 
     def slices(self, module: str, block: int) -> dict[str, int]:
@@ -141,6 +145,10 @@ class Architecture:
         self.hparams.require("attention.value_length", size)
         return size
 
+    @property
+    def epsilon(self) -> float:
+        return self.hparams.number(self.epsilon_key)
+
     def has(self, own: str) -> bool:
         """Tells whether any block has this tensor."""
         return any(name.endswith(f".{own}") for name in self.tensors)
@@ -164,11 +172,9 @@ class Architecture:
             "rope_parameters": self.rope(),
         }
 
-    def rms_decoder(self) -> Fields:
-        return self.decoder() | {
-            "intermediate_size": self.hparams.size("feed_forward_length"),
-            "rms_norm_eps": self.hparams.number(RMS_EPSILON),
-        }
+    def dense_decoder(self, epsilon_field: str = "rms_norm_eps") -> Fields:
+        width = self.hparams.size("feed_forward_length")
+        return self.decoder() | {"intermediate_size": width, epsilon_field: self.epsilon}
 
     def routing(self, count_field: str) -> Fields:
         hparams = self.hparams
@@ -180,9 +186,8 @@ class Architecture:
 
     def expert_width(self) -> int:
         """Without a key for it, the dense width is divided among the chosen experts."""
-        if self.hparams.get("expert_feed_forward_length"):
-            return self.hparams.size("expert_feed_forward_length")
-        return self.hparams.size("feed_forward_length") // self.hparams.size("expert_used_count")
+        size, stated = self.hparams.size, self.hparams.optional_size("expert_feed_forward_length")
+        return stated or size("feed_forward_length") // size("expert_used_count")
 
     def shared_expert_width(self) -> int:
         own = "expert_shared_feed_forward_length"
@@ -190,8 +195,7 @@ class Architecture:
 
     def window(self) -> int | None:
         """Returns the sliding window, for which 0 in the file means none."""
-        name = "attention.sliding_window"
-        return self.hparams.size(name) if self.hparams.get(name) else None
+        return self.hparams.optional_size("attention.sliding_window") or None
 
     def layer_types(self, period: int) -> list[str]:
         """The file has a flag for each layer, or a period whose last layer does not slide."""
@@ -211,20 +215,3 @@ def split_name(name: str) -> tuple[int | None, str]:
 def look_up(names: Names, name: str) -> str | None:
     module, _, own = name.rpartition(".")
     return names.get(name) or (f"{names[module]}.{own}" if module in names else None)
-
-
-def check_rows(info: TensorInfo, multiple: int, what: str) -> None:
-    if info.shape[0] % multiple:
-        raise ValueError(
-            f"{info.name} in {info.path} has {info.shape[0]} rows, "
-            f"which do not make the {what} of its metadata"
-        )
-
-
-def less_one(weights: Tensor) -> Tensor:
-    """The converter adds 1 to the weights of a norm that multiplies by `1 + weight`."""
-    return weights.float() - 1
-
-
-def as_row(vector: Tensor) -> Tensor:
-    return vector.reshape(1, -1)

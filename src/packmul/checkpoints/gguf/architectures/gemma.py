@@ -4,17 +4,7 @@ from typing import ClassVar
 
 import torch
 
-from packmul.checkpoints.gguf.architectures.base import (
-    FULL,
-    RMS_EPSILON,
-    SLIDING,
-    Architecture,
-    Fields,
-    Names,
-    less_one,
-)
-from packmul.checkpoints.gguf.container import TensorInfo
-from packmul.checkpoints.gguf.entries import Restoration
+from packmul.checkpoints.gguf.architectures.base import FULL, SLIDING, Architecture, Fields, Names
 from packmul.checkpoints.gguf.rope import DIVISORS, rope_parameters
 
 _UNROTATED = 1e20  # The converter stops a frequency with a divisor of 1e30.
@@ -32,20 +22,18 @@ class _Gemma(Architecture):
         return self.hparams.number(name, default) if self.hparams.get(name) or default else None
 
     def sliding_rope(self) -> Fields:
-        return {
-            "rope_type": "default",
-            "rope_theta": self.hparams.number("rope.freq_base_swa", 1e4),
-        }
+        theta = self.hparams.number("rope.freq_base_swa", 1e4)
+        return {"rope_type": "default", "rope_theta": theta}
 
 
 class Gemma2(_Gemma):
-    model_type = "gemma2"
+    model_type, adds_one_to_norms = "gemma2", True
     layers_of_27b: ClassVar[int] = 46
 
     def shared_fields(self) -> Fields:
         # No key gives the scale of the scores. It is 256 in every published size but 27B.
         is_27b = self.layers == self.layers_of_27b
-        return self.rms_decoder() | {
+        return self.dense_decoder() | {
             "query_pre_attn_scalar": self.width // self.heads if is_27b else 256,
             "attention_bias": self.has("attn_q.bias"),
         }
@@ -58,9 +46,6 @@ class Gemma2(_Gemma):
             "attn_logit_softcapping": self.cap("attn_logit_softcapping", 50),
             "final_logit_softcapping": self.cap("final_logit_softcapping", 30),
         }
-
-    def restoration(self, own: str, info: TensorInfo) -> Restoration:
-        return Restoration(values=less_one if own.endswith("norm.weight") else None)
 
 
 class Gemma3(Gemma2):
@@ -106,16 +91,13 @@ class Gemma4(_Gemma):
         hparams.require("attention.value_length_swa", head_dim)
         hparams.require("rope.dimension_count_swa", head_dim)
         counts = dict(zip(types, hparams.each("attention.head_count_kv"), strict=True))
-        shared, per_layer = (
-            hparams.size(name) if hparams.get(name) else 0
-            for name in ("attention.shared_kv_layers", "embedding_length_per_layer_input")
-        )
+        per_layer = hparams.optional_size("embedding_length_per_layer_input")
         widths, table = hparams.each("feed_forward_length"), "per_layer_token_embd.weight"
         return {
             "hidden_size": self.width,
             "num_hidden_layers": self.layers,
             "max_position_embeddings": hparams.size("context_length"),
-            "rms_norm_eps": hparams.number(RMS_EPSILON),
+            "rms_norm_eps": self.epsilon,
             "final_logit_softcapping": self.cap("final_logit_softcapping"),
             "layer_types": types,
             "sliding_window": hparams.size("attention.sliding_window"),
@@ -126,7 +108,7 @@ class Gemma4(_Gemma):
             "num_key_value_heads": counts.get(SLIDING, counts[FULL]),
             "num_global_key_value_heads": counts[FULL],
             "attention_k_eq_v": f"blk.{types.index(FULL)}.attn_v.weight" not in self.tensors,
-            "num_kv_shared_layers": shared,
+            "num_kv_shared_layers": hparams.optional_size("attention.shared_kv_layers"),
             "intermediate_size": widths[0],
             "use_double_wide_mlp": widths[-1] != widths[0],
             "hidden_size_per_layer_input": per_layer,

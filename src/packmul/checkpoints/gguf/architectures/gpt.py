@@ -6,19 +6,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from packmul.checkpoints.gguf.architectures.base import (
-    EPSILON,
-    Architecture,
-    Fields,
-    Names,
-    check_rows,
-    less_one,
-)
+from packmul.checkpoints.gguf.architectures.base import Architecture, Fields, Names
 from packmul.checkpoints.gguf.container import TensorInfo
 from packmul.checkpoints.gguf.entries import Restoration
 
 
-class Gpt2(Architecture):
+class _LayerNormed(Architecture):
+    epsilon_key = "attention.layer_norm_epsilon"
+
+
+class Gpt2(_LayerNormed):
     model_type, blocks, rope_tensors = "gpt2", "transformer.h", ()
     names: ClassVar[Names] = {
         "token_embd": "transformer.wte",
@@ -42,7 +39,7 @@ class Gpt2(Architecture):
             "n_head": self.heads,
             "n_inner": self.hparams.size("feed_forward_length"),
             "n_positions": self.hparams.size("context_length"),
-            "layer_norm_epsilon": self.hparams.number(EPSILON),
+            "layer_norm_epsilon": self.epsilon,
         }
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
@@ -50,7 +47,7 @@ class Gpt2(Architecture):
         return Restoration(is_transposed=is_conv1d)
 
 
-class Bloom(Architecture):
+class Bloom(_LayerNormed):
     model_type, blocks = "bloom", "transformer.h"
     rope_tensors: ClassVar[tuple[str, ...]] = ()
     names: ClassVar[Names] = {
@@ -74,7 +71,7 @@ class Bloom(Architecture):
             "hidden_size": self.width,
             "n_layer": self.layers,
             "n_head": self.heads,
-            "layer_norm_epsilon": self.hparams.number(EPSILON),
+            "layer_norm_epsilon": self.epsilon,
         }
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
@@ -82,7 +79,7 @@ class Bloom(Architecture):
         if own not in ("attn_qkv.weight", "attn_qkv.bias"):
             return Restoration()
         heads, keys = self.heads, self.key_heads
-        check_rows(info, heads + 2 * keys, f"{heads} heads")
+        info.check_rows(heads + 2 * keys, heads)
 
         def by_key(rows: Tensor) -> Tensor:
             parts = rows.unflatten(0, (heads + 2 * keys, -1)).split([heads, keys, keys])
@@ -107,7 +104,7 @@ class Falcon(Bloom):
             "num_kv_heads": self.key_heads,
             "ffn_hidden_size": self.hparams.size("feed_forward_length"),
             "max_position_embeddings": self.hparams.size("context_length"),
-            "layer_norm_epsilon": self.hparams.number(EPSILON),
+            "layer_norm_epsilon": self.epsilon,
             "rope_parameters": self.rope(),
             "new_decoder_architecture": self.has_two_norms or self.key_heads > 1,
             "num_ln_in_parallel_attn": 2 if self.has_two_norms else 1,
@@ -119,7 +116,7 @@ class Falcon(Bloom):
         return super().translate(name)
 
 
-class Starcoder2(Architecture):
+class Starcoder2(_LayerNormed):
     model_type = "starcoder2"
     block_names: ClassVar[Names] = Architecture.block_names | {
         "ffn_up": "mlp.c_fc",
@@ -127,22 +124,18 @@ class Starcoder2(Architecture):
     }
 
     def fields(self) -> Fields:
-        return self.decoder() | {
-            "intermediate_size": self.hparams.size("feed_forward_length"),
-            "norm_epsilon": self.hparams.number(EPSILON),
+        return self.dense_decoder("norm_epsilon") | {
             "use_bias": self.has("attn_output.bias"),
             "sliding_window": self.window(),
         }
 
 
-class StableLm(Architecture):
+class StableLm(_LayerNormed):
     model_type, has_partial_rope = "stablelm", True
 
     def fields(self) -> Fields:
         # llama.cpp goes by the tensors: its converter's `use_parallel_residual` may be a guess.
-        return self.decoder() | {
-            "intermediate_size": self.hparams.size("feed_forward_length"),
-            "layer_norm_eps": self.hparams.number(EPSILON),
+        return self.dense_decoder("layer_norm_eps") | {
             "use_qkv_bias": self.has("attn_q.bias"),
             "qk_layernorm": self.has("attn_q_norm.0.weight"),
             "use_parallel_residual": not self.has("ffn_norm.weight"),
@@ -165,16 +158,11 @@ class StableLm(Architecture):
         return Restoration(values=torch.flatten if is_head_norm else None)
 
 
-class Nemotron(Architecture):
-    model_type, has_partial_rope = "nemotron", True
+class Nemotron(_LayerNormed):
+    model_type, has_partial_rope, adds_one_to_norms = "nemotron", True, True
 
     def fields(self) -> Fields:
-        return self.decoder() | {
-            "intermediate_size": self.hparams.size("feed_forward_length"),
-            "norm_eps": self.hparams.number(EPSILON),
+        return self.dense_decoder("norm_eps") | {
             "attention_bias": self.has("attn_q.bias"),
             "mlp_bias": self.has("ffn_up.bias"),
         }
-
-    def restoration(self, own: str, info: TensorInfo) -> Restoration:
-        return Restoration(values=less_one if own.endswith("norm.weight") else None)

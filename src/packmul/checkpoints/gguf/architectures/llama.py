@@ -2,15 +2,7 @@
 
 from typing import ClassVar
 
-from packmul.checkpoints.gguf.architectures.base import (
-    RMS_EPSILON,
-    SHARED_EXPERT,
-    Architecture,
-    Fields,
-    Names,
-    as_row,
-    check_rows,
-)
+from packmul.checkpoints.gguf.architectures.base import SHARED_EXPERT, Architecture, Fields, Names
 from packmul.checkpoints.gguf.container import TensorInfo
 from packmul.checkpoints.gguf.entries import Restoration
 from packmul.checkpoints.gguf.rope import LONG_FACTORS, SHORT_FACTORS, long_rope
@@ -23,7 +15,7 @@ class _Dense(Architecture):
 
     def fields(self) -> Fields:
         biases = {"attention_bias": self.has("attn_q.bias"), "mlp_bias": self.has("ffn_up.bias")}
-        return self.rms_decoder() | biases
+        return self.dense_decoder() | biases
 
 
 class Llama(_Dense):
@@ -43,7 +35,7 @@ class Llama(_Dense):
         if own not in ("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias"):
             return Restoration()
         heads = self.heads if own.startswith("attn_q") else self.key_heads
-        check_rows(info, 2 * heads, f"{heads} heads")
+        info.check_rows(2 * heads, heads)
         return Restoration(
             lambda rows: rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
         )
@@ -76,17 +68,13 @@ class Qwen2Moe(Architecture):
 
     def fields(self) -> Fields:
         return {
-            **self.rms_decoder(),
+            **self.dense_decoder(),
             **self.routing("num_experts"),
             "moe_intermediate_size": self.expert_width(),
             "shared_expert_intermediate_size": self.shared_expert_width(),
             "qkv_bias": self.has("attn_q.bias"),
             "norm_topk_prob": False,
         }
-
-    def restoration(self, own: str, info: TensorInfo) -> Restoration:
-        is_flat_gate = own == "ffn_gate_inp_shexp.weight" and len(info.shape) == 1
-        return Restoration(values=as_row if is_flat_gate else None)
 
 
 class MiniMaxM2(Architecture):
@@ -98,7 +86,7 @@ class MiniMaxM2(Architecture):
 
     def fields(self) -> Fields:
         self.hparams.require("expert_gating_func", _SIGMOID)
-        return self.rms_decoder() | self.routing("num_local_experts")
+        return self.dense_decoder() | self.routing("num_local_experts")
 
 
 class GptOss(Architecture):
@@ -119,7 +107,7 @@ class GptOss(Architecture):
             **self.routing("num_local_experts"),
             "rope_parameters": rope,
             "intermediate_size": hparams.size("expert_feed_forward_length"),
-            "rms_norm_eps": hparams.number(RMS_EPSILON),
+            "rms_norm_eps": self.epsilon,
             "sliding_window": hparams.size("attention.sliding_window"),
             "layer_types": self.layer_types(2),
             "attention_bias": self.has("attn_q.bias"),
@@ -135,7 +123,7 @@ class Phi3(Architecture):
     rope_tensors = (SHORT_FACTORS, LONG_FACTORS)
 
     def fields(self) -> Fields:
-        fields, original = self.rms_decoder(), "rope.scaling.original_context_length"
+        fields, original = self.dense_decoder(), "rope.scaling.original_context_length"
         context = self.hparams.size(original, fields["max_position_embeddings"])
         short, long = map(self.entry, self.rope_tensors)
         if short or long:

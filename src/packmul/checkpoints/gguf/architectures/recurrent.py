@@ -8,14 +8,10 @@ from torch import Tensor
 
 from packmul.checkpoints.gguf.architectures.base import (
     FULL,
-    RMS_EPSILON,
     SHARED_EXPERT,
     Architecture,
     Fields,
     Names,
-    as_row,
-    check_rows,
-    less_one,
     split_name,
 )
 from packmul.checkpoints.gguf.container import TensorInfo
@@ -29,6 +25,9 @@ def _depthwise(kernels: Tensor) -> Tensor:
 def _logarithm(decays: Tensor) -> Tensor:
     """The file has `-exp(A_log)`."""
     return (-decays.float()).log()
+
+
+_STATE_VALUES = {"ssm_a": _logarithm, "ssm_conv1d.weight": _depthwise}
 
 
 class Mamba(Architecture):
@@ -53,14 +52,14 @@ class Mamba(Architecture):
             "model_type": "falcon_mamba" if hparams.flag("ssm.dt_b_c_rms", False) else "mamba",
             "hidden_size": self.width,
             "num_hidden_layers": self.layers,
-            "layer_norm_epsilon": hparams.number(RMS_EPSILON),
+            "layer_norm_epsilon": self.epsilon,
             "conv_kernel": hparams.size("ssm.conv_kernel"),
             "state_size": hparams.size("ssm.state_size"),
             "time_step_rank": hparams.size("ssm.time_step_rank"),
         }
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
-        return Restoration(values={"ssm_a": _logarithm, "ssm_conv1d.weight": _depthwise}.get(own))
+        return Restoration(values=_STATE_VALUES.get(own))
 
 
 class Lfm2(Architecture):
@@ -90,11 +89,9 @@ class Lfm2(Architecture):
     def fields(self) -> Fields:
         hparams, counts = self.hparams, self.hparams.each("attention.head_count_kv")
         hparams.require("attention.sliding_window", 0)
-        return self.decoder() | {
-            "intermediate_size": hparams.size("feed_forward_length"),
+        return self.dense_decoder("norm_eps") | {
             "block_auto_adjust_ff_dim": False,
             "layer_types": [FULL if count else "conv" for count in counts],
-            "norm_eps": hparams.number(RMS_EPSILON),
             "conv_L_cache": hparams.size("shortconv.l_cache"),
             "conv_bias": self.has("shortconv.in_proj.bias"),
         }
@@ -106,7 +103,7 @@ class Lfm2(Architecture):
 class Qwen35(Architecture):
     """Most layers are gated delta nets, in which each key head serves several value heads."""
 
-    model_type, has_partial_rope = "qwen3_5_text", True
+    model_type, has_partial_rope, adds_one_to_norms = "qwen3_5_text", True, True
     block_names: ClassVar[Names] = Architecture.block_names | {
         "post_attention_norm": "post_attention_layernorm",
         "attn_qkv": "linear_attn.in_proj_qkv",
@@ -124,7 +121,7 @@ class Qwen35(Architecture):
     def layers(self) -> int:
         """The file's count includes the blocks that predict further tokens."""
         hparams, further = self.hparams, "nextn_predict_layers"
-        count = hparams.size("block_count") - (hparams.size(further) if hparams.get(further) else 0)
+        count = hparams.size("block_count") - hparams.optional_size(further)
         if count < 1:
             hparams.refuse(further, "it must be less than block_count")
         return count
@@ -157,7 +154,7 @@ class Qwen35(Architecture):
         return {
             **self.decoder(),
             **self.mlp(),
-            "rms_norm_eps": self.hparams.number(RMS_EPSILON),
+            "rms_norm_eps": self.epsilon,
             "attention_bias": self.has("attn_q.bias"),
             "layer_types": [
                 "linear_attention" if self.is_linear(block) else FULL
@@ -183,14 +180,11 @@ class Qwen35(Architecture):
         return {"attn_qkv": 2 * keys * key_dim + width, "attn_gate": width}
 
     def restoration(self, own: str, info: TensorInfo) -> Restoration:
-        if own.endswith("norm.weight") and own != "ssm_norm.weight":
-            return Restoration(values=less_one)
-        if own == "ffn_gate_inp_shexp.weight" and len(info.shape) == 1:
-            return Restoration(values=as_row)
-        if own.startswith(("attn_qkv.", "attn_gate.", "ssm_")) and own != "ssm_norm.weight":
-            adjust = {"ssm_a": _logarithm, "ssm_conv1d.weight": _depthwise}.get(own)
-            return replace(self._value_order(own, info), values=adjust)
-        return Restoration()
+        if own == "ssm_norm.weight":
+            return Restoration()
+        if own.startswith(("attn_qkv.", "attn_gate.", "ssm_")):
+            return replace(self._value_order(own, info), values=_STATE_VALUES.get(own))
+        return super().restoration(own, info)
 
     def _value_order(self, own: str, info: TensorInfo) -> Restoration:
         """The file has each key's first value head, then each second; transformers goes by key."""
@@ -204,9 +198,9 @@ class Qwen35(Architecture):
             return torch.cat([rows[:start], heads.transpose(0, 1).flatten(0, 2)])
 
         if own == "ssm_out.weight":
-            check_rows(replace(info, shape=info.shape[::-1]), values * value_dim, f"{values} heads")
+            replace(info, shape=info.shape[::-1]).check_rows(values * value_dim, values)
             return Restoration(columns=by_key, adjacent_columns=value_dim)
-        check_rows(info, start + values * value_dim if start else values, f"{values} heads")
+        info.check_rows(start + values * value_dim if start else values, values)
         return Restoration(by_key)
 
 

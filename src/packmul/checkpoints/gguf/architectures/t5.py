@@ -3,13 +3,7 @@
 import re
 from typing import ClassVar
 
-from packmul.checkpoints.gguf.architectures.base import (
-    RMS_EPSILON,
-    Architecture,
-    Fields,
-    Names,
-    look_up,
-)
+from packmul.checkpoints.gguf.architectures.base import Architecture, Fields, Names, look_up
 
 _IN_BLOCK = re.compile(r"(enc|dec)\.blk\.([0-9]{1,9})\.(.+)")
 _STACKS = {"enc": "encoder", "dec": "decoder"}
@@ -49,7 +43,7 @@ class T5(Architecture):
             "num_heads": self.heads,
             "num_layers": self.layers,
             "num_decoder_layers": hparams.size("decoder_block_count", self.layers),
-            "layer_norm_epsilon": hparams.number(RMS_EPSILON),
+            "layer_norm_epsilon": self.epsilon,
             "relative_attention_num_buckets": hparams.size("attention.relative_buckets_count"),
             "feed_forward_proj": "gated-gelu" if self.is_gated else "relu",
             "pad_token_id": padding,
