@@ -1,7 +1,6 @@
 """A GGUF model's hyperparameters: the keys that lie under its architecture's name."""
 
 import math
-from typing import Any, NoReturn
 
 from packmul.checkpoints.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS, MAX_SIZE, MAX_WIDTH
 from packmul.checkpoints.settings import Settings
@@ -18,32 +17,23 @@ _LIMITS = {
 }
 
 
-class Hparams:
+class Hparams(Settings):
     """Looks up keys by their names without the architecture. Its errors give the whole key."""
 
     def __init__(self, general: Settings, architecture: str) -> None:
-        self.general, self.architecture = general, architecture
-
-    def key(self, name: str) -> str:
-        return f"{self.architecture}.{name}"
-
-    def get(self, name: str) -> Any:
-        return self.general.get(self.key(name))
-
-    def refuse(self, name: str, allowed: str) -> NoReturn:
-        self.general.refuse(self.key(name), allowed)
-
-    def flag(self, name: str, default: bool) -> bool:
-        return self.general.flag(self.key(name), default)
+        self.general, self.architecture, prefix = general, architecture, f"{architecture}."
+        keys = (key for key in general.fields if key.lower().startswith(prefix))
+        own = {key[len(prefix) :]: general.fields[key] for key in keys}
+        super().__init__(own, general.file, prefix)
 
     def size(self, name: str, default: int | None = None) -> int:
         """Returns a positive size. The file may give one for each block, if they are equal."""
         if isinstance(self.get(name), list):
-            size, *others = set(self.each(name))
+            size, *others = set(self.per_block(name))
             if others:
                 self.refuse(name, "transformers builds this model only with blocks that are alike")
         else:
-            size = self.general.integer(self.key(name), default=default)
+            size = self.integer(name, default=default)
         limit = _LIMITS.get(name, MAX_WIDTH)
         if not 1 <= size <= limit:
             self.refuse(name, f"it must be from 1 to {limit:,}")
@@ -53,10 +43,10 @@ class Hparams:
         """Returns 0 if the key is 0 or absent."""
         return self.size(name) if self.get(name) else 0
 
-    def each(self, name: str) -> list[int]:
+    def per_block(self, name: str) -> list[int]:
         """Returns a size or a flag for each block, from a list or from one value for all."""
         stated, limit = self.get(name), _LIMITS.get(name, MAX_WIDTH)
-        blocks = self.general.integer(self.key("block_count"))
+        blocks = self.integer("block_count")
         if not 1 <= blocks <= MAX_LAYERS:
             self.refuse("block_count", f"it must be from 1 to {MAX_LAYERS:,}")
         values = stated if isinstance(stated, list) else [stated] * blocks

@@ -32,7 +32,7 @@ def long_rope(
     """Returns LongRoPE, whose divisors change once a text is longer than `context`."""
     if short is None or long is None:
         absent = SHORT_FACTORS if short is None else LONG_FACTORS
-        raise ValueError(f"{hparams.general.file} lacks the tensor {absent}")
+        raise ValueError(f"{hparams.file} lacks the tensor {absent}")
     hparams.require("rope.scaling.type", "none", "longrope")
     hparams.require("rope.scaling.factor", 0, 1)
     rotated, share = _rotated(hparams, head_dim)
@@ -61,8 +61,7 @@ def _scaled(hparams: Hparams, head_dim: int, stored: Entry | None) -> dict[str, 
     theta = hparams.number("rope.freq_base", 10000)
     gain = hparams.number("rope.scaling.attn_factor", 1)  # on the cosines and sines
     # A factor without a type is linear.
-    kinds, key = ["none", "linear", "yarn"], hparams.key("rope.scaling.type")
-    kind = hparams.general.choice(key, among=kinds, default="linear")
+    kind = hparams.choice("rope.scaling.type", among=["none", "linear", "yarn"], default="linear")
     factor = 1.0 if kind == "none" else _factor(hparams)
     rope: dict[str, Any] = {"rope_theta": theta}
     if kind == "yarn":

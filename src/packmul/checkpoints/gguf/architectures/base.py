@@ -97,7 +97,7 @@ class Architecture:
     def config(self) -> Fields:
         hparams = self.hparams
         if "token_embd.weight" not in self.tensors:
-            raise ValueError(f"{hparams.general.file} lacks the tensor token_embd.weight")
+            raise ValueError(f"{hparams.file} lacks the tensor token_embd.weight")
         if hparams.get("pooling_type") == _RANKING:
             hparams.refuse("pooling_type", "that is a reranker, which packmul does not build")
         if self.experts is None:
@@ -201,7 +201,7 @@ class Architecture:
         """The file has a flag for each layer, or a period whose last layer does not slide."""
         name = "attention.sliding_window_pattern"
         if isinstance(self.hparams.get(name), list):
-            return [SLIDING if slides else FULL for slides in self.hparams.each(name)]
+            return [SLIDING if slides else FULL for slides in self.hparams.per_block(name)]
         period = self.layers + 1 if self.hparams.get(name) == 0 else self.hparams.size(name, period)
         return [SLIDING if (layer + 1) % period else FULL for layer in range(self.layers)]
 

@@ -90,9 +90,9 @@ class Gemma4(_Gemma):
         head_dim = hparams.size("attention.key_length_swa")
         hparams.require("attention.value_length_swa", head_dim)
         hparams.require("rope.dimension_count_swa", head_dim)
-        counts = dict(zip(types, hparams.each("attention.head_count_kv"), strict=True))
+        counts = dict(zip(types, hparams.per_block("attention.head_count_kv"), strict=True))
         per_layer = hparams.optional_size("embedding_length_per_layer_input")
-        widths, table = hparams.each("feed_forward_length"), "per_layer_token_embd.weight"
+        widths, table = hparams.per_block("feed_forward_length"), "per_layer_token_embd.weight"
         return {
             "hidden_size": self.width,
             "num_hidden_layers": self.layers,
@@ -129,7 +129,7 @@ class Gemma4(_Gemma):
         """Full layers rotate only their highest frequencies."""
         plain, pairs = rope_parameters(self.hparams, self.head_dim, None), self.head_dim // 2
         if (stored := self.entry(DIVISORS)) is None:
-            raise ValueError(f"{self.hparams.general.file} lacks the tensor {DIVISORS}")
+            raise ValueError(f"{self.hparams.file} lacks the tensor {DIVISORS}")
         divisors = stored.check_shape([pairs], cause="the metadata").read()
         rotating = int((divisors == 1).sum())
         if plain["rope_type"] != "default" or not torch.all(divisors[rotating:] > _UNROTATED):
@@ -141,5 +141,5 @@ class Gemma4(_Gemma):
             return {}
         slides = self.layer_types(6)[block] == SLIDING
         size = self.hparams.size("attention.key_length_swa") if slides else self.head_dim
-        keys = self.hparams.each("attention.head_count_kv")[block] * size
+        keys = self.hparams.per_block("attention.head_count_kv")[block] * size
         return {"attn_q": self.heads * size, "attn_k": keys, "attn_v": keys}

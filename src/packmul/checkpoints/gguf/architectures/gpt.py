@@ -17,11 +17,10 @@ class _LayerNormed(Architecture):
 
 class Gpt2(_LayerNormed):
     model_type, blocks, rope_tensors = "gpt2", "transformer.h", ()
-    names: ClassVar[Names] = {
+    names: ClassVar[Names] = Architecture.names | {
         "token_embd": "transformer.wte",
         "position_embd": "transformer.wpe",
         "output_norm": "transformer.ln_f",
-        "output": "lm_head",
     }
     block_names: ClassVar[Names] = {
         "attn_norm": "ln_1",
@@ -50,11 +49,10 @@ class Gpt2(_LayerNormed):
 class Bloom(_LayerNormed):
     model_type, blocks = "bloom", "transformer.h"
     rope_tensors: ClassVar[tuple[str, ...]] = ()
-    names: ClassVar[Names] = {
+    names: ClassVar[Names] = Architecture.names | {
         "token_embd": "transformer.word_embeddings",
         "token_embd_norm": "transformer.word_embeddings_layernorm",
         "output_norm": "transformer.ln_f",
-        "output": "lm_head",
     }
     block_names: ClassVar[Names] = {
         "attn_norm": "input_layernorm",

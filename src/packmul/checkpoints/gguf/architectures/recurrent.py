@@ -32,10 +32,9 @@ _STATE_VALUES = {"ssm_a": _logarithm, "ssm_conv1d.weight": _depthwise}
 
 class Mamba(Architecture):
     model_type, blocks, rope_tensors = "mamba", "backbone.layers", ()
-    names: ClassVar[Names] = {
+    names: ClassVar[Names] = Architecture.names | {
         "token_embd": "backbone.embeddings",
         "output_norm": "backbone.norm_f",
-        "output": "lm_head",
     }
     block_names: ClassVar[Names] = {
         "attn_norm": "norm",
@@ -84,10 +83,10 @@ class Lfm2(Architecture):
 
     @property
     def key_heads(self) -> int:
-        return max(1, *self.hparams.each("attention.head_count_kv"))
+        return max(1, *self.hparams.per_block("attention.head_count_kv"))
 
     def fields(self) -> Fields:
-        hparams, counts = self.hparams, self.hparams.each("attention.head_count_kv")
+        hparams, counts = self.hparams, self.hparams.per_block("attention.head_count_kv")
         hparams.require("attention.sliding_window", 0)
         return self.dense_decoder("norm_eps") | {
             "block_auto_adjust_ff_dim": False,
@@ -134,7 +133,7 @@ class Qwen35(Architecture):
 
     def is_linear(self, block: int) -> bool:
         if self.hparams.get("attention.recurrent_layers") is not None:
-            return any(self.hparams.each("attention.recurrent_layers")[block : block + 1])
+            return any(self.hparams.per_block("attention.recurrent_layers")[block : block + 1])
         return (block + 1) % self.hparams.size("full_attention_interval", 4) != 0
 
     def linear_sizes(self) -> tuple[int, int, int, int]:

@@ -33,7 +33,7 @@ class T5(Architecture):
         hparams, is_umt5 = self.hparams, "enc.blk.1.attn_rel_b.weight" in self.tensors
         hparams.require("attention.head_count_kv", self.heads)
         padding = hparams.general.integer("tokenizer.ggml.padding_token_id", default=0)
-        start = hparams.general.integer(hparams.key("decoder_start_token_id"), default=padding)
+        start = hparams.integer("decoder_start_token_id", default=padding)
         return {
             "model_type": "umt5" if is_umt5 else "t5",
             "architectures": [("UMT5" if is_umt5 else "T5") + self.head],
