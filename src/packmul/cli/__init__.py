@@ -15,6 +15,7 @@ from packmul.cli.serve import serve
 from packmul.cli.tune import tune
 
 app = typer.Typer(
+    help="Low-bit matrix multiplication for LLM inference on NVIDIA GPUs.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,11 +23,6 @@ app = typer.Typer(
 )
 for command in (run, serve, quantize, bench, tune, explain, layout, doctor):
     app.command()(command)
-
-
-@app.callback()
-def _packmul() -> None:
-    """Low-bit matrix multiplication for LLM inference on NVIDIA GPUs."""
 
 
 def main() -> None:

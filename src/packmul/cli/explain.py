@@ -37,15 +37,12 @@ def explain(
     """Show the kernel that a matmul would get, and why. Needs no GPU."""
     if source and ptx:
         raise ValueError("--source and --ptx are both given; choose one")
-    shapes, counts = (
-        options.parse_shapes("--shape", shape),
-        options.parse_counts("--tokens", tokens),
-    )
+    shapes = options.parse_shapes("--shape", shape)
+    counts = options.parse_counts("--tokens", tokens)
     if len(shapes) * len(counts) > 1:
         raise ValueError("explain takes one --shape and one count of --tokens")
     [(n, k)], [m] = shapes, counts
-    dtype, kind = options.parse_any_activations(activations)
-    scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
+    scheme, dtype = options.parse_scheme(format, group_size, zeros, activations)
     gpu = runtime.gpu_for(get_device(None)) if arch is None and torch.cuda.is_available() else None
     if gpu:
         verdicts.settle(gpu, scheme)  # as a weight would

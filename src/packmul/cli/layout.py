@@ -21,8 +21,7 @@ def layout(
     force: options.Force = False,
 ) -> None:
     """Draw a packed weight tile, and which thread holds which value."""
-    dtype, kind = options.parse_any_activations(activations)
-    scheme = options.parse_scheme(format, group_size, zeros, dtype, kind)
+    scheme, _ = options.parse_scheme(format, group_size, zeros, activations)
     if output is None:
         typer.echo(pictures.latex(scheme) if latex else pictures.svg(scheme), nl=False)
         return

@@ -1,14 +1,13 @@
 """Loads a model for `run` and `serve`: as it is stored, or else as int4."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from packmul.checkpoints import Checkpoint
 from packmul.cli import options
-from packmul.formats import FORMATS, GroupSize
+from packmul.formats import FORMATS
 from packmul.models.conversion.quantize import describe_activations
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub id, a folder or a GGUF file.")]
@@ -22,21 +21,14 @@ Format = Annotated[
 _AS_STORED = "as stored"
 
 
-@dataclass(frozen=True)
 class Quantization:
-    format: str | None
-    groups: GroupSize
-    rounding: dict[str, Any]
-
-    @classmethod
-    def parse(cls, format: str | None, group_size: str, activations: str, scale: str) -> Self:
+    def __init__(self, format: str | None, group_size: str, activations: str, scale: str) -> None:
         if format not in (None, "dense", *FORMATS):
             raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
-        groups = options.parse_group_size(group_size)
-        rounding = options.parse_rounding(activations, scale)
+        self.format, self.groups = format, options.parse_group_size(group_size)
+        self.rounding = options.parse_rounding(activations, scale)
         if format == "dense" and activations not in ("auto", "none"):
             raise ValueError(f"--activations is {activations!r}, which needs quantized weights")
-        return cls(format, groups, rounding)
 
     def settle(self, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
         """Returns what to call the format, and the keywords of `load`."""

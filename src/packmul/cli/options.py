@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from packmul import formats
-from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_format
+from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_activations, get_format
 from packmul.formats.activations import ACTIVATION_KINDS, get_static_scale
 from packmul.weight.checks import MAX_DIMENSION
 from packmul.weight.create import make_scheme
@@ -65,13 +64,6 @@ def parse_activations(text: str, *others: str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def parse_any_activations(text: str) -> tuple[torch.dtype, formats.Activations | None]:
-    """Returns the dtype of x, and what the weight rounds it to."""
-    if text in ACTIVATION_KINDS:
-        return torch.bfloat16, formats.get_activations(text)[0]
-    return parse_activations(text, *ACTIVATION_KINDS), None
-
-
 def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
     """Returns `load`'s keywords for `--activations` and `--activation-scale`."""
     if activations not in ("auto", "none", *ACTIVATION_KINDS):
@@ -94,15 +86,17 @@ def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
 
 
 def parse_scheme(
-    format: str,
-    group_size: str,
-    zeros: bool,
-    dtype: torch.dtype,
-    kind: formats.Activations | None = None,
-) -> Scheme:
+    format: str, group_size: str, zeros: bool, activations: str
+) -> tuple[Scheme, torch.dtype]:
+    """Returns a weight's scheme, and the dtype of x before the weight rounds it."""
+    if activations in ACTIVATION_KINDS:
+        dtype, kind = torch.bfloat16, get_activations(activations)[0]
+    else:
+        dtype, kind = parse_activations(activations, *ACTIVATION_KINDS), None
     if zeros and not isinstance(get_format(format), IntegerFormat):
         raise ValueError(f"--zeros is given, but {format} is no integer format")
-    return make_scheme(format, parse_group_size(group_size), dtype, not zeros, activations=kind)
+    groups = parse_group_size(group_size)
+    return make_scheme(format, groups, dtype, not zeros, activations=kind), dtype
 
 
 def parse_counts(option: str, text: str) -> list[int]:

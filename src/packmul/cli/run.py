@@ -40,7 +40,7 @@ def run(
 
     Under torchrun, the ranks share the model.
     """
-    quantization = loading.Quantization.parse(format, group_size, activations, activation_scale)
+    quantization = loading.Quantization(format, group_size, activations, activation_scale)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     require_transformers()

@@ -37,7 +37,7 @@ def serve(
     local_files_only: options.LocalFilesOnly = False,
 ) -> None:
     """Serve a model with transformers' OpenAI-style server, quantizing it if it is dense."""
-    quantization = loading.Quantization.parse(format, group_size, activations, activation_scale)
+    quantization = loading.Quantization(format, group_size, activations, activation_scale)
     if not host.strip():
         raise ValueError("--host is empty; it must be an address, such as 127.0.0.1")
     target = get_device(device)
