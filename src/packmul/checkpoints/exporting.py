@@ -23,6 +23,7 @@ from packmul.formats import (
     Quantized,
     Scheme,
 )
+from packmul.formats.activations import FP4
 from packmul.formats.bits import pack_bits
 from packmul.weight import Weight
 
@@ -226,28 +227,23 @@ class Exporter:
 
 
 def _input_arguments(activations: Activations) -> dict[str, Any]:
-    if activations.block:
-        is_nvfp4 = activations.has_outer
-        return {
-            "num_bits": 8 if activations.dtype == torch.float8_e4m3fn else 4,
-            "type": "float",
-            "symmetric": True,
-            "strategy": "tensor_group" if is_nvfp4 else "group",
-            "group_size": activations.block,
-            "dynamic": "local" if is_nvfp4 else True,
-            "scale_dtype": str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8),
-            # The library writes every field, so our reader takes this one as the sign of its rule.
-            **({"observer": None} if activations == _ITS_OWN_MXFP4 else {}),
-        }
-    is_static = activations.scaling == "static"
-    return {
-        "num_bits": 8,
+    is_static, by_group = activations.scaling == "static", activations.scaling == "group"
+    arguments = {
+        "num_bits": 4 if activations.dtype == FP4 else 8,
         "type": "int" if activations.dtype == torch.int8 else "float",
         "symmetric": True,
         "strategy": "tensor" if is_static else activations.scaling,
-        "group_size": ACTIVATION_GROUP if activations.scaling == "group" else None,
+        "group_size": activations.block or (ACTIVATION_GROUP if by_group else None),
         "dynamic": not is_static,
     }
+    if activations.has_outer:
+        arguments |= {"strategy": "tensor_group", "dynamic": "local"}
+    if activations.block:
+        arguments["scale_dtype"] = str(
+            torch.float8_e4m3fn if activations.has_outer else torch.uint8
+        )
+    # The library writes every field, so our reader takes this one as the sign of its rule.
+    return arguments | ({"observer": None} if activations == _ITS_OWN_MXFP4 else {})
 
 
 def _words(stream: Tensor) -> Tensor:
