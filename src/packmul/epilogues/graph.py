@@ -193,22 +193,16 @@ class Graph:
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Graph:
-    def access(tensor: int, starts: list[int], terms: list[list[int]]) -> Access:
-        return Access(tensor, tuple(starts), tuple(Term(*term) for term in terms))
+    def tuples(value: Any) -> Any:
+        return tuple(map(tuples, value)) if isinstance(value, list) else value
 
-    def node(op: str, inputs: list[int], numbers: list[int], at: Any) -> Node:
-        return Node(op, tuple(inputs), tuple(numbers), at and access(*at))
+    def access(fields: Any) -> Any:
+        return fields and Access(fields[0], fields[1], tuple(map(Term._make, fields[2])))
 
-    def output(node: int, dtype: str | None, shape: list[int], order: list[int], at: Any) -> Output:
-        return Output(node, dtype, tuple(shape), tuple(order), access(*at))
-
-    operands, nodes, outputs, single = json.loads(text)
-    return Graph(
-        tuple(map(tuple, operands)),
-        tuple(node(*fields) for fields in nodes),
-        tuple(output(*fields) for fields in outputs),
-        single,
-    )
+    operands, nodes, outputs, single = tuples(json.loads(text))
+    nodes = tuple(Node._make((*fields, access(at))) for *fields, at in nodes)
+    outputs = tuple(Output._make((*fields, access(at))) for *fields, at in outputs)
+    return Graph(operands, nodes, outputs, single)
 
 
 class Builder:

@@ -147,9 +147,6 @@ class _Lowering:
         return self._view(node, name, shape)
 
     def _apply(self, node: fx.Node, name: str, shape: Shape) -> Value:
-        def apply(function: str, *inputs: Argument) -> Value:
-            return self.values.combine(function, [self._value(each) for each in inputs], shape)
-
         result = node.meta["val"]
         if isinstance(result, Tensor) and result.dtype in (torch.int8, torch.uint8):
             raise Unfusable("it computes in integers; convert to float first")
@@ -157,7 +154,7 @@ class _Lowering:
             raise Unfusable("it has out; use the value that it returns")
         args = [self._read(argument) for argument in node.args]
         kwargs = {key: self._read(argument) for key, argument in node.kwargs.items()}
-        return self._value(RULES[name](apply, *args, **kwargs))
+        return self._value(RULES[name](functools.partial(self._combine, shape), *args, **kwargs))
 
     def _reduce(self, node: fx.Node, name: str, shape: Shape) -> Value:
         source, *rest = node.args
@@ -228,12 +225,11 @@ class _Lowering:
     def _value(self, argument: Argument) -> Value:
         return argument if isinstance(argument, Value) else self.values.constant(argument)
 
+    def _combine(self, shape: Shape, function: str, *inputs: Argument) -> Value:
+        return self.values.combine(function, [self._value(each) for each in inputs], shape)
+
     def _formula(self, expression: Any) -> Argument:
         """Lowers a Python number that follows from M, which sympy has written down."""
-
-        def apply(function: str, *inputs: Argument) -> Value:
-            return self.values.combine(function, [self._value(each) for each in inputs], ())
-
         if expression.is_number:
             return float(expression)
         if expression.is_symbol:
@@ -243,7 +239,7 @@ class _Lowering:
             return first
         if name not in _FORMULAS:
             raise Unfusable(f"it applies {name} to the token count, which a kernel cannot")
-        rule = functools.partial(RULES[_FORMULAS[name]], apply)
+        rule = functools.partial(RULES[_FORMULAS[name]], functools.partial(self._combine, ()))
         return functools.reduce(rule, others, first) if others else rule(first)
 
     def _count(self, size: int) -> Value:
@@ -251,9 +247,7 @@ class _Lowering:
         if size % TOKENS:
             return self.values.constant(size)
         tokens = Value(self.values.builder.add("tokens"))
-        if size == TOKENS:
-            return tokens
-        return self.values.combine("mul", [tokens, self.values.constant(size // TOKENS)], ())
+        return tokens if size == TOKENS else self._combine((), "mul", tokens, size // TOKENS)
 
 
 def _name(node: fx.Node) -> str:
