@@ -128,9 +128,9 @@ def _patch(whole: Weight, place: Place, new: Weight) -> _Patch:
     if new.numel() < whole.numel():
         check_same_x_scale("the source and the weight that it goes into", new, whole)
     matrices = []
-    for expert, part in zip(place.experts, _each_matrix(new), strict=True):
+    for index, expert in enumerate(place.experts):
         old = _matrix_of(whole, expert)
-        part = _with_other_columns(old, place, part)
+        part = _with_other_columns(old, place, _matrix_of(new, index))
         matrices.append(matrix := _with_other_rows(old, place.rows, part))
         if len(place.columns) < whole.shape[-1]:  # new scales may be far from the row's others
             check_kernel_stays(whole._cell, matrix._source())
@@ -180,10 +180,6 @@ def _blocks(old: Resident, rows: range, new: Resident) -> Iterator[Quantized]:
                 if own is not None and values is not None:
                     own[at] = values
         yield block
-
-
-def _each_matrix(w: Weight) -> list[Weight]:
-    return [_matrix_of(w, index) for index in range(len(w) if w._lead else 1)]
 
 
 def _matrix_of(w: Weight, index: int) -> Weight:

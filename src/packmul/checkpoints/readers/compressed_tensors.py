@@ -258,7 +258,8 @@ class _Module:
         words.check_shape([n, _dense_words(k, bits)], [n, _padded_words(k, bits)])
         dense = words.shape[1] == _dense_words(k, bits)
         if _dense_words(k, bits) == _padded_words(k, bits):
-            dense = _version(self.settings) >= _FIRST_DENSE_PACKING
+            numbers = re.findall(r"[0-9]{1,9}", self.settings.word("version"))
+            dense = tuple(map(int, numbers[:2])) >= _FIRST_DENSE_PACKING
         fields, count = (unpack, _dense_words) if dense else (_unpack_padded, _padded_words)
         scales = grid.check(self.tensors.take_float(self._key("_scale")))
         points, g_idx = self._zero_points(torch.int32, torch.int8), self._g_idx(k)
@@ -295,10 +296,6 @@ def _unpack_padded(words: Tensor, bits: int, count: int) -> Tensor:
     if 32 % bits == 0:
         return unpack(words, bits, count)
     return unpack(words.reshape(-1, 1), bits, 32 // bits).reshape(len(words), -1)[:, :count]
-
-
-def _version(settings: Settings) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"[0-9]{1,9}", str(settings.get("version")))[:2]))
 
 
 def _widened(narrow: Matrix, size: int) -> Matrix:
