@@ -60,6 +60,17 @@ def test_the_first_weight_starts_the_self_check_and_the_verdict_is_remembered(op
     assert opening.checked() == [TCGEN05, SCALED_TCGEN05]
 
 
+def test_calls_from_before_the_self_check_are_planned_again(opening, simulate):
+    """An exported program brings a packed buffer, and so may run before any weight is made."""
+    simulate("sm_120")
+    w, x = weight(), torch.ones(8, 128, dtype=BF16)
+    gpu = opening(PASSES, "sm_120")
+    gpu.launcher = lambda binary, shape: lambda parameter: gpu.launches.append(binary.ptx)
+    pm.linear(x, w), weight(), pm.linear(x, w)
+    before, after = gpu.launches
+    assert before != after == pm.explain(x, w).ptx
+
+
 @pytest.mark.parametrize("change", ["driver", "card"])
 def test_a_verdict_is_for_one_card_and_driver(opening, change):
     opening(PASSES), weight()

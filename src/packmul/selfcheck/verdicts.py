@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 from packmul.formats import Scheme
 from packmul.hardware import BUILDS_ON
+from packmul.ops import prepared
 from packmul.runtime import Gpu, cache
 from packmul.runtime.compiler import find_compiler
 from packmul.weight import storage
@@ -75,6 +76,7 @@ def _apply(gpu: Gpu, feature: str, verdict: Verdict) -> None:
     hardware = gpu.hardware
     if verdict.outcome == "passed":
         gpu.hardware = replace(hardware, untrusted=hardware.untrusted - {feature})
+        prepared.forget()
         return
     what = "failed" if verdict.outcome == "failed" else "could not finish"
     warnings.warn(
