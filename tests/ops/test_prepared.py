@@ -171,6 +171,30 @@ def test_alignment_and_overlap_are_those_of_each_call(gpu):
         assert_exact(out, given, codes.dense())
 
 
+@pytest.mark.parametrize("name", ["operands", "x_scales"])
+def test_a_negative_view_is_not_taken_for_its_memory(gpu, name):
+    """`z.conj().imag` has the address and the strides of `z.imag`, and the other sign."""
+    x, w = ones(2, K, dtype=torch.float8_e4m3fn), weight(N, K, activations="fp8")
+    shape, results = (2, 1 if name == "x_scales" else N), []
+    z = torch.complex(torch.zeros(shape), torch.full(shape, 2.0))
+    arguments = {"x_scales": torch.ones(2), "operands": (1.0,), "out_dtype": torch.float32}
+    for view in (z.imag, z.conj().imag):
+        given = arguments | {name: (view,) if name == "operands" else view}
+        results.append(pm.linear(x, w, epilogue=torch.mul, **given).clone())
+    assert results[0].all()
+    assert results[1].equal(-results[0])
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_negative_view_can_be_the_bias_or_out(gpu, n):
+    x, w = ones(1, K), weight(n, K)
+    z, room = torch.full((n,), 1j), torch.zeros(1, n, dtype=torch.complex64)
+    for bias, expected in [(z.imag, K + 1), (z.conj().imag, K - 1)]:
+        for out in (room.imag, room.conj().imag):
+            assert pm.linear(x, w, bias, out=out, out_dtype=torch.float32) is out
+            assert out.tolist() == [[expected] * n]
+
+
 def test_a_layer_of_experts_allocates_its_result_and_one_workspace(idle_gpu):
     gate_up, down = (
         Experts(4, *shape).pack("cpu", activations="fp8") for shape in [(2 * N, K), (K, N)]

@@ -28,7 +28,7 @@ from packmul.ops.epilogue import (
     trace,
 )
 from packmul.ops.matmul import LinearCall
-from packmul.ops.prepared import find, is_direct, recall, remember
+from packmul.ops.prepared import find, is_direct, is_traced, recall, remember
 from packmul.weight.checks import (
     check_dense,
     check_flag,
@@ -207,11 +207,11 @@ def multiply(
                 results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)
             return as_result(results, outline, x.shape[:-1], out, out_dtype)
     elif learns or not (on_gpu and direct):
-        if out is None:
-            return product(x, data, text, bias, out_dtype, *options)
-        write = operators.run_linear_out if direct else operators.linear_out
-        write(x, data, text, bias, out, *options)
-        return out
+        if out is not None and is_traced():
+            operators.linear_out(x, data, text, bias, out, *options)
+            return out
+        y = product(x, data, text, bias, out_dtype, *options)
+        return y if out is None else out.copy_(y)
 
     inputs = x, data, bias, scales, offsets, *operands
     prepared = find(LinearCall(text, graph, out_dtype, batch_invariant, config), inputs, out)

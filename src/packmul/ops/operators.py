@@ -48,7 +48,11 @@ def run_linear(
     return cpu.linear(x, data, parsed, bias, out_dtype, batch_invariant, x_scales, offsets).detach()
 
 
-def run_linear_out(
+linear = torch.library.custom_op("packmul::linear", run_linear, mutates_args=())
+
+
+@torch.library.custom_op("packmul::linear_out", mutates_args=("out",))
+def linear_out(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -64,10 +68,6 @@ def run_linear_out(
         run(LinearCall(layout, None, *options), inputs, out)
     else:  # only at the end, as `out` may overlap an input
         out.copy_(run_linear(x, data, layout, bias, *options, x_scales, offsets))
-
-
-linear = torch.library.custom_op("packmul::linear", run_linear, mutates_args=())
-linear_out = torch.library.custom_op("packmul::linear_out", run_linear_out, mutates_args=("out",))
 
 
 @torch.library.custom_op("packmul::fused_linear", mutates_args=())

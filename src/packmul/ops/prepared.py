@@ -195,7 +195,8 @@ def recall(
             elif t is data:  # the rest follows from the GPU and the layout
                 parts.append((type(t), t.shape, t.stride()))
             elif type(t) in PLAIN_TYPES:
-                skew = t.data_ptr() % COPY_BYTES
+                if (skew := t.data_ptr() % COPY_BYTES) and t.is_neg():
+                    return None, None  # `z.conj().imag`, which is never aligned
                 parts.append((t.shape, t.stride(), t.dtype, t.device, t.requires_grad, skew))
             else:
                 parts.append(type(t))
@@ -223,9 +224,9 @@ def is_traced() -> bool:
 
 
 def is_direct(values: Sequence[object]) -> bool:
-    """Tells whether a call on these values may bypass torch's dispatcher."""
+    """Tells whether a call on these values may bypass torch's dispatcher, which resolves signs."""
     tensors = [each for each in values if isinstance(each, Tensor)]
-    return not is_traced() and all(type(each) in PLAIN_TYPES for each in tensors)
+    return not is_traced() and all(type(t) in PLAIN_TYPES and not t.is_neg() for t in tensors)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
