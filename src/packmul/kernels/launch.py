@@ -151,10 +151,6 @@ def pack(members: Iterable[tuple[str, Value]], alignment: int = 8) -> Arguments:
     return Arguments((*filter(None, fields), known + bytes(padding)), size + padding)
 
 
-def zeros(nbytes: int) -> Arguments:
-    return Arguments((bytes(nbytes),), nbytes)
-
-
 class Struct:
     """One list of fields, each with its C type, which gives both the declaration and the packer."""
 

@@ -149,9 +149,8 @@ class Endpoint:
         if w._columns is not None:
             x = stored_columns(x, w._columns)
         call = x, w._packed, w._cell.text, bias if self.rank == 0 else None, w._x_scale
-        if is_direct((x, w._packed, bias)):
-            return self._run(*call, batch_invariant, config)
-        y: Tensor = _operator(self._name, *call, batch_invariant, config)
+        reduce = _run if is_direct((x, w._packed, bias)) else _operator
+        y: Tensor = reduce(self._name, *call, batch_invariant, config)
         return y
 
     def check(self) -> None:
@@ -199,21 +198,6 @@ class Endpoint:
             raise ValueError(
                 "x or bias requires grad, but the fused all-reduce has no gradient; use no_grad()"
             )
-
-    def _run(
-        self,
-        x: Tensor,
-        data: Tensor,
-        layout: str,
-        bias: Tensor | None,
-        x_scales: Tensor | None,
-        batch_invariant: bool,
-        config: str | None,
-    ) -> Tensor:
-        self.check()
-        call = AllReduceCall(layout, self._peers, batch_invariant, config)
-        y: Tensor = run(call, (x, data, bias, x_scales))
-        return y
 
 
 class Exchange(Endpoint):
@@ -279,8 +263,7 @@ def _symmetric_inboxes(group: "dist.ProcessGroup", limits: Limits) -> list[Tenso
     return inboxes
 
 
-@torch.library.custom_op("packmul::linear_all_reduce", mutates_args=())
-def _operator(
+def _run(
     endpoint: str,
     x: Tensor,
     data: Tensor,
@@ -290,7 +273,13 @@ def _operator(
     batch_invariant: bool,
     config: str | None,
 ) -> Tensor:
-    return _endpoints[endpoint]._run(x, data, layout, bias, x_scales, batch_invariant, config)
+    (own := _endpoints[endpoint]).check()
+    call = AllReduceCall(layout, own._peers, batch_invariant, config)
+    y: Tensor = run(call, (x, data, bias, x_scales))
+    return y
+
+
+_operator = torch.library.custom_op("packmul::linear_all_reduce", _run, mutates_args=())
 
 
 @_operator.register_fake

@@ -105,15 +105,15 @@ def as_result(
 
 def check_epilogue(
     function: Function | None, operands: Sequence[Operand], device: torch.device | None
-) -> Function:
-    if function is None:
-        raise TypeError("operands are given, but epilogue is None; they are its arguments")
-    if not callable(function):
+) -> None:
+    if function is not None and not callable(function):
         raise TypeError(f"epilogue is {function!r}; it must be a function of acc, or None")
     if not isinstance(operands, tuple | list):
         raise TypeError(
             f"operands is a {type(operands).__name__}; it must be a tuple, such as (residual,)"
         )
+    if function is None and operands:
+        raise TypeError("operands are given, but epilogue is None; they are its arguments")
     if len(operands) > MAX_TENSORS:
         raise ValueError(f"operands holds {len(operands)} values; the limit is {MAX_TENSORS}")
     for i, operand in enumerate(operands):
@@ -131,7 +131,6 @@ def check_epilogue(
             raise TypeError(
                 f"operands[{i}] is a {type(operand).__name__}; it must be a tensor or a number"
             )
-    return function
 
 
 def check_invariance(outline: Outline, batch_invariant: bool) -> None:

@@ -72,8 +72,7 @@ def explain(
     checks.check_flag("batch_invariant", batch_invariant)
     if bias is not None:
         checks.check_operand("bias", checks.check_dense("bias", bias), [*w.shape[:-1]], bias.device)
-    if not isinstance(operands, tuple | list):
-        raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
+    check_epilogue(epilogue, operands, device=None)
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
     gpu = runtime.gpu_for(w.device)
@@ -148,9 +147,8 @@ def request_of(
     out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
     checks.check_float("out_dtype", out_dtype)
     store = Epilogue(out_dtype, aligned=layout.n % VECTOR_CHANNELS == 0)
-    if epilogue is not None or len(operands):
-        function, lead = check_epilogue(epilogue, operands, device=None), x.shape[:-1]
-        outline, _, folded = trace(function, layout.n, lead, operands)
+    if epilogue is not None:
+        outline, _, folded = trace(epilogue, layout.n, lead := x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
         buffers, room = [each for each in describe(folded) if each], Recipe(card, 0).temporary
         store = Binding(parse(outline.text), lead, layout.n, buffers, out_dtype, room).epilogue

@@ -180,8 +180,7 @@ def multiply(
         signature = None if x_scales is None else signature  # without them, it lacks w's dtype
     out_dtype = x.dtype if out_dtype is None else out_dtype
     check_options(layout, out_dtype, batch_invariant, config)
-    if epilogue is not None or type(operands) not in SEQUENCES or operands:
-        check_epilogue(epilogue, operands, data.device)
+    check_epilogue(epilogue, operands, data.device)
     values = x, data, bias, scales, offsets, out, *operands
     learns, direct = needs_grad(*values), is_direct(values)
     if out is not None:

@@ -112,11 +112,6 @@ def _(
     return x.new_empty(*x.shape[:-1], layout_from_text(layout).n, dtype=out_dtype)
 
 
-@linear_out.register_fake
-def _(*_: object) -> None:
-    return None
-
-
 @fused_linear.register_fake
 def _(
     x: Tensor,

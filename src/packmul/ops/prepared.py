@@ -1,6 +1,6 @@
 """The prepared call, by which everything runs on a GPU, and the one cache that holds such calls.
 
-A `Call` holds the options of one kind of call, and records its steps in a `Recipe`. `prepare` plans
+A `Call` holds the options of one kind of call, and records its steps in a `Recipe`. `find` plans
 and compiles that once for each `Key`. Running it then allocates the outputs and one workspace,
 fills in addresses, and launches.
 
@@ -133,10 +133,6 @@ forget = _cache.clear
 """Must follow a change to anything that the planner reads, such as the tuning table."""
 
 
-def prepare(key: Key) -> Prepared:
-    return Prepared(key, record(key.call, key.gpu.hardware, _planned, key.inputs, key.out))
-
-
 def record(
     call: Call, card: Hardware, choose: Choose, inputs: Sequence[Input], out: Buffer | None = None
 ) -> Recipe:
@@ -161,7 +157,8 @@ def find(call: Call, inputs: Inputs, out: Tensor | None = None) -> Prepared:
     target = None if out is None else Buffer.of(out, len(inputs))
     key = Key(gpu, device, type(call), call, describe(inputs), target)
     if (prepared := _cache.get(key)) is None:
-        _keep(key, prepared := prepare(key))
+        recipe = record(call, gpu.hardware, _planned, key.inputs, target)
+        _keep(key, prepared := Prepared(key, recipe))
     return prepared
 
 

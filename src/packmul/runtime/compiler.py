@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -151,10 +152,7 @@ def _alone_if_first() -> Iterator[None]:
 
 
 def _nvrtc() -> ModuleType:
-    from cuda.bindings import nvrtc
-
-    module: ModuleType = nvrtc
-    return module
+    return importlib.import_module("cuda.bindings.nvrtc")
 
 
 def _check(result: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """The problems that the self-check gives each feature of a GPU."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -40,22 +41,12 @@ class Case(NamedTuple):
         return quantize(dense, self.format, activations=self.activations, **dict(self.options))
 
 
-def _tcgen05(*tiles: str) -> tuple[str, ...]:
-    return tuple(f"tcgen05 channels=128 strips=2 tokens={tile}" for tile in tiles)
+def _configs(start: str) -> Callable[..., tuple[str, ...]]:
+    return lambda *tiles: tuple(f"{start} tokens={tile}" for tile in tiles)
 
 
-def _mma(*tiles: str) -> tuple[str, ...]:
-    return tuple(f"mma tokens={tile}" for tile in tiles)
-
-
-def _scaled(*tiles: str) -> tuple[str, ...]:
-    return tuple(f"mma_scaled tokens={tile}" for tile in tiles)
-
-
-def _wgmma(*tiles: str) -> tuple[str, ...]:
-    return tuple(f"wgmma tokens={tile}" for tile in tiles)
-
-
+_tcgen05 = _configs("tcgen05 channels=128 strips=2")
+_mma, _scaled, _wgmma = map(_configs, ("mma", "mma_scaled", "wgmma"))
 _ROW_SCALES, _GROUP_SCALES = (("group_size", None),), (("activation_scale", "group"),)
 
 CASES = {

@@ -52,7 +52,8 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[str]:
             try:
                 y, repeats = _try(problem, config, device)
             except Exception as fault:  # a trap or a bad access, or a kernel that does not load
-                outcome = "undecided" if _lacks_memory(fault) else "failed"
+                is_full = isinstance(fault, torch.OutOfMemoryError) or "OUT_OF_MEMORY" in str(fault)
+                outcome = "undecided" if is_full else "failed"
                 yield f"{outcome}: {name}: {' '.join(str(fault).split())[:300]}"
                 return
             first = y if first is None else first
@@ -106,10 +107,6 @@ def _joined(outputs: tuple[Tensor, ...], device: torch.device) -> Tensor:
     for output in outputs:
         output.fill_(torch.nan)  # or a later launch could be given memory that holds its answer
     return joined
-
-
-def _lacks_memory(fault: Exception) -> bool:
-    return isinstance(fault, torch.OutOfMemoryError) or "OUT_OF_MEMORY" in str(fault)
 
 
 def _obstacle(index: int, name: str) -> str | None:

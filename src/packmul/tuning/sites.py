@@ -44,7 +44,7 @@ class MatmulSite(NamedTuple):
     out_dtype: torch.dtype | None = None
 
     def operands_for(self, m: int, device: torch.device | str) -> Sequence[Operand]:
-        if self.epilogue is None and not len(self.operands):
+        if self.epilogue is None:
             return ()
         return resized_operands(self.weight, self.epilogue, self.operands, m, device)
 
@@ -103,7 +103,7 @@ Site = MatmulSite | LayerSite
 
 
 def needs(site: Site, m: int) -> Needs:
-    """Records the site's call as `prepare` does, but compiles nothing."""
+    """Records the site's call as `prepared.find` does, but compiles nothing."""
     gpu, (call, inputs, index), requests = runtime.gpu_for(site.weight.device), site.call(m), []
     assert gpu is not None
 
@@ -136,8 +136,7 @@ def find_sites(
 ) -> list[Site]:
     """Returns those on a GPU. A module's layers bring their own bias and batch invariance."""
     check_flag("batch_invariant", batch_invariant)
-    if not isinstance(operands, tuple | list):
-        raise TypeError(f"operands is a {type(operands).__name__}; it must be a tuple")
+    check_epilogue(epilogue, operands, device=None)
     if dtype is not None and dtype not in HALF_DTYPES:
         raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, torch.bfloat16 or None")
     sites: list[Site]
@@ -146,7 +145,7 @@ def find_sites(
             MatmulSite(target, None, dtype or target.dtype, batch_invariant, epilogue, operands)
         ]
     elif isinstance(target, torch.nn.Module):
-        if epilogue is not None or operands:
+        if epilogue is not None:
             raise TypeError("epilogue and operands are for a bare weight; target is a module")
         mlps = [m for m in target.modules() if isinstance(m, Gated) and m.uses_epilogue()]
         gated = {module for mlp in mlps for module in mlp.children()}
@@ -198,21 +197,16 @@ def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: 
 
 
 def resized_operands(
-    w: Weight,
-    epilogue: Function | None,
-    operands: Sequence[Operand],
-    m: int,
-    device: torch.device | str,
+    w: Weight, epilogue: Function, operands: Sequence[Operand], m: int, device: torch.device | str
 ) -> tuple[Operand, ...]:
     """Returns operands like these, which suit some token count or other, for an `[m, K]` x."""
-    function = check_epilogue(epilogue, operands, device=None)
     shapes = [tuple(each.shape) for each in operands if isinstance(each, Tensor)]
     leads = [shape[:-1] for shape in shapes if len(shape) > 2]
     leads += [(size,) for shape in shapes for size in shape]
     failures = []
     for lead in dict.fromkeys([*leads, (m,)]):
         try:
-            _, readings, folded = trace(function, w.shape[-2], lead, operands)
+            _, readings, folded = trace(epilogue, w.shape[-2], lead, operands)
         except (ValueError, Unfusable) as failure:
             failures.append(failure)
         else:

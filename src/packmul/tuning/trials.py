@@ -1,16 +1,16 @@
 """Random problems for a site: calls to time, and the result that they must give."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from packmul.epilogues.matching import Function, Operand, promoted_dtype
+from packmul.epilogues.matching import promoted_dtype
 from packmul.formats import decode
 from packmul.ops.cpu import expert_rows, rounded
-from packmul.ops.epilogue import Result
+from packmul.ops.epilogue import Result, as_tensor
 from packmul.ops.linear import grouped_linear, linear
 from packmul.ops.moe import combine_rows, moe, sort_rows
 from packmul.planner.workload import SKEW
@@ -53,7 +53,10 @@ def _matmul_trial(site: MatmulSite, m: int, generator: torch.Generator) -> Trial
         batch_invariant=site.batch_invariant,
     )
     calls = [functools.partial(call, x, copy, *offsets) for offsets in routings for copy in copies]
-    expected = _finished(_product(x, w, site.bias, *routings[0]), site.epilogue, operands)
+    expected = _product(x, w, site.bias, *routings[0])
+    if site.epilogue is not None:
+        promoted = [as_tensor(each, x).to(promoted_dtype(each)) for each in operands]
+        expected = site.epilogue(expected, *promoted)
     # An epilogue may round to 8 bits or step at a threshold, which moves a few elements far.
     return Trial([*calls], expected, 0 if site.epilogue is None else 0.01)
 
@@ -108,13 +111,3 @@ def _product(x: Tensor, w: Weight, bias: Tensor | None, offsets: Tensor | None =
         if bias is not None:
             parts[-1] += bias if offsets is None else bias[i]
     return torch.cat(parts)
-
-
-def _finished(acc: Tensor, epilogue: Function | None, operands: Sequence[Operand]) -> Result:
-    if epilogue is None:
-        return acc
-    promoted = [
-        torch.as_tensor(each, dtype=promoted_dtype(each), device=acc.device) for each in operands
-    ]
-    result: Result = epilogue(acc, *promoted)
-    return result

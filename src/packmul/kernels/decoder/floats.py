@@ -7,7 +7,6 @@ import torch
 
 class FloatType(NamedTuple):
     cuda: str  # its struct in ptx/types.cuh
-    ptx: str
     mantissa_bits: int
     exponent_bias: int
 
@@ -18,9 +17,9 @@ class FloatType(NamedTuple):
 
 
 FLOAT_TYPES = {
-    torch.float16: FloatType("F16", "f16", 10, 15),
-    torch.bfloat16: FloatType("BF16", "bf16", 7, 127),
-    torch.float32: FloatType("F32", "f32", 23, 127),
+    torch.float16: FloatType("F16", 10, 15),
+    torch.bfloat16: FloatType("BF16", 7, 127),
+    torch.float32: FloatType("F32", 23, 127),
 }
 
 

@@ -56,6 +56,7 @@ class Integers(Pairs):
         assert isinstance(self.format, IntegerFormat)
         self.default_zero, self.has_zeros = self.format.default_zero, tile.scheme.has_zeros
         self.offsets = [wanted[0] for wanted in self.targets]
+        self.operations = 1 + (self.has_zeros if self.is_bf16 else self.scales_weights)
         if self.is_bf16:
             # Just enough to keep `scale * 2**133` finite.
             self.rebias = self.top_scale - _BF16_UNIT - _BF16_MAX_EXPONENT
@@ -84,10 +85,6 @@ class Fp16Integers(Integers):
     times the weight's.
     """
 
-    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(tile, x_dtype, scale_sums)
-        self.operations = 1 + self.scales_weights
-
     def weights(self, register: int) -> str:
         return self.times_scale(self.difference(register), register)
 
@@ -98,10 +95,6 @@ class Bf16Integers(Integers):
     So a mask and one fma make a weight, `code * (scale * 2**133) - zero * scale`, and the last term
     is exact because the default zero is a power of two. A stored zero point is subtracted first.
     """
-
-    def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
-        super().__init__(tile, x_dtype, scale_sums)
-        self.operations = 1 + self.has_zeros
 
     def before_step(self) -> list[str]:
         lines = super().before_step()
@@ -120,12 +113,12 @@ class Bf16Integers(Integers):
 class AffineIntegers(Integers):
     """Integers with offsets or fractional zero points, whose arithmetic affine.cuh has."""
 
-    operations = 2
     group_operations = 12
     headers = ("decoder/affine.cuh",)
 
     def __init__(self, tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> None:
         super().__init__(tile, x_dtype, scale_sums)
+        self.operations = 2
         self.own_groups = -(-tile.groups // 4)  # four lanes have the same channels, and share
 
     def arrays(self) -> list[groups.Array]:
@@ -206,12 +199,10 @@ class Floats(Pairs):
             self.operations = 2
 
     def before_step(self) -> list[str]:
-        if self.operations == 2:
-            return super().before_step()
-        return [
-            *super().before_step(),
-            f"const u32 slopes = {self.powers(self.gap - self.rebias)};",
-        ]
+        lines = super().before_step()
+        if self.operations == 1:
+            lines.append(f"const u32 slopes = {self.powers(self.gap - self.rebias)};")
+        return lines
 
     def weights(self, register: int) -> str:
         if self.operations == 1:

@@ -13,7 +13,7 @@ from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.shared_memory import CircularBuffer, SharedMemory, plan_shared_memory
-from packmul.kernels.launch import Arguments, Buffer, Struct, TensorMap, pack, zeros
+from packmul.kernels.launch import Arguments, Buffer, Struct, TensorMap, pack
 from packmul.kernels.sources import definitions, headers
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.runtime import Binary, LaunchShape, Program, build
@@ -48,6 +48,7 @@ INPUT_TYPES = {
 }
 """Each type of x has a name in CUDA and one in PTX."""
 
+_NO_TENSOR_MAP = Arguments((bytes(TENSOR_MAP_BYTES),), TENSOR_MAP_BYTES)
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
@@ -105,7 +106,6 @@ class Compiled(ABC):
 class Kernel(Compiled):
     """One configuration of a pipeline, with its warps, its registers and its shared memory."""
 
-    NAME: ClassVar[str]  # the first word of a config
     ENTRY: ClassVar[str]  # the file with its `__global__`
     FUNCTION: ClassVar[str]  # the name of that
     USES_TMA: ClassVar[bool] = False  # for x, unless its rows must be gathered
@@ -181,7 +181,7 @@ class Kernel(Compiled):
     def parameters(self, x: Buffer, problem: Arguments) -> Arguments:
         """Returns the kernel's parameter, for a `PROBLEM` with that x."""
         box = self.copy_tokens, min(BOX_BYTES, TILE_K * self.types.x_bits // 8) // x.dtype.itemsize
-        x_map = TensorMap(x, box) if self.tma_activations else zeros(TENSOR_MAP_BYTES)
+        x_map = TensorMap(x, box) if self.tma_activations else _NO_TENSOR_MAP
         return pack([("TensorMap", x_map), ("Problem", problem)], TENSOR_MAP_ALIGNMENT)
 
     def _plan_registers(self) -> None:

@@ -50,7 +50,7 @@ def plan_tensor_memory(tokens: int, operand_columns: int, max_sum_stages: int) -
 
 
 class Tcgen05Kernel(Kernel):
-    NAME, ENTRY, FUNCTION = "tcgen05", "sm100.cuh", "packmul_tcgen05"
+    ENTRY, FUNCTION = "sm100.cuh", "packmul_tcgen05"
     USES_TMA = True
 
     def _configure(self) -> None:

@@ -32,7 +32,6 @@ class BlockScaledKernel(MmaKernel):
 
 
 class ScaledMmaKernel(BlockScaledKernel):
-    NAME = "mma_scaled"
     USES_TMA = True
 
     def _configure(self) -> None:

@@ -21,7 +21,7 @@ def mma_sync(k: int, sums: str, a: str, b: str) -> str:
 
 
 class MmaKernel(Kernel):
-    NAME, ENTRY, FUNCTION = "mma", "sm80.cuh", "packmul_mma"
+    ENTRY, FUNCTION = "sm80.cuh", "packmul_mma"
 
     def _configure(self) -> None:
         require(self.config.tokens % 8 == 0, "tokens must be a multiple of 8")

@@ -17,7 +17,7 @@ DEVICE void wgmma<{tokens}, {adds}>(MmaSum* d, const u32* a, u64 b) {{
 class WarpgroupKernel(Kernel):
     """What the two main loops share. Each sets its own parameters, and leaves the other's."""
 
-    NAME, ENTRY, FUNCTION = "wgmma", "sm90.cuh", "packmul_wgmma"
+    ENTRY, FUNCTION = "sm90.cuh", "packmul_wgmma"
     USES_TMA = True
 
     def _configure(self) -> None:
