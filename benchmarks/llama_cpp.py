@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packmul as pm
+from benchmarks import llama_gguf
 from benchmarks.harness import Benchmark, print_table, text
 from packmul.bench.results import Cell, Results
 
@@ -29,15 +30,7 @@ def write_dense(name: str, path: Path) -> None:
     """Writes a Llama with SmolLM's tokenizer. conda-forge's llama.cpp comes without a converter."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, config = AutoTokenizer.from_pretrained(name), model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer = llama_gguf.begin(path, config)
     words = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
     added, types = tokenizer.get_added_vocab(), gguf.TokenType
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
@@ -50,18 +43,12 @@ def write_dense(name: str, path: Path) -> None:
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)
     writer.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, parameter in model.named_parameters():
-        values = parameter.detach()
+    tensors = {key: parameter.detach() for key, parameter in model.named_parameters()}
+    for key, values in tensors.items():
         if key.endswith(("q_proj.weight", "k_proj.weight")):  # RoPE's pairs become adjacent
-            values = (
-                values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        writer.add_tensor(names.get_name(key, (".weight",)), values.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+            halves = values.unflatten(0, (-1, 2, config.head_dim // 2))
+            tensors[key] = halves.transpose(1, 2).flatten(0, 2)
+    llama_gguf.finish(writer, config, tensors.items())
 
 
 def call(*command: object) -> None:

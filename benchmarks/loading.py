@@ -15,13 +15,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import gguf
 import torch
 import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
 import packmul as pm
+from benchmarks import llama_gguf
 from benchmarks.harness import Benchmark, print_table, text
 from packmul.bench.results import Cell, Results
 
@@ -113,29 +113,11 @@ def write(kind: str, folder: Path, layers: int, hidden: int, intermediate: int) 
         else:
             tensors[name] = torch.ones(tensor.shape, dtype=torch.float16)
     if settings is None:
-        write_gguf(folder / "model.gguf", config, tensors)
+        llama_gguf.finish(llama_gguf.begin(folder / "model.gguf", config), config, tensors.items())
         return
     fields = config.to_dict() | {"quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(fields))
     save_file(tensors, folder / "model.safetensors")
-
-
-def write_gguf(path: Path, config: Any, tensors: Parts) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in tensors.items():
-        kind = gguf.GGMLQuantizationType.Q4_K if tensor.dtype == torch.uint8 else None
-        writer.add_tensor(names.get_name(name, (".weight",)), tensor.numpy(), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def resident(field: str) -> int:
