@@ -100,8 +100,10 @@ def _parse_fields(value: object) -> Header:
         level = _object("outer", fields["outer"], _OUTER_CHOICES, {"group_size"})
         outer = Outer(_group_size(level), getattr(torch, level["dtype"]), level["divides"])
     if "activations" in fields:
-        kind = _object("activations", fields["activations"], _ACTIVATION_CHOICES, set())
-        activations = Activations.named(kind["format"], kind["scaling"], kind.get("rounding"))
+        kind = _object(
+            "activations", fields["activations"], _ACTIVATION_CHOICES, set(), rounding=None
+        )
+        activations = Activations.named(kind["format"], kind["scaling"], kind["rounding"])
     scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
     scheme = Scheme(
         format, _group_size(fields), scale_dtype, bool(zeros), zeros, outer, activations
@@ -115,13 +117,18 @@ def _parse_fields(value: object) -> Header:
 
 
 def _object(
-    name: str, fields: object, choices: dict[str, list[object]], others: set[str]
+    name: str,
+    fields: object,
+    choices: dict[str, list[object]],
+    others: set[str],
+    **defaults: object,
 ) -> dict[str, Any]:
-    """A JSON object with one of the choices for each field, and maybe `others`."""
+    """Returns a JSON object that has one of the choices for each field, and maybe `others`."""
     if not isinstance(fields, dict):
         raise ValueError(f"{name} must hold a JSON object")
+    fields = defaults | fields
     for field, allowed in choices.items():
-        value = fields.get(field, None if field == "rounding" else "missing")
+        value = fields.get(field, "missing")
         # To Python, though not to JSON, true and 1.0 equal 1.
         if not any(type(value) is type(choice) and value == choice for choice in allowed):
             raise ValueError(f"{field} is {value!r}; it must be one of {json.dumps(allowed)}")
