@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import packmul as pm
+from packmul.formats import Activations
 from tests.block_scaled import E2M1, E4M3
 from tests.checkpoints import folders
 from tests.checkpoints.folders import normal, write
@@ -79,6 +80,13 @@ def test_an_identity_returns_x_as_its_producer_rounds_it(
         codes = even_first[(steps.abs()[..., None] - even_first).abs().argmin(-1)] * steps.sign()
     y = pm.linear(blocks.view(-1, K).to(target.device), w, out_dtype=torch.float32)
     assert y.cpu().double().equal((codes * scales).view(-1, K))
+
+
+def test_the_caller_may_choose_our_usual_rule(tmp_path):
+    for name, checkpoint in (("fp8", from_deepseek()), ("mxfp4", from_auto_round(4, "mx_fp"))):
+        options = {"activations": name, "activation_scale": "group"}
+        (w,) = pm.load_weights(write(tmp_path, *checkpoint), **options).values()
+        assert w._layout.scheme.activations == Activations.named(name, "group")
 
 
 def test_the_rule_is_kept_in_a_file_and_under_the_compiler(tmp_path):
