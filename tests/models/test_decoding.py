@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.models.engine import decoding
+from packmul.models.engine import decoding, stepping
 from packmul.models.engine.decoding import Decoder
 from tests.models import tiny
 from tests.models.families import with_trait
@@ -102,7 +102,7 @@ def test_layers_share_their_compiled_code():
     torch._dynamo.reset()
     compile = torch.compile
     with (
-        mock.patch.object(decoding, "_compiled", decoding._compiled.__wrapped__),
+        mock.patch.object(stepping, "_compiled", stepping._compiled.__wrapped__),
         mock.patch.object(
             torch, "compile", lambda f, **k: compile(f, backend=backend, fullgraph=True)
         ),

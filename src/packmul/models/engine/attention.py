@@ -16,10 +16,11 @@ BACKEND = "packmul"
 
 
 class Step(NamedTuple):
-    """Describes the tokens of one call. All sequences of a batch have the same length."""
+    """Describes the tokens of one call. All rows of a batch end in the same column."""
 
-    positions: Tensor
-    visible: int  # cached tokens that may matter; 0 if there is nothing before these tokens
+    columns: Tensor  # of the cache, for these tokens
+    padding: Tensor  # each row's leading columns that hold no token
+    visible: int  # columns that may matter; 0 if nothing comes before these tokens, nor any padding
     # For FlashAttention, in int32:
     lengths: Tensor  # of each sequence, with these tokens
     query_starts: Tensor
@@ -33,11 +34,11 @@ class KVCache:
         self.capacity = capacity
         self.tensors: list[Tensor] = []
 
-    def write(self, positions: Tensor, *new: Tensor) -> list[Tensor]:
+    def write(self, columns: Tensor, *new: Tensor) -> list[Tensor]:
         if not self.tensors:  # only now is it known how many heads this rank has
             self.tensors = [t.new_zeros(len(t), self.capacity, t.shape[1], t.shape[3]) for t in new]
         for cache, values in zip(self.tensors, new, strict=True):
-            cache.index_copy_(1, positions, values.transpose(1, 2))
+            cache.index_copy_(1, columns, values.transpose(1, 2))
         return self.tensors
 
 
@@ -57,7 +58,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, width]`, and returns `[batch, tokens, heads, width]`."""
     step, tokens = packmul_step, query.shape[2]
-    keys, values = module.packmul_cache.write(step.positions, key, value)
+    keys, values = module.packmul_cache.write(step.columns, key, value)
     visible, is_plain = step.visible or tokens, softcap is None and s_aux is None
     window = sliding_window if sliding_window is not None and sliding_window < visible else None
     if is_plain and not step.visible and window is None:
@@ -69,12 +70,15 @@ def attend(
         ranges = step.lengths, step.query_starts, step.key_starts
         return _flash(query[:, :, 0], keys, values, *ranges, scaling, window)[:, None], None
 
-    ages = step.positions[:, None] - torch.arange(visible, device=query.device)
+    columns = torch.arange(visible, device=query.device)
+    ages = step.columns[:, None] - columns
     mask = ages >= 0 if window is None else (ages >= 0) & (ages < window)
+    # Padding sees itself, as a softmax of nothing is NaN.
+    mask = mask & ((columns >= step.padding[:, None, None, None]) | (ages == 0))
     key, value = keys[:, :visible].transpose(1, 2), values[:, :visible].transpose(1, 2)
     # The heads that share a key become rows of one query, so the cache is never repeated.
     rows = query.reshape(*key.shape[:2], -1, query.shape[3])
-    mask = mask.repeat(query.shape[1] // key.shape[1], 1)
+    mask = mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
     if is_plain:
         y = scaled_dot_product_attention(rows, key, value, mask, scale=scaling)
     else:
