@@ -179,17 +179,14 @@ def test_compressed_tensors_rounds_the_activations_as_we_do(tmp_path, format, ac
     assert folders.settings_of(tmp_path)["config_groups"]["group_0"]["input_activations"]
 
 
-@pytest.mark.parametrize(
-    ("name", "scale"), [("nvfp4", 2**-9), ("mxfp8", "token"), ("mxfp4", "token")]
-)
+@pytest.mark.parametrize(("name", "scale"), [("nvfp4", 2**-9), ("mxfp8", "token")])
 def test_compressed_tensors_reads_block_scaled_activations(tmp_path, name, scale):
     pytest.importorskip("compressed_tensors")
     model = tiny.build(dtype=torch.bfloat16, hidden_size=128, intermediate_size=256)
     pm.save(pm.quantize_model(model, name, activations=name, activation_scale=scale), tmp_path)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     tiny.logits(theirs)  # which decompresses it, into bfloat16
-    # With these largest values, its rule for an MX scale agrees with ours.
-    path, x = "model.layers.0.mlp.down_proj", normal(1, 3, 256).clamp(-1.4, 1.4)
+    path, x = "model.layers.0.mlp.down_proj", normal(1, 3, 256)
     ours, found = model.get_submodule(path), theirs.get_submodule(path).float()(x)
     rounding = (ours(x) - x @ ours.weight.dequantize(torch.float32).T).norm()
     assert (ours(x) - found).norm() < rounding / 20

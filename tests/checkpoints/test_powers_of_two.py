@@ -99,10 +99,30 @@ def test_the_rule_is_kept_in_a_file_and_under_the_compiler(tmp_path):
     assert compiled(x).eq(6).all()
 
 
+def save_as_first_release(folder):
+    """packmul 0.1.0 wrote MXFP4 activations so, and rounded their scales up."""
+    model = tiny.build(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    pm.save(pm.quantize_model(model, "mxfp4"), folder)
+    groups = folders.settings_of(folder)["config_groups"]
+    groups["group_0"]["input_activations"] = {
+        "num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32,
+        "dynamic": True, "scale_dtype": "torch.uint8",
+    }  # fmt: skip
+    folders.edit_settings(folder, config_groups=groups, version="0.21.0")
+    return pm.load(folder, "cpu")
+
+
+def test_our_rule_for_mxfp4_is_saved_in_our_own_format_and_read_from_older_folders(tmp_path):
+    model = tiny.build(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    pm.save(pm.quantize_model(model, "mxfp4", activations="mxfp4"), tmp_path / "new")
+    assert folders.settings_of(tmp_path / "new")["quant_method"] == "packmul"
+    assert_same_model(pm.load(tmp_path / "new", "cpu"), model)
+    assert_same_model(save_as_first_release(tmp_path / "old"), model)
+
+
 def test_mxfp4_from_compressed_tensors_rounds_as_that_library_does(tmp_path):
     pytest.importorskip("compressed_tensors")
-    model = tiny.build(dtype=torch.bfloat16, hidden_size=128, intermediate_size=256)
-    pm.save(pm.quantize_model(model, "mxfp4", activations="mxfp4"), tmp_path / "ours")
+    model = save_as_first_release(tmp_path / "ours")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     theirs.config.save_pretrained(tmp_path / "ours")  # as the library writes it
     tiny.logits(theirs)  # which decompresses it
@@ -115,6 +135,9 @@ def test_mxfp4_from_compressed_tensors_rounds_as_that_library_does(tmp_path):
     pm.save(loaded, tmp_path / "again")
     assert folders.settings_of(tmp_path / "again")["quant_method"] == "compressed-tensors"
     assert_same_model(pm.load(tmp_path / "again", "cpu"), loaded)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
+    tiny.logits(theirs)
+    assert theirs.get_submodule(path).float()(x).equal(found)
 
 
 def test_a_rule_that_compressed_tensors_lacks_is_saved_in_our_own_format(tmp_path):

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from packmul.checkpoints.engines import Group
 from packmul.checkpoints.merging import is_expert, merged_layers
-from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION, LAYOUTS_VERSION
+from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION
 from packmul.formats import (
     ACTIVATION_GROUP,
     FLOAT_DTYPES,
@@ -27,12 +27,12 @@ from packmul.formats.activations import FP4
 from packmul.formats.bits import pack_bits
 from packmul.weight import Weight
 
+_VERSION = "0.21.0"  # whose layouts we write: from 0.18 on, odd widths straddle words
 _FP8_BLOCK = 128
 _INTEGERS = [FORMATS[f"int{bits}"] for bits in range(1, 9)]
 _NVFP4 = Scheme(
     FORMATS["nvfp4"], 16, torch.float8_e4m3fn, False, outer=Outer(None, torch.float32, True)
 )
-_ITS_OWN_MXFP4 = Activations.named("mxfp4", "group", "even")
 _FIXED_LAYOUTS = {
     _NVFP4: "nvfp4-pack-quantized",
     Scheme(FORMATS["mxfp4"], 32, torch.float8_e8m0fnu, False): "mxfp4-pack-quantized",
@@ -53,7 +53,9 @@ def traits_of(w: Weight) -> Traits | None:
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
         return None
-    if (kind := w._layout.scheme.activations) and kind.rounding and kind != _ITS_OWN_MXFP4:
+    # It has no field for the rule that makes a scale a power of two, and uses its own.
+    kind = w._layout.scheme.activations
+    if kind and kind.rounding != ("even" if kind.name == "mxfp4" else None):
         return None
     tensor_scale = _tensor_scale(w) if scheme == _NVFP4 or _is_fp8_by_row(scheme) else None
     if scheme in _FIXED_LAYOUTS:
@@ -215,7 +217,7 @@ class Exporter:
         layouts = {group["format"] for group in groups}
         config = {
             "quant_method": "compressed-tensors",
-            "version": LAYOUTS_VERSION,
+            "version": _VERSION,
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
@@ -242,8 +244,8 @@ def _input_arguments(activations: Activations) -> dict[str, Any]:
         arguments["scale_dtype"] = str(
             torch.float8_e4m3fn if activations.has_outer else torch.uint8
         )
-    # The library writes every field, so our reader takes this one as the sign of its rule.
-    return arguments | ({"observer": None} if activations == _ITS_OWN_MXFP4 else {})
+    # Without one field more, these would read as packmul 0.1.0's, which meant another rule.
+    return arguments | ({"observer": None} if activations.name == "mxfp4" else {})
 
 
 def _words(stream: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ from packmul.checkpoints.tensors import Entry, Tensors
 from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, FORMATS, Activations, Quantized
 
 EXTENSION_VERSION = 1
-LAYOUTS_VERSION = "0.21.0"  # whose layouts we write: from 0.18 on, odd widths straddle words
 
 _LAYOUTS = [
     "pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
@@ -32,6 +31,12 @@ _LAYOUTS = [
 _STATUSES = ["frozen", "compressed", "decompressed"]  # before those, scales are not final
 _STRATEGIES = ["tensor", "channel", "group", "tensor_group", "block"]
 _FIRST_DENSE_PACKING = (0, 18)
+# packmul 0.1.0 described MXFP4 activations with exactly this version and these fields, and meant
+# scales that round up. The library writes all its fields, the empty ones too.
+_ROUNDS_UP = (
+    "0.21.0",
+    {"num_bits", "type", "symmetric", "strategy", "group_size", "dynamic", "scale_dtype"},
+)
 
 
 def read(settings: Settings, tensors: Tensors, contents: Contents) -> None:
@@ -95,10 +100,9 @@ def _block_scaled(settings: Settings, inputs: Settings, strategy: str) -> Activa
         return Activations.named("nvfp4", "static" if str(dynamic).lower() == "local" else "token")
     has_powers = str(inputs.get("scale_dtype")).endswith(("uint8", "e8m0fnu"))
     if (strategy, size) == ("group", 32) and bits in (4, 8) and dynamic and has_powers:
-        # The library's rule for a scale gives our values in MXFP8, but not in MXFP4. No field names
-        # the rule, but only packmul leaves `observer` out, and only where it rounds up.
-        is_ours = settings.get("version") == LAYOUTS_VERSION and "observer" not in inputs.fields
-        return Activations.named(f"mxfp{bits}", "group", None if is_ours or bits == 8 else "even")
+        # The library's rule for a scale gives our values in MXFP8, but not in MXFP4.
+        rounds_up = bits == 8 or (settings.get("version"), {*inputs.fields}) == _ROUNDS_UP
+        return Activations.named(f"mxfp{bits}", "group", None if rounds_up else "even")
     return None
 
 
