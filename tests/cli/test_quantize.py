@@ -180,3 +180,31 @@ def test_weights_that_the_source_links_to_are_not_replaced(quantize, model, tmp_
     assert status == 1
     assert "would be lost" in error
     assert tiny.logits(pm.load("dense", "cpu")).equal(tiny.logits(model))
+
+
+@pytest.mark.parametrize(
+    ("rules", "engines"),
+    [
+        ("down_proj=int8,int4", "packmul, transformers, vLLM"),
+        ("v_proj=int8,int4", "packmul, transformers"),
+        ("v_proj=nf4,int4", "packmul, transformers after `import packmul`"),
+    ],
+)
+def test_rules_mix_formats(quantize, model, rules, engines):
+    first, _ = rules.split(",")
+    status, out, err = quantize("dense", "out", "--format", first, "--format", "*=int4")
+    assert status == 0, err
+    assert out.startswith(f"Wrote out: {rules}, ")
+    assert f"Opens in: {engines}" in out.splitlines()
+    pattern, format = first.split("=")
+    expected = pm.quantize_model(model, {pattern: format, "*": "int4"})
+    assert_same_model(pm.load("out", "cpu"), expected)
+
+
+@pytest.mark.parametrize(
+    "rules", ["=int8", "down_proj=", "down_proj=int8,", "int4,int8", "a=dense"]
+)
+def test_malformed_rules_are_refused(quantize, rules):
+    status, _, err = quantize("dense", "out", "--format", rules)
+    assert status == 1
+    assert err.startswith(f"error: --format is {rules!r}")

@@ -156,7 +156,7 @@ def test_it_reports_memory_before_and_after(run, tmp_path, format, after):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--format", "int9"], "--format is 'int9'; it must be .*int4.* or dense"),
+        (["--format", "int9"], "--format is 'int9'; it must be .*int4.*, dense, or rules"),
         (
             ["--group-size", "100"],
             "--group-size is '100'; it must be auto, row or a multiple of 16",

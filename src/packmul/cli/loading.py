@@ -12,9 +12,10 @@ from packmul.models.conversion.quantize import describe_activations
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub id, a folder or a GGUF file.")]
 Format = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
-        help=f"For a dense model: {', '.join(FORMATS)}, or dense to compare. The default is int4."
+        help=f"For a dense model: {', '.join(FORMATS)}, or dense to compare. The default is int4. "
+        + options.RULES
     ),
 ]
 
@@ -22,12 +23,13 @@ _AS_STORED = "as stored"
 
 
 class Quantization:
-    def __init__(self, format: str | None, group_size: str, activations: str, scale: str) -> None:
-        if format not in (None, "dense", *FORMATS):
-            raise ValueError(f"--format is {format!r}; it must be {', '.join(FORMATS)} or dense")
-        self.format, self.groups = format, options.parse_group_size(group_size)
+    def __init__(
+        self, format: list[str] | None, group_size: str, activations: str, scale: str
+    ) -> None:
+        self.format = options.parse_formats(format, "dense")
+        self.groups = options.parse_group_size(group_size)
         self.rounding = options.parse_rounding(activations, scale)
-        if format == "dense" and activations not in ("auto", "none"):
+        if self.format == "dense" and activations not in ("auto", "none"):
             raise ValueError(f"--activations is {activations!r}, which needs quantized weights")
 
     def settle(self, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
@@ -40,8 +42,9 @@ class Quantization:
                 raise ValueError(f"{problem} --group-size needs a --format")
             return _AS_STORED, self.rounding
         if (format := self.format or "int4") == "dense":
-            return format, {}
-        return format, self.rounding | {"format": format, "group_size": self.groups}
+            return "dense", {}
+        keywords = self.rounding | {"format": format, "group_size": self.groups}
+        return options.describe_formats(format), keywords
 
 
 def describe_memory(

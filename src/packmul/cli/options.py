@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ _ALIASES = {"bfloat16": "bf16", "float16": "fp16"}
 _ROUNDINGS = ", ".join(ACTIVATION_KINDS)
 
 Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
+RULES = "Rules mix formats, and the first match wins: down_proj=int8,int4."
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
 AnyActivations = Annotated[
@@ -47,6 +49,37 @@ Subfolder = Annotated[str | None, typer.Option(help="The model's folder inside M
 LocalFilesOnly = Annotated[
     bool, typer.Option("--local-files-only", help="Use the cache, and download nothing.")
 ]
+
+
+def parse_formats(texts: list[str] | None, *others: str) -> str | dict[str, str] | None:
+    """Reads `--format`: a name, or rules such as `down_proj=int8,int4`, in one option or several.
+
+    `others` are further names that the command takes, but not in a rule.
+    """
+    if not texts:
+        return None
+    text = ",".join(texts)
+    if text in (*FORMATS, *others):
+        return text
+    rules: dict[str, str] = {}
+    for rule in text.split(","):
+        pattern, sign, format = (part.strip() for part in rule.rpartition("="))
+        if format not in FORMATS or (sign and not pattern):
+            raise ValueError(
+                f"--format is {text!r}; it must be one of {', '.join([*FORMATS, *others])}, "
+                "or rules as in down_proj=int8,int4"
+            )
+        if (pattern := pattern or "*") in rules:
+            raise ValueError(f"--format is {text!r}, which has two formats for {pattern}")
+        rules[pattern] = format
+    return rules
+
+
+def describe_formats(format: str | Mapping[str, str]) -> str:
+    """Returns a name or a mixed recipe as `--format` takes it."""
+    if isinstance(format, str):
+        return format
+    return ",".join(name if key == "*" else f"{key}={name}" for key, name in format.items())
 
 
 def parse_group_size(text: str) -> GroupSize:

@@ -7,9 +7,11 @@ from shutil import copyfile
 from typing import Annotated
 
 import typer
+from torch.nn import Module
 
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.companions import companions, outdated
+from packmul.checkpoints.merging import merged_layers
 from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Written
 from packmul.cli import options
@@ -17,13 +19,17 @@ from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
 from packmul.models.conversion.quantize import describe_activations
 from packmul.models.hf.loading import load
 from packmul.models.hf.saving import write_model
+from packmul.nn import Linear
 
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
     format: Annotated[
-        str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default, for a dense model: int4.")
+        list[str] | None,
+        typer.Option(
+            help=f"{', '.join(FORMATS)}. Default, for a dense model: int4. {options.RULES}"
+        ),
     ] = None,
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
@@ -41,8 +47,7 @@ def quantize(
     local_files_only: options.LocalFilesOnly = False,
 ) -> None:
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
-    if format not in (None, *FORMATS):
-        raise ValueError(f"--format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    formats = options.parse_formats(format)
     keywords = options.parse_rounding(activations, activation_scale)
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
     groups, source = options.parse_group_size(group_size), Source.at(model, hub)
@@ -53,15 +58,15 @@ def quantize(
     if any(path.resolve() in replaced for path in Path(source.place).glob("*.safetensors")):
         raise ValueError(f"the weights of {model} are links into OUT, and would be lost")
     checkpoint = Checkpoint(source)
-    if format is None and checkpoint.open().is_quantized:
+    if formats is None and checkpoint.open().is_quantized:
         raise ValueError(f"{model} is already quantized; to quantize it again, give a --format")
-    format = format or "int4"
+    formats = formats or "int4"
     if groups == "auto":
-        groups = _groups_for_engines(format, keywords["activations"], keywords["activation_scale"])
+        groups = _groups_for_engines(formats, keywords["activations"], keywords["activation_scale"])
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
-    loaded = load(replace(source, adapted=False), device, format=format, **keywords)
+    loaded = load(replace(source, adapted=False), device, format=formats, **keywords)
     with staged(target, outdated(target, tokenizer=True, settings=True)) as stage:
         for name, path in files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
@@ -72,14 +77,15 @@ def quantize(
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
         written = write_model(loaded, stage, target)
     kinds = {None: "dense", "packmul": "in packmul's own format"}
+    label = options.describe_formats(formats)
     if rounding := describe_activations(loaded):
-        format = f"{format}, {rounding}"
+        label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")
-    typer.echo(f"Wrote {out}: {format}, {written.size / 1e6:,.1f} MB, {kind}")
-    typer.echo(f"Opens in: {', '.join(_engines(written))}")
+    typer.echo(f"Wrote {out}: {label}, {written.size / 1e6:,.1f} MB, {kind}")
+    typer.echo(f"Opens in: {', '.join(_engines(written, loaded))}")
 
 
-def _groups_for_engines(format: str, activations: str | None, scale: object) -> GroupSize:
+def _groups_for_engines(format: object, activations: str | None, scale: object) -> GroupSize:
     """vLLM's kernels for 8 bits on both sides take no other scales than these."""
     if format not in ("int8", "fp8") or activations not in ("int8", "fp8"):
         return "auto"
@@ -88,13 +94,23 @@ def _groups_for_engines(format: str, activations: str | None, scale: object) -> 
     return (ACTIVATION_GROUP, ACTIVATION_GROUP) if format == "fp8" else "auto"
 
 
-def _engines(written: Written) -> Iterator[str]:
+def _engines(written: Written, model: Module) -> Iterator[str]:
     yield "packmul"
     yield "transformers" if written.opens_in_transformers else "transformers after `import packmul`"
     if written.opens_in_vllm:
         yield "vLLM"
-    elif written.method == "packmul":
+    elif written.method == "packmul" and _merges(model):
         yield "vLLM where packmul is installed"
+
+
+def _merges(model: Module) -> bool:
+    """Tells whether the layers that vLLM joins into one weight have one format."""
+    formats = {
+        name: layer.weight._layout.scheme.format
+        for name, layer in model.named_modules()
+        if isinstance(layer, Linear)
+    }
+    return all(len({formats[name] for name in names}) == 1 for names in merged_layers(formats))
 
 
 def _holds_a_tokenizer(checkpoint: Checkpoint) -> bool:

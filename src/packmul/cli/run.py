@@ -53,10 +53,10 @@ def run(
         checkpoint = Checkpoint(Source.at(model, hub))
         prompter = generation.Prompter(checkpoint, max_new_tokens)
         ids = None if prompt is None else prompter.encode([{"role": "user", "content": prompt}])
-        format, keywords = quantization.settle(checkpoint)
+        label, keywords = quantization.settle(checkpoint)
         sharing: dict[str, Any] = {"group": team.group, "fused_all_reduce": fused_all_reduce}
         loaded = load(checkpoint.source, team.device, **keywords, **sharing)
-        memory = loading.describe_memory(loaded, checkpoint, format, team)
+        memory = loading.describe_memory(loaded, checkpoint, label, team)
         writer = generation.Writer(loaded, prompter.tokenizer, compile)
         if ids is None:
             team.note(f"{memory}\n/clear starts anew, and /exit or Ctrl-D ends the chat.")

@@ -50,9 +50,9 @@ def serve(
     checkpoint = Checkpoint(source)
     if not (kind := model_class(read_config(checkpoint))).can_generate():
         raise ValueError(f"{source} is a {kind.__name__}, which does not generate text")
-    format, keywords = quantization.settle(checkpoint)
+    label, keywords = quantization.settle(checkpoint)
     build = partial(
-        _load, source, target, format, attn_implementation=attn_implementation, **keywords
+        _load, source, target, label, attn_implementation=attn_implementation, **keywords
     )
     from packmul.integrations.serving import run_server
 

@@ -18,9 +18,10 @@ from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
 from packmul.checkpoints.reading import QUANTIZATION_KEYS
 from packmul.checkpoints.unpacking import Choice, Unpacker
-from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind
+from packmul.formats import ActivationScale, GroupSize, ZeroKind
 from packmul.models import fusion
-from packmul.models.conversion.quantize import Recipe, parse_skip
+from packmul.models.conversion.patterns import Formats, parse_skip
+from packmul.models.conversion.quantize import Recipe
 from packmul.models.hf.deferred import AbortError
 from packmul.models.hf.packing import Packer
 from packmul.models.hf.streaming import Carrier, Job, Streamer, stand_ins
@@ -35,7 +36,7 @@ class PackmulConfig(QuantizationConfigMixin):
     """Makes `from_pretrained` quantize a dense checkpoint. It takes `quantize_model`'s options."""
 
     quant_method: Any = field(init=False, repr=False)
-    format: str | Codebook = "int4"
+    format: Formats = "int4"
     _: KW_ONLY
     group_size: GroupSize = "auto"
     symmetric: bool = True
@@ -77,11 +78,12 @@ class _Quantizer(Packer):
         return self.is_selected(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        return self.packed_element_size() if self.is_selected(param_name) else param.element_size()
+        is_packed = self.is_selected(param_name)
+        return self.packed_element_size(param_name) if is_packed else param.element_size()
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.shapes = {name: values.shape for name, values in model.named_parameters()}
-        self.recipe = self.quantization_config._recipe()
+        self.recipe = self.quantization_config._recipe().on(model)
         self.error: Exception | None = None
         layers, mixtures = self.recipe.select(model)
         self.select(model, layers, mixtures)

@@ -10,7 +10,8 @@ from torch.nn import Module
 from packmul.formats import get_format
 from packmul.integrations.vllm import experts, internals, methods, policy
 from packmul.integrations.vllm.rows import in_turns
-from packmul.models.conversion.quantize import Recipe, matches, parse_skip
+from packmul.models.conversion.patterns import matches, parse_skip
+from packmul.models.conversion.quantize import Recipe
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.stacking import stack_in_chunks
@@ -113,6 +114,7 @@ def _recipe() -> Recipe:
             f"{', '.join(_DEFAULTS)}"
         )
     options = _DEFAULTS | given
+    get_format(options["format"])  # vLLM merges layers, so it takes no mixed recipe
     if isinstance(size := options["group_size"], list):
         options["group_size"] = tuple(size)
     options["skip"] = parse_skip(options["skip"])

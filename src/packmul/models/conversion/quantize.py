@@ -4,10 +4,9 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +17,13 @@ from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind, get_
 from packmul.models import fusion
 from packmul.models.conversion.experts import Experts, adapt_blocks, holds_experts, routers_of
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
+from packmul.models.conversion.patterns import (
+    Formats,
+    check_patterns,
+    matches,
+    parameters_named,
+    parse_skip,
+)
 from packmul.models.conversion.spared import adapters, language_heads, task_heads, trained_layers
 from packmul.nn import Linear
 from packmul.nn.base import change_class
@@ -34,7 +40,7 @@ Model = TypeVar("Model", bound=Module)
 
 def quantize_model(
     model: Model,
-    format: str | Codebook,
+    format: Formats,
     *,
     group_size: GroupSize = "auto",
     symmetric: bool = True,
@@ -55,7 +61,10 @@ def quantize_model(
 
     Args:
         model: Any module.
-        format, group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
+        format: As for `quantize`, or a mixed recipe such as `{"down_proj": "int8", "*": "int4"}`.
+            Its keys are like the names in `skip`. A layer gets the format of the first that names
+            it, and stays dense if none does.
+        group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
         activations, activation_scale: As for `quantize`.
         skip: Names of modules to leave dense, with all that they contain. A name may be the last
             parts of a full one (`"mlp.down_proj"`), and may hold shell wildcards (`"layers.0.*"`).
@@ -69,6 +78,7 @@ def quantize_model(
     check_flag("batch_invariant", batch_invariant)
     check_flag("fuse", fuse)
     check_whole(model, "quantized")
+    recipe = recipe.on(model)
     layers, mixtures = recipe.select(model)
     # Every weight is made before any layer changes. Layers that shared one still do.
     made: dict[Tensor, Parameter] = {}
@@ -93,19 +103,14 @@ def quantize_model(
     return model
 
 
-def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
-    single = isinstance(skip, str) or not isinstance(skip, Iterable)
-    patterns = (cast(str, skip),) if single else tuple(skip)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"skip is {skip!r}; it must be a module's name, or a list of names")
-    return patterns
-
-
 @dataclass(frozen=True)
 class Recipe:
-    """Says which layers to quantize, and how. All fields but `skip` are `quantize`'s arguments."""
+    """Says which layers to quantize, and how. It takes the arguments of `quantize_model`.
 
-    format: str | Codebook
+    A mixed recipe must be put `on` a model before it is used.
+    """
+
+    format: Formats
     group_size: GroupSize
     symmetric: bool
     zero_kind: ZeroKind
@@ -113,11 +118,63 @@ class Recipe:
     activations: str | None
     activation_scale: ActivationScale
     skip: tuple[str, ...]
+    assigned: Mapping[str, str | Codebook] = field(default_factory=dict)  # by parameter, if mixed
 
     def __post_init__(self) -> None:
         kind, _ = get_activations(self.activations, self.activation_scale)
         options = self.symmetric, self.zero_kind, self.scale_dtype, kind
-        make_scheme(self.format, self.group_size, torch.float32, *options)
+        if not isinstance(self.format, Mapping):
+            make_scheme(self.format, self.group_size, torch.float32, *options)
+            return
+        check_patterns(self.format)
+        for pattern, format in self.format.items():
+            with _naming(repr(pattern)):
+                make_scheme(format, self.group_size, torch.float32, *options)
+
+    def on(self, model: Module) -> Self:
+        """Returns this recipe with a format for each weight of the model that a pattern names."""
+        if not isinstance(self.format, Mapping):
+            return self
+        spared = self._left_alone(model)
+        owners = {
+            name: {*module.parameters(recurse=False)}
+            for name, module in model.named_modules()
+            if id(module) not in spared and (_is_plain_layer(module) or holds_experts(module))
+        }
+        eligible = {p for parameters in owners.values() for p in parameters}
+        formats: dict[Tensor, str | Codebook] = {}
+        for pattern, named in parameters_named(model, self.format).items():
+            weights = {p for p in named & eligible if p.dim() > 1}
+            if not weights and pattern != "*":
+                raise ValueError(
+                    f"format holds {pattern!r}, which names no layer that it can quantize: heads, "
+                    "embeddings, routers and the modules in skip are left as they are"
+                )
+            if weights and weights <= formats.keys() and pattern != "*":
+                warnings.warn(
+                    f"format holds {pattern!r} to no effect, as the first match wins and earlier "
+                    "patterns name all of its layers",
+                    stacklevel=3,
+                )
+            formats = dict.fromkeys(weights, self.format[pattern]) | formats
+        for name, parameters in owners.items():
+            if len({p in formats for p in parameters if p.dim() == 3}) > 1:
+                raise ValueError(
+                    f"format names only one projection of {name}; experts need a format for both"
+                )
+        names = model.named_parameters(remove_duplicate=False)
+        return replace(self, assigned={name: formats[p] for name, p in names if p in formats})
+
+    def format_of(self, name: str) -> str | Codebook:
+        """Takes the name of a weight, such as `model.layers.0.mlp.down_proj.weight`."""
+        return self.assigned[name] if isinstance(self.format, Mapping) else self.format
+
+    def options(self, name: str) -> dict[str, Any]:
+        """Returns `quantize`'s arguments for the weight of that name."""
+        shared = {
+            key: value for key, value in vars(self).items() if key not in ("skip", "assigned")
+        }
+        return shared | {"format": self.format_of(name)}
 
     def select(self, model: Module) -> tuple[dict[str, Module], dict[str, Experts]]:
         """Returns the linear layers and the experts to convert, each under its first name."""
@@ -162,8 +219,13 @@ class Recipe:
 
         An engine keeps only one of NVFP4's divisors for the layers that it merges.
         """
-        is_nvfp4 = self.format == "nvfp4" and self.group_size in ("auto", 16)
-        return merged_layers(layers) if is_nvfp4 else [[name] for name in layers]
+        shares = {
+            name: self.format_of(join(name, "weight")) == "nvfp4"
+            and self.group_size in ("auto", 16)
+            for name in layers
+        }
+        together = merged_layers(name for name in shares if shares[name])
+        return together + [[name] for name in shares if not shares[name]]
 
     def quantize(self, matrices: Mapping[str, Tensor]) -> dict[str, Parameter]:
         """Takes one of the `batches`, as dense or quantized `[N, K]` matrices."""
@@ -175,10 +237,10 @@ class Recipe:
             parts = [matrices[name] for name in names]
             with _naming(" with ".join(names)):
                 if len(parts) == 1:
-                    weights[names[0]] = self._matrix(parts[0])
+                    weights[names[0]] = self._matrix(names[0], parts[0])
                     continue
                 dense = [p.dequantize() if isinstance(p, Weight) else p.detach() for p in parts]
-                whole = self._matrix(torch.cat(dense))
+                whole = self._matrix(names[0], torch.cat(dense))
             for name, (start, stop) in zip(
                 names, pairwise(accumulate(map(len, parts), initial=0)), strict=True
             ):
@@ -187,7 +249,7 @@ class Recipe:
 
     def requantize(self, name: str, weight: Tensor) -> Weight:
         with _naming(name):
-            return self._matrix(weight)
+            return self._matrix(name, weight)
 
     def quantize_experts(self, name: str, experts: Iterable[tuple[Tensor, ...]]) -> Parameter:
         """Takes one expert at a time: a matrix, or a gate and an up projection."""
@@ -195,24 +257,32 @@ class Recipe:
         with _naming(name):
             for index, parts in enumerate(experts):
                 with naming_expert(index, [1]):
-                    weights.append(self._expert(parts))
+                    weights.append(self._expert(name, parts))
         return Parameter(torch.stack(weights), requires_grad=False)
 
-    def _expert(self, parts: tuple[Tensor, ...]) -> Weight:
+    def _expert(self, name: str, parts: tuple[Tensor, ...]) -> Weight:
         if len(parts) == 1:
-            return self._matrix(parts[0])
+            return self._matrix(name, parts[0])
         # Other engines want one scale for both where there is one a tensor, but no shared blocks.
         if isinstance(self.group_size, tuple | list):
-            return interleave(*map(self._matrix, parts))
-        return self._matrix(interleave(*parts))
+            return interleave(*(self._matrix(name, part) for part in parts))
+        return self._matrix(name, interleave(*parts))
 
-    def _matrix(self, dense: Tensor) -> Weight:
+    def _matrix(self, name: str, dense: Tensor) -> Weight:
         if dense.is_meta:
             raise ValueError("it is on the meta device, so it has no data")
-        return quantize(dense, **{key: value for key, value in vars(self).items() if key != "skip"})
+        return quantize(dense, **self.options(name))
 
     def spared(self, model: Module) -> set[int]:
         """Returns the ids of the modules to leave alone."""
+        spared = self._left_alone(model)
+        if isinstance(self.format, Mapping):
+            named = {model.get_submodule(name.rpartition(".")[0]) for name in self.assigned}
+            spared |= {id(module) for module in model.modules() if module not in named}
+        return spared
+
+    def _left_alone(self, model: Module) -> set[int]:
+        """Returns the ids of the modules that `skip` names, or that stay dense for their role."""
         modules = dict(model.named_modules(remove_duplicate=False))
         roots = [router for module in modules.values() for router in routers_of(module)]
         roots += read_layers(model)
@@ -269,7 +339,3 @@ def _is_plain_layer(module: Module) -> bool:
     if weight is None or not ("bias" in module._parameters or is_grouped(module)):
         return False
     return not isinstance(weight, Weight) and weight.numel() > 0
-
-
-def matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")

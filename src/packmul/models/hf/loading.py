@@ -13,9 +13,10 @@ from packmul.checkpoints.contents import Contents
 from packmul.checkpoints.devices import DeviceMap, get_device, main_device
 from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
-from packmul.formats import Codebook, GroupSize, ZeroKind
+from packmul.formats import GroupSize, ZeroKind
 from packmul.models import fusion
-from packmul.models.conversion.quantize import Recipe, parse_skip
+from packmul.models.conversion.patterns import Formats, parse_skip
+from packmul.models.conversion.quantize import Recipe
 from packmul.models.hf.configs import (
     config_file,
     configure_generation,
@@ -35,7 +36,7 @@ def load(
     source: str | os.PathLike[str],
     device: str | int | torch.device | None = None,
     *,
-    format: str | Codebook | None = None,
+    format: Formats | None = None,
     group_size: GroupSize = "auto",
     symmetric: bool = True,
     zero_kind: ZeroKind = "integer",
@@ -65,8 +66,9 @@ def load(
     Args:
         source: A folder, a hub id, or a GGUF file.
         device: The default is the current GPU if there is one, else the CPU.
-        format: As for `quantize`. None leaves the model as it is stored. Of a quantized model, it
-            quantizes the quantized layers again, which adds to their error, and no others.
+        format: As for `quantize_model`. None leaves the model as it is stored. Of a quantized
+            model, it quantizes the quantized layers again, which adds to their error, and no
+            others.
         group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
         activations, activation_scale: As for `load_weights`. With a format, "auto" is 16 bits.
         skip, batch_invariant, fuse: As for `quantize_model`.

@@ -120,9 +120,9 @@ class Packer(HfQuantizer, ConversionOps):
                 experts.convert(weights.pop(first), weights.pop(second), batch_invariant)
         adapt_blocks(model)
 
-    def packed_element_size(self) -> float:
+    def packed_element_size(self, name: str) -> float:
         """Estimates bytes for `device_map="auto"`. One bit more allows for the scales."""
-        return (get_format(self._recipe.format).bits + 1) / 8
+        return (get_format(self._recipe.format_of(name)).bits + 1) / 8
 
     def _experts(
         self, name: str, value: Tensor | Deferred, device: torch.device

@@ -117,7 +117,7 @@ class Streamer(Packer):
         self.start(model, self.quantization_config.job)
 
     def start(self, model: Any, job: Job) -> None:
-        self.job, self.model = job, model
+        self.job, self.model = replace(job, recipe=job.recipe and job.recipe.on(model)), model
         recipe, self.unpacker = self.job.recipe, self.job.unpacker
         self.quantization_config.is_built = True
         _keep_embeddings_tied(model, self.unpacker.contents)
@@ -134,7 +134,7 @@ class Streamer(Packer):
         self.select(model, layers, mixtures)
         if recipe is not None:
             modules = model.named_modules(remove_duplicate=False)
-            unspared = (name for name, module in modules if id(module) not in self.spared)
+            unspared = (n for n, m in modules if id(m) not in self.spared and only_multiplies(m))
             self.expect(recipe, unspared if is_quantized else layers)
         self.sharding = None if self.job.group is None else Sharding(model, self.job.group)
         if self.sharding is not None and self.job.fused_all_reduce:
@@ -147,8 +147,10 @@ class Streamer(Packer):
         return True  # so that `take` sees every tensor
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if self.job.recipe and (self.is_selected(param_name) or param_name in self._stored_sizes):
-            return self.packed_element_size()
+        is_packed = self.is_selected(param_name) or param_name in self._stored_sizes
+        owner = model.get_submodule(param_name.rpartition(".")[0])
+        if self.job.recipe and is_packed and id(owner) not in self.spared:
+            return self.packed_element_size(param_name)
         return self._stored_sizes.get(param_name, param.element_size())
 
     @cached_property

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from packmul.models.conversion.experts import holds_experts, routers_of
-from packmul.models.conversion.quantize import matches
+from packmul.models.conversion.patterns import matches
 from packmul.models.families import family_of
 from packmul.models.fusion import Gated
 from packmul.models.parallel import styles
