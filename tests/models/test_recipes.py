@@ -20,7 +20,7 @@ RECIPE = {
 def formats(model):
     """The format of each quantized weight, by its name within the blocks."""
     return {
-        name.removeprefix("model.layers.").removesuffix(".weight"): w._layout.scheme.format.name
+        name.removeprefix("model.layers.").removesuffix(".weight"): w.format
         for name, w in tiny.unfused(model).named_parameters()
         if isinstance(w, pm.Weight)
     }

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from packmul.formats import (
     FLOAT_DTYPES,
     SCALE_DTYPES,
+    Activations,
     ActivationScale,
     Codebook,
     Format,
@@ -24,11 +26,12 @@ from packmul.formats import (
     get_format,
     get_group_shape,
 )
+from packmul.formats.activations import ROUNDINGS, Rounding
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
 from packmul.weight.create import OUTER_GROUP_SIZE, from_source
 from packmul.weight.streams import Lead, Source, each_matrix, naming_expert
-from packmul.weight.tensor import Weight
+from packmul.weight.tensor import Weight, check_dtype
 
 _gpu_parts = ContextVar("gpu_parts", default=64)
 
@@ -56,6 +59,11 @@ def pack(
     g_idx: Tensor | None = None,
     activations: str | None = None,
     activation_scale: ActivationScale = "token",
+    activation_rounding: Rounding | None = None,
+    outer_divisors: Tensor | None = None,
+    outer_group_size: int = OUTER_GROUP_SIZE,
+    zero_kind: Literal["auto", "float"] = "auto",
+    dtype: torch.dtype | None = None,
 ) -> Weight:
     """Makes a weight of exactly these codes and scales, on the device of `codes`.
 
@@ -72,7 +80,7 @@ def pack(
         group_size: What shares a scale: a multiple of 16 columns, `(rows, columns)` for a block,
             None for a row, `"tensor"` for a matrix, or `"auto"` for the format's usual size.
         outer_scales: Multiply the scales: one number, or `[N, 1]`. int8 scales need one for every
-            256 columns.
+            `outer_group_size` columns.
         outer_offsets: Multiply int8 offsets. Shaped like `outer_scales`.
         g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones. Experts
             may share it.
@@ -80,6 +88,11 @@ def pack(
             `x` to that type first.
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
+        activation_rounding: A producer's rule for scales of `x` that are powers of two.
+        outer_divisors: Divide the scales, in place of `outer_scales`. `quantize` gives nvfp4 these.
+        outer_group_size: With int8 scales, the columns under an outer one: a multiple of 128.
+        zero_kind: `"float"` keeps `zeros` as floats even if all are whole numbers.
+        dtype: The weight's, in place of the one that `scales` gives.
     """
     checks.check_shape("codes", checks.check_dense("codes", codes).shape)
     if codes.dtype != torch.uint8:
@@ -87,6 +100,7 @@ def pack(
     checks.check_dense("scales", scales)
     others = {"zeros": zeros, "offsets": offsets}
     others |= {"outer_scales": outer_scales, "outer_offsets": outer_offsets}
+    others["outer_divisors"] = outer_divisors
     for name, values in {"scales": scales, **others}.items():
         if values is not None and checks.check_dense(name, values).device != codes.device:
             raise ValueError(
@@ -94,12 +108,19 @@ def pack(
             )
     numbers, lead, (n, k) = get_format(format), tuple(codes.shape[:-2]), codes.shape[-2:]
     rounding, x_scale = get_activations(activations, activation_scale)
+    rounding = _with_rule(rounding, activation_rounding)
     height, size = get_group_shape(numbers, group_size)
 
     scales = _typed_scales(scales, numbers)
-    dtype = scales.dtype if scales.dtype in FLOAT_DTYPES else torch.bfloat16
-    kind, scales, zeros = _typed_zeros(numbers, scales, zeros, offsets)
-    outer = _outer(scales, kind, outer_scales, outer_offsets)
+    if dtype is None:
+        dtype = scales.dtype if scales.dtype in FLOAT_DTYPES else torch.bfloat16
+    check_dtype(dtype)
+    kind, scales, zeros = _typed_zeros(numbers, scales, zeros, offsets, zero_kind)
+    if divides := outer_divisors is not None:
+        if outer_scales is not None:
+            raise ValueError("outer_scales and outer_divisors are both given; choose one")
+        outer_scales = outer_divisors
+    outer = _outer(scales, kind, outer_scales, outer_offsets, outer_group_size, divides)
     scheme = Scheme(numbers, size, scales.dtype, zeros is not None, kind, outer, rounding)
 
     groups = scheme.groups(k) if g_idx is None or scales.dim() != codes.dim() else scales.shape[-1]
@@ -164,6 +185,17 @@ def _is_one_a_matrix(values: Tensor, lead: Lead) -> bool:
     return for_each or values.numel() == 1
 
 
+def _with_rule(kind: Activations | None, rule: Rounding | None) -> Activations | None:
+    if rule is None:
+        return kind
+    if kind is None or rule not in ROUNDINGS:
+        raise ValueError(
+            f"activation_rounding is {rule!r}; it needs activations, and must be one of "
+            f"{', '.join(ROUNDINGS)}"
+        )
+    return Activations.named(kind.name, kind.scaling, rule)
+
+
 def _typed_scales(scales: Tensor, format: Format) -> Tensor:
     # Checkpoints hold 8-bit scales as plain bytes.
     if scales.dtype == torch.uint8 and format.usual_scale_dtype is not None:
@@ -175,9 +207,11 @@ def _typed_scales(scales: Tensor, format: Format) -> Tensor:
 
 
 def _typed_zeros(
-    format: Format, scales: Tensor, zeros: Tensor | None, offsets: Tensor | None
+    format: Format, scales: Tensor, zeros: Tensor | None, offsets: Tensor | None, zero_kind: str
 ) -> tuple[ZeroKind, Tensor, Tensor | None]:
     """Returns the kind of zeros, and the scales and zeros in dtypes that hold them exactly."""
+    if zero_kind not in ("auto", "float") or (zero_kind == "float" and zeros is None):
+        raise ValueError(f"zero_kind is {zero_kind!r}; it must be 'auto', or 'float' with zeros")
     if zeros is not None and offsets is not None:
         raise ValueError("zeros and offsets are both given; a weight has one or the other")
     name, values = ("zeros", zeros) if offsets is None else ("offsets", offsets)
@@ -185,7 +219,7 @@ def _typed_zeros(
         return "integer", scales, None
     checks.check_takes_zeros(f"{name} is given", format)
     kind: ZeroKind = "float" if offsets is None else "offset"
-    if offsets is None and _are_codes(values, format):
+    if offsets is None and zero_kind == "auto" and _are_codes(values, format):
         return "integer", scales, values.to(torch.uint8)
     if offsets is not None and torch.int8 in (scales.dtype, values.dtype):
         if scales.dtype != values.dtype:
@@ -213,9 +247,16 @@ def _are_codes(zeros: Tensor, format: Format) -> bool:
 
 
 def _outer(
-    scales: Tensor, kind: ZeroKind, outer_scales: Tensor | None, outer_offsets: Tensor | None
+    scales: Tensor,
+    kind: ZeroKind,
+    outer_scales: Tensor | None,
+    outer_offsets: Tensor | None,
+    size: int,
+    divides: bool,
 ) -> Outer | None:
     grouped = scales.dtype == torch.int8
+    if size != OUTER_GROUP_SIZE and not grouped:
+        raise ValueError(f"outer_group_size is {size!r}, which needs int8 scales")
     if (outer_offsets is not None) != (grouped and kind == "offset"):
         state = "missing" if outer_offsets is None else "given"
         raise ValueError(f"outer_offsets is {state}; int8 offsets need it, and nothing else does")
@@ -229,4 +270,4 @@ def _outer(
             f"outer_offsets.dtype is {outer_offsets.dtype}; it must be {outer_scales.dtype}, "
             "as outer_scales"
         )
-    return Outer(OUTER_GROUP_SIZE if grouped else None, outer_scales.dtype)
+    return Outer(size if grouped else None, outer_scales.dtype, divides)

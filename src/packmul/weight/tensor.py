@@ -14,9 +14,10 @@ from packmul._torch import (
     has_compatible_shallow_copy_type,
     make_wrapper_subclass,
 )
-from packmul.formats import FLOAT_DTYPES, Quantized
+from packmul.formats import FLOAT_DTYPES, Codebook, Quantized
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text, layout_to_text
+from packmul.weight.arguments import pack_arguments, public_format
 from packmul.weight.hooks import install_hooks
 from packmul.weight.order import Order
 from packmul.weight.streams import Lead, Resident, Source, each_matrix
@@ -79,9 +80,9 @@ class _MeanSize(float):
 class Weight(Tensor):
     """This is a quantized `[N, K]` matrix, or `[E, N, K]` experts, from `quantize` or `pack`.
 
-    It supports `linear`, `dequantize`, `to`, slices, `torch.cat`, `torch.stack`, `clone`, `copy_`
-    and pickling. Any other operation raises: a weight never dequantizes by itself. Its `dtype` is
-    a label for the model around it, and does not affect its values.
+    It supports `linear`, `dequantize`, `unpack`, `to`, slices, `torch.cat`, `torch.stack`, `clone`,
+    `copy_` and pickling. Any other operation raises: a weight never dequantizes by itself. Its
+    `dtype` is a label for the model around it, and does not affect its values.
     """
 
     _packed: Tensor  # uint8 [*lead, pitch]; each matrix's buffer is the start of its row
@@ -132,6 +133,16 @@ class Weight(Tensor):
         return None if self._columns is None else Order(self._columns, self._cell.k)
 
     @property
+    def format(self) -> str | Codebook:
+        """Returns the name of the format, such as `"int4"`, or else its `Codebook`."""
+        return public_format(self._layout.scheme.format)
+
+    @property
+    def group_size(self) -> int | None:
+        """Returns how many columns share a stored scale, or None if a whole row does."""
+        return self._layout.scheme.group_size
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """Counts the bytes that the weight occupies, padding included."""
         return sum(part.numel() * part.itemsize for part in self._inner().values())
@@ -149,6 +160,13 @@ class Weight(Tensor):
         for matrix, out in zip(self._matrices(), each_matrix(dense, lead), strict=True):
             matrix.decode_into(out)
         return dense
+
+    def unpack(self) -> dict[str, Any]:
+        """Returns copies of the codes and scales, and whatever else `pack` needs to make it again.
+
+        The keys are the names of `pack`'s arguments, so `pack(**w.unpack())` equals `w`.
+        """
+        return pack_arguments(self._source(), self.dtype)
 
     def __iter__(self) -> Iterator["Weight"]:
         """Slices one expert at a time."""
