@@ -39,7 +39,8 @@ def test_a_file_alone_gives_the_model(tmp_path, architecture, settings, options)
     assert not [w for w in loaded.parameters() if w.dim() == 3 and not isinstance(w, pm.Weight)]
     tied = model.config.tie_word_embeddings
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
-    assert isinstance(loaded.lm_head, pm.Linear) != tied
+    assert isinstance(loaded.lm_head, pm.Linear)
+    assert isinstance(loaded.model.embed_tokens.weight, pm.Weight)
     torch.testing.assert_close(loaded.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
     torch.testing.assert_close(tiny.logits(loaded), tiny.logits(model), rtol=0, atol=1e-4)
 

@@ -93,13 +93,13 @@ def bfloat16():
     assert_rounding(tiny.logits(pm.parallelize(model)), expected, steps=2)
 
 
-def loaded(architecture, stored, format, **settings):
+def loaded(architecture, stored, format, head=None, **settings):
     """Each rank saves the same model, and reads only its shard back."""
     with TemporaryDirectory() as folder:
         model = build(architecture, **settings)
         pm.save(pm.quantize_model(model, stored, group_size=32) if stored else model, folder)
-        whole = pm.load(folder, "cpu", format=format)
-        model = pm.load(folder, "cpu", format=format, group=dist.group.WORLD)
+        whole = pm.load(folder, "cpu", format=format, head=head)
+        model = pm.load(folder, "cpu", format=format, head=head, group=dist.group.WORLD)
         with pytest.raises(ValueError, match="one rank's shard, so it cannot be saved"):
             pm.save(model, Path(folder, "again"))
         assert not Path(folder, "again").exists()
@@ -300,6 +300,8 @@ CASES = {
     },
     "qwen3_moe": partial(language_model, "qwen3_moe"),
     "load-tied": partial(loaded, "qwen2", "int4", None, tie_word_embeddings=True),
+    "load-head": partial(loaded, "llama", None, "int4", "int8"),
+    "load-tied-head": partial(loaded, "qwen2", "int4", None, "int8", tie_word_embeddings=True),
     "load-quantizing": partial(loaded, "mixtral", None, "int4"),
     "load-one-divisor": partial(loaded, "qwen2", None, "nvfp4"),
     "load-dense": partial(loaded, "gpt_oss", None, None, intermediate_size=1024),

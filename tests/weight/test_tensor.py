@@ -17,7 +17,7 @@ REFUSED = {
     "iterate": list,
     "assign": lambda w: w.__setitem__(slice(2), w[:2]),
     "initialise": torch.nn.init.normal_,
-    "embedding": lambda w: functional.embedding(torch.tensor([0]), w),
+    "max_norm": lambda w: functional.embedding(torch.tensor([0]), w, max_norm=1),
     "copy to dense": lambda w: torch.empty(32, 32).copy_(w),
     "dense data": lambda w: setattr(w, "data", torch.empty(32, 32)),
     "apply_": lambda w: w.apply_(abs),

@@ -53,6 +53,7 @@ class Listing:
     transformers_layouts: frozenset[str] = LAYOUTS
     # The quantized modules whose `weight` engines transpose, as they take it to be `[K, N]`.
     transposed: set[str] = field(default_factory=set)
+    has_packed_embedding: bool = False  # which other readers would not tie a head to
 
 
 class Written(NamedTuple):
@@ -65,7 +66,7 @@ class Written(NamedTuple):
 def write_checkpoint(folder: Path, listing: Listing, needs_index: bool) -> Written:
     """Writes compressed-tensors if that holds every weight, and otherwise packmul's own format."""
     weights = {name: w for name, w in listing.tensors.items() if isinstance(w, Weight | Piece)}
-    exporter = _exporter(weights, listing.transposed)
+    exporter = None if listing.has_packed_embedding else _exporter(weights, listing.transposed)
 
     def parts(name: str, tensor: Tensor | Piece) -> dict[str, Tensor]:
         tensor = tensor.read() if isinstance(tensor, Piece) else tensor

@@ -24,9 +24,15 @@ _AS_STORED = "as stored"
 
 class Quantization:
     def __init__(
-        self, format: list[str] | None, group_size: str, activations: str, scale: str
+        self,
+        format: list[str] | None,
+        group_size: str,
+        activations: str,
+        scale: str,
+        head: str | None = None,
     ) -> None:
         self.format = options.parse_formats(format, "dense")
+        self.head = options.parse_head(head)
         self.groups = options.parse_group_size(group_size)
         self.rounding = options.parse_rounding(activations, scale)
         if self.format == "dense" and activations not in ("auto", "none"):
@@ -34,6 +40,12 @@ class Quantization:
 
     def settle(self, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
         """Returns what to call the format, and the keywords of `load`."""
+        label, keywords = self._settle_layers(checkpoint)
+        if self.head is None:
+            return label, keywords
+        return f"{label}, {self.head} head", keywords | {"head": self.head}
+
+    def _settle_layers(self, checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
         if self.format in (None, "dense") and checkpoint.open().is_quantized:
             problem = f"{checkpoint.source} is already quantized, so"
             if self.format is not None:
@@ -52,7 +64,7 @@ def describe_memory(
 ) -> str:
     from packmul.models.engine.generation import weight_bytes
 
-    cost = format == _AS_STORED and checkpoint.gguf and checkpoint.gguf.describe_lattices()
+    cost = format.startswith(_AS_STORED) and checkpoint.gguf and checkpoint.gguf.describe_lattices()
     if rounding := describe_activations(model):
         format = f"{format}, {rounding}"
     before, after = weight_bytes(model)

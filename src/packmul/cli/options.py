@@ -19,6 +19,12 @@ _ROUNDINGS = ", ".join(ACTIVATION_KINDS)
 
 Format = Annotated[str, typer.Option(help=f"{', '.join(FORMATS)}.")]
 RULES = "Rules mix formats, and the first match wins: down_proj=int8,int4."
+Head = Annotated[
+    str | None,
+    typer.Option(
+        help="A format, such as int8, for the output layer and a tied embedding; or dense."
+    ),
+]
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
 AnyActivations = Annotated[
@@ -73,6 +79,12 @@ def parse_formats(texts: list[str] | None, *others: str) -> str | dict[str, str]
             raise ValueError(f"--format is {text!r}, which has two formats for {pattern}")
         rules[pattern] = format
     return rules
+
+
+def parse_head(text: str | None) -> str | None:
+    if text not in (None, *FORMATS, "dense"):
+        raise ValueError(f"--head is {text!r}; it must be one of {', '.join(FORMATS)}, dense")
+    return text
 
 
 def describe_formats(format: str | Mapping[str, str]) -> str:

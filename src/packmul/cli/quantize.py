@@ -38,6 +38,7 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(help="A module to leave dense. May be repeated.")
     ] = None,
+    head: options.Head = None,
     device: options.Device = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in OUT.")] = False,
     revision: options.Revision = None,
@@ -49,6 +50,7 @@ def quantize(
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
     formats = options.parse_formats(format)
     keywords = options.parse_rounding(activations, activation_scale)
+    keywords["head"] = options.parse_head(head)
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
     groups, source = options.parse_group_size(group_size), Source.at(model, hub)
     if out.expanduser().resolve() == Path(source.place).resolve():
@@ -61,6 +63,8 @@ def quantize(
     if formats is None and checkpoint.open().is_quantized:
         raise ValueError(f"{model} is already quantized; to quantize it again, give a --format")
     formats = formats or "int4"
+    if head is None and checkpoint.gguf is not None:
+        keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
     if groups == "auto":
         groups = _groups_for_engines(formats, keywords["activations"], keywords["activation_scale"])
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
@@ -77,7 +81,7 @@ def quantize(
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
         written = write_model(loaded, stage, target)
     kinds = {None: "dense", "packmul": "in packmul's own format"}
-    label = options.describe_formats(formats)
+    label = options.describe_formats(formats) + (f", {head} head" if head else "")
     if rounding := describe_activations(loaded):
         label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")

@@ -23,6 +23,7 @@ def run(
     group_size: options.Groups = "auto",
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
+    head: options.Head = None,
     device: options.Device = None,
     compile: Annotated[
         bool, typer.Option("--compile", help="Use torch.compile: faster, after a slower start.")
@@ -40,7 +41,7 @@ def run(
 
     Under torchrun, the ranks share the model.
     """
-    quantization = loading.Quantization(format, group_size, activations, activation_scale)
+    quantization = loading.Quantization(format, group_size, activations, activation_scale, head)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     require_transformers()

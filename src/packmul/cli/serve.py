@@ -23,6 +23,7 @@ def serve(
     group_size: options.Groups = "auto",
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
+    head: options.Head = None,
     device: options.Device = None,
     attn_implementation: Annotated[
         str | None, typer.Option(help="As for transformers: sdpa, eager, ...")
@@ -37,7 +38,7 @@ def serve(
     local_files_only: options.LocalFilesOnly = False,
 ) -> None:
     """Serve a model with transformers' OpenAI-style server, quantizing it if it is dense."""
-    quantization = loading.Quantization(format, group_size, activations, activation_scale)
+    quantization = loading.Quantization(format, group_size, activations, activation_scale, head)
     if not host.strip():
         raise ValueError("--host is empty; it must be an address, such as 127.0.0.1")
     target = get_device(device)

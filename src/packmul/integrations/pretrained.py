@@ -165,17 +165,19 @@ def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: A
             f"{name} is on the meta device, so it has no data to save; if it is offloaded, "
             "call accelerate.hooks.remove_hook_from_submodules(model) first"
         )
-    from packmul.models.hf.publishing import is_cut_for_publishing, untie
+    from packmul.models.hf.publishing import is_cut_for_publishing, repeated_keys, untie
 
     if is_cut_for_publishing(self):
         options["save_original_format"] = False  # the model's own names load too
     own, self.config = self.config, copy.deepcopy(self.config)
+    ignored = self._keys_to_ignore_on_save
     try:
+        self._keys_to_ignore_on_save = {*(ignored or ()), *repeated_keys(self)}
         self.config.quantization_config = dict(SETTINGS)
         untie(self.config, self)
         return save_pretrained(self, *arguments, **options)
     finally:
-        self.config = own
+        self.config, self._keys_to_ignore_on_save = own, ignored
 
 
 def _guarding(

@@ -20,6 +20,7 @@ from packmul.checkpoints.reading import QUANTIZATION_KEYS
 from packmul.checkpoints.unpacking import Choice, Unpacker
 from packmul.formats import ActivationScale, GroupSize, ZeroKind
 from packmul.models import fusion
+from packmul.models.conversion.head import HeadFormat, Heads, check_head
 from packmul.models.conversion.patterns import Formats, parse_skip
 from packmul.models.conversion.quantize import Recipe
 from packmul.models.hf.deferred import AbortError
@@ -45,6 +46,7 @@ class PackmulConfig(QuantizationConfigMixin):
     activations: str | None = None
     activation_scale: ActivationScale = "token"
     skip: str | Iterable[str] = ()
+    head: HeadFormat = None
     batch_invariant: bool = False
     fuse: bool = True
 
@@ -53,6 +55,7 @@ class PackmulConfig(QuantizationConfigMixin):
         self._recipe()
 
     def _recipe(self) -> Recipe:
+        check_head(self.head)
         check_flag("batch_invariant", self.batch_invariant)
         check_flag("fuse", self.fuse)
         options = self.group_size, self.symmetric, self.zero_kind, self.scale_dtype
@@ -84,6 +87,7 @@ class _Quantizer(Packer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.shapes = {name: values.shape for name, values in model.named_parameters()}
         self.recipe = self.quantization_config._recipe().on(model)
+        self.heads = Heads(model, self.quantization_config.head, self.recipe.skip)
         self.error: Exception | None = None
         layers, mixtures = self.recipe.select(model)
         self.select(model, layers, mixtures)
@@ -112,6 +116,8 @@ class _Quantizer(Packer):
                     "load without PackmulConfig, and then call packmul.quantize_model"
                 )
         self.install(model, self.quantization_config.batch_invariant)
+        self.pack_heads(self.heads, self.quantization_config.batch_invariant, None)
+        del self.heads
         self.select(model, {}, {})
         self.dispatch(model)
         if self.quantization_config.fuse:

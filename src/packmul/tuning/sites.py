@@ -192,7 +192,7 @@ def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: 
     return [
         MatmulSite(weight, getattr(layer, "bias", None), dtype or weight.dtype, invariant)
         for weight in layer.parameters(recurse=False)
-        if isinstance(weight, Weight) and not isinstance(layer, Joint)
+        if isinstance(weight, Weight) and not isinstance(layer, Joint | torch.nn.Embedding)
     ]
 
 

@@ -95,9 +95,8 @@ class GgufModel:
         """Says what it costs to hold the file's lattice types as tables, if it has any."""
         stored = held = 0
         names: set[str] = set()
-        for name, info in self.tensors.items():
-            # An embedding is dequantized whatever its type.
-            if (format := LATTICE_FORMATS.get(info.type)) and "token_embd" not in name:
+        for info in self.tensors.values():
+            if format := LATTICE_FORMATS.get(info.type):
                 blocks = math.prod(info.shape) // format.weights
                 stored, held = stored + blocks * format.bytes, held + blocks * format.held_bytes
                 names.add(format.name)

@@ -4,28 +4,11 @@
 // the sums: with kScales and kRowScales they meet each weight in fp32, which is then rounded once.
 // A warp takes one weight tile at a time, and turns its fragments into rows in shared memory.
 #pragma once
-#include "numbers/block_scaled.cuh"
 #include "ptx/copy.cuh"
+#include "quantize/weights.cuh"
 
-constexpr int kCells = 32 / kInputBits;  // weights in a register of a fragment
 constexpr u32 kRowBytes = 2 * kTileK + 16;  // the padding spreads rows over the banks
 static_assert(kWarpBytes == kWeightTileBytes + kMmaChannels * kRowBytes);
-
-// Of the lane's `channel`, at column `k`, which lies in `step`.
-DEVICE float scale_of(const Decoder& decoder, u32 tile, int lane, int step, int channel, int k) {
-  if constexpr (!kScales) return 1;  // the decoder has applied it
-  if constexpr (kScaleGroups == 0) return decoder.scale(step, channel);
-  u32 both;  // the decoder has dealt these scales out as the MMA wants them, so read them again
-  const int group = k * kScaleGroups / kTileK;
-  ld_shared_b16(&both, tile + kCodeBytes + 2 * (lane / 4 * kScaleGroups + group));
-  constexpr bool kE4M3 = kScaleGroups == kTileK / 16;  // NVFP4; MX has e8m0, for 32 columns
-  return BF16::widen(scale_to_bf16<kE4M3>(both >> 8 * channel));
-}
-
-DEVICE float weight_in(u32 fragment, int cell) {
-  const u32 bits = fragment >> kInputBits * cell;
-  return Cell::widen(kCells == 8 ? SmallFloat<4, 1>::to_bf16(bits & 15) : bits) * Decoder::kRebias;
-}
 
 DEVICE void decode_rows(u32 tile, u32 rows, const float (&row_scales)[2], int lane) {
   Decoder decoder;
@@ -36,7 +19,7 @@ DEVICE void decode_rows(u32 tile, u32 rows, const float (&row_scales)[2], int la
     decoder.decode(step, a);
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const int channel = r % 2, k = kStepK * step + kStepK / 2 * (r / 2) + kCells * (lane % 4);
+      const int channel = r % 2, k = column_of(lane, step, r);
       const float scale = scale_of(decoder, tile, lane, step, channel, k) * row_scales[channel];
       const u32 address = rows + (lane / 4 * 2 + channel) * kRowBytes + 2 * k;
 #pragma unroll

@@ -45,17 +45,13 @@ class Dequantizer(NamedTuple):
         weight_tile, dtype, backward = self
         parameters: Parameters = {
             "Output": FLOAT_TYPES[dtype].cuda,
-            "Cell": _cell_type(weight_tile, dtype),
             "kWarps": _WARPS,
             "kWarpBytes": _warp_bytes(weight_tile),
             "kTableOffset": _WARPS * _warp_bytes(weight_tile),
-            "kInputBits": weight_tile.placement.cell_bits,
-            "kCodeBytes": weight_tile.code_bytes,
-            "kScaleGroups": weight_tile.groups if weight_tile.scheme.is_block_scaled else 0,
-            "kScales": backward,
+            **self.weight_parameters(),
             "kRowScales": backward and dtype == torch.bfloat16,
         }
-        source = parameters, self._decoder().source, _DEQUANTIZING, "quantize/dequantize.cuh"
+        source = parameters, self.decoder().source, _DEQUANTIZING, "quantize/dequantize.cuh"
         return small_kernel(hardware, "dequantize", "numbers/bytes.cuh", *source)
 
     def launch(
@@ -69,7 +65,7 @@ class Dequantizer(NamedTuple):
         experts: Buffer | None = None,
     ) -> None:
         """Decodes these tiles of the weight, or of each listed expert, to the start of `dense`."""
-        matrices, table_bytes = experts.shape[0] if experts else 1, self._decoder().table_bytes
+        matrices, table_bytes = experts.shape[0] if experts else 1, self.decoder().table_bytes
         weight_tiles = matrices * len(m16_tiles) * len(k_tiles)
         ctas = -(-weight_tiles // (_WARPS * (_TABLE_ROUNDS if table_bytes else 1)))
         recipe.launch(
@@ -90,7 +86,18 @@ class Dequantizer(NamedTuple):
             ),
         )
 
-    def _decoder(self) -> Decoder:
+    def weight_parameters(self) -> Parameters:
+        """Returns what weights.cuh needs, beside the decoder."""
+        weight_tile, dtype, backward = self
+        return {
+            "Cell": _cell_type(weight_tile, dtype),
+            "kInputBits": weight_tile.placement.cell_bits,
+            "kCodeBytes": weight_tile.code_bytes,
+            "kScaleGroups": weight_tile.groups if weight_tile.scheme.is_block_scaled else 0,
+            "kScales": backward,
+        }
+
+    def decoder(self) -> Decoder:
         scheme = self.weight_tile.scheme
         if scheme.activations is None:
             return decoder(scheme, self.dtype, scale_sums=self.backward)

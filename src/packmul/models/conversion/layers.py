@@ -33,6 +33,13 @@ def only_multiplies(layer: Module) -> bool:
     return is_conv1d(layer) or is_grouped(layer) or _is_plain_class(cast(type, type(layer)))
 
 
+def only_looks_up(module: Module) -> bool:
+    """Tells whether it is an embedding that reads its weight only by torch's own lookup."""
+    if not isinstance(module, torch.nn.Embedding) or "weight" not in module._parameters:
+        return False
+    return module.max_norm is None and ("self",) not in _reads_of(cast(type, type(module)))
+
+
 def is_conv1d(module: Module) -> bool:
     """Tells whether it is GPT-2's linear layer, whose weight is `[K, N]`."""
     kind = type(module)
@@ -50,7 +57,8 @@ def read_layers(model: Module) -> Iterator[Module]:
         if reads := _reads_of(cast(type, type(owner))):
             for name, layer in owner.named_modules(remove_duplicate=False):
                 path = ("self", *name.split("."))
-                if only_multiplies(layer) and any(path[-len(r) :] == r for r in reads):
+                is_layer = only_multiplies(layer) or isinstance(layer, torch.nn.Embedding)
+                if is_layer and any(path[-len(r) :] == r for r in reads):
                     yield layer
 
 

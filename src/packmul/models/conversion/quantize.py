@@ -16,6 +16,7 @@ from packmul.checkpoints.merging import merged_layers
 from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind, get_activations
 from packmul.models import fusion
 from packmul.models.conversion.experts import Experts, adapt_blocks, holds_experts, routers_of
+from packmul.models.conversion.head import HeadFormat, Heads, check_head
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
 from packmul.models.conversion.patterns import (
     Formats,
@@ -49,6 +50,7 @@ def quantize_model(
     activations: str | None = None,
     activation_scale: ActivationScale = "token",
     skip: str | Iterable[str] = (),
+    head: HeadFormat = None,
     batch_invariant: bool = False,
     fuse: bool = True,
 ) -> Model:
@@ -68,6 +70,8 @@ def quantize_model(
         activations, activation_scale: As for `quantize`.
         skip: Names of modules to leave dense, with all that they contain. A name may be the last
             parts of a full one (`"mlp.down_proj"`), and may hold shell wildcards (`"layers.0.*"`).
+        head: A format, such as `"int8"`, for a language model's head, which otherwise stays dense.
+            An embedding that is tied to it then looks its rows up in the same packed weight.
         batch_invariant: Gives a token the same bits in any batch.
         fuse: In transformers' Llama-style blocks, runs q, k and v as one matmul, and gate and up
             with their activation as another.
@@ -75,11 +79,13 @@ def quantize_model(
     check_model(model)
     options = group_size, symmetric, zero_kind, scale_dtype, activations, activation_scale
     recipe = Recipe(format, *options, parse_skip(skip))
+    check_head(head)
     check_flag("batch_invariant", batch_invariant)
     check_flag("fuse", fuse)
     check_whole(model, "quantized")
     recipe = recipe.on(model)
     layers, mixtures = recipe.select(model)
+    heads = Heads(model, head, recipe.skip)
     # Every weight is made before any layer changes. Layers that shared one still do.
     made: dict[Tensor, Parameter] = {}
     for names in recipe.batches(layers):
@@ -92,6 +98,8 @@ def quantize_model(
             if dense not in made:
                 parts = (experts.arrangement.matrices(own, each) for each in dense.detach())
                 made[dense] = recipe.quantize_experts(join(name, own), parts)
+    for layer, packed in [(layer, heads.quantize(layer)) for layer in heads.names]:
+        heads.install(layer, packed, batch_invariant)
     for layer in layers.values():
         convert_layer(layer, made[cast(Tensor, layer.weight)], batch_invariant)
     for experts in mixtures.values():

@@ -15,6 +15,7 @@ from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import GroupSize, ZeroKind
 from packmul.models import fusion
+from packmul.models.conversion.head import DENSE, HeadFormat, check_head
 from packmul.models.conversion.patterns import Formats, parse_skip
 from packmul.models.conversion.quantize import Recipe
 from packmul.models.hf.configs import (
@@ -44,6 +45,7 @@ def load(
     activations: str | None = "auto",
     activation_scale: ScaleChoice = "auto",
     skip: str | Iterable[str] = (),
+    head: HeadFormat = None,
     batch_invariant: bool = False,
     fuse: bool = True,
     dtype: torch.dtype | None = None,
@@ -72,6 +74,8 @@ def load(
         group_size, symmetric, zero_kind, scale_dtype: As for `quantize`.
         activations, activation_scale: As for `load_weights`. With a format, "auto" is 16 bits.
         skip, batch_invariant, fuse: As for `quantize_model`.
+        head: As for `quantize_model`, and needs no `format`. None leaves the head and the embedding
+            as they are stored, packed or not, and `"dense"` dequantizes them.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
         group: Ranks that all make this call, such as `torch.distributed.group.WORLD`. Each keeps
             its shard, as after `parallelize`, and none ever holds the whole model.
@@ -88,6 +92,8 @@ def load(
         raise ValueError(
             "format is None, but group_size, symmetric, zero_kind, scale_dtype and skip need one"
         )
+    check_head(head, DENSE)
+    packs_head = head not in (None, DENSE)
     check_flag("batch_invariant", batch_invariant)
     check_flag("fuse", fuse)
     check_flag("fused_all_reduce", fused_all_reduce)
@@ -112,18 +118,19 @@ def load(
     _check_experts(checkpoint)
     kind, contents = model_class(config), checkpoint.open()
     if recipe is None and not contents.is_quantized:
-        asked = {"activations": choice.kind, "batch_invariant": batch_invariant}
+        asked = {"activations": choice.kind, "batch_invariant": batch_invariant and not packs_head}
         for argument, value in (asked | {"fused_all_reduce": fused_all_reduce}).items():
             if value:
                 raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")
     if dtype is None:
         dtype = default_dtype(checkpoint, contents, device)
-    elif on_gpu and dtype == torch.float32 and (recipe or contents.is_quantized):
+    elif on_gpu and dtype == torch.float32 and (recipe or packs_head or contents.is_quantized):
         raise TypeError(f"dtype is {dtype}; on a GPU it must be torch.float16 or torch.bfloat16")
     if any(map(contents.is_packed_head, contents.items)):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     unpacker = Unpacker(contents, dtype, device, choice)
-    job = Job(str(checkpoint.source), unpacker, recipe, batch_invariant, group, fused_all_reduce)
+    sharing = group, fused_all_reduce
+    job = Job(str(checkpoint.source), unpacker, recipe, batch_invariant, *sharing, head)
     placing: dict[str, Any] = {"max_memory": max_memory, "offload_folder": offload_folder}
     placing = {} if device_map is None else placing | {"device_map": device_map}
     with naming_the_key(checkpoint.config, config_file(checkpoint)):

@@ -19,6 +19,7 @@ from packmul.models.hf.state import Tensors, modules_of
 from packmul.nn import Linear, MoE
 from packmul.nn.variants import BatchedMoE
 from packmul.weight import Weight
+from packmul.weight.state import PARTS
 
 
 def as_published(model: Any, own: Listing) -> Listing:
@@ -76,7 +77,23 @@ def _is_head_untied(model: Any) -> bool:
     """Tells whether the config ties a head that is quantized."""
     head = model.get_output_embeddings()
     names = (f"{name}.weight" for name, module in modules_of(model) if module is head)
-    return isinstance(head, Linear) and any(name in model.all_tied_weights_keys for name in names)
+    ties = model.all_tied_weights_keys.keys() - _packed_ties(model)
+    return isinstance(head, Linear) and any(name in ties for name in names)
+
+
+def repeated_keys(model: Any) -> set[str]:
+    """Returns the keys under which a state dict repeats a packed weight that loading ties again."""
+    return {f"{name}_{part}" for name in _packed_ties(model) for part in PARTS}
+
+
+def _packed_ties(model: Any) -> set[str]:
+    """Names the parameters that still are the packed weight that the config ties them to."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    return {
+        name
+        for name, source in model.all_tied_weights_keys.items()
+        if isinstance(weights.get(name), Weight) and weights[name] is weights.get(source)
+    }
 
 
 def _replaces_modules(modules: Iterable[Module]) -> bool:

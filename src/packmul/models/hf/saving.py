@@ -13,6 +13,7 @@ from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Listing, Piece, Written, write_checkpoint
 from packmul.models.conversion.experts import routers_of
 from packmul.models.hf.state import modules_of, state_of, unwrapped
+from packmul.nn.embedding import PackedEmbedding
 from packmul.nn.parallel import check_whole
 from packmul.weight import Weight
 from packmul.weight.checks import check_flag, check_model
@@ -73,6 +74,7 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
         listing = as_published(model, listing)
         if model.can_generate():
             model.generation_config.to_json_file(stage / "generation_config.json")
+    listing.has_packed_embedding = any(isinstance(m, PackedEmbedding) for m in modules.values())
     # Without an index, vLLM reads every safetensors file in a folder.
     others = {path.name for folder in (stage, target) for path in folder.glob("*.safetensors")}
     others -= {str(name) for name in outdated(target, tokenizer=False, settings=False)}

@@ -19,15 +19,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts, Plain
 from packmul.checkpoints.unpacking import SIXTEEN_BITS, Unpacker
 from packmul.models.conversion.experts import Arrangement, Experts, holds_experts
+from packmul.models.conversion.head import DENSE, HeadFormat, Heads, can_share, holders_of, share
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
 from packmul.models.conversion.quantize import Recipe
-from packmul.models.conversion.spared import task_heads
+from packmul.models.conversion.spared import language_heads, task_heads
 from packmul.models.families import family_of
 from packmul.models.hf.coverage import check_coverage, check_missing
 from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
 from packmul.models.hf.gathering import GatheredPacked, Parts, gather_experts
 from packmul.models.hf.packing import Packer
-from packmul.models.hf.placement import stored_element_sizes
+from packmul.models.hf.placement import Placement, stored_element_sizes
 from packmul.models.parallel.sharding import Sharding
 
 _METHOD = "packmul-load"
@@ -41,6 +42,7 @@ class Job:
     batch_invariant: bool
     group: Any = None  # of ranks, to shard the model for
     fused_all_reduce: bool = False
+    head: HeadFormat = None
 
 
 def stand_ins(kind: type[PreTrainedModel], config: PreTrainedConfig, job: Job) -> dict[str, Unread]:
@@ -125,7 +127,11 @@ class Streamer(Packer):
         is_quantized = self.unpacker.contents.is_quantized
         self.dense_recipe = None if is_quantized else recipe
         self.spared = recipe.spared(model) if recipe else set()
-        self.heads = {layer for head in task_heads(model) for layer in head.modules()}
+        self.dense_heads = {layer for head in task_heads(model) for layer in head.modules()}
+        self.dense_heads |= {*language_heads(model)} if job.head == DENSE else set()
+        self.heads_to_pack = Heads(model, job.head, recipe.skip if recipe else ())
+        self.tables: dict[str, Tensor] = {}  # the embeddings' weights that stay packed
+        self.taken: set[str] = set()
         self.read_layers = {*read_layers(model)}
         layers, mixtures = self.dense_recipe.select(model) if self.dense_recipe else ({}, {})
         if is_quantized:
@@ -168,9 +174,18 @@ class Streamer(Packer):
                 taken = self._cut(name, self._take_packed(name, value, packed))
             else:
                 taken = self._cut(name, self._take_dense(name, value))
-            return taken if self.placement is None else self.placement.put(name, taken)
+            self._untie_if_both_stored(name)
+            is_placed = self.placement is None or name in self.tables
+            return taken if is_placed else cast(Placement, self.placement).put(name, taken)
         except Exception as error:
             raise AbortError(error) from None
+
+    def _untie_if_both_stored(self, name: str) -> None:
+        """The loader would compare the two ends of such a tie, but a packed table is not there."""
+        self.taken.add(name)
+        for ends in [*(ties := self.model.all_tied_weights_keys).items()]:
+            if self.taken.issuperset(ends) and not self.tables.keys().isdisjoint(ends):
+                del ties[ends[0]]
 
     def _cut(self, name: str, taken: Tensor) -> Tensor:
         """The loader checks shapes, so a shard waits outside the model as a weight does."""
@@ -199,9 +214,14 @@ class Streamer(Packer):
         layer, shape = self.model.get_submodule(path), self.shapes[name]
         arrangement = Arrangement.of(layer) if len(shape) == 3 else None
         is_linear = only_multiplies(layer) and own == "weight" and layer not in self.read_layers
-        stays_packed = (is_linear and layer not in self.heads) or path in self.mixtures
+        stays_packed = (is_linear and layer not in self.dense_heads) or path in self.mixtures
         unpacker, recipe = self.unpacker, None if id(layer) in self.spared else self.job.recipe
-        if not stays_packed:
+        is_embedding = isinstance(layer, torch.nn.Embedding)
+        by_column = is_embedding and isinstance(first, Packed) and first.embeds_by_column
+        is_table = is_embedding and not by_column and self._suits_a_table(name)
+        if is_table:
+            unpacker = replace(unpacker, choice=SIXTEEN_BITS)
+        elif not stays_packed:
             unpacker = replace(unpacker, device=torch.device("cpu"), choice=SIXTEEN_BITS)
         elif recipe:
             unpacker = replace(unpacker, choice=SIXTEEN_BITS)
@@ -218,13 +238,15 @@ class Streamer(Packer):
             if cast(Single, value).is_packed_experts and not (arrangement or is_grouped(layer)):
                 refuse(first)
             weight = unpacker.weight(first)
-        is_embedding = isinstance(layer, torch.nn.Embedding)
-        by_column = is_embedding and isinstance(first, Packed) and first.embeds_by_column
         is_turned = is_conv1d(layer) or by_column
         expected = shape[::-1] if is_turned else shape
         expected = arrangement.shape(shape) if arrangement else expected
         origin = f"the stack of {first.origin}" if is_stack else first.origin
         _check_shape(origin, weight.shape, expected)
+        if is_table:
+            self.tables[name] = self.placement.put(name, weight) if self.placement else weight
+            # A model's device is that of its first parameter, so this cannot be a meta tensor.
+            return torch.zeros((), dtype=weight.dtype, device=weight.device).expand(shape)
         if stays_packed:
             self.layers |= {name: layer} if is_linear else {}
             if recipe and is_linear:
@@ -232,7 +254,7 @@ class Streamer(Packer):
             else:
                 self.keep(name, recipe.requantize(name, weight) if recipe else weight)
             return self._placeholder(name)
-        if layer in self.read_layers:
+        if layer in self.read_layers and not is_embedding:
             unpacker.contents.note(
                 f"the model computes with the weight of each {path.rpartition('.')[2]} itself, "
                 "so those are dequantized"
@@ -245,6 +267,18 @@ class Streamer(Packer):
         dense = weight.dequantize(self.dtypes[name])
         dense = dense.T.contiguous() if is_turned else dense
         return arrangement.restore(own, dense) if arrangement else dense
+
+    def _suits_a_table(self, name: str) -> bool:
+        """Tells whether an embedding, and all that is tied to it, can use its packed weight."""
+        ties = (ends for ends in self.model.all_tied_weights_keys.items() if name in ends)
+        paths = {end.rpartition(".")[0] for ends in [(name,), *ties] for end in ends}
+        is_wanted = self.job.head != DENSE and self.dtypes[name] == self.unpacker.dtype
+        return is_wanted and can_share(map(self.model.get_submodule, paths), self.read_layers)
+
+    def _install_tables(self, model: Any) -> None:
+        holders = {name: [*holders_of(model, model.get_parameter(name))] for name in self.tables}
+        for name, modules in holders.items():
+            share(modules, self.tables.pop(name), self.job.batch_invariant)
 
     def _dequantize_mixed(self, name: str, experts: Parts, arrangement: Arrangement) -> Tensor:
         """No format holds the experts that their producer left dense."""
@@ -287,7 +321,9 @@ class Streamer(Packer):
         for name, shard in self.shards.items():
             path, _, own = name.rpartition(".")
             model.get_submodule(path).register_parameter(own, Parameter(shard))
+        self._install_tables(model)
         self.install(model, self.job.batch_invariant)
+        self.pack_heads(self.heads_to_pack, self.job.batch_invariant, self.unpacker.device)
         self._dequantize_lone_projections()
         for module in model.modules():
             if family_of(type(module), "RMSNorm").norms_widen:
@@ -295,7 +331,7 @@ class Streamer(Packer):
         if self.sharding is not None:
             self.sharding.install(model)
         self.dispatch(model)
-        del self.model
+        del self.model, self.heads_to_pack
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         for module in model.modules():
             vars(module).pop("is_quantized", None)

@@ -115,6 +115,7 @@ def _kinds_left_whole(model: Module, settled: set[Module | None]) -> list[str]:
         for block in model.modules()
         for child in block.children()
         if child not in settled
+        and not isinstance(child, torch.nn.Embedding)
         and (isinstance(child, torch.nn.Linear | QuantizedModule) or holds_experts(child))
     )
     return [*dict.fromkeys(kinds)]
