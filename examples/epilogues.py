@@ -5,7 +5,8 @@
     output = hidden + (silu(normed @ gate.T) * (normed @ up.T)) @ down.T
 
 RMSNorm needs a whole row, which no tile has. But it only scales the row, and a row's scale can
-wait until after the next matmul. So one epilogue gives the sum of squares, and the next applies it.
+wait until after the next matmul. So one epilogue gives the mean square of each 64 channels, and the
+next one finishes the mean and applies it.
 
     python examples/epilogues.py
 """
@@ -21,11 +22,11 @@ TOKENS, WIDTH, INNER, EPSILON = 5, 256, 512, 1e-5
 
 def residual_and_squares(acc: Tensor, residual: Tensor, gain: Tensor) -> tuple[Tensor, ...]:
     hidden = acc + residual
-    return hidden, hidden * gain, hidden.square().sum(-1, keepdim=True)
+    return hidden, hidden * gain, hidden.square().unflatten(-1, (-1, 64)).mean(-1)
 
 
 def norm_and_gate(acc: Tensor, squares: Tensor) -> Tensor:
-    return pm.swiglu(acc * torch.rsqrt(squares / WIDTH + EPSILON))
+    return pm.swiglu(acc * torch.rsqrt(squares.mean(-1, keepdim=True) + EPSILON))
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from tests import pages
 
 def test_the_page():
     names = pages.run("docs/epilogues.md")
-    shapes = [list(names[name].shape) for name in ("y", "h", "squares", "codes", "scales")]
-    assert shapes == [[8, 512], [8, 256], [8], [8, 256], [8, 2]]
+    shapes = [list(names[name].shape) for name in ("y", "h", "squares", "codes", "scales", "z")]
+    assert shapes == [[8, 512], [8, 256], [8], [8, 256], [8, 2], [8, 128]]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -278,7 +278,7 @@ def writes_through_a_view(acc):
         (lambda acc: acc / acc.amax(-1, keepdim=True), "`div`.*feeds amax over all channels"),
         (lambda acc: acc - acc.mean(0), "`sub`.*feeds sum over all tokens"),
         (lambda acc: acc.sum(0) * acc.sum(1)[:, None], "`mul`.*feeds sum"),
-        (lambda acc: acc.view(-1, 2, 128).sum(-1), "`sum`.*part of the channels"),
+        (lambda acc: acc.view(-1, 128, 2).sum(1), "`sum`.*part of the channels"),
         (lambda acc: acc.view(-1, 128, 2).amax(1), "`amax`.*adjacent"),
         (lambda acc: acc.sum(-1).amax(), "`amax`.*reduces a reduction"),
         (lambda acc: acc.chunk(2, -1)[0], "`chunk`.*interleave"),

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from packmul.epilogues.views import TOKENS, Shape, shape_text, size_text
 
 REDUCTIONS = ("sum", "amax", "amin")
+GROUP_REDUCTIONS = tuple(f"group_{op}" for op in REDUCTIONS)
+ROW_REDUCTIONS = tuple(f"row_{op}" for op in REDUCTIONS)
 MIN_VECTOR_CHANNELS = 4
 MAX_TENSORS = 32  # in and out each, which keeps a kernel's parameter well under its 4 KB
 
@@ -88,7 +90,12 @@ class Node(NamedTuple):
     constant            a number                                   its fp32 bits
     load                an operand's element, by `access`
     pick                one of every few values                    of how many, which one
-    group_amax          the largest in an aligned group            the group's span
+    half                one half of each aligned group, in both    the group's span, which half
+    merge               each input in turn, for a span of channels that span
+    group_amax, _amin   a reduction within each aligned group      the group's span
+    group_sum           the same                                   that, and its input's span
+    row_sum, ...        a reduction over a token's row of an       the row's length
+                        operand; `access` takes it for channels
     sum, amax, amin     a reduction, known once all tiles are in   see `Extent`
     ==================  =========================================  ============================
     """
@@ -162,9 +169,15 @@ class Graph:
         return ancestors(self.nodes, [*early, *self.reductions])
 
     @functools.cached_property
+    def tile_rows(self) -> tuple[int, ...]:
+        """Lists those among them that reduce rows of operands."""
+        return tuple(i for i in self.tile_nodes if self.nodes[i].op in ROW_REDUCTIONS)
+
+    @functools.cached_property
     def group_span(self) -> int:
         """This is the span of the widest group, which has to lie within one warp."""
-        return max((node.numbers[0] for node in self.nodes if node.op == "group_amax"), default=1)
+        ops = "half", *GROUP_REDUCTIONS
+        return max((node.numbers[0] for node in self.nodes if node.op in ops), default=1)
 
     @property
     def vector_channels(self) -> int:
@@ -286,8 +299,16 @@ def _node_text(node: Node) -> str:
             return f"operand{node.access}"
         case "pick":
             return "{0}[{2}::{1}]".format(inputs, *node.numbers)
-        case "group_amax":
-            return f"amax({inputs}) over each {node.numbers[0]} channels"
+        case "half":
+            return "half {2} of each {1} channels of {0}".format(inputs, *node.numbers)
+        case "merge":
+            return f"{inputs} in turn, for {node.numbers[0]} channels each"
+        case op if op in GROUP_REDUCTIONS:
+            return f"{op.removeprefix('group_')}({inputs}) over each {node.numbers[0]} channels"
+        case op if op in ROW_REDUCTIONS:
+            return (
+                f"{op.removeprefix('row_')}(operand{node.access}) for channel < {node.numbers[0]}"
+            )
         case op if op in REDUCTIONS:
             axes = zip(("tokens", "channels"), node.numbers, strict=False)
             return f"{op}({inputs}) over {' and '.join(name for name, over in axes if over)}"

@@ -137,6 +137,8 @@ class _Lowering:
             return self._rounded(self._reduce(node, name, shape), result, shape)
         if name in RULES:
             return self._rounded(self._apply(node, name, shape), result, shape)
+        if name in ("cat", "stack"):
+            return self._rounded(self._concatenate(node, name, shape), result, shape)
         if name in _COPIES:
             value = self._read(args[0])
             return self._rounded(value, result, shape) if name == "_to_copy" else value
@@ -190,6 +192,18 @@ class _Lowering:
             dim, start, _, step = args[1:] + defaults[len(args) - 1 :]
             return self._slice(args[0], dim, _hint(start or 0), shape[dim], _hint(step), shape)
         raise _unknown(node)
+
+    def _concatenate(self, node: fx.Node, name: str, shape: Shape) -> Value:
+        args: Any = node.args
+        dim = (args[1] if len(args) > 1 else 0) % len(shape)
+        if len({_shape(_tensor(each)) for each in args[0]}) > 1:
+            raise Unfusable("its pieces differ in size")
+        each = (*shape[:dim], shape[dim] // len(args[0]), *shape[dim + 1 :])
+        pieces = [self._read(piece) for piece in args[0]]
+        if name == "stack":
+            before = _shape(_tensor(args[0][0]))
+            pieces = [self.values.view(x, lambda v: v.expand(before).reshape(each)) for x in pieces]
+        return self.values.concatenate(pieces, dim, each)
 
     def _split(self, node: fx.Node) -> list[Value]:
         args: Any = node.args

@@ -147,7 +147,7 @@ def _outline(graph: Graph) -> Outline:
         tuple(output.leads_with_tokens for output in graph.outputs),
         tuple(output.shape[1:] for output in graph.outputs),
         graph.keeps_tokens_apart,
-        any(node.op == "sum" for node in graph.nodes),
+        any(node.op.endswith("sum") for node in graph.nodes),
     )
 
 

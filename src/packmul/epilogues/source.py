@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from packmul.epilogues.graph import REDUCTIONS, TYPES, Access, Extent, Graph, Output, constant_value
+from packmul.epilogues.graph import (
+    GROUP_REDUCTIONS,
+    REDUCTIONS,
+    ROW_REDUCTIONS,
+    TYPES,
+    Access,
+    Extent,
+    Graph,
+    Output,
+    constant_value,
+)
 
 _FORMULA = """\
 struct Formula {{
@@ -21,6 +31,8 @@ struct Formula {{
   static DEVICE void prefetch(const Arguments& a, const Place& place) {{{prefetch}}}
 
   static DEVICE void prefetch_row(const Arguments& a, const Place& place) {{{prefetch_row}}}
+
+  DEVICE void reduce_rows(const Arguments& a, const Tile& tile) {{{reduce_rows}}}
 
   DEVICE void open_loads(const Arguments& a, const Place& place) {{{open_loads}}}
 
@@ -82,6 +94,11 @@ class Formula:
         members = [f"decltype(Arguments::v{i})::Raw raw{i};" for i in fixed]
         members += [f"Cursor v{i}_at;" for i in moving] + [f"Cursor y{i}_at;" for i in stores]
         members += [f"{self._reducer(i)} v{i};" for i in graph.reductions]
+        members += [f"OperandRows<{place}> rows{i};" for place, i in enumerate(graph.tile_rows)]
+        reduce_rows = [
+            f"rows{i}.reduce(tile, [&](int token) {{ return {self._row(i, 'token')}; }});"
+            for i in graph.tile_rows
+        ]
         open_loads = [f"raw{i} = a.v{i}.load(place, a.v{i}.seek(place));" for i in fixed]
         open_loads += [f"v{i}_at = a.v{i}.seek(place);" for i in moving]
         opening = [f"y{i}_at = a.y{i}.seek(place);" for i in stores]
@@ -100,6 +117,7 @@ class Formula:
             members="".join(f"  {member}\n" for member in members),
             prefetch=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in wide),
             prefetch_row=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in fixed),
+            reduce_rows=_block(reduce_rows),
             open_loads=_block(open_loads),
             load=_block(load),
             open=_block(opening),
@@ -122,13 +140,18 @@ class Formula:
         return [
             i
             for i, access in self.graph.loads.items()
-            if i in self.graph.tile_nodes and self._storage[i].dtype and access.by_token == by_token
+            if i in self.graph.tile_nodes
+            and self._storage[i].dtype
+            and access.by_token == by_token
+            and i not in self.graph.tile_rows
         ]
 
     def _tile_statement(self, i: int) -> str:
         node = self.graph.nodes[i]
         if node.op in REDUCTIONS:
             return f"v{i}.add(a.v{i}, place, v{node.inputs[0]});"
+        if node.op in ROW_REDUCTIONS:
+            return f"const auto v{i} = rows{i}.at(place);"
         if node.access and self._storage[i].dtype:
             return f"const auto v{i} = {'loads.' if node.access.by_token else ''}raw{i}.values();"
         return f"const auto v{i} = {self._expression(i)};"
@@ -149,6 +172,7 @@ class Formula:
     def _expression(self, i: int) -> str:
         node = self.graph.nodes[i]
         inputs = ", ".join(f"v{each}" for each in node.inputs)
+        numbers = ", ".join(map(str, node.numbers))
         match node.op:
             case "acc":
                 return "acc"
@@ -162,13 +186,23 @@ class Formula:
                 return f"Vector<1>{{{value:.8e}f}}"  # nine digits tell any two fp32 numbers apart
             case "constant":
                 return f"Vector<1>{{__uint_as_float({node.numbers[0]:#x})}}"
-            case "pick" | "group_amax":
-                return f"{node.op}<{', '.join(map(str, node.numbers))}>({inputs})"
+            case "pick" | "half":
+                return f"{node.op}<{numbers}>({inputs})"
+            case "merge":
+                return f"merge<{numbers}>(place, {inputs})"
+            case op if op in GROUP_REDUCTIONS:
+                return f"over_group<{op.removeprefix('group_').title()}, {numbers}>({inputs})"
+            case op if op in ROW_REDUCTIONS:
+                return f"Vector<1>{{{self._row(i, 'place.token')}}}"
             case op if op in REDUCTIONS:
-                return f"total<{op.title()}>(a.v{i}, {_row(Extent(*node.numbers))})"
+                return f"total<{op.title()}>(a.v{i}, {_partials_row(Extent(*node.numbers))})"
             case op if op.startswith("to_"):
                 return f"each<op::to<{TYPES[op.removeprefix('to_')]}>>({inputs})"
         return f"each<op::{node.op}>({inputs})"
+
+    def _row(self, i: int, token: str) -> str:
+        op, _, (length,), _ = self.graph.nodes[i]
+        return f"a.v{i}.over_row<{op.removeprefix('row_').title()}, {length}>({token})"
 
     def _reducer(self, i: int) -> str:
         node = self.graph.nodes[i]
@@ -185,7 +219,7 @@ class Formula:
         return f"a.y{index}.store(place, {cursor}, v{value});"
 
 
-def _row(extent: Extent) -> str:
+def _partials_row(extent: Extent) -> str:
     """Writes the row in the matrix of partials for the element at `place`."""
     if not extent.over_tokens:
         return "place.token"

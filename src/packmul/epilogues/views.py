@@ -73,6 +73,12 @@ class View:
         rest = list(merged(self.dims[dim]))
         return self.with_dim(dim, _take(rest, self.shape[dim] // count)), tuple(rest)
 
+    def halve(self, dim: int) -> tuple[Self, Digit]:
+        """Removes the most significant bit of a dimension."""
+        rest = list(merged(self.dims[dim]))
+        (bit,) = _take(rest, 2)
+        return self.with_dim(dim, tuple(rest)), bit
+
     def with_dim(self, dim: int, digits: Dim) -> Self:
         return replace(self, dims=(*self.dims[:dim], digits, *self.dims[dim + 1 :]))
 

@@ -68,7 +68,12 @@ class Binding:
         """
         output = self._graph.outputs[0]
         form = output_form(output, self._m, self.epilogue.out)
-        others = {at.tensor for at in self._graph.loads.values() if at[1:] != output.access[1:]}
+        loads = self._graph.loads.items()
+        others = {
+            at.tensor
+            for i, at in loads
+            if at[1:] != output.access[1:] or i in self._graph.tile_rows
+        }
         alike = [each for i, each in enumerate(self._operands) if i not in others]
         return {each.base for each in alike if each[:3] == form}
 

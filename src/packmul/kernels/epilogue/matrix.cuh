@@ -14,6 +14,8 @@ struct Term {
 // to itself, the compiler works out every address of a tile in advance, and spills.
 using Cursor = u64;
 
+constexpr int kTokenLanes = 8;  // that reduce a row together, in an order that no config changes
+
 // kPacked promises that every vector is whole, dense and aligned. Others move element by element.
 template <class Type, bool kPacked, class... Terms>
 struct Matrix {
@@ -79,6 +81,26 @@ struct Matrix {
     for (int i = 0; i < kCount; i += kAccessItems)
       st_global_if<kAccessBytes>(place.inside(i, kCount) && place.begins<kSpan>(),
                                 element(place, at, i), raw.accesses[i / kAccessItems]);
+  }
+
+  // Reduces the kLength elements that a token has along the only term. The whole warp calls it.
+  template <class Op, int kLength>
+  DEVICE float over_row(int token) const {
+    constexpr int kBatch = 8;  // loads in flight
+    float result = Op::identity();
+#pragma unroll 1
+    for (int first = 0; first < kLength; first += kBatch * kTokenLanes) {
+      u32 bits[kBatch] = {};
+      const int own = first + threadIdx.x % kTokenLanes;
+#pragma unroll
+      for (int i = 0, at = own; i < kBatch; ++i, at += kTokenLanes)
+        ld_global_if<sizeof(Bits), false>(at < kLength, bits + i,
+                                          data + token * steps[0] + at * steps[1]);
+#pragma unroll
+      for (int i = 0, at = own; i < kBatch; ++i, at += kTokenLanes)
+        if (at < kLength) result = Op::join(result, Type::widen(bits[i]));
+    }
+    return across_lanes<Op, kTokenLanes>(result);
   }
 
  private:

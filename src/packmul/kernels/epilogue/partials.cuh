@@ -41,6 +41,42 @@ DEVICE Vector<1> over_segment(const Vector<kCount>& vector) {
   return {across_lanes<Op, kSegmentLanes>(fold<Op>(vector).values[0])};
 }
 
+// A reduction over each token's row of an operand. The math threads share that work before the main
+// loop, while the first activations are on their way, and leave the results in shared memory.
+constexpr int kOperandRowBytes = 4 * kOperandRows * kTileTokens;
+
+template <int kIndex>
+class OperandRows {
+  int first_token;
+
+  static DEVICE u32 address(int token) {
+    return shared_base() + kEpilogueOffset + 4 * (kIndex * kTileTokens + token);
+  }
+
+ public:
+  template <class OverRow>
+  DEVICE void reduce(const Tile& tile, OverRow over_row) {
+    first_token = tile.first_token;
+    if constexpr (kPersistent) sync_math_warps();  // the previous tile's have been read
+    constexpr int kWarpRows = 32 / kTokenLanes;
+#pragma unroll 1
+    for (int row = threadIdx.x / 32 * kWarpRows; OwnTokens::at(row) < tile.tokens;
+         row += kMathWarps * kWarpRows) {
+      const int token = OwnTokens::at(row + threadIdx.x % 32 / kTokenLanes);
+      const float result = over_row(first_token + min(token, tile.tokens - 1));
+      if (token < tile.tokens && threadIdx.x % kTokenLanes == 0)
+        st_shared_b32(address(token), F32::narrow(result));
+    }
+  }
+
+  // The math warps have met since `reduce`, to add up their sums.
+  DEVICE Vector<1> at(const Place& place) const {
+    u32 bits = 0;
+    if (place.wanted) ld_shared_b32(&bits, address(place.token - first_token));
+    return {F32::widen(bits)};
+  }
+};
+
 template <class Op, int kSpan>
 class OverChannels {
   Cursor cursor;
@@ -91,7 +127,7 @@ class OverTokens {
   DEVICE void join_rows() {
     // Volatile accesses keep their place between the barriers.
     using Row = volatile float[kMathThreads];
-    Row* table = reinterpret_cast<Row*>(dynamic_shared + kEpilogueOffset);
+    Row* table = reinterpret_cast<Row*>(dynamic_shared + kEpilogueOffset + kOperandRowBytes);
     const int column = threadIdx.x % kRowVectors;
     sync_math_warps();  // the previous reduction has been read
 #pragma unroll

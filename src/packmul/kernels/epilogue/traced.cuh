@@ -3,7 +3,7 @@
 //
 // The function's operands are requested in steps, so that nothing waits for them:
 //
-//   begin_tile    a CTA with one tile draws them into the L2
+//   begin_tile    a CTA with one tile draws them into the L2; any CTA reduces rows of them
 //   prefetch      a persistent CTA does that from its loader warp, over each tile's last stages
 //   begin_stores  each thread loads its first kAheadRounds vectors; sooner if it has the registers
 //   store         it loads the rest in batches, into the registers that the sums leave
@@ -54,6 +54,7 @@ class Epilogue {
       Formula::prefetch_row(problem.arguments, place(0));
     if constexpr (!kPersistent && Formula::kPrefetches)
       prefetch_lines(problem, tile, threadIdx.x, kTileLines, kMathThreads);
+    formula.reduce_rows(problem.arguments, tile);
   }
 
   DEVICE void begin_stores() {

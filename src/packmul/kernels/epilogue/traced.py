@@ -50,7 +50,8 @@ class FusedEpilogue(Epilogue):
         """Operands that vary by token are read faster in the long rows of shared memory."""
         graph = self.formula.graph
         is_local = graph.vector_channels == VECTOR_CHANNELS >= graph.group_span
-        return is_local and not graph.reductions and not self.formula.load_registers(by_token=True)
+        reduces = graph.reductions or graph.tile_rows
+        return is_local and not reduces and not self.formula.load_registers(by_token=True)
 
     def needs_empty_tiles(self) -> bool:
         return any(extent.over_tokens for extent in self._extents)
@@ -64,15 +65,16 @@ class FusedEpilogue(Epilogue):
         return max(0, fixed + 2 * vector - _DECODER_REGISTERS)
 
     def shared_bytes(self, config: Config) -> int:
-        """Reductions over tokens pass one vector of each thread through shared memory."""
-        if not self.needs_empty_tiles():
-            return 0
-        return 4 * int(self._rows(config)) * config.channels
+        """Operands' rows leave a number for each token, and reductions over tokens pass one vector
+        of each thread through shared memory."""
+        vectors = int(self._rows(config)) * config.channels if self.needs_empty_tiles() else 0
+        return 4 * (len(self.formula.graph.tile_rows) * config.tokens + vectors)
 
     def source(self) -> str:
         formula = self.formula
         lines = [
             f"constexpr int kVectorChannels = {formula.graph.vector_channels};",
+            f"constexpr int kOperandRows = {len(formula.graph.tile_rows)};",
             '#include "epilogue/matrix.cuh"',
             formula.arguments(),
             '#include "epilogue/partials.cuh"',

@@ -45,10 +45,14 @@ struct Place {
   }
 };
 
+// Takes counts, which are powers of two, joined by `|`.
+__host__ __device__ constexpr int largest(int counts) {
+  return counts >= 8 ? 8 : counts >= 4 ? 4 : counts >= 2 ? 2 : 1;
+}
+
 template <auto kFunction, int... kCounts>
 DEVICE auto each(const Vector<kCounts>&... inputs) {
-  constexpr int kAll = (kCounts | ...);  // powers of two, of which the largest is wanted
-  constexpr int kCount = kAll >= 8 ? 8 : kAll >= 4 ? 4 : kAll >= 2 ? 2 : 1;
+  constexpr int kCount = largest((kCounts | ...));
   Vector<kCount> result;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) result.values[i] = kFunction(inputs.at(i, kCount)...);
@@ -61,6 +65,34 @@ DEVICE Vector<kCount / kStep> pick(const Vector<kCount>& vector) {
   Vector<kCount / kStep> result;
 #pragma unroll
   for (int i = 0; i < kCount / kStep; ++i) result.values[i] = vector.values[i * kStep + kFirst];
+  return result;
+}
+
+// Both halves of each group of kSpan channels get the values of half kIndex.
+template <int kSpan, int kIndex, int kCount>
+DEVICE Vector<kCount> half(const Vector<kCount>& vector) {
+  constexpr int kItems = kSpan / 2 * kCount / kVectorChannels, kLanes = kItems / kCount;  // of one
+  const int lane = (threadIdx.x % 32 & ~kLanes) | kIndex * kLanes;
+  Vector<kCount> result;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (kLanes == 0) result.values[i] = vector.values[(i & ~kItems) | kIndex * kItems];
+    else result.values[i] = __shfl_sync(~0u, vector.values[i], lane);
+  }
+  return result;
+}
+
+// The pieces take turns, for kSpan channels each.
+template <int kSpan, int... kCounts>
+DEVICE auto merge(const Place& place, const Vector<kCounts>&... pieces) {
+  constexpr int kCount = largest((vector_items(kSpan) | ... | kCounts));
+  Vector<kCount> result = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    __builtin_assume(place.channel % kVectorChannels == 0);
+    int turn = place.channel_of(i, kCount) / kSpan % sizeof...(pieces);
+    ((result.values[i] = turn-- == 0 ? pieces.at(i, kCount) : result.values[i]), ...);
+  }
   return result;
 }
 
@@ -87,19 +119,21 @@ DEVICE auto fold(const Vector<kCount>& vector) {
   else return fold<Op, kLeft>(each<Op::join>(pick<2, 0>(vector), pick<2, 1>(vector)));
 }
 
-// Every lane gets the result for its aligned set of kLanes lanes.
-template <class Op, int kLanes>
+// Every lane gets the result for its aligned set of kLanes lanes. So many of them, kCopies, begin
+// with the same value, which counts once.
+template <class Op, int kLanes, int kCopies = 1>
 DEVICE float across_lanes(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
+  for (int distance = kCopies; distance < kLanes; distance *= 2)
     value = Op::join(value, __shfl_xor_sync(~0u, value, distance));
   return value;
 }
 
 // A group never crosses the edge of a tile or of the result, so it needs no mask.
-template <int kSpan, int kCount>
-DEVICE auto group_amax(const Vector<kCount>& vector) {
-  auto result = fold<Amax, vector_items(kSpan)>(vector);
-  result.values[0] = across_lanes<Amax, kSpan / kVectorChannels>(result.values[0]);
+template <class Op, int kSpan, int kItemSpan = 1, int kCount>
+DEVICE auto over_group(const Vector<kCount>& vector) {
+  constexpr int kLanes = kSpan / kVectorChannels, kCopies = ceil_div(kItemSpan, kVectorChannels);
+  auto result = fold<Op, vector_items(kSpan)>(vector);
+  result.values[0] = across_lanes<Op, kLanes, kCopies>(result.values[0]);
   return result;
 }

@@ -137,6 +137,7 @@ __device__ void mma_block_scale(float* d, const u32* a, const u32* b, u32 a_scal
 using Output = BF16;                   // a type of ptx/types.cuh; only plain.cuh has it
 constexpr bool kAlignedOutput = true;  // only plain.cuh: each vector of y is whole and aligned
 constexpr int kVectorChannels = 4;     // only traced.cuh: the channels that a thread takes at once
+constexpr int kOperandRows = 0;        // only traced.cuh: its reductions over rows of operands
 struct Arguments { Output::Bits* y; i64 y_stride; };
 #endif
 
