@@ -51,10 +51,13 @@ def write_dense(name: str, path: Path) -> None:
     llama_gguf.finish(writer, config, tensors.items())
 
 
-def call(*command: object) -> None:
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+def call(*command: object, env: dict[str, str] | None = None) -> str:
+    """Runs a program, and returns what it printed."""
+    words = [*map(str, command)]
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=env)
     if done.returncode:
         raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
 
 
 def check(kind: str, dense: Path, down: bool) -> Cell:

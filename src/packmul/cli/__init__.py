@@ -7,6 +7,7 @@ import typer
 
 from packmul.cli.bench import bench
 from packmul.cli.doctor import doctor
+from packmul.cli.eval import eval
 from packmul.cli.explain import explain
 from packmul.cli.layout import layout
 from packmul.cli.quantize import quantize
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, serve, quantize, bench, tune, explain, layout, doctor):
+for command in (run, serve, quantize, eval, bench, tune, explain, layout, doctor):
     app.command()(command)
 
 

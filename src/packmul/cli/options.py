@@ -27,6 +27,7 @@ Head = Annotated[
 ]
 Groups = Annotated[str, typer.Option(help="auto, row, or a multiple of 16.")]
 Zeros = Annotated[bool, typer.Option("--zeros", help="Give each group a zero point.")]
+Skip = Annotated[list[str] | None, typer.Option(help="A module to leave dense. May be repeated.")]
 AnyActivations = Annotated[
     str, typer.Option(help=f"The type of x: {', '.join(_DTYPES)}, {_ROUNDINGS}.")
 ]
@@ -102,10 +103,10 @@ def parse_group_size(text: str) -> GroupSize:
     return size
 
 
-def parse_activations(text: str, *others: str) -> torch.dtype:
+def parse_dtype(option: str, text: str, *others: str) -> torch.dtype:
     if (name := _ALIASES.get(text, text)) not in _DTYPES:
         names = ", ".join([*_DTYPES, *others])
-        raise ValueError(f"--activations is {text!r}; it must be one of {names}")
+        raise ValueError(f"{option} is {text!r}; it must be one of {names}")
     return _DTYPES[name]
 
 
@@ -137,7 +138,7 @@ def parse_scheme(
     if activations in ACTIVATION_KINDS:
         dtype, kind = torch.bfloat16, get_activations(activations)[0]
     else:
-        dtype, kind = parse_activations(activations, *ACTIVATION_KINDS), None
+        dtype, kind = parse_dtype("--activations", activations, *ACTIVATION_KINDS), None
     if zeros and not isinstance(get_format(format), IntegerFormat):
         raise ValueError(f"--zeros is given, but {format} is no integer format")
     groups = parse_group_size(group_size)

@@ -14,7 +14,7 @@ from packmul.checkpoints.companions import companions, outdated
 from packmul.checkpoints.merging import merged_layers
 from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Written
-from packmul.cli import options
+from packmul.cli import options, sizing
 from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
 from packmul.models.conversion.quantize import describe_activations
 from packmul.models.hf.loading import load
@@ -31,13 +31,18 @@ def quantize(
             help=f"{', '.join(FORMATS)}. Default, for a dense model: int4. {options.RULES}"
         ),
     ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="In place of --format: the mean bits of a weight, scales included. It measures "
+            "the layers, and gives more to those that need them. With --head auto, the head too."
+        ),
+    ] = None,
     group_size: options.Groups = "auto",
     zeros: options.Zeros = False,
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
-    skip: Annotated[
-        list[str] | None, typer.Option(help="A module to leave dense. May be repeated.")
-    ] = None,
+    skip: options.Skip = None,
     head: options.Head = None,
     device: options.Device = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in OUT.")] = False,
@@ -50,7 +55,8 @@ def quantize(
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
     formats = options.parse_formats(format)
     keywords = options.parse_rounding(activations, activation_scale)
-    keywords["head"] = options.parse_head(head)
+    keywords["head"] = head if head == "auto" else options.parse_head(head)
+    sizing.check_options(bits, formats, head)
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
     groups, source = options.parse_group_size(group_size), Source.at(model, hub)
     if out.expanduser().resolve() == Path(source.place).resolve():
@@ -60,7 +66,7 @@ def quantize(
     if any(path.resolve() in replaced for path in Path(source.place).glob("*.safetensors")):
         raise ValueError(f"the weights of {model} are links into OUT, and would be lost")
     checkpoint = Checkpoint(source)
-    if formats is None and checkpoint.open().is_quantized:
+    if formats is None and bits is None and checkpoint.open().is_quantized:
         raise ValueError(f"{model} is already quantized; to quantize it again, give a --format")
     formats = formats or "int4"
     if head is None and checkpoint.gguf is not None:
@@ -70,7 +76,13 @@ def quantize(
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
-    loaded = load(replace(source, adapted=False), device, format=formats, **keywords)
+    source = replace(source, adapted=False)
+    keywords["format"], label = formats, options.describe_formats(formats)
+    if bits is not None:
+        chosen, summary = sizing.choose_formats(source, device, bits, keywords)
+        keywords, label = keywords | chosen, f"{bits:g} bits"
+        typer.echo(summary)
+    loaded = load(source, device, **keywords)
     with staged(target, outdated(target, tokenizer=True, settings=True)) as stage:
         for name, path in files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +93,7 @@ def quantize(
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
         written = write_model(loaded, stage, target)
     kinds = {None: "dense", "packmul": "in packmul's own format"}
-    label = options.describe_formats(formats) + (f", {head} head" if head else "")
+    label += f", {keywords['head']} head" if head else ""
     if rounding := describe_activations(loaded):
         label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")

@@ -50,7 +50,7 @@ def tune(
         raise ValueError("nothing to do: give a model, --shapes, --import or --export")
     counts = options.parse_counts("--tokens", tokens)
     sizes = [] if shapes is None else options.parse_shapes("--shapes", shapes)
-    dtype = None if activations is None else options.parse_activations(activations)
+    dtype = None if activations is None else options.parse_dtype("--activations", activations)
     groups = options.parse_group_size(group_size)
     if export is not None:
         options.check_output("--export", export, force)
