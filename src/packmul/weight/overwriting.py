@@ -47,6 +47,11 @@ def _watch_graphs() -> None:
 at_first_use(_watch_graphs)
 
 
+def ignore_graph(graph: object) -> None:
+    """Takes a graph whose owner notices by itself when a weight moves or needs another kernel."""
+    _graphs.discard(graph)
+
+
 def graphs_exist() -> bool:
     return bool(_graphs)
 
