@@ -6,7 +6,7 @@ from packmul.formats import Codebook
 from packmul.integrations import offloading as _offloading
 from packmul.integrations import pretrained as _pretrained
 from packmul.integrations.pretrained import patch_transformers
-from packmul.models import load, parallelize, quantize_model, save
+from packmul.models import generate, load, parallelize, quantize_model, save
 from packmul.nn import Linear, MoE
 from packmul.ops.explain import explain
 from packmul.ops.interleave import interleave
@@ -25,6 +25,7 @@ __all__ = [
     "clamped_swiglu",
     "explain",
     "geglu",
+    "generate",
     "grouped_linear",
     "interleave",
     "linear",

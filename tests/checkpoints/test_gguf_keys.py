@@ -10,7 +10,6 @@ import torch
 
 import packmul as pm
 from packmul.checkpoints.gguf import container
-from packmul.models.engine.generation import Writer
 from tests.checkpoints.gguf_models import export
 from tests.models import tiny
 
@@ -81,7 +80,9 @@ def test_generation_stops_at_every_end_and_omits_suppressed_tokens(tmp_path):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     found = load(tmp_path, build(), metadata).generation_config
     assert (found.eos_token_id, found.suppress_tokens) == ([9, 4, 6, 20, 22], [7])
-    assert Writer(pm.load(tmp_path, "cpu"), None).method == "transformers' generate"
+    model, options = pm.load(tmp_path, "cpu"), {"return_dict_in_generate": True, "max_length": 6}
+    answer = model.generate(tiny.IDS, custom_generate=pm.generate, output_scores=True, **options)
+    assert answer.scores[0][0, 7] == -torch.inf
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 1}))
     assert pm.load(tmp_path, "cpu").generation_config.eos_token_id == [1, 9, 4, 6, 20, 22]
 

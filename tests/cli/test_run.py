@@ -40,9 +40,9 @@ def save(folder, architecture="llama", chat_template=None, **settings):
     return model
 
 
-def continuation(model, prompt):
+def continuation(model, prompt, **options):
     ids = torch.tensor([[tiny.WORDS.index(word) for word in prompt.split()]])
-    return [tiny.WORDS[i] for i in model.generate(ids, max_new_tokens=6, do_sample=False)[0, -6:]]
+    return [tiny.WORDS[i] for i in model.generate(ids, max_new_tokens=6, **options)[0, -6:]]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,34 @@ def test_it_prints_the_quantized_models_greedy_answer(
     assert status == 0, err
     assert out.split() == continuation(pm.quantize_model(model, "int4", group_size=32), prompt)
     assert re.search(r"Speed:  6 tokens, first in [\d.]+ s, then [\d.]+ tokens/s", err)
+
+
+def test_it_samples_when_asked(run, tmp_path):
+    model = save(tmp_path, "llama", CHAT, initializer_range=0.1, dtype=torch.float32)
+    asked, prompt = ["--prompt", "w1", "--format", "dense", "--seed", "5"], "user w1 assistant"
+    for flags, options in [
+        (["--temperature", "2"], {"temperature": 2.0}),
+        (["--top-p", "0.5"], {"top_p": 0.5}),
+        (["--temperature", "0.7", "--top-p", "0.9"], {"temperature": 0.7, "top_p": 0.9}),
+    ]:
+        torch.manual_seed(5)
+        wanted = continuation(model, prompt, do_sample=True, **options)
+        assert run(*asked, *flags)[1].split() == wanted != continuation(model, prompt)
+    assert run(*asked, "--temperature", "0")[1].split() == continuation(model, prompt)
+    assert run("--temperature", "9")[1] != run("--temperature", "9")[1]
+
+
+def test_the_system_message_outlives_the_oldest_exchanges(run, tmp_path):
+    model = save(tmp_path, "llama", CHAT, initializer_range=0.3, dtype=torch.float32)
+    out = run("--format", "dense", "--system", "w7 w8", typed=f"{'w1 ' * 48}\nw3\n")[1]
+    assert out.splitlines()[1].split() == continuation(model, "<unk> w7 w8 user w3 assistant")
+
+
+def test_it_packs_the_head_when_asked(run, tmp_path):
+    model = save(tmp_path, initializer_range=0.3, tie_word_embeddings=True)
+    _, out, err = run("--prompt", "w1", "--head", "int2")
+    assert out.split() == continuation(pm.quantize_model(model, "int4", head="int2"), "w1")
+    assert "(int4, int2 head, on cpu)" in err
 
 
 def test_it_stops_at_the_end_of_the_answer(run, tmp_path):
@@ -131,8 +159,9 @@ def torchrun(ranks, folder, *options):
 def test_ranks_chat_as_one_process_does(run, tmp_path):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
     save(tmp_path, "llama", CHAT, initializer_range=0.3, dtype=torch.float32, **heads)
-    out, err = torchrun(2, tmp_path, "--device", "cpu")
-    assert out == run(typed="w1 w2\nw3\n")[1]
+    sampling = "--temperature", "0.8", "--seed", "3"
+    out, err = torchrun(2, tmp_path, "--device", "cpu", *sampling)
+    assert out == run(*sampling, typed="w1 w2\nw3\n")[1]
     assert err.count("on cpu, the first of 2 ranks") == 1
 
 
@@ -167,6 +196,11 @@ def test_it_reports_memory_before_and_after(run, tmp_path, format, after):
         (["--activation-scale", "group"], "--activation-scale is 'group', which needs --activ"),
         (["--fused-all-reduce"], "--fused-all-reduce needs ranks"),
         (["--prompt", " "], "--prompt is empty"),
+        (["--temperature", "nan"], "--temperature is nan; it must be 0 or a positive number"),
+        (["--top-p", "0"], "--top-p is 0.0; it must be above 0"),
+        (["--seed", "-1"], "--seed is -1; it must be from 0"),
+        (["--system", "w1"], "--system needs a chat template"),
+        (["--head", "int9"], "--head is 'int9'; it must be one of int1"),
         (["--device", "gpu"], "device is 'gpu'"),
         (["--prompt", "w1 " * 64], "the prompt's 64 tokens .* context of 64"),
     ],

@@ -8,7 +8,12 @@ from transformers import generation as hf
 
 from packmul.models.engine.choosing import KernelChooser
 
-T, K, P, M = hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper
+T, K, P, M = (
+    hf.TemperatureLogitsWarper,
+    hf.TopKLogitsWarper,
+    hf.TopPLogitsWarper,
+    hf.MinPLogitsWarper,
+)
 PROCESSORS = {
     "none": [],
     "k": [K(5)],
@@ -16,7 +21,11 @@ PROCESSORS = {
     "all": [hf.RepetitionPenaltyLogitsProcessor(1.5), T(1.3), K(9), P(0.8), M(0.1)],
     "hot": [T(1e6), K(3)],
     "cold": [T(1e-40), K(2000), P(0.0)],
-    "bans": [hf.MinLengthLogitsProcessor(9, [0, 10**6]), hf.SuppressTokensLogitsProcessor([1]), M(0.2)],
+    "bans": [
+        hf.MinLengthLogitsProcessor(9, [0, 10**6]),
+        hf.SuppressTokensLogitsProcessor([1]),
+        M(0.2),
+    ],
     "others": [hf.NoRepeatNGramLogitsProcessor(1), P(0.9), K(4)],
 }
 
@@ -104,6 +113,9 @@ def test_greedy_is_argmax(kernel_target):
 
 def test_the_penalty_follows_the_chosen_tokens(kernel_target):
     device, penalty = kernel_target.device, hf.RepetitionPenaltyLogitsProcessor(4.0, 1)
-    ids, logits = torch.tensor([[0, 1]], device=device), torch.tensor([[5.0, 4, 3, 2]], device=device)
+    ids, logits = (
+        torch.tensor([[0, 1]], device=device),
+        torch.tensor([[5.0, 4, 3, 2]], device=device),
+    )
     chooser = KernelChooser([penalty], SimpleNamespace(do_sample=False), ids, logits)
     assert [int(chooser(ids, logits, ids.new_empty(1))) for _ in range(4)] == [0, 2, 3, 0]

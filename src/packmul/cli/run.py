@@ -1,5 +1,6 @@
 """`packmul run`."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,13 +21,22 @@ def run(
         str | None, typer.Option(help="What to ask. Without it, each line of input is a message.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    system: Annotated[str | None, typer.Option(help="A system message, for every answer.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample at this temperature. Without it, or at 0: greedy.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens that add up to this.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampled answers repeat.")] = None,
     group_size: options.Groups = "auto",
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
     head: options.Head = None,
     device: options.Device = None,
     compile: Annotated[
-        bool, typer.Option("--compile", help="Use torch.compile: faster, after a slower start.")
+        bool,
+        typer.Option("--compile", help="Compile the layers that have no fused step, and prompts."),
     ] = False,
     fused_all_reduce: Annotated[
         bool, typer.Option("--fused-all-reduce", help="Under torchrun, sum inside the matmuls.")
@@ -44,6 +54,7 @@ def run(
     quantization = loading.Quantization(format, group_size, activations, activation_scale, head)
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
+    sampling = _sampling(temperature, top_p, seed)
     require_transformers()
     from packmul.models.engine import generation
 
@@ -52,22 +63,34 @@ def run(
             raise ValueError("--fused-all-reduce needs ranks; start packmul with torchrun")
         hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
         checkpoint = Checkpoint(Source.at(model, hub))
-        prompter = generation.Prompter(checkpoint, max_new_tokens)
+        prompter = generation.Prompter(checkpoint, max_new_tokens, system)
         ids = None if prompt is None else prompter.encode([{"role": "user", "content": prompt}])
         label, keywords = quantization.settle(checkpoint)
         sharing: dict[str, Any] = {"group": team.group, "fused_all_reduce": fused_all_reduce}
         loaded = load(checkpoint.source, team.device, **keywords, **sharing)
         memory = loading.describe_memory(loaded, checkpoint, label, team)
-        writer = generation.Writer(loaded, prompter.tokenizer, compile)
+        writer = generation.Writer(loaded, prompter.tokenizer, compile, **sampling)
+        team.seed(seed)
         if ids is None:
             team.note(f"{memory}\n/clear starts anew, and /exit or Ctrl-D ends the chat.")
             _chat(team, prompter, writer)
         else:
             answer = writer.answer(ids, max_new_tokens, team.write)
             team.write("\n")
-            team.note(f"\n{memory}\n{_speed(answer, writer)}")
-        if writer.decoder is not None:
-            writer.decoder.release()
+            team.note(f"\n{memory}\n{_speed(answer)}")
+        writer.decoder.release()  # or NCCL would wait for its graph
+
+
+def _sampling(temperature: float | None, top_p: float | None, seed: int | None) -> dict[str, float]:
+    """Returns transformers' options, of which there are none for greedy decoding."""
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise ValueError(f"--temperature is {temperature}; it must be 0 or a positive number")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"--top-p is {top_p}; it must be above 0, and at most 1")
+    if seed is not None and not 0 <= seed < 2**64:
+        raise ValueError(f"--seed is {seed}; it must be from 0 to 2**64 - 1")
+    given = {"temperature": temperature, "top_p": top_p}
+    return {} if temperature == 0 else {k: v for k, v in given.items() if v is not None}
 
 
 def _chat(team: Team, prompter: "Prompter", writer: "Writer") -> None:
@@ -86,10 +109,10 @@ def _chat(team: Team, prompter: "Prompter", writer: "Writer") -> None:
             answer = writer.answer(ids, prompter.max_new_tokens, team.write)
             messages = [*kept, {"role": "assistant", "content": answer.text}]
             team.write("\n")
-            team.note(_speed(answer, writer))
+            team.note(_speed(answer))
 
 
-def _speed(answer: "Answer", writer: "Writer") -> str:
+def _speed(answer: "Answer") -> str:
     rate = f", then {answer.tokens_per_second:.1f} tokens/s" if answer.tokens_per_second else ""
     first = f"first in {answer.first_token_seconds:.2f} s"
-    return f"Speed:  {answer.new_tokens} tokens, {first}{rate} ({writer.method})"
+    return f"Speed:  {answer.new_tokens} tokens, {first}{rate} ({answer.method})"

@@ -41,6 +41,13 @@ class Team:
         if self.speaks:
             typer.echo(text, err=True)
 
+    def seed(self, seed: int | None) -> None:
+        """Gives all ranks the same random numbers, or they would sample different tokens."""
+        seeds = [torch.seed() if seed is None else seed]
+        if self.group is not None:
+            dist.broadcast_object_list(seeds, src=0, group=self.listeners)
+        torch.manual_seed(seeds[0])
+
     def read(self) -> str | None:
         """Returns the user's next line on every rank, or None after the last."""
         lines = [""]

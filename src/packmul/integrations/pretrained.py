@@ -1,7 +1,7 @@
-"""Teaches `from_pretrained` and `save_pretrained` packmul's checkpoints.
+"""Teaches `from_pretrained` and `save_pretrained` packmul's checkpoints, and `generate` its loop.
 
 transformers has no entry point for quantizers, and none that marks a model which was quantized
-after loading. So five of its functions are wrapped as soon as it is imported. For any other model
+after loading. So some of its functions are wrapped as soon as it is imported. For any other model
 they do just what they did, and they import nothing until they meet one of ours.
 """
 
@@ -20,6 +20,7 @@ from torch.nn import Module
 from packmul.checkpoints.engines import GUARD
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
+from packmul.models import generating
 from packmul.models.hf.loading import require_transformers
 from packmul.nn import MoE
 from packmul.weight import Weight
@@ -27,6 +28,7 @@ from packmul.weight import Weight
 
 def install() -> None:
     when_imported("transformers.modeling_utils", _wrap)
+    when_imported("transformers.generation.utils", _wrap_generation)
 
 
 @cache
@@ -58,6 +60,16 @@ def _wrap(modeling: ModuleType) -> None:
         wrap(model, "save_pretrained", _marking)
     if starts_with(config, "to_json_file", "self", "json_file_path"):
         wrap(config, "to_json_file", _guarding)
+    if starts_with(model, "_apply", "self"):
+        wrap(model, "_apply", generating.applying)
+
+
+def _wrap_generation(utils: ModuleType) -> None:
+    mixin: Any = getattr(utils, "GenerationMixin", None)
+    loop = "self", "input_ids", "logits_processor", "stopping_criteria", "generation_config"
+    if starts_with(mixin, "generate", "self") and starts_with(mixin, "_sample", *loop):
+        wrap(mixin, "generate", generating.calling)
+        wrap(mixin, "_sample", generating.sampling)
 
 
 def _is_ours(settings: object) -> bool:

@@ -70,7 +70,9 @@ def choose(
         "kWarps": _SCORING_WARPS,
     }
     recipe.launch(
-        small_kernel(hardware, "scores", "ptx/types.cuh", parameters, _SCORING, "choice/scores.cuh"),
+        small_kernel(
+            hardware, "scores", "ptx/types.cuh", parameters, _SCORING, "choice/scores.cuh"
+        ),
         LaunchShape(rows * -(-chunks // _SCORING_WARPS), 32 * _SCORING_WARPS),
         _SCORING(logits=logits, penalty=penalty, row_stride=logits.row_stride, **shared),
     )

@@ -1,1 +1,1 @@
-"""The decoding loop behind `packmul run`. Its modules import transformers."""
+"""The decoding loop behind `pm.generate`. Its modules import transformers."""

@@ -118,7 +118,10 @@ def chooser_for(processors: Any, config: Any, ids: Tensor, logits: Tensor) -> Ch
 
 
 def _only_removes(warper: Any) -> bool:
-    fill, least = getattr(warper, "filter_value", -math.inf), getattr(warper, "min_tokens_to_keep", 1)
+    fill, least = (
+        getattr(warper, "filter_value", -math.inf),
+        getattr(warper, "min_tokens_to_keep", 1),
+    )
     return fill == -math.inf and least == 1
 
 
@@ -158,4 +161,6 @@ class _ChoiceCall(NamedTuple):
         *numbers: Number,
     ) -> None:
         names = "column", "rate", "top_k", "top_p", "most_gap"
-        choose(recipe, logits, tokens, seen, seed, penalty, **dict(zip(names, numbers, strict=True)))
+        choose(
+            recipe, logits, tokens, seen, seed, penalty, **dict(zip(names, numbers, strict=True))
+        )

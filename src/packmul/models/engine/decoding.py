@@ -1,131 +1,191 @@
-"""Greedy decoding with a static cache. On a GPU, each token is one replay of a CUDA graph."""
+"""Gives each call of `generate` a cache and a CUDA graph, and keeps them for the next call."""
 
+import copy
 import functools
-import warnings
-from collections.abc import Callable, Iterator
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from packmul.models.engine.stepping import Stepper, can_step
+from packmul.models.engine.graphs import capture
+from packmul.models.engine.snapshot import Snapshot, is_plain
+from packmul.models.engine.stepping import Stepper
+from packmul.models.generating import DECODER
+from packmul.nn.parallel import is_sharded
 
-# Settings of a generation config that change the greedy token, beside `repetition_penalty`.
-_OTHER_RULES = (
-    *("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty"),
-    *("forced_bos_token_id", "forced_eos_token_id", "min_length", "min_new_tokens"),
-    *("no_repeat_ngram_size", "sequence_bias", "suppress_tokens"),
-)
-_LEAST_CAPACITY = 256
+# A cache starts with room for this many tokens of all rows together, or of each if that is more.
+_BATCH_ROOM, _ROW_ROOM = 2048, 256
+_MOST_IDLE = 8
+_IDLE_SHARE = 1 / 16  # of a GPU's memory
 
 
-def can_decode(model: Any) -> bool:
-    """Tells whether a `Decoder` would give the tokens of transformers' greedy loop."""
-    return can_step(model) and not any(getattr(model.generation_config, x) for x in _OTHER_RULES)
+class Slot:
+    """Holds a cache of one size, and on a GPU the graph of its step, which reads `fed`."""
+
+    def __init__(self, model: Any, batch: int, capacity: int, compile: bool) -> None:
+        twin = copy.copy(model)  # so that nothing which the model keeps leads back to it
+        vars(twin).pop(DECODER, None)
+        self.stepper = stepper = Stepper(twin, batch, capacity, compile=compile)
+        with torch.inference_mode(False):
+            self.fed = torch.zeros(batch, dtype=torch.long, device=stepper.device)
+        step = functools.partial(stepper.step, self.fed)
+        self.graph = capture(step, stepper.device) if self.fed.is_cuda else None
+        self.step = self.graph or step
+        self.size = batch, capacity
+        self.held: list[int] = []  # the tokens in the cache, if a chat is to go on from them
+
+    def settle(self) -> None:
+        """Waits for a step that ran ahead, as the next user may have another stream."""
+        if self.fed.is_cuda:
+            torch.cuda.current_stream(self.fed.device).synchronize()
 
 
 class Decoder:
-    """Shares the model's weights, and leaves the model itself as it is."""
+    """Keeps a model's idle slots. Threads may share it, as each call has a slot to itself.
 
-    def __init__(self, model: Any, batch: int = 1, *, compile: bool = False) -> None:
-        self._model, self._device, self._batch = model, model.device, batch
-        self._compile = compile
-        self._penalty = model.generation_config.repetition_penalty or 1.0
-        self._seen: Tensor | None = None  # with a penalty: bool [batch, vocabulary]
-        if self._penalty != 1:
-            shape = batch, model.config.vocab_size
-            self._seen = torch.zeros(shape, dtype=torch.bool, device=self._device)
-        self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=self._device)
-        self._stepper: Stepper | None = None
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._cached: list[list[int]] = []  # for each position, every sequence's token
+    Args:
+        compile: As for `Stepper`.
+        chats: A call computes only what the last one has not cached. Its bits then depend on that
+            call, and it does not notice new values in the weights.
+    """
 
-    @property
-    def uses_graph(self) -> bool:
-        return self._graph is not None
+    def __init__(self, compile: bool = False, chats: bool = False) -> None:
+        self.compile, self.chats = compile, chats
+        self.calls, self.used_graph = 0, False  # the second is about the last call
+        self._lock = threading.RLock()
+        self._snapshot: Snapshot | None = None  # of a model that it can run
+        self._idle: list[Slot] = []  # the most recent last
+        self._is_sharded = False
 
-    @property
-    def cache_bytes(self) -> int:
-        return self._stepper.cache_bytes if self._stepper else 0
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the model starts afresh
+
+    @staticmethod
+    def of(model: Any) -> "Decoder":
+        if (decoder := vars(model).get(DECODER)) is None:
+            decoder = Decoder()
+            if model.device.type == "cuda":  # elsewhere there is nothing worth keeping
+                vars(model)[DECODER] = decoder
+        return decoder
+
+    def refresh(self, model: Any) -> bool:
+        """Drops what a change of the model has outdated, and tells whether it can run it now."""
+        with self._lock:
+            if (snapshot := Snapshot(model)) != self._snapshot:
+                self.release()
+                if is_plain(model):
+                    self._snapshot, self._is_sharded = snapshot, is_sharded(model)
+            return self._snapshot is not None
 
     def release(self) -> None:
-        """Drops the graph, which NCCL would wait for when its group is destroyed."""
-        if self._graph is not None:
-            torch.cuda.synchronize(self._device)
-        self._graph, self._cached, self._stepper = None, [], None
+        with self._lock:
+            self._snapshot, self._idle = None, []
 
-    def reserve(self, tokens: int) -> Stepper:
-        """Makes room, and captures the graph. A cache that has to grow forgets what it held."""
-        if self._stepper and tokens <= self._stepper.capacity:
-            return self._stepper
-        self.release()
-        capacity = max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
-        self._stepper = Stepper(self._model, self._batch, capacity, compile=self._compile)
-        if self._device.type == "cuda":
-            with torch.cuda.device(self._device):
-                self._graph = _capture(functools.partial(self._step, self._stepper))
-        return self._stepper
-
-    def generate(self, ids: Tensor, count: int) -> Iterator[list[int]]:
-        """Yields `count` times the next token of each row of `ids`.
-
-        What an earlier call has cached of their beginning is not computed again.
-        """
-        columns: list[list[int]] = ids.T.tolist()
-        stepper = self.reserve(len(columns) + count)
-        pairs = enumerate(zip(columns[:-1], self._cached, strict=False))
-        known = next((i for i, (a, b) in pairs if a != b), min(len(columns) - 1, len(self._cached)))
-        del self._cached[known:]
-        if self._seen is not None:
-            self._seen.zero_().scatter_(1, ids.to(self._device), True)
-        new = ids[:, known:].to(self._device)
-        self._choose(new, stepper.prefill(new, known))
-        self._cached = columns
-        for remaining in reversed(range(count)):
-            tokens = self._fetch(then_replay=remaining > 0)
-            yield tokens
-            if remaining:
-                if self._graph is None:
-                    self._step(stepper)
-                columns.append(tokens)
-
-    def _fetch(self, then_replay: bool) -> list[int]:
-        """The GPU works on the next tokens while the host waits for these."""
-        if self._graph is None or not then_replay:
-            return self._tokens[:, 0].tolist()
-        tokens = self._tokens.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(self._device).record_event()
-        self._graph.replay()
-        copied.synchronize()
-        return tokens[:, 0].tolist()
-
-    def _choose(self, ids: Tensor, logits: Tensor) -> None:
-        """Leaves the tokens that follow `ids` in `_tokens`."""
-        if self._seen is not None:
-            seen, logits = self._seen.scatter_(1, ids, True), logits.float()
-            lowered = torch.where(logits < 0, logits * self._penalty, logits / self._penalty)
-            logits = lowered.where(seen, logits)
-        torch.argmax(logits, -1, keepdim=True, out=self._tokens)
-
-    def _step(self, stepper: Stepper) -> None:
-        self._choose(self._tokens, stepper.step(self._tokens[:, 0]))
-
-
-def _capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
-    """Returns None if the step waits for the device, as some RoPEs and dense experts do."""
-    step()  # compiles
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+    @contextmanager
+    def decoding(self, model: Any, max_length: float) -> Iterator["Decoding"]:
+        """Follows a `refresh`."""
+        decoding = Decoding(self, model, max_length, self._snapshot)
         try:
-            step()
+            yield decoding
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    if any("called a synchronizing" in str(warning.message) for warning in caught):
-        return None
-    graph = torch.cuda.CUDAGraph()
-    # NCCL's watchdog calls CUDA from another thread.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        step()
-    return graph
+            if decoding.slot is not None:
+                self.calls, self.used_graph = self.calls + 1, decoding.runs_ahead
+                self.give_back(decoding.slot, decoding.snapshot)
+
+    def take(self, size: tuple[int, int] | None) -> Slot | None:
+        """Takes an idle slot of this size, or with None the one of the last call."""
+        with self._lock:
+            fitting = [slot for slot in self._idle if size in (None, slot.size)]
+            if fitting:
+                self._idle.remove(fitting[-1])
+            return fitting[-1] if fitting else None
+
+    def give_back(self, slot: Slot, snapshot: Snapshot | None) -> None:
+        slot.settle()
+        with self._lock:
+            if snapshot is not self._snapshot:
+                return
+            if self.chats:
+                self._idle = [slot]
+            # NCCL would wait for ever for a graph that outlives its group.
+            elif slot.graph is not None and not self._is_sharded:
+                room = _IDLE_SHARE * torch.cuda.get_device_properties(slot.fed.device).total_memory
+                idle = [*self._idle, slot] if slot.stepper.cache_bytes <= room else self._idle
+                while len(idle) > _MOST_IDLE or sum(s.stepper.cache_bytes for s in idle) > room:
+                    del idle[0]
+                self._idle = idle
+
+
+class Decoding:
+    """Runs the model for one call, and moves to a larger cache when one is full.
+
+    The sizes follow from the call alone, so that its bits do not depend on earlier calls.
+    """
+
+    def __init__(
+        self, decoder: Decoder, model: Any, max_length: float, snapshot: Snapshot | None
+    ) -> None:
+        self._decoder, self._model, self._max_length = decoder, model, max_length
+        self.snapshot = snapshot
+        self.slot: Slot | None = None
+        self._length = 0  # in columns
+        self._padding: Tensor | None = None
+
+    @property
+    def runs_ahead(self) -> bool:
+        return self._slot.graph is not None
+
+    @property
+    def fed(self) -> Tensor:
+        """The next step reads its tokens from here."""
+        return self._slot.fed
+
+    def start(self, ids: Tensor, padding: Tensor | None) -> Tensor:
+        """Returns the logits that follow the prompt."""
+        (batch, length), self._padding = ids.shape, padding
+        if self._decoder.chats and (last := self._decoder.take(None)):
+            held, last.held = last.held, []
+            if batch == last.size[0] == 1 and padding is None:
+                pairs = zip(ids[0, :-1].tolist(), held, strict=False)
+                self.slot, self._length = last, [*(a == b for a, b in pairs), False].index(False)
+        if self.slot is None or length >= self.slot.size[1]:
+            self._move(batch, length)
+        known, self._length = self._length, length
+        return self._slot.stepper.prefill(ids[:, known:], known, padding)
+
+    def step(self) -> Tensor:
+        batch, capacity = self._slot.size
+        if self._length == capacity:
+            self._move(batch, self._length)
+        self._length += 1
+        return self._slot.step()
+
+    def finish(self, ids: Tensor, cache: Any) -> None:
+        """Takes the whole rows. `cache`, if any, is filled as transformers' loop would leave it."""
+        length = ids.shape[1] - 1
+        if self._decoder.chats and len(ids) == 1 and self._padding is None:
+            self._slot.held = ids[0, :length].tolist()
+        for index, pair in enumerate(self._slot.stepper.read(length) if cache is not None else ()):
+            cache.update(*pair, index)
+
+    @property
+    def _slot(self) -> Slot:
+        assert self.slot is not None
+        return self.slot
+
+    def _move(self, batch: int, length: int) -> None:
+        """Takes what is cached along, to a slot with room for more than `length` columns."""
+        room = max(_BATCH_ROOM // batch, _ROW_ROOM)
+        wanted = max(min(length + room, self._max_length), length + 1, room)
+        unit = 1 << max(int(wanted).bit_length() - 2, 0)  # so that there are two sizes an octave
+        size, old, decoder = (batch, math.ceil(wanted / unit) * unit), self.slot, self._decoder
+        new = decoder.take(size) or Slot(self._model, *size, decoder.compile)
+        if old is not None:
+            new.stepper.write(old.stepper.read(self._length), self._padding)
+            new.fed.copy_(old.fed)
+            decoder.give_back(old, self.snapshot)
+        self.slot = new

@@ -1,4 +1,4 @@
-"""Greedy, streamed generation, and the figures that `packmul run` reports."""
+"""Prompts, streamed answers, and the figures that `packmul run` reports."""
 
 import contextlib
 import time
@@ -12,10 +12,20 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, TextStreamer
 
 from packmul.checkpoints import Checkpoint
-from packmul.models.engine.decoding import Decoder, can_decode
+from packmul.models.engine.decoding import Decoder
+from packmul.models.generating import DECODER, generate
 from packmul.models.hf.configs import model_class, read_config
 
 Message = dict[str, str]
+
+# These override a checkpoint's own generation config.
+_ONE_ANSWER: dict[str, Any] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "max_length": None,
+    "use_cache": True,
+    "cache_implementation": None,
+}
 
 
 @dataclass(frozen=True)
@@ -24,27 +34,38 @@ class Answer:
     new_tokens: int
     first_token_seconds: float
     tokens_per_second: float | None  # after the first token, which also pays for the prompt
+    method: str  # the loop that ran
 
 
 class Prompter:
     """Turns messages into ids. Raises what it can before any weight is downloaded."""
 
-    def __init__(self, checkpoint: Checkpoint, max_new_tokens: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, max_new_tokens: int, system: str | None = None
+    ) -> None:
         self.source, config = checkpoint.source, read_config(checkpoint)
         if not (kind := model_class(config)).can_generate():
             raise ValueError(f"{self.source} is a {kind.__name__}, which does not generate text")
         self.tokenizer, self.max_new_tokens = load_tokenizer(checkpoint, config), max_new_tokens
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        if system is not None:
+            if not self.tokenizer.chat_template:
+                raise ValueError(f"--system needs a chat template, and {self.source} has none")
+            _check_text("--system", system)
+            self.encode([{"role": "user", "content": "?"}])
 
     def encode(self, messages: list[Message]) -> Tensor:
         """A model without a chat template continues the last message."""
         tokenizer, last = self.tokenizer, messages[-1]["content"]
-        if any("\ud800" <= character <= "\udfff" for character in last):  # undecoded bytes
-            raise ValueError(f"the prompt {last!r} is not valid UTF-8")
+        _check_text("the prompt", last)
         if tokenizer.chat_template:
             try:
                 encoded = tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+                    self._opening + messages,
+                    add_generation_prompt=True,
+                    return_dict=True,
+                    return_tensors="pt",
                 )
             except TemplateError as error:
                 raise ValueError(f"the chat template of {self.source} refuses: {error}") from None
@@ -70,6 +91,11 @@ class Prompter:
         return messages[-1:], self.encode(messages[-1:])
 
 
+def _check_text(name: str, text: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in text):  # undecoded bytes
+        raise ValueError(f"{name} {text!r} is not valid UTF-8")
+
+
 def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
     source, gguf = checkpoint.source, checkpoint.gguf
     inside: dict[str, Any] = {} if gguf is None else {"gguf_file": gguf.file}
@@ -85,19 +111,18 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any) -> Any:
 
 
 class Writer:
-    """Answers greedily: with a `Decoder` if it knows the model's family, else with transformers."""
+    """Answers with `generate`, and keeps the cache of one answer for the next.
 
-    def __init__(self, model: Any, tokenizer: Any, compile: bool = False) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self.decoder = Decoder(model, compile=compile) if can_decode(model) else None
-        if compile and self.decoder is None:
+    It is greedy unless given `sampling`, which has such options of transformers as `temperature`.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, compile: bool = False, **sampling: float
+    ) -> None:
+        self.model, self.tokenizer, self._sampling = model, tokenizer, sampling
+        self.decoder = vars(model)[DECODER] = Decoder(compile, chats=True)
+        if compile and not self.decoder.refresh(model):
             raise ValueError(f"packmul cannot compile a {type(model).__name__}; omit --compile")
-
-    @property
-    def method(self) -> str:
-        if self.decoder is None:
-            return "transformers' generate"
-        return "CUDA graph" if self.decoder.uses_graph else "static cache"
 
     def answer(
         self,
@@ -107,35 +132,28 @@ class Writer:
         clock: Callable[[], float] = time.perf_counter,
     ) -> Answer:
         """Passes the text to `write`, a word at a time."""
-        streamer, start = _Streamer(self.tokenizer, write, clock), clock()
-        if self.decoder is None:
-            self._generate(ids.to(self.model.device), max_new_tokens, streamer)
-        else:
-            self._decode(self.decoder, ids, max_new_tokens, streamer)
+        streamer, start, calls = (
+            _Streamer(self.tokenizer, write, clock),
+            clock(),
+            self.decoder.calls,
+        )
+        ids = ids.to(self.model.device)
+        with torch.inference_mode(not self.decoder.compile):
+            self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max_new_tokens,
+                do_sample=bool(self._sampling),
+                streamer=streamer,
+                tokenizer=self.tokenizer,
+                custom_generate=generate,
+                **_ONE_ANSWER | self._sampling,
+            )
         first, *rest = streamer.times
         rate = len(rest) / (rest[-1] - first) if rest else None
-        return Answer(streamer.text, 1 + len(rest), first - start, rate)
-
-    def _decode(self, decoder: Decoder, ids: Tensor, count: int, streamer: "_Streamer") -> None:
-        ends = self.model.generation_config.eos_token_id
-        ends = ends if isinstance(ends, list | tuple) else [ends]
-        streamer.put(ids)
-        for tokens in decoder.generate(ids, count):
-            streamer.put(torch.tensor(tokens))
-            if tokens[0] in ends:
-                break
-        streamer.end()  # type: ignore[no-untyped-call]
-
-    @torch.inference_mode()
-    def _generate(self, ids: Tensor, count: int, streamer: "_Streamer") -> None:
-        self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=count,
-            do_sample=False,
-            num_beams=1,
-            streamer=streamer,
-        )
+        method = "CUDA graph" if self.decoder.used_graph else "static cache"
+        method = method if self.decoder.calls > calls else "transformers' generate"
+        return Answer(streamer.text, 1 + len(rest), first - start, rate, method)
 
 
 def weight_bytes(model: torch.nn.Module) -> tuple[int, int]:

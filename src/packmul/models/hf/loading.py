@@ -14,7 +14,7 @@ from packmul.checkpoints.devices import DeviceMap, get_device, main_device
 from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import GroupSize, ZeroKind
-from packmul.models import fusion
+from packmul.models import fusion, generating
 from packmul.models.conversion.head import DENSE, HeadFormat, check_head
 from packmul.models.conversion.patterns import Formats, parse_skip
 from packmul.models.conversion.quantize import Recipe
@@ -143,6 +143,7 @@ def load(
     model.name_or_path = model.config.name_or_path = str(checkpoint.source)
     if model.can_generate():
         configure_generation(model, checkpoint)
+        generating.adopt(model)
     return model
 
 
