@@ -93,13 +93,18 @@ class Memory:
             self.regions.append(Region(address, nbytes, name, writable, constant))
 
     def map_strided(
-        self, address: int, shape: Sequence[int], strides: Sequence[int], name: str = "memory"
+        self,
+        address: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        name: str = "memory",
+        constant: bool = False,
     ) -> None:
         """Maps a strided array of bytes, and not the gaps between them."""
         if 0 in shape:
             return
         nbytes = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        self.map(address, nbytes, name)
+        self.map(address, nbytes, name, constant=constant)
         dense = 1  # the bytes that the dimensions so far cover without a gap
         for step, size in sorted(zip(strides, shape, strict=True)):
             dense += (size - 1) * step if step <= dense else 0

@@ -32,6 +32,8 @@ from packmul.weight.tensor import Weight
 _address_of = torch._C.TensorBase.data_ptr
 _workspace_allocator = prepared.workspace_allocator
 _parse = functools.lru_cache(maxsize=64)(ptxsim.parse)
+# Before their wait, these may read any tensor that the previous launch was not given.
+_STEP_KERNELS = ("packmul_attention", "packmul_norm")
 
 # Launches run one at a time, as on one stream. The lock also guards what follows.
 _lock = threading.RLock()
@@ -58,6 +60,7 @@ class SimulatedGpu(Gpu):
     def __init__(self, hardware: Hardware, seed: int = 0) -> None:
         self.hardware, self.seed = hardware, seed
         self.launches: list[Launched] = []
+        self._last_touched: list[range] = []
         self.fences = 0
         self.overlaps_launches = True  # if not, a dependent launch is an ordinary one
         self._give_way: Callable[[], None] = lambda: None
@@ -73,7 +76,9 @@ class SimulatedGpu(Gpu):
                 _launches += 1
                 memory, tensors = ptxsim.Memory(), _tensors_in(parameter)
                 for tensor in tensors:
-                    _map(memory, tensor)
+                    is_settled = binary.name in _STEP_KERNELS and not self._was_touched(tensor)
+                    _map(memory, tensor, is_settled)
+                self._last_touched = [_span(tensor) for tensor in tensors]
                 self.launches.append(Launched(binary, shape))
                 ptxsim.launch(
                     kernel,
@@ -146,8 +151,13 @@ class SimulatedGpu(Gpu):
     def fence(self) -> None:
         with _lock:
             self.fences += 1
+            self._last_touched = []
             for buffer in list(_packed):
                 _packed[buffer] = _version(buffer)
+
+    def _was_touched(self, tensor: Tensor) -> bool:
+        own = _span(tensor)
+        return any(own.start < span.stop and span.start < own.stop for span in self._last_touched)
 
     def _check_shape(self, shape: LaunchShape) -> None:
         """The limits that depend on the card. ptxsim knows those of the architecture."""
@@ -253,7 +263,7 @@ def _tensors_in(parameter: bytes) -> list[Tensor]:
     return list(found.values())
 
 
-def _map(memory: ptxsim.Memory, tensor: Tensor) -> None:
+def _map(memory: ptxsim.Memory, tensor: Tensor, is_settled: bool) -> None:
     span = _span(tensor)
     aliases = [buffer for buffer in list(_packed) if span.start in _span(buffer)]
     if aliases:
@@ -263,4 +273,6 @@ def _map(memory: ptxsim.Memory, tensor: Tensor) -> None:
     else:
         name = f"the {str(tensor.dtype).removeprefix('torch.')} tensor {list(tensor.shape)}"
         strides = [step * tensor.itemsize for step in tensor.stride()]
-        memory.map_strided(span.start, [*tensor.shape, tensor.itemsize], [*strides, 1], name)
+        memory.map_strided(
+            span.start, [*tensor.shape, tensor.itemsize], [*strides, 1], name, is_settled
+        )

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import hardtanh, relu6
 
 import packmul as pm
-from packmul.tuning.sites import resized_operands
+from packmul.models.sites import resized_operands
 from tests.epilogues.checking import (
     Problem,
     assert_same,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.tuning.sites import resized_operands
+from packmul.models.sites import resized_operands
 from tests.epilogues.checking import Problem, assert_same, eighths
 
 N = 32

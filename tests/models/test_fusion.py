@@ -13,8 +13,8 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import packmul as pm
 from packmul.models import fusion
+from packmul.models.sites import find_sites
 from packmul.nn import joint
-from packmul.tuning.sites import find_sites
 from tests.models import tiny
 from tests.models.families import with_trait
 

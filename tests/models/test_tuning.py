@@ -9,8 +9,9 @@ import torch
 import packmul as pm
 from packmul.hardware import NAMED
 from packmul.kernels import Config
+from packmul.models import sites
 from packmul.runtime import compiler
-from packmul.tuning import sites, trials
+from packmul.tuning import trials
 from packmul.tuning import tune as tuning
 from packmul.tuning.timer import Timer, Timing
 from tests.block_scaled import Operand

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import packmul as pm
+from packmul.models.sites import find_sites, needs
 from packmul.runtime import compiler
 from packmul.tuning import trials
-from packmul.tuning.sites import find_sites, needs
 from tests.weight.samples import assert_product, randn, values_of
 from tests.weight.variants import BF16, F32, build
 

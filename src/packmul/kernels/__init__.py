@@ -1,7 +1,8 @@
 """The GPU kernels: for each, a Python description beside its CUDA source.
 
 gemm/ has the matmuls, which decoder/ and epilogue/ complete. moe/, quantize/ and all_reduce/ have
-the small kernels around them. ptx/ wraps instructions, and numbers/ has the small number types.
+the small kernels around them, and step/ those of a decode step. ptx/ wraps instructions, and
+numbers/ has the small number types.
 """
 
 import functools

@@ -25,7 +25,7 @@ WORKSPACE = 1000  # the `base` of a temporary, which lies beyond any input's or 
 
 _MAX_PITCH = 2**32 - 1  # with 32 bits, one instruction finds a row
 _TEMPORARY_ALIGNMENT = 512  # as from torch's allocator
-_NUMBER_CODES = {"int": "i", "u32": "I", "i64": "q"}
+_NUMBER_CODES = {"int": "i", "u32": "I", "i64": "q", "float": "f"}
 
 Shape = tuple[int, ...]
 
@@ -123,7 +123,7 @@ class Arguments(NamedTuple):
         return struct.Struct("".join(form)).pack
 
 
-Value = int | Buffer | Number | TensorMap | Arguments | None
+Value = float | Buffer | Number | TensorMap | Arguments | None
 
 
 def pack(members: Iterable[tuple[str, Value]], alignment: int = 8) -> Arguments:
@@ -134,7 +134,7 @@ def pack(members: Iterable[tuple[str, Value]], alignment: int = 8) -> Arguments:
     fields: list[Field] = []
     known, size = b"", 0
     for kind, value in members:
-        if value is None or isinstance(value, int):
+        if value is None or isinstance(value, int | float):
             data = struct.pack("Q" if kind.endswith("*") else _NUMBER_CODES[kind], value or 0)
             value = Arguments((data,), len(data))
         elif not isinstance(value, Arguments):

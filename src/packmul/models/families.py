@@ -15,6 +15,29 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
+class Layer:
+    """Says how a decoder layer differs from Llama's, beyond what its attributes tell."""
+
+    norms: Literal["before", "after", "around"] = "before"
+    """Where its attention and its MLP have their RMSNorms."""
+
+    gain_offset: float = 0.0
+    """Its norms add this to their weights."""
+
+    norms_all_heads: bool = False
+    """`q_norm` and `k_norm` take all heads together."""
+
+    caps_scores: bool = False
+    """Its attention applies `attn_logit_softcapping`. Gemma 3 has that, and ignores it."""
+
+    window_in_config: bool = False
+    """Its attention takes `sliding_window` from the config, and has none of its own."""
+
+    experts: str | None = None
+    """This ends the name of a class that calls a `TopKRouter` and its `experts`, and no more."""
+
+
+@dataclass(frozen=True)
 class Family:
     merges_qkv: bool = False
     """Its attention gives `hidden_states` unchanged to `q_proj`, `k_proj` and `v_proj`. If it did
@@ -23,6 +46,9 @@ class Family:
     decodes: bool = False
     """The engine can run it. `model.model` has `layers`, `rotary_emb` and `norm`; keys and values
     are its only state; and each `self_attn` tells its attention backend all of its rules."""
+
+    layer: Layer | None = None
+    """The engine's fused step can run its decoder layers, which are like this."""
 
     window_in_mask: bool = False
     """Its sliding window may reach only the mask, and not the backend. The engine builds no mask,
@@ -53,12 +79,12 @@ class Family:
     """Each is a `model_type` whose checkpoints come with a copy of this family's code."""
 
 
-_LIKE_LLAMA = Family(merges_qkv=True, decodes=True, shards_attention=True, shards_mlp=True)
 _SHARDS = Family(shards_attention=True, shards_mlp=True)
+_LIKE_LLAMA = replace(_SHARDS, merges_qkv=True, decodes=True, layer=Layer())
 
 FAMILIES = {
     "Arcee": _SHARDS,
-    "Cohere": _LIKE_LLAMA,
+    "Cohere": replace(_LIKE_LLAMA, layer=None),
     "Cohere2": _SHARDS,
     "Dbrx": Family(experts="flat"),
     "DeepseekV3": Family(shards_mlp=True, aliases=("kimi_k2",)),
@@ -67,13 +93,13 @@ FAMILIES = {
     "Ernie4_5": _SHARDS,
     "Ernie4_5_Moe": _SHARDS,
     "Exaone4": _SHARDS,
-    "Gemma": _LIKE_LLAMA,
-    "Gemma2": _LIKE_LLAMA,
-    "Gemma3": _LIKE_LLAMA,
+    "Gemma": replace(_LIKE_LLAMA, layer=Layer(gain_offset=1)),
+    "Gemma2": replace(_LIKE_LLAMA, layer=Layer("around", gain_offset=1, caps_scores=True)),
+    "Gemma3": replace(_LIKE_LLAMA, layer=Layer("around", gain_offset=1)),
     "Glm": _SHARDS,
     "Glm4": _SHARDS,
     "Glm4Moe": _SHARDS,
-    "GptOss": _LIKE_LLAMA,
+    "GptOss": replace(_LIKE_LLAMA, layer=Layer(experts="MLP")),
     "Granite": _LIKE_LLAMA,
     "GraniteMoe": _SHARDS,
     "Helium": _SHARDS,
@@ -82,17 +108,19 @@ FAMILIES = {
     "Llama4Text": Family(experts="batched"),
     "LongcatFlash": Family(experts="undeclared"),
     "Ministral": _LIKE_LLAMA,
-    "Mistral": _LIKE_LLAMA,
-    "Mixtral": _LIKE_LLAMA,
+    "Mistral": replace(_LIKE_LLAMA, layer=Layer(window_in_config=True)),
+    "Mixtral": replace(_LIKE_LLAMA, layer=Layer(window_in_config=True, experts="SparseMoeBlock")),
     "Nemotron": _SHARDS,
     "Olmo": _SHARDS,
-    "Olmo2": replace(_LIKE_LLAMA, shards_attention=False),  # its q and k norms span all heads
+    "Olmo2": replace(
+        _LIKE_LLAMA, shards_attention=False, layer=Layer("after", norms_all_heads=True)
+    ),
     "Olmo3": Family(shards_mlp=True),
     "Phi3": Family(shards_mlp=True),
     "Qwen2": _LIKE_LLAMA,
     "Qwen2Moe": replace(_LIKE_LLAMA, window_in_mask=True),
     "Qwen3": _LIKE_LLAMA,
-    "Qwen3Moe": _LIKE_LLAMA,
+    "Qwen3Moe": replace(_LIKE_LLAMA, layer=Layer(experts="SparseMoeBlock")),
     "SeedOss": _SHARDS,
     "SmolLM3": replace(_LIKE_LLAMA, window_in_mask=True),
 }

@@ -73,7 +73,7 @@ class Gated(Module):
 
     def forward(self, x: Tensor) -> Any:
         if not self.uses_epilogue():
-            return super().forward(_shared(self, x))
+            return super().forward(shared_input(self, x))
         parts: dict[str, Any] = self._modules
         gate = parts["gate_proj"]
         return parts["down_proj"](gate.multiply(x, gate.joint.epilogue))
@@ -106,11 +106,11 @@ def share_input(block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if [*block._forward_pre_hooks.values()][-1] is not share_input:
         return args, kwargs  # a later hook could call a projection, and then write to its input
     if args:
-        return (_shared(block, args[0]), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": _shared(block, kwargs["hidden_states"])}
+        return (shared_input(block, args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": shared_input(block, kwargs["hidden_states"])}
 
 
-def _shared(block: Module, x: Tensor) -> Tensor:
+def shared_input(block: Module, x: Tensor) -> Tensor:
     """Returns x as it is if foreign code runs between the projections, since that may write to it.
 
     There is no telling afterwards: writes through `.data` or in inference mode leave no trace.

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from packmul.epilogues.matching import promoted_dtype
 from packmul.formats import decode
+from packmul.models.sites import LayerSite, MatmulSite, Site
 from packmul.ops.cpu import expert_rows, rounded
 from packmul.ops.epilogue import Result, as_tensor
 from packmul.ops.linear import grouped_linear, linear
 from packmul.ops.moe import combine_rows, moe, sort_rows
 from packmul.planner.workload import SKEW
-from packmul.tuning.sites import LayerSite, MatmulSite, Site
 from packmul.tuning.timer import cold_copies
 from packmul.weight import Weight
 from packmul.weight.order import gather

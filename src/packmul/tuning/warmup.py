@@ -9,8 +9,8 @@ import torch
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Compilable
+from packmul.models.sites import all_needs, check_tokens, find_sites
 from packmul.tuning.progress import track
-from packmul.tuning.sites import all_needs, check_tokens, find_sites
 from packmul.weight import Weight
 
 _MAX_COMPILERS = 16

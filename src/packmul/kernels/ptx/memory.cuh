@@ -36,15 +36,27 @@ DEVICE void ldmatrix_x4(u32 (&d)[4], u32 address) {
                : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
                : "r"(address));
 }
+DEVICE void ldmatrix_x4_trans(u32 (&d)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+               : "r"(address));
+}
 
 DEVICE void st_shared_b32(u32 address, u32 value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value));
+}
+DEVICE void st_shared_b64(u32 address, const u32* a) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(a[0]), "r"(a[1]));
 }
 DEVICE void st_shared_splat_b128(u32 address, u32 value) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};" ::"r"(address), "r"(value));
 }
 DEVICE void st_shared_f32x2(u32 address, float2 pair) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(pair.x), "f"(pair.y));
+}
+DEVICE void st_shared_f32x4(u32 address, float4 a) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(a.x), "f"(a.y),
+               "f"(a.z), "f"(a.w));
 }
 
 // The same address in another CTA of the cluster.

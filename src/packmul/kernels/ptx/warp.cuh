@@ -1,9 +1,16 @@
-// Sums and maxima across a whole warp.
+// Sums, maxima and exchanges across a whole warp.
 #pragma once
 #include "ptx/types.cuh"
 
 DEVICE int redux_add(int value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 redux_max(u32 value) { return __reduce_max_sync(~0u, value); }
+
+// Transposes 8 by 8 values of 16 bits. Lane i holds two of row i / 4, as in an MMA's fragments.
+DEVICE u32 movmatrix_trans(u32 a) {
+  u32 d;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(d) : "r"(a));
+  return d;
+}
 
 // Of this lane's value and those of all lanes before it.
 

@@ -27,19 +27,25 @@ class Step(NamedTuple):
     key_starts: Tensor
 
 
-class KVCache:
+class KVCache(NamedTuple):
     """Holds one layer's keys and values, as `[batch, capacity, heads, width]`."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.tensors: list[Tensor] = []
+    keys: Tensor
+    values: Tensor
 
-    def write(self, columns: Tensor, *new: Tensor) -> list[Tensor]:
-        if not self.tensors:  # only now is it known how many heads this rank has
-            self.tensors = [t.new_zeros(len(t), self.capacity, t.shape[1], t.shape[3]) for t in new]
-        for cache, values in zip(self.tensors, new, strict=True):
-            cache.index_copy_(1, columns, values.transpose(1, 2))
-        return self.tensors
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[1]
+
+    def write(self, columns: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Takes `[batch, heads, tokens, width]`."""
+        for cache, new in zip(self, (keys, values), strict=True):
+            cache.index_copy_(1, columns, new.transpose(1, 2).to(cache.dtype))
+
+
+def applies_softcap(config: Any) -> bool:
+    """Tells whether the model's own backend would cap scores. transformers' default does not."""
+    return bool(config._attn_implementation != "sdpa")
 
 
 def attend(
@@ -58,7 +64,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[batch, heads, tokens, width]`, and returns `[batch, tokens, heads, width]`."""
     step, tokens = packmul_step, query.shape[2]
-    keys, values = module.packmul_cache.write(step.columns, key, value)
+    module.packmul_cache.write(step.columns, key, value)
+    (keys, values), softcap = module.packmul_cache, softcap if module.packmul_caps else None
     visible, is_plain = step.visible or tokens, softcap is None and s_aux is None
     window = sliding_window if sliding_window is not None and sliding_window < visible else None
     if is_plain and not step.visible and window is None:

@@ -147,13 +147,7 @@ def find_sites(
     elif isinstance(target, torch.nn.Module):
         if epilogue is not None:
             raise TypeError("epilogue and operands are for a bare weight; target is a module")
-        mlps = [m for m in target.modules() if isinstance(m, Gated) and m.uses_epilogue()]
-        gated = {module for mlp in mlps for module in mlp.children()}
-        sites = [
-            site
-            for layer in target.modules()
-            for site in _of(layer, dtype, batch_invariant, layer in gated)
-        ]
+        sites = _of_layers(target, dtype, batch_invariant)
         if not sites:
             raise ValueError("target has no quantized layer; see quantize_model")
     else:
@@ -161,6 +155,28 @@ def find_sites(
             f"target is a {type(target).__name__}; it must be a packmul Weight or a module"
         )
 
+    return _distinct(sites)
+
+
+def module_sites(module: torch.nn.Module, dtype: torch.dtype) -> list[Site]:
+    """Returns those of its sites on a GPU whose kernels can be known, which may be none."""
+    sites = _of_layers(module, dtype, False)
+    return _distinct([x for x in sites if isinstance(x, MatmulSite) or x.layer.top_k is not None])
+
+
+def _of_layers(
+    target: torch.nn.Module, dtype: torch.dtype | None, batch_invariant: bool
+) -> list[Site]:
+    mlps = [m for m in target.modules() if isinstance(m, Gated) and m.uses_epilogue()]
+    gated = {module for mlp in mlps for module in mlp.children()}
+    return [
+        site
+        for layer in target.modules()
+        for site in _of(layer, dtype, batch_invariant, layer in gated)
+    ]
+
+
+def _distinct(sites: list[Site]) -> list[Site]:
     distinct = {}
     for site in sites:
         if runtime.gpu_for(site.weight.device) is None:

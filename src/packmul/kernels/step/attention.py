@@ -1,0 +1,177 @@
+"""Launches attention.cuh, and after it merge.cuh if one cluster is too few for a head's keys."""
+
+from typing import NamedTuple
+
+import torch
+
+from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
+from packmul.kernels.decoder import FLOAT_TYPES
+from packmul.kernels.gemm.base import INPUT_TYPES
+from packmul.kernels.gemm.sm80 import mma_sync
+from packmul.kernels.launch import Buffer, Parameters, Recipe, Struct, small_kernel
+from packmul.runtime import LaunchShape
+
+WIDTHS = range(16, 257, 16)
+"""These are the widths of a head that the kernel takes."""
+
+_ATTENDING = Struct(
+    "Attending",
+    query="const Input::Bits*",
+    key="const Input::Bits*",
+    value="const Input::Bits*",
+    query_stride="i64",  # between sequences
+    key_stride="i64",
+    value_stride="i64",
+    keys="Input::Bits*",
+    values="Input::Bits*",
+    length="const u32*",
+    padding="const u32*",
+    rotations="const float*",
+    query_gain="const Input::Bits*",
+    key_gain="const Input::Bits*",
+    sinks="const Input::Bits*",
+    y="Input::Bits*",
+    shares="float4*",  # [sequence][head][cluster][row of shares]; null if there is one cluster
+    key_heads="int",
+    group="int",  # the query heads that share a key
+    capacity="int",
+    window="int",
+    clusters="int",  # that divide a head's keys
+    scale="float",
+    softcap="float",
+    epsilon="float",
+    gain_offset="float",
+)
+_MERGING = Struct("Merging", shares="const float4*", y="Input::Bits*", clusters="int")
+
+_TILE_KEYS, _MAX_HEADS = 16, 8  # the rows and the columns of an MMA
+_MAX_WARPS, _MAX_STAGES = 6, 3
+_LEAST_KEYS = 64  # for which another CTA is worth it
+_LONGEST_RUN = 512  # of keys for one CTA; more take longer than a second kernel does
+
+
+class AttentionCall(NamedTuple):
+    """Attends from a new token of each sequence, and adds its key and value to the cache.
+
+    The inputs are:
+
+    query, key, value      `[batch, heads * width]`, with dense rows that are aligned to 8 bytes
+    keys, values           the cache, `[batch, capacity, key heads, width]`
+    length                 int32 `[1]`: the columns in use, the new token's included
+    padding                int32 `[batch]`: the leading columns that hold no token
+    rotations              float32 `[capacity, width]`, a position's cosines and then its sines
+    query_gain, key_gain   `[width]`, for an RMSNorm of each head
+    sinks                  `[heads]`
+
+    Each of the last three lines may be None.
+    """
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    epsilon: float = 0.0
+    gain_offset: float = 0.0  # Gemma's norms multiply by 1 + gain
+
+    def record(
+        self,
+        recipe: Recipe,
+        _: object,
+        query: Buffer,
+        key: Buffer,
+        value: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        length: Buffer,
+        padding: Buffer,
+        rotations: Buffer | None,
+        query_gain: Buffer | None,
+        key_gain: Buffer | None,
+        sinks: Buffer | None,
+    ) -> None:
+        hardware, (batch, capacity, key_heads, width) = recipe.hardware, keys.shape
+        group, window = (
+            query.shape[-1] // (key_heads * width),
+            min(self.window or capacity, capacity),
+        )
+        heads, rows = min(group, _MAX_HEADS), batch * key_heads * group
+        tasks = batch * key_heads * -(-group // heads)
+        cluster, clusters = _divide_keys(hardware, tasks, window)
+        warps, stages, shared_bytes = _plan_memory(hardware, width, heads)
+
+        y = recipe.output(query.shape, query.dtype)
+        shares = (
+            recipe.temporary((rows, clusters, width + 4), torch.float32) if clusters > 1 else None
+        )
+        common: Parameters = {"Input": FLOAT_TYPES[y.dtype].cuda, "kWidth": width}
+        parameters: Parameters = {
+            "MmaSum": "float",
+            "kHeads": heads,
+            "kWarps": warps,
+            "kStages": stages,
+            "kClusterCtas": cluster,
+            "CLUSTER_DIMS": f"__cluster_dims__({cluster})" if cluster > 1 else "",
+        }
+        operand = INPUT_TYPES[y.dtype][1]
+        source = common | parameters, mma_sync(16, "f32", operand, operand), _ATTENDING
+        recipe.launch(
+            small_kernel(hardware, "attention", "ptx/types.cuh", *source, "step/attention.cuh"),
+            LaunchShape(
+                tasks * cluster * clusters, 32 * warps, shared_bytes, cluster, hardware.has_tma
+            ),
+            _ATTENDING(
+                query=query,
+                key=key,
+                value=value,
+                query_stride=query.row_stride,
+                key_stride=key.row_stride,
+                value_stride=value.row_stride,
+                keys=keys,
+                values=values,
+                length=length,
+                padding=padding,
+                rotations=rotations,
+                query_gain=query_gain,
+                key_gain=key_gain,
+                sinks=sinks,
+                y=y,
+                shares=shares,
+                key_heads=key_heads,
+                group=group,
+                capacity=capacity,
+                window=window,
+                clusters=clusters,
+                scale=self.scale,
+                softcap=self.softcap,
+                epsilon=self.epsilon,
+                gain_offset=self.gain_offset,
+            ),
+        )
+        if shares:
+            recipe.launch(
+                small_kernel(
+                    hardware, "merge", "ptx/types.cuh", common, _MERGING, "step/merge.cuh"
+                ),
+                LaunchShape(rows, width // 4, dependent=hardware.has_tma),
+                _MERGING(shares=shares, y=y, clusters=clusters),
+            )
+
+
+def _divide_keys(hardware: Hardware, tasks: int, keys: int) -> tuple[int, int]:
+    """Returns the CTAs of a cluster, and the clusters that divide at most so many keys."""
+    ctas = max(1, min(hardware.sms // tasks, keys // _LEAST_KEYS))
+    sizes = (1, 2, 4, MAX_CLUSTER)
+    cluster = max(size for size in sizes if size <= ctas and hardware.clusters(size))
+    return cluster, ctas // cluster if keys > _LONGEST_RUN * cluster else 1
+
+
+def _plan_memory(hardware: Hardware, width: int, heads: int) -> tuple[int, int, int]:
+    """Returns the warps, the stages of each, and the bytes. Half an SM is left to a matmul."""
+    row_bytes = 2 * width + 16
+    fixed, stage_bytes = (
+        (2 + heads) * row_bytes + 4 * heads * (width + 4),
+        2 * _TILE_KEYS * row_bytes,
+    )
+    tiles = (hardware.shared_bytes // 2 - RESERVED_SHARED_BYTES - fixed) // stage_bytes
+    warps = min(tiles, _MAX_WARPS)
+    stages = min(tiles // warps, _MAX_STAGES)
+    return warps, stages, fixed + warps * stages * stage_bytes

@@ -1,0 +1,177 @@
+"""The fused step is as close to a float32 reference as the model's own layers, in few launches."""
+
+import copy
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+import packmul as pm
+from packmul.models.engine import launching
+from packmul.models.engine.stepping import Stepper
+from packmul.models.families import FAMILIES
+from tests.models import tiny
+
+IDS = torch.randint(64, (2, 10), generator=torch.Generator().manual_seed(0))
+FUSED = [name for name, family in FAMILIES.items() if family.layer]
+_SETTINGS = {
+    **{name: {"sliding_window": 4} for name in ("Mistral", "Ministral", "Mixtral")},
+    "Gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
+    "Gemma3": {
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attn_logit_softcapping": 1.0,
+    },
+    "GptOss": {"sliding_window": 4, "num_local_experts": 4},
+    "Granite": {
+        "residual_multiplier": 0.3,
+        "embedding_multiplier": 3,
+        "logits_scaling": 2,
+        "attention_multiplier": 0.1,
+    },
+    "Llama": {"sliding_window": 4},  # which it ignores
+    "Qwen3": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "Qwen3Moe": {"num_experts": 4, "num_local_experts": 4},
+    "SmolLM3": {"no_rope_layers": [1, 0]},
+}
+
+one_architecture = pytest.mark.parametrize(
+    "kernel_target",
+    [pytest.param("sim-sm90", marks=pytest.mark.sim), pytest.param("gpu", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+
+
+@torch.no_grad()
+def build(family, dtype=torch.float16, **settings):
+    sizes = {"num_hidden_layers": 2, "initializer_range": 0.1, "hidden_size": 128}
+    model = tiny.family(family, **sizes | _SETTINGS.get(family, {}) | settings)
+    model.set_attn_implementation("eager")  # which every family's rules are written for
+    generator = torch.Generator().manual_seed(1)
+    for values in model.parameters():
+        if values.dim() == 1:  # gains, biases and sinks
+            values += torch.randn(values.shape, generator=generator) * 0.3
+    return model.to(dtype).requires_grad_(False)
+
+
+@torch.no_grad()
+def errors(model, reference, steps=1):
+    """Returns the relative errors of the step's logits and of the model's own, and the stepper."""
+    ids, prompt = IDS.to(model.device), IDS.shape[1] - steps
+    stepper = Stepper(model, len(ids), 16)
+    stepper.prefill(ids[:, :prompt])
+    fused = torch.stack([stepper.step(tokens) for tokens in ids.T[prompt:].contiguous()], 1)
+    wanted, own = reference(IDS).logits[:, prompt:], model(ids).logits[:, prompt:]
+    return *(((y.cpu() - wanted).norm() / wanted.norm()).item() for y in (fused, own)), stepper
+
+
+def assert_as_close(model, reference, steps=1):
+    fused, own, stepper = errors(model, reference, steps)
+    assert stepper.is_fused
+    assert fused <= 1.5 * own
+    assert own < 8 * torch.finfo(model.dtype).eps
+    return stepper
+
+
+def quantized(model, device, **options):
+    """Returns it in int4, and a float32 model with the same weights."""
+    model = pm.quantize_model(model.to(device), "int4", **options)
+    reference = tiny.dequantized(model)
+    reference.set_attn_implementation("eager")
+    reference.model.rotary_emb = copy.deepcopy(model.model.rotary_emb).cpu()
+    return model, reference
+
+
+def launches(gpu, stepper):
+    gpu.launches.clear()
+    stepper.step(IDS[:, 0].contiguous())
+    return Counter(each.binary.name.removeprefix("packmul_") for each in gpu.launches)
+
+
+@one_architecture
+@pytest.mark.parametrize("family", FUSED)
+def test_the_rules_of_each_family(kernel_target, family):
+    """Dense layers are called as modules, so this is the attention and the norms alone."""
+    model = build(family)
+    reference = copy.deepcopy(model).float()
+    assert_as_close(model.to(kernel_target.device), reference)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", FUSED)
+def test_each_family_in_int4(cuda, family, dtype):
+    stepper = assert_as_close(*quantized(build(family, dtype), cuda), steps=6)
+    runs = []
+    for _ in range(2):
+        stepper.prefill(IDS[:, :4].to(cuda))
+        runs.append(torch.stack([stepper.step(x) for x in IDS.T[4:].contiguous().to(cuda)]))
+    assert runs[0].equal(runs[1])
+
+
+@pytest.mark.parametrize(
+    "kernel_target",
+    [
+        *(pytest.param(f"sim-sm{sm}", marks=pytest.mark.sim) for sm in (80, 90)),
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-sm80")),
+    ],
+    indirect=True,
+)
+def test_float16_with_large_residuals(kernel_target):
+    """Their products with the gains are beyond float16, and so are their squares."""
+    model = build("Qwen2")
+    model.model.embed_tokens.weight[:, 5] = 30_000
+    for name, values in model.named_parameters():
+        if name.endswith("layernorm.weight"):
+            values[5] = 9
+    stepper = assert_as_close(*quantized(model, kernel_target.device))
+    if kernel_target.simulated:
+        counts = launches(kernel_target.gpu, stepper)
+        assert (counts["attention"], counts["norm"], counts.total()) == (2, 2, 2 * 5 + 2)
+
+
+@one_architecture
+def test_experts(kernel_target):
+    model = build("GptOss", num_hidden_layers=1, layer_types=["sliding_attention"])
+    stepper = assert_as_close(*quantized(model, kernel_target.device))
+    if kernel_target.simulated:
+        assert launches(kernel_target.gpu, stepper)["top_k"] == 1
+
+
+@one_architecture
+def test_hooks_below_the_attention_and_the_mlp_are_called(kernel_target):
+    (model, reference), shapes = quantized(build("Qwen2"), kernel_target.device), []
+    for each in (model, reference):
+        first, second = each.model.layers
+        for module in (first.self_attn.k_proj, first.mlp.down_proj, second.mlp.act_fn):
+            module.register_forward_hook(lambda _, x, y: y * 0.5)
+    model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(
+        lambda _, x: shapes.append(x[0].shape)
+    )
+    assert_as_close(model, reference)
+    assert shapes == [(2, 9, 128), (2, 1, 128), (2, 10, 128)]
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["", "norm", "layers.1", "layers.0.self_attn", "layers.1.self_attn.k_norm", "rotary_emb"],
+)
+def test_other_hooks_need_the_general_step(simulate, path):
+    simulate("sm_90")
+    model, calls = build("Qwen3"), []
+    model.model.get_submodule(path).register_forward_hook(lambda *_: calls.append(path))
+    stepper = Stepper(model, 2, 16)
+    stepper.step(IDS[:, 0])
+    assert calls == [path]
+    assert not stepper.is_fused
+
+
+def test_the_rehearsal_finds_every_kernel(simulate):
+    gpu, compiled = simulate("sm_90").gpu, set()
+    model = pm.quantize_model(build("Qwen2"), "int4")
+    with mock.patch.object(launching, "ThreadPoolExecutor") as pool:
+        stepper = Stepper(model, 2, 16)
+        for call in pool().__enter__().map.call_args_list:
+            compiled |= {kernel.binary() for kernel in call.args[1]}
+    launches(gpu, stepper)
+    assert {each.binary for each in gpu.launches} == compiled
