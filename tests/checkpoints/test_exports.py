@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
+from packmul.checkpoints.exporting import traits_of
 from tests.checkpoints import folders
 from tests.checkpoints.folders import assert_equal, integers, normal, write
 from tests.checkpoints.test_activations import GROUP, MX, NV_STATIC, STATIC, TOKEN, activations_of
@@ -264,13 +265,6 @@ def test_a_norms_scale_is_no_weights(tmp_path):
     ("settings", "tensors", "expected", "activations", "warning"),
     [
         (
-            {"quant_method": "fbgemm_fp8", "activation_scale_ub": 900.0},
-            {"weight": FP8, "weight_scale": ROWS, "input_scale_ub": torch.ones(1)},
-            BY_ROW[1],
-            f"fp8 {TOKEN}",
-            "clips activations at 900",
-        ),
-        (
             {"load_in_8bit": True, "llm_int8_threshold": 6.0},
             *LAYOUTS["bitsandbytes"][1:3],
             None,
@@ -324,4 +318,26 @@ def test_bitsandbytes_tiled_layouts_are_refused(tmp_path):
     write(tmp_path, settings, layer(tensors))
     folders.edit_tensors(tmp_path, {"a.weight_format": torch.tensor(2).byte()})
     with pytest.raises(ValueError, match=r"a\.weight_format in .* tiled layout"):
+        pm.load_weights(tmp_path)
+
+
+@pytest.mark.parametrize(("given", "bound"), [({"activation_scale_ub": 896}, 896), ({}, 1200)])
+def test_fbgemm_clips_activations_at_its_bound(tmp_path, given, bound):
+    tensors = {"weight": FP8, "weight_scale": ROWS, "input_scale_ub": torch.ones(1)}
+    folder = write(tmp_path, {"quant_method": "fbgemm_fp8"} | given, layer(tensors))
+    w, x = pm.load_weights(folder)["a.weight"], torch.zeros(2, K)
+    x[:, 0] = torch.tensor([-5000, 448])
+    expected = torch.tensor([[-bound], [448]]) * BY_ROW[1][:, 0]
+    stored = pm.Linear(w).state_dict()
+    (twin := pm.Linear(pm.pack(**w.unpack()))).load_state_dict(stored)
+    for y in pm.linear(x, w), twin(x):
+        torch.testing.assert_close(y, expected.float())
+    assert traits_of(w) is None  # compressed-tensors would not clip
+
+
+@pytest.mark.parametrize("bound", [0, -1.0, "1200", True, 1e39])
+def test_fbgemms_bound_must_be_a_positive_number(tmp_path, bound):
+    settings = {"quant_method": "fbgemm_fp8", "activation_scale_ub": bound}
+    write(tmp_path, settings, layer({"weight": FP8, "weight_scale": ROWS}))
+    with pytest.raises(ValueError, match=r"activation_scale_ub is .*a positive number"):
         pm.load_weights(tmp_path)

@@ -83,6 +83,13 @@ def test_the_quantizer_rounds_scales_up_to_powers_of_two(kernel_target, scale, d
     check_quantizer(kernel_target, x, Activations.named("fp8", scale, "rceil"), None)
 
 
+@pytest.mark.parametrize(("name", "scale"), [("fp8", "token"), ("int8", "group")])
+def test_the_quantizer_clips_at_a_bound(kernel_target, name, scale):
+    x = awkward(8 if kernel_target.simulated else 3000, 300, BF16)
+    x[4, 0], x[5] = torch.inf, x[5] / 4
+    check_quantizer(kernel_target, x, Activations.named(name, scale, bound=2.7), None)
+
+
 @pytest.mark.parametrize("scale", ["token", "group"])
 def test_the_quantizer_takes_rows_longer_than_its_registers(kernel_target, scale):
     x = normal(1, 32768 + 136, dtype=BF16)

@@ -102,11 +102,6 @@ class Contents:
             f"its quantized activations {reason}, so those activations stay in 16 bits"
         ] = None
 
-    def note_unclipped(self, bound: object) -> None:
-        self.activation_notes[
-            f"it clips activations at {bound} before it rounds them, but packmul clips none"
-        ] = None
-
     def note_cache(self) -> None:
         self.note("it quantizes the KV cache, but in packmul the cache stays in 16 bits")
 

@@ -53,9 +53,10 @@ def traits_of(w: Weight) -> Traits | None:
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
         return None
-    # It has no field for the rule that makes a scale a power of two, and uses its own.
+    # It has no field for the rule that makes a scale a power of two, and uses its own. Nor
+    # can it clip.
     kind = w._layout.scheme.activations
-    if kind and kind.rounding != ("even" if kind.name == "mxfp4" else None):
+    if kind and (kind.rounding, kind.bound) != ("even" if kind.name == "mxfp4" else None, None):
         return None
     tensor_scale = _tensor_scale(w) if scheme == _NVFP4 or _is_fp8_by_row(scheme) else None
     if scheme in _FIXED_LAYOUTS:

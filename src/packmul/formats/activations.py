@@ -42,15 +42,22 @@ class Activations(NamedTuple):
     scaling: Scaling  # for MX always "group"; for NVFP4, that of the second level
     block: int = 0  # columns under each of the one-byte scales that a block-scaled MMA applies
     rounding: Rounding | None = None  # None means "rceil" for MX, and float scales for the others
+    bound: float | None = None  # at which x is clipped, so that an outlier cannot set its scale
 
     @staticmethod
-    def named(name: str, scaling: Scaling, rounding: Rounding | None = None) -> "Activations":
+    def named(
+        name: str, scaling: Scaling, rounding: Rounding | None = None, bound: float | None = None
+    ) -> "Activations":
         dtype, block = ACTIVATION_KINDS[name]
+        if bound is not None:
+            bound = get_static_scale("the bound of activations", bound, "a number").item()
+            if block or scaling == "static":
+                raise ValueError(f"the bound is {bound}, which these {name} activations lack")
         if name.startswith("mx"):
             rounding = None if rounding == "rceil" else rounding
         elif rounding and ((name, rounding) != ("fp8", "rceil") or scaling == "static"):
             raise ValueError(f"rounding is {rounding!r}, which these {name} activations lack")
-        activations = Activations(dtype, scaling, block, rounding)
+        activations = Activations(dtype, scaling, block, rounding, bound)
         if block and (scaling == "group") == activations.has_outer:
             raise ValueError(f"scaling is {scaling!r}, which {name} activations do not have")
         return activations
@@ -108,7 +115,8 @@ class Activations(NamedTuple):
         }
         inner = f"a scale for each {self.block} under " if self.has_outer else ""
         power = f" (a power of two, by {self.rounding})" if self.rounding else ""
-        return f"{self.name} activations with {inner}{scales[self.scaling]}{power}"
+        clipped = f", clipped at {self.bound:g}" if self.bound else ""
+        return f"{self.name} activations with {inner}{scales[self.scaling]}{power}{clipped}"
 
 
 def get_activations(
@@ -170,6 +178,7 @@ def quantize_rows(
 
     This is the definition, which kernels match bit for bit. Every step is in float32:
 
+        amax  = min(amax, activations.bound), if that is set
         scale = max(amax / largest, 2**-126), or the static one
         scale = the next power of two, if `activations.rounding` is set
         code  = round(clamp(x / scale, -largest, largest)), ties to even, and 0 for NaN
@@ -181,7 +190,7 @@ def quantize_rows(
         raise ValueError(f"static_scale is {state}, but these are {activations}")
     k, largest = x.shape[1], activations.largest
     groups = _by_group(x.float(), activations.groups(k))
-    amax = groups.abs().amax(2)
+    amax = groups.abs().amax(2).clamp(max=activations.bound or math.inf)
     if static_scale is None:
         # By a Python number, CUDA would multiply with the reciprocal and round twice.
         scales = (amax / amax.new_full((), largest)).clamp(min=SMALLEST_SCALE)

@@ -32,7 +32,7 @@ def layout_to_text(layout: Layout) -> str:
     if outer is not None:
         values["outer"] = outer.group_size, dtype_name(outer.dtype), outer.divides
     if (kind := scheme.activations) is not None:
-        values["activations"] = kind.name, kind.scaling, kind.rounding
+        values["activations"] = kind.name, kind.scaling, kind.rounding, kind.bound
     if FORMATS.get(format.name) != format:
         values["table"] = format.bits, format.usual_group_size, format.values
     values |= {f.name: getattr(layout, f.name) for f in fields(layout) if f.name != "scheme"}

@@ -48,4 +48,5 @@ def _activations(scheme: Scheme, static_scale: torch.Tensor | None) -> dict[str,
         "activations": kind.name,
         "activation_scale": kind.scaling if static_scale is None else static_scale.clone(),
         "activation_rounding": kind.rounding,
+        "activation_bound": kind.bound,
     }

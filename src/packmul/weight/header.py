@@ -66,8 +66,8 @@ class Header(NamedTuple):
             fields["columns"] = self.ordered_k
         if (activations := scheme.activations) is not None:
             kind = {"format": activations.name, "scaling": activations.scaling}
-            rounding = {"rounding": activations.rounding} if activations.rounding else {}
-            fields["activations"] = kind | rounding
+            rules = {"rounding": activations.rounding, "bound": activations.bound}
+            fields["activations"] = kind | {name: rule for name, rule in rules.items() if rule}
         return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
     @staticmethod
@@ -100,10 +100,10 @@ def _parse_fields(value: object) -> Header:
         level = _object("outer", fields["outer"], _OUTER_CHOICES, {"group_size"})
         outer = Outer(_group_size(level), getattr(torch, level["dtype"]), level["divides"])
     if "activations" in fields:
-        kind = _object(
-            "activations", fields["activations"], _ACTIVATION_CHOICES, set(), rounding=None
+        kind: Any = _object(
+            "activations", fields["activations"], _ACTIVATION_CHOICES, {"bound"}, rounding=None
         )
-        activations = Activations.named(kind["format"], kind["scaling"], kind["rounding"])
+        activations = Activations.named(*map(kind.get, ("format", "scaling", "rounding", "bound")))
     scale_dtype, zeros = getattr(torch, fields["scale_dtype"]), fields["zeros"]
     scheme = Scheme(
         format, _group_size(fields), scale_dtype, bool(zeros), zeros, outer, activations

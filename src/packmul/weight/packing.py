@@ -60,6 +60,7 @@ def pack(
     activations: str | None = None,
     activation_scale: ActivationScale = "token",
     activation_rounding: Rounding | None = None,
+    activation_bound: float | None = None,
     outer_divisors: Tensor | None = None,
     outer_group_size: int = OUTER_GROUP_SIZE,
     zero_kind: Literal["auto", "float"] = "auto",
@@ -89,6 +90,7 @@ def pack(
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
         activation_rounding: A producer's rule for scales of `x` that are powers of two.
+        activation_bound: Clips `x` to this magnitude before its scales are found.
         outer_divisors: Divide the scales, in place of `outer_scales`. `quantize` gives nvfp4 these.
         outer_group_size: With int8 scales, the columns under an outer one: a multiple of 128.
         zero_kind: `"float"` keeps `zeros` as floats even if all are whole numbers.
@@ -108,7 +110,7 @@ def pack(
             )
     numbers, lead, (n, k) = get_format(format), tuple(codes.shape[:-2]), codes.shape[-2:]
     rounding, x_scale = get_activations(activations, activation_scale)
-    rounding = _with_rule(rounding, activation_rounding)
+    rounding = _with_rules(rounding, activation_rounding, activation_bound)
     height, size = get_group_shape(numbers, group_size)
 
     scales = _typed_scales(scales, numbers)
@@ -185,15 +187,17 @@ def _is_one_a_matrix(values: Tensor, lead: Lead) -> bool:
     return for_each or values.numel() == 1
 
 
-def _with_rule(kind: Activations | None, rule: Rounding | None) -> Activations | None:
-    if rule is None:
-        return kind
-    if kind is None or rule not in ROUNDINGS:
+def _with_rules(
+    kind: Activations | None, rule: Rounding | None, bound: float | None
+) -> Activations | None:
+    if kind is None and bound is not None:
+        raise ValueError(f"activation_bound is {bound!r}; it needs activations")
+    if rule is not None and (kind is None or rule not in ROUNDINGS):
         raise ValueError(
             f"activation_rounding is {rule!r}; it needs activations, and must be one of "
             f"{', '.join(ROUNDINGS)}"
         )
-    return Activations.named(kind.name, kind.scaling, rule)
+    return kind and Activations.named(kind.name, kind.scaling, rule, bound)
 
 
 def _typed_scales(scales: Tensor, format: Format) -> Tensor:

@@ -42,14 +42,18 @@ def read_mx(settings: Settings, tensors: Tensors, contents: Contents) -> None:
 
 def read_fbgemm(settings: Settings, tensors: Tensors, contents: Contents) -> None:
     """Reads Meta's `fbgemm_fp8`, with a scale for each row of a weight and for each token."""
-    contents.note_unclipped(settings.get("activation_scale_ub") or _USUAL_BOUND)
+    bound = settings.get("activation_scale_ub")
+    bound = _USUAL_BOUND if bound is None else bound
+    if type(bound) not in (int, float) or not 2.0**-126 <= bound <= torch.finfo(torch.float32).max:
+        settings.refuse("activation_scale_ub", "it must be a positive number")
+    kind = Activations.named("fp8", "token", bound=bound)
     tensors.drop(".input_scale_ub")
     for module in tensors.modules_with(".weight_scale"):
         codes = tensors.take(f"{module}.weight", torch.float8_e4m3fn, dims=2)
         scales = tensors.take_float(f"{module}.weight_scale")
         grid = Grid(codes.shape[0], codes.shape[1], 1, None)
         packed = common.float_weight(FORMATS["fp8"], codes, grid, scales)
-        common.add_weight(module, packed, Activations.named("fp8", "token"), tensors, contents)
+        common.add_weight(module, packed, kind, tensors, contents)
 
 
 def _read_multiplied(settings: Settings, tensors: Tensors, contents: Contents) -> None:

@@ -1,5 +1,7 @@
 """Launches rows.cuh, blocks.cuh and widen.cuh, which bring x into the form that a matmul reads."""
 
+import struct
+
 import torch
 
 from packmul.formats.activations import FP4, Activations
@@ -111,6 +113,7 @@ def _quantize(
             "Code": INPUT_TYPES[activations.dtype][0],
             "kBlockScales": activations.scaling == "group",
             "kPowerOfTwo": activations.rounding is not None,
+            "kBoundBits": struct.unpack("i", struct.pack("f", activations.bound or 0))[0],
         }
     dtype = torch.bfloat16 if layout.widens_x else activations.dtype
     form = ((m, values // 2), torch.uint8) if dtype == FP4 else ((m, values), dtype)

@@ -15,7 +15,8 @@ class Scale {
   float value;
 
   DEVICE Scale(u32 largest_size, const float* static_scale) {
-    const float size = Input::widen(largest_size);
+    float size = Input::widen(largest_size);
+    if (const float bound = __uint_as_float(kBoundBits); kBoundBits && size > bound) size = bound;
     if constexpr (kStatic) value = size != size ? size : *static_scale;
     else value = max_nan(__fdiv_rn(size, kLargest), 0x1p-126f);
     if constexpr (kPowerOfTwo) {  // any bit of the mantissa carries into the exponent
@@ -37,7 +38,7 @@ class Scale {
   // One correction with the exact remainder makes it the correctly rounded one.
   DEVICE float quotient(float x) const {
     float rough = x * reciprocal;
-    if constexpr (kStatic) {
+    if constexpr (kStatic || kBoundBits) {
       if (fabsf(rough) >= kLargest) return copysignf(kLargest, x);
     }
     return fmaf(fmaf(rough, -value, x), reciprocal, rough);
