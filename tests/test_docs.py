@@ -50,6 +50,13 @@ def test_the_page_on_models(tmp_path, restoring_transformers):
     assert isinstance(names["model"].model.layers[0].mlp.up_proj, pm.Linear)
 
 
+def test_the_page_on_generating(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tiny.build().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny.save_tokenizer(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert run("docs/generation.md")["ids"].shape == (1, 5 + 8)
+
+
 def test_one_line_adds_a_format(target, monkeypatch):
     format = eval(examples("docs/extending.md")[0], {"FloatFormat": FloatFormat})
     monkeypatch.setitem(FORMATS, format.name, format)

@@ -1,12 +1,10 @@
-"""The kernels choose among the tokens that transformers' processors leave, and as often."""
-
-from types import SimpleNamespace
+"""The kernels choose the tokens that transformers' processors and torch would."""
 
 import pytest
 import torch
 from transformers import generation as hf
 
-from packmul.models.engine.choosing import KernelChooser
+from packmul.models.engine.choosing import Chooser
 
 T, K, P, M = (
     hf.TemperatureLogitsWarper,
@@ -32,7 +30,7 @@ PROCESSORS = {
 
 def draw(processors, ids, logits, samples=True, seed=0):
     torch.manual_seed(seed)
-    chooser = KernelChooser(processors, SimpleNamespace(do_sample=samples), ids, logits)
+    chooser = Chooser(processors, hf.GenerationConfig(do_sample=samples), ids, logits)
     fed = ids.new_empty(len(ids))
     tokens = chooser(ids, logits.clone(), fed)
     assert fed.where(tokens >= 0, -1).equal(tokens)
@@ -48,59 +46,41 @@ def peaked(vocabulary):
     return likely[None, 2:4], logits[None]
 
 
-def chances(processors, ids, logits):
-    cold = [T(1e-3) if getattr(p, "temperature", 1) < 1e-3 else p for p in processors]
-    return hf.LogitsProcessorList(cold)(ids, logits.double()).softmax(-1)[0]
+def assert_draws(processors, ids, logits, device, rows):
+    ids, logits = ids.repeat(rows, 1).to(device), logits.repeat(rows, 1).to(device)
+    theirs = [T(1e-3) if getattr(p, "temperature", 1) < 1e-3 else p for p in processors]
+    chances = hf.LogitsProcessorList(theirs)(ids, logits).softmax(-1)
+    torch.manual_seed(0)
+    wanted = torch.multinomial(chances, 1)[:, 0].cpu()
+    assert draw(processors, ids, logits).equal(wanted)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_it_draws_what_transformers_draws(simulate, name):
+    assert_draws(PROCESSORS[name], *peaked(1300), simulate("sm_90").device, rows=4)
 
 
 @pytest.mark.parametrize("name", PROCESSORS)
 @pytest.mark.parametrize("vocabulary", [61, 3000, 50257, 262144])
-def test_frequencies(cuda, name, vocabulary):
-    (ids, logits), rows = peaked(vocabulary), 1000
-    wanted = chances(PROCESSORS[name], ids, logits)
-    inputs = ids.repeat(rows, 1).to(cuda), logits.to(cuda).repeat(rows, 1)
+def test_many_draws(cuda, name, vocabulary):
     processors = [
         hf.MinLengthLogitsProcessor(9, [0], cuda) if type(p) is hf.MinLengthLogitsProcessor else p
         for p in PROCESSORS[name]
     ]
-    tokens = torch.cat([draw(processors, *inputs, seed=seed) for seed in range(8)])
-    found = tokens.bincount(minlength=vocabulary) / len(tokens)
-    assert not found[wanted == 0].any()
-    assert (found - wanted).abs().max() < 0.025  # 4.5 standard deviations at the most
-    assert draw(processors, *inputs).equal(tokens[:rows])
+    assert_draws(processors, *peaked(vocabulary), cuda, rows=100)
 
 
-def noise(seed, column, row, count):
-    """Follows the definitions of SplitMix64 and of the Gumbel distribution."""
-
-    def bits(seed, index):
-        z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
-        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-        return z ^ z >> 31
-
-    own = bits(bits(seed, column), row)
-    uniform = torch.tensor([bits(own, i) / 2**64 for i in range(count)], dtype=torch.float64)
-    return -(-(-uniform).log1p()).log()
-
-
-def assert_draws(processors, ids, logits, device, rows):
-    wanted = chances(processors, ids, logits).log()
-    torch.manual_seed(0)
-    seed = int(torch.randint(2**63 - 1, (1,), device=device))
-    best = [(wanted + noise(seed, ids.shape[1], row, len(wanted))).argmax() for row in range(rows)]
-    inputs = ids.repeat(rows, 1).to(device), logits.repeat(rows, 1).to(device)
-    assert draw(processors, *inputs).tolist() == best
-
-
-@pytest.mark.parametrize("name", PROCESSORS)
-def test_the_winner_is_the_best_with_noise(simulate, name):
-    assert_draws(PROCESSORS[name], *peaked(3000), simulate("sm_90").device, rows=3)
-
-
-def test_a_large_and_flat_vocabulary(kernel_target):
-    logits = torch.randn(1, 9001, generator=torch.Generator().manual_seed(0))
-    assert_draws([K(30), P(0.5)], torch.tensor([[1]]), logits, kernel_target.device, rows=1)
+@pytest.mark.parametrize(
+    "place",
+    [pytest.param("sim", marks=pytest.mark.sim), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+def test_a_large_and_flat_vocabulary(request, place):
+    if place == "sim":
+        request.getfixturevalue("simulate")("sm_80")
+    size, device, rows = (9001, "cpu", 1) if place == "sim" else (128256, "cuda", 50)
+    logits = torch.randn(1, size, generator=torch.Generator().manual_seed(0))
+    for processors in ([K(30), P(0.5)], [P(0.3)]):
+        assert_draws(processors, torch.tensor([[1]]), logits, device, rows)
 
 
 def test_greedy_is_argmax(kernel_target):
@@ -117,5 +97,5 @@ def test_the_penalty_follows_the_chosen_tokens(kernel_target):
         torch.tensor([[0, 1]], device=device),
         torch.tensor([[5.0, 4, 3, 2]], device=device),
     )
-    chooser = KernelChooser([penalty], SimpleNamespace(do_sample=False), ids, logits)
+    chooser = Chooser([penalty], hf.GenerationConfig(do_sample=False), ids, logits)
     assert [int(chooser(ids, logits, ids.new_empty(1))) for _ in range(4)] == [0, 2, 3, 0]

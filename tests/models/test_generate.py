@@ -128,6 +128,8 @@ def test_models_that_go_to_transformers(model):
     assert_same(
         build("Qwen2Moe", use_sliding_window=True, sliding_window=4, layer_types=types), False
     )
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    assert_same(build(rope_parameters=rope, max_position_embeddings=8), False)
     assert_same(build(attention_dropout=0.5).train(), False)
 
 
@@ -190,10 +192,8 @@ def small_caches(monkeypatch):
     monkeypatch.setattr(decoding, "_ROW_ROOM", 4)
 
 
-def test_the_cache_grows(small_caches):
-    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
-    for model in (build(), build(rope_parameters=rope, max_position_embeddings=16)):
-        assert_same(model, attention_mask=LEFT, max_new_tokens=24)
+def test_the_cache_grows(model, small_caches):
+    assert_same(model, attention_mask=LEFT, max_new_tokens=24)
 
 
 def test_a_huge_limit_takes_no_memory_until_it_is_needed(model):
@@ -309,6 +309,7 @@ def test_the_kernels_choose_on_a_simulated_gpu(simulate):
     model = tiny.family("Llama", initializer_range=0.3)
     options = {"eos_token_id": [*range(0, 64, 2)], "min_new_tokens": 2, "repetition_penalty": 2.0}
     assert_same(model, attention_mask=LEFT, max_new_tokens=4, **options)
+    assert_same(model, max_new_tokens=2, **SAMPLED)
     assert gpu.launches[-1].binary.name == "packmul_choose"
     with pytest.raises(RuntimeError, match="none can be drawn"):
         answer(model, do_sample=True, suppress_tokens=[*range(64)], custom_generate=pm.generate)
@@ -341,6 +342,12 @@ def test_a_graph_serves_a_gpu_unasked(cuda, small_caches, family, settings):
     assert not sampled[0].equal(sampled[2])
 
 
+def test_a_seed_gives_the_tokens_of_transformers_loop_on_a_gpu_too(cuda):
+    model = tiny.family("Llama", initializer_range=0.3).to(cuda)
+    for options in ({}, {"repetition_penalty": 2.0, "eos_token_id": [*range(0, 64, 8)]}):
+        assert_same(model, attention_mask=LEFT, **SAMPLED, **options)
+
+
 def test_which_models_use_it_unasked(cuda, tmp_path):
     (dense := tiny.family("Llama", tie_word_embeddings=True).half()).save_pretrained(tmp_path)
     config = pm.PackmulConfig(head="int8")
@@ -353,11 +360,14 @@ def test_which_models_use_it_unasked(cuda, tmp_path):
     assert not answer(dense)[1]
 
 
-def test_a_step_that_waits_for_the_device_runs_without_a_graph(cuda):
-    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
-    model = build(rope_parameters=rope).to(cuda, torch.float16)
-    assert_greedy(model, answer(model)[0])
-    assert (vars(model)[DECODER].calls, vars(model)[DECODER].used_graph) == (1, False)
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_dense_experts_may_wait_for_the_device_and_then_get_no_graph(cuda, experts):
+    model = tiny.family("Qwen3Moe", initializer_range=0.3).to(cuda, torch.float16)
+    model.set_experts_implementation(experts)
+    found, was_ours = answer(model, custom_generate=pm.generate)
+    assert was_ours
+    assert_greedy(model, found)
+    assert experts != "eager" or not vars(model)[DECODER].used_graph
 
 
 @pytest.mark.parametrize("how", ["move", "delete"])

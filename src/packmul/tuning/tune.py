@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
+from packmul.models.generating import release
 from packmul.models.sites import Site, check_tokens, find_sites, needs
 from packmul.ops import prepared
 from packmul.ops.epilogue import Result
@@ -63,6 +64,8 @@ def tune(
     if not sites:
         raise ValueError("target is not on a GPU; tuning chooses between GPU kernels")
     table.check_writable()
+    if isinstance(target, torch.nn.Module):
+        release(target)  # the graphs of `generate` would go on running the old choices
 
     cases = [
         (site, m, request)

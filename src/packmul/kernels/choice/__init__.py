@@ -23,11 +23,10 @@ _CHOOSING = Struct(
     "Choosing",
     scores="const float4*",
     maxima="const float*",
-    seed="const u64*",  # null for greedy decoding
+    noise="const float*",  # [row][token], or null for greedy decoding
     seen="u8*",
     tokens="i64*",
     report="i64*",  # the same, but -1 where there is no distribution to sample from
-    column="double",  # which gives each step other random numbers
     rate="double",  # log2(e) / temperature
     top_k="double",  # 0 keeps all
     top_p="double",
@@ -46,7 +45,7 @@ def choose(
     logits: Buffer,
     tokens: Buffer,
     seen: Buffer | None,
-    seed: Buffer | None,
+    noise: Buffer | None,
     penalty: Number,
     **sampling: Number,
 ) -> None:
@@ -91,5 +90,5 @@ def choose(
     recipe.launch(
         small_kernel(hardware, "choose", *source),
         LaunchShape(rows, 32 * warps, shared_bytes, dependent=hardware.has_tma),
-        _CHOOSING(seed=seed, tokens=tokens, report=report, unit=unit, **shared, **sampling),
+        _CHOOSING(noise=noise, tokens=tokens, report=report, unit=unit, **shared, **sampling),
     )

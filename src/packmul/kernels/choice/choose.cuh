@@ -2,11 +2,12 @@
 //
 // A token's *gap* is how far its score lies below the best. Top-k, top-p and min-p each keep the
 // tokens up to some gap, so nothing is sorted: two rounds of a histogram find that *limit*, and
-// tokens that tie there all stay. Among those kept, the largest sum of log-probability and Gumbel
-// noise is a sample of their distribution. Greedy decoding is a limit of 0, without noise.
+// tokens that tie there all stay. Among those kept, the one with the best ratio of probability
+// to exponential noise is a sample of their distribution: the one that torch.multinomial takes.
+// Greedy decoding is a limit of 0, without noise.
 //
 // Every pass skips the chunks whose best score lies beyond the limit so far. Histograms hold
-// integers, and sums have a fixed order, so a seed always gives the same token.
+// integers, and sums have a fixed order, so the result is repeatable.
 #pragma once
 #include "ptx/math.cuh"
 #include "ptx/memory.cuh"
@@ -15,7 +16,6 @@
 
 constexpr int kThreads = 32 * kWarps, kThreadBins = kBins / kThreads;
 constexpr float kNoLimit = 0x1.fffffep127f;  // only a token with a score of -inf lies beyond it
-constexpr float kLog2e = 1.44269504f;
 
 struct Shared {
   u32 bins[kBins];
@@ -46,29 +46,35 @@ DEVICE float most_gap(u32 key) {
 struct Row {
   const float4* scores;
   const float* maxima;
-  u32 chunks;
+  u32 chunks, vocabulary;
   float best;
 
   DEVICE float gap_of(float score) const { return score == best ? 0 : best - score; }
 
-  // Calls `visit(gap, token)` for each token within the limit, or for each chunk's best alone.
+  // Calls `visit(gap, token, noise)` for each token within the limit, or for each chunk's best
+  // alone. Without `noises`, all have a noise of 1.
   template <class Visit>
-  DEVICE void each(float limit, bool only_maxima, Visit visit) const {
+  DEVICE void each(float limit, bool only_maxima, const float* noises, Visit visit) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     for (u32 first = warp; first < chunks; first += kThreads) {
       const u32 own = first + lane * kWarps;
       const float own_gap = own < chunks ? gap_of(maxima[own]) : infinity();
       if (only_maxima) {
-        if (own_gap <= limit) visit(own_gap, 0);
+        if (own_gap <= limit) visit(own_gap, 0, 1);
         continue;
       }
       for (u32 left = __ballot_sync(~0u, own_gap <= limit); left; left &= left - 1) {
         const u32 chunk = first + (__ffs(left) - 1) * kWarps;
         const float4 a = scores[64 * chunk + lane], b = scores[64 * chunk + 32 + lane];
         const float values[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+        float noise[kLaneTokens];  // all loads go first, so that their latencies overlap
 #pragma unroll
         for (int i = 0; i < kLaneTokens; ++i)
-          if (const float gap = gap_of(values[i]); gap <= limit) visit(gap, token_of(chunk, lane, i));
+          noise[i] = noises ? noises[min(token_of(chunk, lane, i), vocabulary - 1)] : 1;
+#pragma unroll
+        for (int i = 0; i < kLaneTokens; ++i)
+          if (const float gap = gap_of(values[i]); gap <= limit)
+            visit(gap, token_of(chunk, lane, i), noise[i]);
       }
     }
   }
@@ -110,7 +116,7 @@ DEVICE float tighten(const Row& row, float limit, Quota quota) {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads) shared().bins[bin] = 0;
     __syncthreads();
     if (threadIdx.x == 0) shared().found = kBins;  // all have read the last round's by now
-    row.each(limit, quota.only_maxima, [&](float gap, u32) {
+    row.each(limit, quota.only_maxima, nullptr, [&](float gap, u32, float) {
       const u32 key = key_of(gap);
       if (key < prefix) return;
       const float excess = fmaxf(gap - least_gap(key >> shift << shift), 0);
@@ -131,9 +137,9 @@ DEVICE float tighten(const Row& row, float limit, Quota quota) {
     u32 found = kBins;
 #pragma unroll
     for (int i = 0; i < kThreadBins; ++i) {
-      if (found < kBins) continue;
-      if (weights[i] > 0 && before + weights[i] >= quota.amount) found = threadIdx.x * kThreadBins + i;
-      else before += weights[i];
+      const bool meets = weights[i] > 0 && before + weights[i] >= quota.amount;
+      if (found == kBins && meets) found = threadIdx.x * kThreadBins + i;
+      if (found == kBins) before += weights[i];
     }
     if (const u32 first = ~redux_max(~found); first < kBins && first == found)
       atomicMin(&shared().found, found);
@@ -163,34 +169,20 @@ DEVICE u64 block_max(u64 value) {
   return across_lanes(lane < kWarps ? shared().bests[lane] : 0);
 }
 
-// SplitMix64, whose `index`th number needs none of those before it.
-DEVICE u64 random_bits(u64 seed, u64 index) {
-  u64 z = seed + (index + 1) * 0x9e3779b97f4a7c15;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-  z = (z ^ z >> 27) * 0x94d049bb133111eb;
-  return z ^ z >> 31;
-}
-
-// In units of log2. Among many tokens the winner has a tiny uniform number, so those stay precise.
-DEVICE float gumbel(u64 bits) {
-  const float uniform = fminf((u32(bits >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
-  const float series = uniform * fmaf(uniform, fmaf(uniform, 1.f / 3, 0.5f), 1) * kLog2e;
-  return -__log2f(uniform < 0x1p-6f ? series : -__log2f(1 - uniform));
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads)
     packmul_choose(const __grid_constant__ Choosing job) {
   const i64 first_chunk = i64(blockIdx.x) * job.chunks;
-  Row row = {job.scores + 64 * first_chunk, job.maxima + first_chunk, job.chunks, -infinity()};
+  const i64 first_token = i64(blockIdx.x) * job.vocabulary;
+  Row row = {job.scores + 64 * first_chunk, job.maxima + first_chunk, job.chunks, job.vocabulary,
+             -infinity()};
   griddepcontrol_wait();
   for (u32 chunk = threadIdx.x; chunk < row.chunks; chunk += kThreads)
     row.best = fmaxf(row.best, row.maxima[chunk]);
   row.best = from_ordered(block_max(ordered(row.best)));
 
-  const bool is_finite = fabsf(row.best) < infinity(), samples = job.seed && is_finite;
+  const bool is_finite = fabsf(row.best) < infinity(), samples = job.noise && is_finite;
   const float rate = job.rate;
   float limit = 0;
-  u64 seed = 0;
   if (samples) {
     limit = kNoLimit;
     const float top_k = job.top_k, top_p = job.top_p;
@@ -201,17 +193,17 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int i = top_k == 0 ? 2 : top_k > row.chunks; i < (top_p < 1 ? 3 : 2); ++i)
       limit = tighten(row, limit, i == 0 ? quotas[0] : i == 1 ? quotas[1] : quotas[2]);
     limit = fminf(limit, job.most_gap);
-    seed = random_bits(random_bits(*job.seed, job.column), blockIdx.x);
   }
 
   u64 winner = 0;  // of equals, the first token wins
-  row.each(limit, false, [&](float gap, u32 token) {
-    const float merit = samples ? fmaf(-gap, rate, gumbel(random_bits(seed, token))) : 0;
+  const float* noises = samples ? job.noise + first_token : nullptr;
+  row.each(limit, false, noises, [&](float gap, u32 token, float noise) {
+    const float merit = samples ? fmaf(-gap, rate, -__log2f(noise)) : 0;
     winner = max(winner, u64(ordered(merit)) << 32 | ~token);
   });
   const u32 token = ~u32(block_max(winner));
   if (threadIdx.x) return;
   job.tokens[blockIdx.x] = token;
-  job.report[blockIdx.x] = job.seed && !is_finite ? -1 : i64(token);
-  if (job.seen) job.seen[i64(blockIdx.x) * job.vocabulary + token] = 1;
+  job.report[blockIdx.x] = job.noise && !is_finite ? -1 : i64(token);
+  if (job.seen) job.seen[first_token + token] = 1;
 }

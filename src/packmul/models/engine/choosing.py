@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import generation as hf
+from transformers.generation import logits_process as hf
 
 from packmul import runtime
 from packmul.formats import FLOAT_DTYPES
@@ -22,8 +22,11 @@ _WARPERS = {
     hf.TopPLogitsWarper: "top_p",
     hf.MinPLogitsWarper: "min_p",
 }
-_BANS = hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor
-_BANS += (hf.SuppressTokensLogitsProcessor,)
+_BANS = (
+    hf.MinLengthLogitsProcessor,
+    hf.MinNewTokensLengthLogitsProcessor,
+    hf.SuppressTokensLogitsProcessor,
+)
 _COLDEST, _HOTTEST = 1e-30, 1e30  # their reciprocals fit float32
 
 
@@ -41,80 +44,72 @@ class Sampling:
         return math.log2(math.e) / temperature, self.top_k, self.top_p, gap
 
 
-class TorchChooser:
-    """Runs every processor, and draws the random numbers that transformers would."""
+class Chooser:
+    """Takes the prompt and the logits that follow it, and is then called for each token.
 
-    reads_ids = True
+    On a GPU, the kernels take over the usual processors from the end of the list, unless scores or
+    logits are to be kept. Either way it draws the random numbers that transformers would.
+    """
 
-    def __init__(self, processors: Any, config: Any) -> None:
-        self._processors, self._samples = processors, config.do_sample
-        wants = config.return_dict_in_generate
-        self.scores: tuple[Tensor, ...] | None = () if wants and config.output_scores else None
-        self.logits: tuple[Tensor, ...] | None = () if wants and config.output_logits else None
+    def __init__(self, processors: Any, config: Any, ids: Tensor, logits: Tensor) -> None:
+        keeps, self._samples = config.return_dict_in_generate, config.do_sample
+        self.scores: tuple[Tensor, ...] | None = () if keeps and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if keeps and config.output_logits else None
+        self._processors: Any = hf.LogitsProcessorList(processors)
+        self._sampling, self._penalty = Sampling(), 1.0
+        self._seen: Tensor | None = None
+        self._bans: list[tuple[Tensor, float]] = []
+        fits = logits.dtype in FLOAT_DTYPES and logits.shape[1] <= MAX_VOCABULARY
+        self._uses_kernels = fits and runtime.gpu_for(logits.device) is not None
+        if self._uses_kernels and self.scores is None and self.logits is None:
+            self._take_over(ids, logits)
+        # A cache that is returned must hold the padding of finished rows, so those are fed.
+        self.reads_ids = bool(self._processors or keeps)
 
     def __call__(self, ids: Tensor, logits: Tensor, fed: Tensor) -> Tensor:
-        """Returns the tokens that follow `ids`, and leaves them in `fed` too."""
-        logits = logits.to(ids.device, torch.float32, copy=True)
-        scores = self._processors(ids, logits)
-        self.scores = None if self.scores is None else (*self.scores, scores)
-        self.logits = None if self.logits is None else (*self.logits, logits)
+        """Returns the tokens that follow `ids`, and leaves them in `fed` too.
+
+        It may change `logits`. A row in which the kernels find nothing to sample gets -1, but a
+        valid token in `fed`.
+        """
+        scores = logits
+        if self.reads_ids or not self._uses_kernels:
+            logits = logits.to(ids.device, torch.float32, copy=True)
+            scores = self._processors(ids, logits)
+            self.scores = None if self.scores is None else (*self.scores, scores)
+            self.logits = None if self.logits is None else (*self.logits, logits)
+        if self._uses_kernels:
+            return self._launch(scores.to(fed.device), ids.shape[1], fed)
         if not self._samples:
             return fed.copy_(scores.argmax(-1))
         with no_capture:
             return fed.copy_(torch.multinomial(scores.softmax(-1), 1)[:, 0])
 
-
-class KernelChooser:
-    """Takes over the usual processors from the end of the list, and runs any others before them.
-
-    A row that has no distribution to sample from gets the token -1, but a valid one in `fed`.
-    """
-
-    scores = logits = None
-
-    def __init__(self, processors: Any, config: Any, ids: Tensor, logits: Tensor) -> None:
-        rest, settings, vocabulary = [*processors], {}, logits.shape[1]
+    def _take_over(self, ids: Tensor, logits: Tensor) -> None:
+        rest, settings = self._processors, {}
         for kind, name in reversed(_WARPERS.items()):
             if rest and type(rest[-1]) is kind and _only_removes(rest[-1]):
                 settings[name] = getattr(rest.pop(), name)
-        self._numbers = Sampling(**settings).numbers()
-        self._seed = self._seen = None
-        if config.do_sample:
-            with no_capture:
-                self._seed = torch.randint(2**63 - 1, (1,), device=logits.device)
-        self._penalty, self._bans = 1.0, []
+        self._sampling = Sampling(**settings)
         has_penalty = bool(rest) and type(rest[0]) is hf.RepetitionPenaltyLogitsProcessor
         if all(type(each) in _BANS for each in rest[has_penalty:]):
             self._bans = [_ban(each, logits) for each in rest[has_penalty:]]
             if has_penalty:
                 self._penalty = rest[0].penalty
-                self._seen = _seen(ids.to(logits.device), rest[0], vocabulary)
-            rest = []
-        self._processors, self.reads_ids = hf.LogitsProcessorList(rest), bool(rest)
+                self._seen = _seen(ids.to(logits.device), rest[0], logits.shape[1])
+            rest.clear()
 
-    def __call__(self, ids: Tensor, logits: Tensor, fed: Tensor) -> Tensor:
-        if self.reads_ids:
-            scores = self._processors(ids, logits.to(ids.device, torch.float32, copy=True))
-            logits = scores.to(fed.device, torch.float32)
-        for tokens, until in self._bans:
-            if ids.shape[1] < until:
-                with torch.inference_mode(logits.is_inference()):
-                    logits.index_fill_(1, tokens, -math.inf)
-        numbers = self._penalty, ids.shape[1], *self._numbers
-        report: Tensor = run(_ChoiceCall(), (logits, fed, self._seen, self._seed, *numbers))
+    def _launch(self, scores: Tensor, length: int, fed: Tensor) -> Tensor:
+        scores, noise = scores if scores.dtype in FLOAT_DTYPES else scores.float(), None
+        with torch.inference_mode(scores.is_inference()):
+            for tokens in (tokens for tokens, until in self._bans if length < until):
+                scores.index_fill_(1, tokens, -math.inf)
+        if self._samples:
+            with no_capture:
+                noise = fed.new_empty(scores.shape, dtype=torch.float32).exponential_()
+        numbers = self._penalty, *self._sampling.numbers()
+        report: Tensor = run(_ChoiceCall(), (scores, fed, self._seen, noise, *numbers))
         return report
-
-
-Chooser = TorchChooser | KernelChooser
-
-
-def chooser_for(processors: Any, config: Any, ids: Tensor, logits: Tensor) -> Chooser:
-    """Takes the prompt, and the logits that follow it."""
-    keeps = config.return_dict_in_generate and (config.output_scores or config.output_logits)
-    fits = logits.dtype in FLOAT_DTYPES and logits.shape[1] <= MAX_VOCABULARY
-    if runtime.gpu_for(logits.device) is None or keeps or not fits:
-        return TorchChooser(processors, config)
-    return KernelChooser(processors, config, ids, logits)
 
 
 def _only_removes(warper: Any) -> bool:
@@ -156,11 +151,11 @@ class _ChoiceCall(NamedTuple):
         logits: Buffer,
         tokens: Buffer,
         seen: Buffer | None,
-        seed: Buffer | None,
+        noise: Buffer | None,
         penalty: Number,
         *numbers: Number,
     ) -> None:
-        names = "column", "rate", "top_k", "top_p", "most_gap"
+        names = "rate", "top_k", "top_p", "most_gap"
         choose(
-            recipe, logits, tokens, seen, seed, penalty, **dict(zip(names, numbers, strict=True))
+            recipe, logits, tokens, seen, noise, penalty, **dict(zip(names, numbers, strict=True))
         )

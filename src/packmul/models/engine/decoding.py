@@ -66,7 +66,8 @@ class Decoder:
 
     @staticmethod
     def of(model: Any) -> "Decoder":
-        if (decoder := vars(model).get(DECODER)) is None:
+        decoder: Decoder | None = vars(model).get(DECODER)
+        if decoder is None:
             decoder = Decoder()
             if model.device.type == "cuda":  # elsewhere there is nothing worth keeping
                 vars(model)[DECODER] = decoder

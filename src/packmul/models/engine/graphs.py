@@ -24,7 +24,7 @@ class Graph(NamedTuple):
 
 
 def capture(step: Callable[[], Tensor], device: torch.device) -> Graph | None:
-    """Returns None if the step waits for the device, as some RoPEs and dense experts do.
+    """Returns None if the step waits for the device, as dense experts may.
 
     It runs the step twice. The caller must drop the graph when a weight's layout changes.
     """

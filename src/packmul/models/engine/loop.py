@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers import generation as hf
+from transformers.generation import stopping_criteria as hf
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from packmul._torch import has_any_global_hook, is_any_autocast_enabled
-from packmul.models.engine.choosing import Chooser, chooser_for
+from packmul.models.engine.choosing import Chooser
 from packmul.models.engine.decoding import Decoder, Decoding
 from packmul.models.families import family_of
 from packmul.ops.prepared import is_traced
@@ -46,12 +47,14 @@ def decode(
         return None
     if (padding := _left_padding(input_ids, attention_mask, position_ids)) is None:
         return None
+    if config._pad_token_tensor is None and _pads(stopping_criteria):
+        return None
     if not (decoder := Decoder.of(model)).refresh(model):
         return None
     with decoder.decoding(model, stopping_criteria.max_length or math.inf) as decoding:
         ids, device = input_ids.long(), model.device
         logits = decoding.start(ids.to(device), padding.to(device) if padding.any() else None)
-        chooser = chooser_for(logits_processor, config, ids, logits)
+        chooser = Chooser(logits_processor, config, ids, logits)
         rows = _Rows(ids, stopping_criteria, config, chooser)
         _run(decoding, chooser, rows, logits, streamer)
         decoding.finish(rows.ids, cache if config.return_dict_in_generate else None)
@@ -59,7 +62,7 @@ def decode(
     if not config.return_dict_in_generate:
         return sequences
     results: dict[str, Any] = {"scores": chooser.scores, "logits": chooser.logits, name: cache}
-    return hf.GenerateDecoderOnlyOutput(sequences=sequences, **results)
+    return GenerateDecoderOnlyOutput(**results | {"sequences": sequences})
 
 
 def _is_usual(config: Any, cache: Any, others: dict[str, Any]) -> bool:
@@ -90,6 +93,11 @@ def _left_padding(ids: Tensor, mask: Tensor | None, positions: Tensor | None) ->
     return padding if ((positions.cpu() == own) | (own < 0)).all() else None
 
 
+def _pads(criteria: Any) -> bool:
+    """Tells whether a finished row goes on with the pad token, and not with tokens of its own."""
+    return any(hasattr(each, "eos_token_id") for each in criteria)
+
+
 class _Rows:
     """Extends the sequences and tells which are finished, by transformers' rules.
 
@@ -103,7 +111,7 @@ class _Rows:
         self.ids, self._criteria = ids.cpu() if self.on_host else ids, criteria
         self.max_length = criteria.max_length or math.inf
         self.finished = self.ids.new_zeros(len(ids), dtype=torch.bool)
-        pads = len(ids) > 1 and any(hasattr(each, "eos_token_id") for each in criteria)
+        pads = len(ids) > 1 and _pads(criteria)
         self.pad = config._pad_token_tensor.to(self.ids.device) if pads else None
 
     def append(self, tokens: Tensor, scores: object) -> Tensor:

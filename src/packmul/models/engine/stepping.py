@@ -104,21 +104,6 @@ class Stepper:
             own[1].copy_(new[1])
         self._seek(length, padding)
 
-    def read(self, length: int) -> list[tuple[Tensor, Tensor]]:
-        """Returns each layer's first keys and values, as `[batch, heads, length, width]`."""
-        pairs = (layer.self_attn.packmul_cache.tensors for layer in self._model.model.layers)
-        return [(k[:, :length].transpose(1, 2), v[:, :length].transpose(1, 2)) for k, v in pairs]
-
-    @torch.inference_mode()
-    def write(self, pairs: list[tuple[Tensor, Tensor]], padding: Tensor | None = None) -> None:
-        """Takes what `read` returns in place of what the cache holds."""
-        length = pairs[0][0].shape[2]
-        for own, new in zip(self.read(length), pairs, strict=True):
-            own[0].copy_(new[0])
-            own[1].copy_(new[1])
-        self._length.fill_(length)
-        self._padding.zero_() if padding is None else self._padding.copy_(padding)
-
     def prefill(self, ids: Tensor, start: int = 0, padding: Tensor | None = None) -> Tensor:
         """Caches `ids` from column `start` on, and returns the logits that follow each row.
 

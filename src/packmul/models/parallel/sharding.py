@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 
 from packmul.models import fusion
 from packmul.models.conversion.quantize import Model, join
+from packmul.models.generating import release
 from packmul.models.parallel.plans import Plan, resolve, usual_plan
 from packmul.models.parallel.styles import STYLES, Share
 from packmul.nn.joint import Part
@@ -53,6 +54,7 @@ def parallelize(
         if not (devices := [w.device for w in model.parameters() if isinstance(w, Weight)]):
             raise ValueError("fused_all_reduce is True, but the model has no quantized layer")
         sharding.fuse_all_reduce(devices[0])
+    release(model)
     was_fused = any(isinstance(module, Part) for module in model.modules())
     try:
         fusion.unfuse(model)
