@@ -1,5 +1,6 @@
-"""The same random Llama-3-8B, with dense layers, packmul's or Humming's."""
+"""Random models shaped like Llama-3-8B and Qwen3-30B-A3B, with dense layers, ours or Humming's."""
 
+import copy
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any
@@ -7,35 +8,52 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, ParameterList
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import packmul as pm
 from packmul.bench.peers import Humming
 
 SIZES = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500000.0,
+    "llama": {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "rope_theta": 500000.0,
+    },
+    "qwen3_moe": {
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    },
 }
 
 
-def build(variant: str, layers: int, device: torch.device) -> Any:
-    """Builds a layer at a time, so that all variants fit one card."""
+def build(variant: str, layers: int | None, device: torch.device) -> Any:
+    """Converts one layer and copies it, which is quick, and lets all variants fit one card."""
     torch.manual_seed(0)
-    config = LlamaConfig(**SIZES, num_hidden_layers=layers)
-    with torch.device("meta"):
-        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-    base = model.model
-    base.rotary_emb = type(base.rotary_emb)(config).to(device)
-    for part in (base.embed_tokens, base.norm, model.lm_head, *base.layers):
-        for values in part.to_empty(device=device).parameters():
-            values.normal_(std=config.initializer_range) if values.dim() > 1 else values.fill_(1)
-        if part in base.layers:
-            VARIANTS[variant](part)
+    kind, convert = VARIANTS[variant]
+    config = AutoConfig.for_model(kind, **SIZES[kind] | {"num_hidden_layers": 1}, eos_token_id=None)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    # With small embeddings, a random model gives all tokens much the same state, and so experts.
+    model.model.embed_tokens.weight.normal_(std=10)
+    convert(model)
+    config, stack = model.config, model.model.layers
+    config.num_hidden_layers = layers or SIZES[kind]["num_hidden_layers"]
+    for index in range(1, config.num_hidden_layers):
+        stack.append(copy.deepcopy(stack[0], {id(config): config}))
+        stack[index].self_attn.layer_idx = index
     return model.eval()
 
 
@@ -56,7 +74,8 @@ class _Slice(Module):
         return (self.product.pop() if is_last else self.product[-1])[..., self.start : self.stop]
 
 
-def _convert(layer: Any, make: Callable[[Tensor], Module]) -> None:
+def _convert(model: Any, make: Callable[[Tensor], Module]) -> None:
+    (layer,) = model.model.layers
     for block, names, last in (
         (layer.self_attn, ("q_proj", "k_proj", "v_proj"), "o_proj"),
         (layer.mlp, ("gate_proj", "up_proj"), "down_proj"),
@@ -102,11 +121,11 @@ def _(x: Tensor, tensors: list[Tensor], n: int, fp8: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], n)
 
 
-VARIANTS: dict[str, Callable[[Any], object]] = {
-    "bf16": lambda layer: None,
-    "bf16-merged": lambda layer: _convert(layer, _dense),
-    "int4": lambda layer: pm.quantize_model(layer, "int4"),
-    "int4-fp8": lambda layer: pm.quantize_model(layer, "int4", activations="fp8"),
-    "humming": lambda layer: _convert(layer, lambda w: _Humming(w, fp8=False)),
-    "humming-fp8": lambda layer: _convert(layer, lambda w: _Humming(w, fp8=True)),
+VARIANTS: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "bf16": ("llama", lambda model: _convert(model, _dense)),
+    "int4": ("llama", lambda model: pm.quantize_model(model, "int4")),
+    "int4-head": ("llama", lambda model: pm.quantize_model(model, "int4", head="int8")),
+    "int4-fp8": ("llama", lambda model: pm.quantize_model(model, "int4", activations="fp8")),
+    "humming": ("llama", lambda model: _convert(model, lambda w: _Humming(w, fp8=False))),
+    "qwen3-int4": ("qwen3_moe", lambda model: pm.quantize_model(model, "int4")),
 }

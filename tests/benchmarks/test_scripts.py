@@ -3,11 +3,12 @@
 import importlib
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from benchmarks import harness, llama, moe_data
+from benchmarks import generation, harness, llama, moe_data
 from packmul.bench.results import Cell, Results
 from tests.models import tiny
 
@@ -121,10 +122,30 @@ def test_perplexity_and_generation_on_the_cpu(script, tmp_path):
     assert (dense[3], int8[0]) == ("1.00 (1.00-1.00)", "int8")
 
 
-def test_a_peers_merged_layers_compute_what_the_separate_ones_do(monkeypatch):
-    sizes = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 64}
-    monkeypatch.setattr(llama, "SIZES", llama.SIZES | sizes)
-    plain, merged = (llama.build(name, 2, torch.device("cpu")) for name in ("bf16", "bf16-merged"))
+@pytest.fixture
+def small_models(monkeypatch):
+    sizes = {"vocab_size": 32, "hidden_size": 128, "num_attention_heads": 8, "head_dim": 16}
+    sizes |= {"intermediate_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    for kind, own in llama.SIZES.items():
+        monkeypatch.setitem(llama.SIZES, kind, own | sizes)
+
+
+@ON_BOTH
+def test_generation(script, small_models, monkeypatch, device):
+    monkeypatch.setattr(generation, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setitem(generation.CASES, "decode", generation.Case(1, 4, 3))
+    rows, results = script(
+        f"generation --variants int4 --cases decode --rounds 1 --device {device}"
+    )
+    assert (rows[0], rows[1][0]) == (["", "int4"], "Batch 1, tokens/s")
+    assert float(rows[1][1]) > 0
+    profiles = results.where(view="profile").cells
+    assert [len(cell.figures) for cell in profiles] == [7] * (device == "cuda")
+
+
+def test_a_peers_merged_layers_compute_what_the_separate_ones_do(small_models, monkeypatch):
+    monkeypatch.setitem(llama.VARIANTS, "plain", ("llama", id))
+    plain, merged = (llama.build(name, 2, torch.device("cpu")) for name in ("plain", "bf16"))
     ids = torch.arange(5)[None]
     torch.testing.assert_close(merged(ids).logits, plain(ids).logits)
     assert merged.model.layers[0].self_attn.q_proj.product == []
