@@ -24,7 +24,7 @@ from packmul.epilogues.graph import (
 _FORMULA = """\
 struct Formula {{
   static constexpr int kVectorRegisters = {vector_registers};
-  static constexpr bool kPrefetches = {prefetches};
+  static constexpr bool kPrefetches = {prefetches}, kPrefetchesRow = {prefetches_row};
 
   struct Loads {{{loads}}};
 {members}
@@ -113,6 +113,7 @@ class Formula:
         return _FORMULA.format(
             vector_registers=self.load_registers(by_token=True),
             prefetches=str(bool(wide)).lower(),
+            prefetches_row=str(bool(fixed)).lower(),
             loads=_block(f"decltype(Arguments::v{i})::Raw raw{i};" for i in moving),
             members="".join(f"  {member}\n" for member in members),
             prefetch=_block(f"prefetch_global_l2(a.v{i}.seek(place));" for i in wide),

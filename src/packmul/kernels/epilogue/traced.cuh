@@ -50,8 +50,9 @@ class Epilogue {
 
   DEVICE void begin_tile() {
     if constexpr (kEarly) load_first();
-    else if (Round::token() < OwnTokens::span(1) && place(0).wanted)  // the first row's threads
-      Formula::prefetch_row(problem.arguments, place(0));
+    else if constexpr (Formula::kPrefetchesRow)
+      if (Round::token() < OwnTokens::span(1) && place(0).wanted)  // the first row's threads
+        Formula::prefetch_row(problem.arguments, place(0));
     if constexpr (!kPersistent && Formula::kPrefetches)
       prefetch_lines(problem, tile, threadIdx.x, kTileLines, kMathThreads);
     formula.reduce_rows(problem.arguments, tile);
