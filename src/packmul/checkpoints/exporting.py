@@ -211,8 +211,9 @@ class Exporter:
         for module in sorted(self.groups, key=is_expert, reverse=True):
             names = dict.fromkeys([module, aliases.get(module, module)])
             targets[json.dumps(self.groups[module])] += names
+        heads = [name for name in self.groups if name.endswith("lm_head")]  # no Linear, to vLLM
         groups = [
-            {"targets": names if len(targets) > 1 else ["Linear"], **json.loads(text)}
+            {"targets": names if len(targets) > 1 else ["Linear", *heads], **json.loads(text)}
             for text, names in targets.items()
         ]
         layouts = {group["format"] for group in groups}

@@ -60,6 +60,10 @@ def _wrap(modeling: ModuleType) -> None:
         wrap(model, "save_pretrained", _marking)
     if starts_with(config, "to_json_file", "self", "json_file_path"):
         wrap(config, "to_json_file", _guarding)
+    if starts_with(
+        model, "resize_token_embeddings", "self", "new_num_tokens", "pad_to_multiple_of"
+    ):
+        wrap(model, "resize_token_embeddings", _resizing)
     if starts_with(model, "_apply", "self"):
         wrap(model, "_apply", generating.applying)
 
@@ -190,6 +194,27 @@ def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: A
         return save_pretrained(self, *arguments, **options)
     finally:
         self.config, self._keys_to_ignore_on_save = own, ignored
+
+
+def _resizing(
+    resize: Function,
+    self: Any,
+    new_num_tokens: Any = None,
+    pad_to_multiple_of: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """Raises before anything changes, as transformers would resize the embedding first."""
+    ends = (self.get_input_embeddings(), self.get_output_embeddings()) if _is_packed(self) else ()
+    for weight in (getattr(end, "weight", None) for end in ends):
+        if isinstance(weight, Weight):
+            rows = len(weight) if new_num_tokens is None else new_num_tokens
+            if (rows := rows + -rows % (pad_to_multiple_of or 1)) != len(weight):
+                raise NotImplementedError(
+                    f"a packed head or embedding cannot go from {len(weight)} tokens to {rows}; "
+                    "load the model with head='dense', and resize it before packing them"
+                )
+    return resize(self, new_num_tokens, pad_to_multiple_of, *arguments, **options)
 
 
 def _guarding(

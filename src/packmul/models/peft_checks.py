@@ -34,7 +34,8 @@ def _check_dense(module: Module) -> None:
     if any(isinstance(values, Weight) for values in module.parameters()):
         raise NotImplementedError(
             f"modules_to_save names a {type(module).__name__} with quantized weights, which cannot "
-            "train; keep it dense with skip=, or name it in target_modules instead"
+            "train; keep it dense with skip= (a head or an embedding with head='dense'), or name "
+            "it in target_modules instead"
         )
 
 

@@ -5,6 +5,7 @@ import torch
 
 import packmul as pm
 from packmul.models.hf.saving import write_model
+from tests.checkpoints.folders import normal
 from tests.integrations.vllm import engine
 from tests.models import tiny
 
@@ -74,3 +75,11 @@ def test_it_raises_for_the_rest(tmp_path, options, error):
     assert not saved(tmp_path, **options)[1].opens_in_vllm
     with pytest.raises(error):
         engine.Served(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_it_reads_a_packed_head(tmp_path, format):
+    model, written = saved(tmp_path, format=format, head="int8")
+    assert written.opens_in_vllm
+    head, x = engine.Served(tmp_path).model.lm_head, normal(3, 256, dtype=torch.bfloat16)
+    assert engine.error(head.quant_method.apply(head, x), model.lm_head(x)) < 0.02

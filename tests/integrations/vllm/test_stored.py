@@ -67,6 +67,15 @@ def test_what_save_pretrained_wrote(family, tmp_path):
         served.assert_matches(model)
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_packed_head_gets_its_values(tmp_path, is_tied):
+    dense = folders.dense(tmp_path / "dense", tie_word_embeddings=is_tied)
+    pm.save(model := pm.load(dense, "cpu", format="nf4", head="int8"), tmp_path / "ours")
+    served = engine.Served(tmp_path / "ours")
+    assert served.model.lm_head.weight.equal(model.lm_head.weight.dequantize())
+    served.assert_matches(model)
+
+
 def test_an_update(tmp_path):
     served = engine.Served(save(tmp_path, "Qwen3Moe")[0])
     addresses = served.addresses()

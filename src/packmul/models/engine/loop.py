@@ -58,11 +58,11 @@ def decode(
         rows = _Rows(ids, stopping_criteria, config, chooser)
         _run(decoding, chooser, rows, logits, streamer)
         decoding.finish(rows.ids, cache if config.return_dict_in_generate else None)
-    sequences = rows.ids.to(input_ids.device)
+    sequences: Any = rows.ids.to(input_ids.device)
     if not config.return_dict_in_generate:
         return sequences
     results: dict[str, Any] = {"scores": chooser.scores, "logits": chooser.logits, name: cache}
-    return GenerateDecoderOnlyOutput(**results | {"sequences": sequences})
+    return GenerateDecoderOnlyOutput(sequences=sequences, **results)
 
 
 def _is_usual(config: Any, cache: Any, others: dict[str, Any]) -> bool:
