@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from packmul.models.engine.choosing import Chooser
+from packmul.hardware import NAMED
+from packmul.models.engine.choosing import Chooser, _ChoiceCall
+from packmul.ops.prepared import describe, record
 
 T, K, P, M = (
     hf.TemperatureLogitsWarper,
@@ -99,3 +101,10 @@ def test_the_penalty_follows_the_chosen_tokens(kernel_target):
     )
     chooser = Chooser([penalty], hf.GenerationConfig(do_sample=False), ids, logits)
     assert [int(chooser(ids, logits, ids.new_empty(1))) for _ in range(4)] == [0, 2, 3, 0]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_the_kernels_for_a_large_vocabulary_spill_no_registers(arch):
+    inputs = torch.empty(1, 128256, dtype=torch.bfloat16), torch.empty(1, dtype=torch.long)
+    recipe = record(_ChoiceCall(), NAMED[arch], None, describe((*inputs, None, None, *[1] * 5)))
+    assert all(step.kernel.binary().is_clean for step in recipe.steps)

@@ -169,7 +169,7 @@ DEVICE u64 block_max(u64 value) {
   return across_lanes(lane < kWarps ? shared().bests[lane] : 0);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     packmul_choose(const __grid_constant__ Choosing job) {
   const i64 first_chunk = i64(blockIdx.x) * job.chunks;
   const i64 first_token = i64(blockIdx.x) * job.vocabulary;

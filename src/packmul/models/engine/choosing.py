@@ -113,11 +113,8 @@ class Chooser:
 
 
 def _only_removes(warper: Any) -> bool:
-    fill, least = (
-        getattr(warper, "filter_value", -math.inf),
-        getattr(warper, "min_tokens_to_keep", 1),
-    )
-    return fill == -math.inf and least == 1
+    fill = getattr(warper, "filter_value", -math.inf)
+    return fill == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
 
 
 def _ban(processor: Any, logits: Tensor) -> tuple[Tensor, float]:
