@@ -11,7 +11,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,8 @@ from benchmarks.llama_cpp import call, write_dense
 from packmul.bench.results import Cell, Results
 
 PACKMUL = (sys.executable, "-m", "packmul")
+Maker = Callable[[Path, argparse.Namespace], None]
+
 WINDOW = 512  # of the peers' calibration; it is llama-imatrix's default
 
 
@@ -53,20 +55,23 @@ def llama_cpp(kind: str, out: Path, options: argparse.Namespace) -> None:
     call("llama-quantize", "--imatrix", matrix, dense, out, kind, threads)
 
 
-OURS = {
-    "int8": ["none"],
-    "int4": ["none", "self", "text"],
-    **{format: ["none", "self"] for format in ("int3", "nf4", "mxfp4", "nvfp4")},
-    "int4 --group-size 64": ["text"],
+def ours_with(flags: str, *calibrations: str) -> dict[tuple[str, str], Maker]:
+    return {(flags, each): partial(ours, flags, each) for each in calibrations}
+
+
+# By the tool's setting and the calibration. Each of ours stands beside the peer of its size.
+MAKERS: dict[tuple[str, str], Maker] = {
+    **ours_with("--format int4", "none", "self", "text"),
+    **ours_with("--format int4 --group-size 64", "text"),
+    ("llm-compressor GPTQ, int4 in groups of 64", "text"): gptq,
+    **ours_with("--bits 6.15 --head auto", "none", "text"),
+    ("llama.cpp Q4_K_M", "text"): partial(llama_cpp, "Q4_K_M"),
+    **ours_with("--bits 5.25 --head auto", "text"),
+    ("llama.cpp IQ4_XS", "text"): partial(llama_cpp, "IQ4_XS"),
+    **ours_with("--format int8", "none"),
 }
-# By the tool and its setting, and the calibration.
-MAKERS = {
-    (flags, calibration): partial(ours, flags, calibration)
-    for flags, calibrations in ((f"--format {key}", each) for key, each in OURS.items())
-    for calibration in calibrations
-}
-MAKERS["llm-compressor GPTQ, int4 in groups of 64", "text"] = gptq
-MAKERS |= {(f"llama.cpp {kind}", "text"): partial(llama_cpp, kind) for kind in ("IQ4_XS", "Q4_K_M")}
+for format in ("int3", "nf4", "mxfp4", "nvfp4"):
+    MAKERS |= ours_with(f"--format {format}", "none", "self")
 
 
 def write_calibration(options: argparse.Namespace) -> None:

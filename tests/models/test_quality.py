@@ -54,7 +54,7 @@ def test_weights_that_were_rescaled_are_not_compared():
 
 def test_merged_layers_and_tied_ones_share_a_format():
     dense, probe = (tiny.build("mixtral", tie_word_embeddings=True) for _ in "ab")
-    units = budget.find_units(pm.quantize_model(probe, "int4", head="int4"), dense)
+    units = budget.find_units(pm.quantize_model(probe, "int4", head="int4"), dense, True)
     assert [[name.rpartition(".")[2] for name in unit.modules] for unit in units[:4]] == [
         ["embed_tokens", "lm_head"],
         ["q_proj", "k_proj", "v_proj"],

@@ -36,9 +36,11 @@ def choose_formats(
     widths = _widths(keywords["activations"], keywords["symmetric"])
     typical = f"int{min(max(int(bits), 3), widths[-1])}"
     head = typical if keywords["head"] == "auto" else None
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    packs_embedding = is_tied and keywords["head"] not in (None, "dense")  # so in our own format
     keywords = keywords | {"format": typical, "head": head}
     probe, dense = load(source, device, **keywords), load(source, device)
-    units = budget.find_units(probe, dense)
+    units = budget.find_units(probe, dense, has_short_groups=packs_embedding)
     if not units:
         raise ValueError(f"{source} has no layer left to quantize, so --bits has nothing to choose")
     if bits < (least := budget.mean_bits(dict.fromkeys(units, widths[0]))):

@@ -33,8 +33,12 @@ class Unit:
         return list(dict.fromkeys(name.rpartition(".")[0] for name in self.weights))
 
 
-def find_units(probe: Module, dense: Module) -> list[Unit]:
-    """Sorts the weights that are quantized in `probe`, a copy of `dense` in one format."""
+def find_units(probe: Module, dense: Module, has_short_groups: bool) -> list[Unit]:
+    """Sorts the weights that are quantized in `probe`, a copy of `dense` in one format.
+
+    `has_short_groups` says that the saved file will hold a row's short last group as it is.
+    compressed-tensors cannot, and repeats the scales for smaller groups that divide the row.
+    """
     by_module: dict[str, list[str]] = defaultdict(list)
     uses: dict[Tensor, list[str]] = defaultdict(list)  # a tied weight has several
     for name, parameter in dense.named_parameters(remove_duplicate=False):
@@ -47,16 +51,17 @@ def find_units(probe: Module, dense: Module) -> list[Unit]:
         held = {dense.get_parameter(name): name for m in modules for name in by_module[m]}
         weights = [cast(Weight, counterpart(probe, name)) for name in held.values()]
         names = tuple(name for parameter in held for name in uses[parameter])
-        sizes = sum(w.numel() for w in weights), sum(map(_scale_bits, weights))
-        units.append(Unit(names, *sizes, is_head=not heads.isdisjoint(held)))
+        count = sum(w.numel() for w in weights)
+        scale_bits = sum(_scale_bits(w, has_short_groups) for w in weights)
+        units.append(Unit(names, count, scale_bits, is_head=not heads.isdisjoint(held)))
     return units
 
 
-def _scale_bits(w: Weight) -> int:
-    """Counts them as a saved file does, which splits all groups of a row if the last is short."""
+def _scale_bits(w: Weight, has_short_groups: bool) -> int:
     scheme, k = w._layout.scheme, w.shape[-1]
     group_bits = 8 * (scheme.scale_dtype.itemsize + scheme.has_zeros * scheme.zero_dtype.itemsize)
-    return w.numel() // math.gcd(w.group_size or k, k) * group_bits
+    groups = scheme.groups(k) if has_short_groups else k // math.gcd(w.group_size or k, k)
+    return w.numel() // k * groups * group_bits
 
 
 def mean_bits(widths: Mapping[Unit, int]) -> float:
