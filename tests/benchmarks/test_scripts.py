@@ -1,15 +1,16 @@
 """Each benchmark measures a small case, prints its table, and prints it again from its file."""
 
 import importlib
-import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from benchmarks import generation, harness, llama, moe_data
 from packmul.bench.results import Cell, Results
+from packmul.cli import app
 from tests.models import tiny
 
 ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -106,17 +107,27 @@ def test_moe(script, monkeypatch, device):
     assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
 
 
-def test_perplexity_and_generation_on_the_cpu(script, tmp_path):
-    model = tiny.build()
-    model.save_pretrained(tmp_path)
-    tiny.save_tokenizer(tmp_path)
-    (tmp_path / "text").write_text("w0 w1 w2 w3 " * 2)
-    line = "perplexity --windows 1 --window-tokens 4 --variants dense int8 --model"
-    _, results = script(line, tmp_path, tmp_path / "text")
-    ids = torch.tensor([[3, 4, 5, 6]])
-    expected = math.exp(model(ids, labels=ids).loss.item())
-    assert results.cells[0].figures["perplexity"] == pytest.approx(expected, rel=1e-3)
+def test_quality(script, tmp_path, monkeypatch):
+    def call(*command):
+        done = CliRunner().invoke(app, [*map(str, command[3:])], catch_exceptions=False)
+        return done.stdout
 
+    monkeypatch.setattr("benchmarks.quality.call", call)  # to spare it new processes
+    tiny.build().save_pretrained(model := tmp_path / "dense")
+    tiny.save_tokenizer(model)
+    (text := tmp_path / "text").write_text("w0 w1 " * 40 + "\n" + "w2 w3 " * 40)
+    line = "quality --tokens 64 --calibration-tokens 4 --rows int[38].none --model"
+    (_, int8, int3), results = script(line, model, text, "--folder", tmp_path)
+    assert (int8[0], int3[0]) == ("`--format int8`", "`--format int3`")
+    fine, coarse = (cell.figures for cell in results.cells)
+    assert fine["bytes"] > coarse["bytes"]
+    assert 0 < fine["kl_divergence"] < coarse["kl_divergence"]
+    assert (tmp_path / "calibration.txt").read_text() == "w2 w3 w2 w3"
+
+
+def test_generation_on_the_cpu(script, tmp_path):
+    tiny.build().save_pretrained(tmp_path)
+    tiny.save_tokenizer(tmp_path)
     line = "cpu_generation --variants int8 --tokens 2 --rounds 2 --threads 1 --model"
     (_, dense, int8), _ = script(line, tmp_path)
     assert (dense[3], int8[0]) == ("1.00 (1.00-1.00)", "int8")

@@ -208,3 +208,8 @@ def test_malformed_rules_are_refused(quantize, rules):
     status, _, err = quantize("dense", "out", "--format", rules)
     assert status == 1
     assert err.startswith(f"error: --format is {rules!r}")
+
+
+def test_it_says_what_plain_int4_costs(quantize):
+    assert "`packmul eval` measures it" in quantize("dense", "a")[2]
+    assert "packmul eval" not in quantize("dense", "b", "--format", "int8")[2]

@@ -19,6 +19,9 @@ Format = Annotated[
     ),
 ]
 
+INT4_ADVICE = """\
+Note:   Plain int4 costs accuracy, most in small models: SmolLM2-135M's perplexity rises by 36%.
+        `packmul eval` measures it. `packmul quantize --bits 5` loses less."""
 _AS_STORED = "as stored"
 
 
@@ -72,4 +75,6 @@ def describe_memory(
         f"Memory: {before / 1e6:,.1f} MB of weights before, {after / 1e6:,.1f} MB after "
         f"({format}, on {place})"
     )
-    return f"{memory}\n        {cost}" if cost else memory
+    if cost:
+        return f"{memory}\n        {cost}"
+    return f"{memory}\n{INT4_ADVICE}" if format == "int4" else memory

@@ -15,6 +15,7 @@ from packmul.checkpoints.merging import merged_layers
 from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Written
 from packmul.cli import options, sizing
+from packmul.cli.loading import INT4_ADVICE
 from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
 from packmul.models.conversion.quantize import describe_activations
 from packmul.models.hf.loading import load
@@ -99,6 +100,8 @@ def quantize(
     kind = kinds.get(written.method, f"as {written.method}")
     typer.echo(f"Wrote {out}: {label}, {written.size / 1e6:,.1f} MB, {kind}")
     typer.echo(f"Opens in: {', '.join(_engines(written, loaded))}")
+    if keywords["format"] == "int4":
+        typer.echo(INT4_ADVICE, err=True)
 
 
 def _groups_for_engines(format: object, activations: str | None, scale: object) -> GroupSize:

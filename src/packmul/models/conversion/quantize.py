@@ -61,6 +61,9 @@ def quantize_model(
     still train in a model that is mostly frozen. It returns the model, which is unchanged if this
     raises.
 
+    Rounding costs accuracy, and plain int4 costs a small model much. `packmul eval` measures it,
+    and docs/quality.md says how to lose less.
+
     Args:
         model: Any module.
         format: As for `quantize`, or a mixed recipe such as `{"down_proj": "int8", "*": "int4"}`.

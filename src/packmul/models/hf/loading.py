@@ -65,6 +65,9 @@ def load(
 
     It reads only safetensors and GGUF, a layer at a time, and runs no code that comes with a model.
 
+    Rounding costs accuracy, and plain int4 costs a small model much. `packmul eval` measures it,
+    and docs/quality.md says how to lose less.
+
     Args:
         source: A folder, a hub id, or a GGUF file.
         device: The default is the current GPU if there is one, else the CPU.
