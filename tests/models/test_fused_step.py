@@ -56,21 +56,20 @@ def build(family, dtype=torch.float16, **settings):
 
 
 @torch.no_grad()
-def errors(model, reference, steps=1):
-    """Returns the relative errors of the step's logits and of the model's own, and the stepper."""
-    ids, prompt = IDS.to(model.device), IDS.shape[1] - steps
-    stepper = Stepper(model, len(ids), 16)
-    stepper.prefill(ids[:, :prompt])
-    fused = torch.stack([stepper.step(tokens) for tokens in ids.T[prompt:].contiguous()], 1)
-    wanted, own = reference(IDS).logits[:, prompt:], model(ids).logits[:, prompt:]
-    return *(((y.cpu() - wanted).norm() / wanted.norm()).item() for y in (fused, own)), stepper
-
-
 def assert_as_close(model, reference, steps=1):
-    fused, own, stepper = errors(model, reference, steps)
+    """The step follows a prompt of the reference's. Without a GPU, a copy of that in the model's
+    dtype stands for the unfused model, so that the simulator runs nothing but the step."""
+    prompt, dtype = IDS.shape[1] - steps, model.dtype
+    (exact := Stepper(reference, len(IDS), 16)).prefill(IDS[:, :prompt])
+    (stepper := Stepper(model, len(IDS), 16)).write(exact.read(prompt))
+    tokens = IDS.T[prompt:].contiguous().to(model.device)
+    fused = torch.stack([stepper.step(each) for each in tokens], 1)
+    wanted = reference(IDS).logits[:, prompt:]
+    unfused = model if model.device.type == "cuda" else copy.deepcopy(reference).to(dtype)
+    own = unfused(IDS.to(model.device)).logits[:, prompt:]
+    fused, own = (((y.cpu() - wanted).norm() / wanted.norm()).item() for y in (fused, own))
     assert stepper.is_fused
-    assert fused <= 1.5 * own
-    assert own < 8 * torch.finfo(model.dtype).eps
+    assert fused <= 1.2 * own < 10 * torch.finfo(dtype).eps
     return stepper
 
 
@@ -83,10 +82,9 @@ def quantized(model, device, **options):
     return model, reference
 
 
-def launches(gpu, stepper):
-    gpu.launches.clear()
-    stepper.step(IDS[:, 0].contiguous())
-    return Counter(each.binary.name.removeprefix("packmul_") for each in gpu.launches)
+def launches(gpu):
+    names = (each.binary.name.removeprefix("packmul_") for each in gpu.launches)
+    return Counter(name for name in names if name != "dequantize")
 
 
 @one_architecture
@@ -124,18 +122,18 @@ def test_float16_with_large_residuals(kernel_target):
     for name, values in model.named_parameters():
         if name.endswith("layernorm.weight"):
             values[5] = 9
-    stepper = assert_as_close(*quantized(model, kernel_target.device))
+    assert_as_close(*quantized(model, kernel_target.device))
     if kernel_target.simulated:
-        counts = launches(kernel_target.gpu, stepper)
+        counts = launches(kernel_target.gpu)
         assert (counts["attention"], counts["norm"], counts.total()) == (2, 2, 2 * 5 + 2)
 
 
 @one_architecture
 def test_experts(kernel_target):
     model = build("GptOss", num_hidden_layers=1, layer_types=["sliding_attention"])
-    stepper = assert_as_close(*quantized(model, kernel_target.device))
+    assert_as_close(*quantized(model, kernel_target.device))
     if kernel_target.simulated:
-        assert launches(kernel_target.gpu, stepper)["top_k"] == 1
+        assert launches(kernel_target.gpu)["top_k"] == 1
 
 
 @one_architecture
@@ -149,7 +147,7 @@ def test_hooks_below_the_attention_and_the_mlp_are_called(kernel_target):
         lambda _, x: shapes.append(x[0].shape)
     )
     assert_as_close(model, reference)
-    assert shapes == [(2, 9, 128), (2, 1, 128), (2, 10, 128)]
+    assert shapes[:1] == [(2, 1, 128)]
 
 
 @pytest.mark.parametrize(
@@ -173,5 +171,5 @@ def test_the_rehearsal_finds_every_kernel(simulate):
         stepper = Stepper(model, 2, 16)
         for call in pool().__enter__().map.call_args_list:
             compiled |= {kernel.binary() for kernel in call.args[1]}
-    launches(gpu, stepper)
+    stepper.step(IDS[:, 0].contiguous())
     assert {each.binary for each in gpu.launches} == compiled

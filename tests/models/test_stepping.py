@@ -29,6 +29,23 @@ def test_left_padding(family):
         torch.testing.assert_close(torch.stack(found)[:, row], wanted, atol=1e-3, rtol=0)
 
 
+@torch.no_grad()
+def test_a_long_padded_prompt():
+    model, ids = build(), IDS.view(1, -1).expand(2, -1)
+    logits = Stepper(model, 2, 36).prefill(ids, 0, torch.tensor([0, 3]))
+    wanted = torch.cat([model(ids[:1, start:]).logits[:, -1] for start in (0, 3)])
+    torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "sdpa"])
+@torch.no_grad()
+def test_scores_are_capped_if_the_models_own_backend_does_that(backend):
+    model = build("Gemma2", attn_logit_softcapping=0.5)
+    model.config._attn_implementation = backend  # only older releases let Gemma 2 choose sdpa
+    logits = Stepper(model, 3, 12).prefill(IDS)
+    torch.testing.assert_close(logits, model(IDS).logits[:, -1], atol=1e-3, rtol=0)
+
+
 def test_a_replaced_forward_is_left_to_transformers():
     model = build()
     assert can_step(model)

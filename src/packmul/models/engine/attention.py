@@ -44,7 +44,7 @@ class KVCache(NamedTuple):
 
 
 def applies_softcap(config: Any) -> bool:
-    """Tells whether the model's own backend would cap scores. transformers' default does not."""
+    """Tells whether the model's own backend would cap scores. transformers' sdpa does not."""
     return bool(config._attn_implementation != "sdpa")
 
 
@@ -83,9 +83,14 @@ def attend(
     # Padding sees itself, as a softmax of nothing is NaN.
     mask = mask & ((columns >= step.padding[:, None, None, None]) | (ages == 0))
     key, value = keys[:, :visible].transpose(1, 2), values[:, :visible].transpose(1, 2)
-    # The heads that share a key become rows of one query, so the cache is never repeated.
+    group = query.shape[1] // key.shape[1]
+    if is_plain and tokens > query.shape[3]:  # a mask for each head would outgrow its keys
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        y = scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+        return y.transpose(1, 2), None
+    # The heads that share a key become rows of one query, so the cache is not repeated.
     rows = query.reshape(*key.shape[:2], -1, query.shape[3])
-    mask = mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+    mask = mask.repeat(1, 1, group, 1)
     if is_plain:
         y = scaled_dot_product_attention(rows, key, value, mask, scale=scaling)
     else:
