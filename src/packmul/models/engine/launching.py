@@ -14,8 +14,8 @@ from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Buffer, Compilable, Launch
 from packmul.models.sites import module_sites, needs
 from packmul.ops import prepared
+from packmul.ops.chained import ChainedCall
 from packmul.ops.epilogue import trace
-from packmul.ops.linear import linear
 from packmul.ops.matmul import LinearCall
 from packmul.weight import Weight
 
@@ -29,14 +29,24 @@ class Packed(NamedTuple):
 
 
 class Launcher:
-    def call(self, call: prepared.Call, *inputs: Tensor | None) -> Any:
+    def call(self, call: prepared.Call, *inputs: Operand | None) -> Any:
         return prepared.run(call, inputs)
 
     def multiply(
-        self, x: Tensor, layer: Packed, epilogue: Function | None, *operands: Operand
+        self,
+        x: Tensor,
+        layer: Packed,
+        epilogue: Function | None,
+        *operands: Operand,
+        is_last: bool = False,
     ) -> Any:
-        w, bias, invariant = layer
-        return linear(x, w, bias, epilogue=epilogue, operands=operands, batch_invariant=invariant)
+        """`is_last` marks the matmul that ends a block."""
+        (w, bias, invariant), graph = layer, None
+        if epilogue is not None:
+            outline, _, folded = trace(epilogue, w.shape[0], x.shape[:-1], operands)
+            graph, operands = outline.text, tuple(folded)
+        call = ChainedCall(LinearCall(w._cell.text, graph, x.dtype, invariant, None), is_last)
+        return self.call(call, x, w._packed, bias, None, None, *operands)
 
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:
         """Returns its result in x's dtype, with rows of `width` that our kernels can read."""
@@ -58,30 +68,21 @@ class Rehearsal(Launcher):
         self._outputs: dict[object, list[Buffer]] = {}
         self.kernels: list[Compilable] = []
 
-    def call(self, call: prepared.Call, *inputs: Any) -> Any:
+    def call(self, call: prepared.Call, *inputs: Operand | None) -> Any:
         if (key := (call, prepared.describe(inputs))) not in self._outputs:
-            recipe = prepared.record(
-                call, self._hardware, lambda r, _: planner.favourite(r), key[1]
-            )
+            recipe = prepared.record(call, self._hardware, _uncompiled, key[1])
             self.kernels += [step.kernel for step in recipe.steps if isinstance(step, Launch)]
             self._outputs[key] = recipe.outputs
         outputs = [torch.empty(y.shape, dtype=y.dtype, device="meta") for y in self._outputs[key]]
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def multiply(
-        self, x: Tensor, layer: Packed, epilogue: Function | None, *operands: Operand
-    ) -> Any:
-        (w, bias, invariant), graph = layer, None
-        if epilogue is not None:
-            outline, _, folded = trace(epilogue, w.shape[0], x.shape[:-1], operands)
-            operands = tuple(folded)
-            graph = outline.text
-        call = LinearCall(w._cell.text, graph, x.dtype, invariant, None)
-        return self.call(call, x, w._packed, bias, None, None, *operands)
-
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:
         self.kernels += kernels_of(module, x.dtype, len(x))
         return x.new_empty(len(x), 1, width)
+
+
+def _uncompiled(request: planner.Request, config: str | None) -> planner.Candidate:
+    return planner.plan(request, config).kernel if config else planner.favourite(request)
 
 
 def kernels_of(module: Module, dtype: torch.dtype, tokens: int) -> list[Compilable]:
