@@ -124,13 +124,13 @@ def test_attention(kernel_target, case):
 )
 def test_keys_are_divided(simulate, arch, sms, launches):
     target = simulate(arch, sms)
-    Case(_PLAIN, 600, 700, extras=True).check(target)
+    Case(_PLAIN, 600, 4000, extras=True).check(target)
     assert [(x.shape.blocks, x.shape.cluster) for x in target.gpu.launches] == launches
 
 
 def test_several_clusters_for_a_head(simulate):
     target = simulate("sm_90", 16)
-    Case(_PLAIN, 200, 5000, extras=True).check(target)
+    Case(_PLAIN, 200, 20000, extras=True).check(target)
     assert [(x.shape.blocks, x.shape.cluster) for x in target.gpu.launches] == [(16, 8), (4, 1)]
 
 

@@ -51,22 +51,24 @@ def build(family, dtype=torch.float16, **settings):
     generator = torch.Generator().manual_seed(1)
     for values in model.parameters():
         if values.dim() == 1:  # gains, biases and sinks
-            values += torch.randn(values.shape, generator=generator) * 0.3
+            values += 0.3 * torch.randn(len(values), generator=generator, device="cpu").to(
+                values.device
+            )
     return model.to(dtype).requires_grad_(False)
 
 
 @torch.no_grad()
-def assert_as_close(model, reference, steps=1):
+def assert_as_close(model, reference, steps=1, ids=IDS):
     """The step follows a prompt of the reference's. Without a GPU, a copy of that in the model's
     dtype stands for the unfused model, so that the simulator runs nothing but the step."""
-    prompt, dtype = IDS.shape[1] - steps, model.dtype
-    (exact := Stepper(reference, len(IDS), 16)).prefill(IDS[:, :prompt])
-    (stepper := Stepper(model, len(IDS), 16)).write(exact.read(prompt))
-    tokens = IDS.T[prompt:].contiguous().to(model.device)
+    prompt, dtype, given = ids.shape[1] - steps, model.dtype, ids.to(reference.device)
+    (exact := Stepper(reference, len(ids), 2 * ids.shape[1])).prefill(given[:, :prompt])
+    (stepper := Stepper(model, len(ids), 2 * ids.shape[1])).write(exact.read(prompt))
+    tokens = ids.T[prompt:].contiguous().to(model.device)
     fused = torch.stack([stepper.step(each) for each in tokens], 1)
-    wanted = reference(IDS).logits[:, prompt:]
+    wanted = reference(given).logits[:, prompt:].cpu()
     unfused = model if model.device.type == "cuda" else copy.deepcopy(reference).to(dtype)
-    own = unfused(IDS.to(model.device)).logits[:, prompt:]
+    own = unfused(ids.to(model.device)).logits[:, prompt:]
     fused, own = (((y.cpu() - wanted).norm() / wanted.norm()).item() for y in (fused, own))
     assert stepper.is_fused
     assert fused <= 1.2 * own < 10 * torch.finfo(dtype).eps
@@ -78,7 +80,7 @@ def quantized(model, device, **options):
     model = pm.quantize_model(model.to(device), "int4", **options)
     reference = tiny.dequantized(model)
     reference.set_attn_implementation("eager")
-    reference.model.rotary_emb = copy.deepcopy(model.model.rotary_emb).cpu()
+    reference.model.rotary_emb = copy.deepcopy(model.model.rotary_emb).to(reference.device)
     return model, reference
 
 
@@ -105,6 +107,16 @@ def test_each_family_in_int4(cuda, family, dtype):
         stepper.prefill(IDS[:, :4].to(cuda))
         runs.append(torch.stack([stepper.step(x) for x in IDS.T[4:].contiguous().to(cuda)]))
     assert runs[0].equal(runs[1])
+
+
+@pytest.mark.parametrize("batch", [1, 12, 32])
+def test_layers_of_a_real_size(cuda, batch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "initializer_range": 0.02}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    ids = torch.randint(64, (batch, 200), generator=torch.Generator().manual_seed(0))
+    with cuda:
+        model, reference = quantized(build("Llama", torch.bfloat16, **sizes), cuda)
+    assert_as_close(model, reference, 4, ids)
 
 
 @pytest.mark.parametrize(

@@ -1,67 +1,117 @@
 """A matmul in a chain of short ones, as in a decode step, where how they share the SMs matters.
 
-Under PDL a kernel's CTAs land wherever there is room while the one before it runs. The figures are
-an H100's, for a layer of Llama-3-8B in int4 and one token.
+Under PDL, a kernel's CTAs land wherever there is room while the one before it still runs. The
+planner judges a matmul by itself, so this amends its choice. The figures are an H100's, for a layer
+of Llama-3-8B in int4, which takes about 45 us for one token.
 """
 
-from typing import NamedTuple
+import contextlib
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from packmul import planner
 from packmul.hardware import RESERVED_SHARED_BYTES, Hardware
-from packmul.kernels import Kernel
-from packmul.kernels.launch import Buffer, Launch, Number, Recipe
+from packmul.kernels import Config, Infeasible, Kernel, describe
+from packmul.kernels.epilogue.traced import FusedEpilogue
+from packmul.kernels.launch import Launch, Recipe
+from packmul.layouts.tiles import MMA_CHANNELS
 from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import Choose
 
-# A CTA that fills its SM can load nothing early, and nor can the next one. Gate and up lose this.
-_FILLING_SECONDS = 3e-6
+_FILLING_SECONDS = 3e-6  # that gate and up lose with CTAs that leave no room for their neighbours
+_SHORT_BYTES = 96 << 10  # of weights for one CTA, which is about what it can load early
 _SHARED_UNIT = 128  # in which shared memory is handed out
+_LEAST_STAGES = 4
 
 
 class ChainedCall(NamedTuple):
-    """With `spreads`, no two of its CTAs share an SM if there are enough SMs.
+    """A short matmul has little left to load once it starts, so it lets the next kernel in at once.
+    That saves 1.5 us after o.
 
-    Left alone, they double up where the previous kernel ended first, and the whole matmul waits for
-    those: down takes 14.5 us, and not 9.5. Two such calls cannot overlap, so they must alternate
-    with others.
+    A long one keeps its CTAs on different SMs, by asking for just over half of the shared memory.
+    They would double up wherever the previous kernel ended first, and all would wait for those:
+    down would take 14.5 us, and not 9.5.
     """
 
     call: LinearCall
-    spreads: bool
 
-    def record(self, recipe: Recipe, choose: Choose, *inputs: Buffer | Number | None) -> None:
-        def choose_sharing(request: planner.Request, _: str | None) -> planner.Candidate:
-            return choose(request, _sharing_config(request.bucketed()))
+    def record(self, recipe: Recipe, choose: Choose, *inputs: Any) -> None:
+        long: list[planner.Candidate] = []
 
-        self.call.record(recipe, choose_sharing, *inputs)  # type: ignore[arg-type]
-        if self.spreads:
-            recipe.steps = [
-                _spread(x, recipe.hardware) if isinstance(x, Launch) else x for x in recipe.steps
-            ]
+        def amended(request: planner.Request, _: str | None) -> planner.Candidate:
+            request = request.bucketed()
+            best = planner.favourite(request)
+            is_tuned = best is not planner.ranking(request)[0]
+            if is_tuned or not request.hardware.has_tma or not isinstance(best, Kernel):
+                return choose(request, None)
+            kernel, epilogue = _leaving_room(best, request), request.types.epilogue
+            if is_long := _weight_bytes(kernel, request) > _SHORT_BYTES:
+                kernel = _with_two_strips(kernel, request)
+            elif isinstance(epilogue, FusedEpilogue):
+                types = request.types._replace(epilogue=replace(epilogue, releases_early=True))
+                request = request._replace(types=types)
+            chosen = choose(request, None if kernel is best else str(kernel.config))
+            long.extend([chosen] * is_long)
+            return chosen
+
+        self.call.record(recipe, amended, *inputs)
+        for i, step in enumerate(recipe.steps):
+            if isinstance(step, Launch) and step.kernel in long:
+                recipe.steps[i] = _spread(step, recipe.hardware)
 
 
-def _sharing_config(request: planner.Request) -> str | None:
-    """Names a kernel that leaves half an SM free, if it should replace the planner's choice."""
-    best, *others = planner.ranking(request)
-    if (
-        not request.hardware.has_tma
-        or best.config.occupancy > 1
-        or planner.favourite(request) is not best
-    ):
-        return None
+def _leaving_room(best: Kernel, request: planner.Request) -> Kernel:
+    """Prefers a kernel of which two CTAs fit an SM, so that one can load while another works."""
     limit = planner.estimate(best, request) + _FILLING_SECONDS
-    sharing = (
-        x for x in others if x.config.occupancy > 1 and x.config.pipeline == best.config.pipeline
-    )
-    kernel = next(sharing, None)
-    return str(kernel.config) if kernel and planner.estimate(kernel, request) < limit else None
+    for kernel in planner.ranking(request):
+        if isinstance(kernel, type(best)) and kernel.config.occupancy > 1:
+            return kernel if planner.estimate(kernel, request) < limit else best
+    return best
+
+
+def _with_two_strips(kernel: Kernel, request: planner.Request) -> Kernel:
+    """Gives each warp two m16 tiles, in as many CTAs.
+
+    Weights that were loaded early are used up only as fast as they are decoded, which this hastens.
+    It saves 1 us in q, k and v, and 2 in gate and up.
+    """
+    config, hardware = kernel.config, request.hardware
+    if config.pipeline != "wgmma" or config.occupancy == 1 or config.tokens > 32:
+        return kernel
+    ctas, options = _ctas(kernel, request), list[Config]()
+    if (config.channels, config.parts) == (128, 1):
+        options = [replace(config, parts=2)] * (config.tokens <= 16) + [config]
+    elif config.channels == 64 and ctas <= _room(hardware, 2 * config.split):
+        options = [replace(config, channels=128, split=2 * config.split)]
+    for option in options:
+        keeps_bits = (option.parts, option.split) == (config.parts, config.split)
+        if option.parts * option.split <= request.k_tiles and (
+            keeps_bits or not request.batch_invariant
+        ):
+            with contextlib.suppress(Infeasible):
+                wider = describe(replace(option, strips=2), request.types, hardware)
+                if isinstance(wider, Kernel) and wider.memory.weights.stages >= _LEAST_STAGES:
+                    return wider
+    return kernel
+
+
+def _ctas(kernel: Kernel, request: planner.Request) -> int:
+    return kernel.launch_shape(-(-request.m // kernel.config.tokens), request.n).blocks
+
+
+def _room(hardware: Hardware, cluster: int) -> int:
+    """Counts the CTAs that can each have an SM."""
+    return hardware.clusters(cluster) * cluster
+
+
+def _weight_bytes(kernel: Kernel, request: planner.Request) -> float:
+    tiles = kernel.config.channels // MMA_CHANNELS * request.k_tiles / kernel.config.split
+    return tiles * kernel.weight_tile.nbytes
 
 
 def _spread(launch: Launch, hardware: Hardware) -> Launch:
-    """Asks for a little more than half of an SM's shared memory."""
     shape = launch.shape
-    fits = shape.blocks <= hardware.clusters(shape.cluster) * shape.cluster
-    if not (isinstance(launch.kernel, Kernel) and shape.dependent and fits):
+    if shape.blocks > _room(hardware, shape.cluster):
         return launch
     over_half = hardware.shared_bytes // 2 + _SHARED_UNIT - RESERVED_SHARED_BYTES
     return launch._replace(shape=shape._replace(shared_bytes=max(shape.shared_bytes, over_half)))

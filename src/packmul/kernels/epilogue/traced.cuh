@@ -49,6 +49,7 @@ class Epilogue {
   DEVICE Epilogue(const Problem& problem, const Tile& tile) : problem(problem), tile(tile) {}
 
   DEVICE void begin_tile() {
+    if constexpr (kReleasesEarly) griddepcontrol_launch_dependents();
     if constexpr (kEarly) load_first();
     else if constexpr (Formula::kPrefetchesRow)
       if (Round::token() < OwnTokens::span(1) && place(0).wanted)  // the first row's threads

@@ -34,6 +34,7 @@ class FusedEpilogue(Epilogue):
     """Evaluates a formula on the sums. `out` is the call's `out_dtype`."""
 
     formula: Formula = field(kw_only=True)
+    releases_early: bool = False  # the next kernel may start as soon as the previous one has ended
 
     def objection(self, config: Config) -> str | None:
         graph = self.formula.graph
@@ -75,6 +76,7 @@ class FusedEpilogue(Epilogue):
         lines = [
             f"constexpr int kVectorChannels = {formula.graph.vector_channels};",
             f"constexpr int kOperandRows = {len(formula.graph.tile_rows)};",
+            f"constexpr bool kReleasesEarly = {str(self.releases_early).lower()};",
             '#include "epilogue/matrix.cuh"',
             formula.arguments(),
             '#include "epilogue/partials.cuh"',

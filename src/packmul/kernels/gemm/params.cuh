@@ -138,6 +138,7 @@ using Output = BF16;                   // a type of ptx/types.cuh; only plain.cu
 constexpr bool kAlignedOutput = true;  // only plain.cuh: each vector of y is whole and aligned
 constexpr int kVectorChannels = 4;     // only traced.cuh: the channels that a thread takes at once
 constexpr int kOperandRows = 0;        // only traced.cuh: its reductions over rows of operands
+constexpr bool kReleasesEarly = false;  // only traced.cuh: PDL lets the next kernel in at once
 struct Arguments { Output::Bits* y; i64 y_stride; };
 #endif
 

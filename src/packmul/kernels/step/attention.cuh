@@ -76,6 +76,7 @@ class NewToken {
   const int channel = threadIdx.x % kLanes * 4;
   u32 cosines[4] = {}, sines[4] = {};
   Four gains[kRounds][2];
+  const Input::Bits* sources[kRounds];
 
   static DEVICE int row_of(int round) { return (round * kThreads + threadIdx.x) / kLanes; }
   DEVICE bool has(int row) const { return channel < kHalf && row < kQueryRows + task.heads; }
@@ -103,6 +104,8 @@ class NewToken {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         gains[round][i].load_if(gain && has(row_of(round)), gain + channel + i * kHalf);
+      sources[round] = source(row_of(round)) + channel;
+      asm volatile("" : "+l"(sources[round]));  // or it would be worked out after the wait
     }
   }
 
@@ -112,7 +115,7 @@ class NewToken {
     for (int round = 0; round < kRounds; ++round)
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        given[round][i].load_if(has(row_of(round)), source(row_of(round)) + channel + i * kHalf);
+        given[round][i].load_if(has(row_of(round)), sources[round] + i * kHalf);
 
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
@@ -200,7 +203,7 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float score = (halves[0][i] + halves[1][i]) * job.scale;
-      if (job.softcap) score = job.softcap * tanhf(score / job.softcap);
+      if constexpr (kCapsScores) score = job.softcap * tanhf(score / job.softcap);
       scores[i] = lane / 4 + i / 2 * 8 < count ? score * kLog2E : kNoScore;
     }
 #pragma unroll

@@ -45,9 +45,12 @@ _ATTENDING = Struct(
 _MERGING = Struct("Merging", shares="const float4*", y="Input::Bits*", clusters="int")
 
 _TILE_KEYS, _MAX_HEADS = 16, 8  # the rows and the columns of an MMA
-_MAX_WARPS, _MAX_STAGES = 6, 3
+# The most warps, and stages of each. On an H100 each gains 1.4 us over the other with Llama-3-8B's
+# heads: the first for one sequence of 2,100 tokens, and the second for 32 of 192.
+_FEW_CTAS, _MANY_CTAS = (6, 3), (8, 1)
 _LEAST_KEYS = 64  # for which another CTA is worth it
-_LONGEST_RUN = 512  # of keys for one CTA; more take longer than a second kernel does
+_CTA_BYTES_PER_S = 60e9  # about what one CTA reads of the cache
+_MERGE_SECONDS = 2e-6  # that a second kernel adds, on an H100
 
 
 class AttentionCall(NamedTuple):
@@ -95,8 +98,8 @@ class AttentionCall(NamedTuple):
         )
         heads, rows = min(group, _MAX_HEADS), batch * key_heads * group
         tasks = batch * key_heads * -(-group // heads)
-        cluster, clusters = _divide_keys(hardware, tasks, window)
-        warps, stages, shared_bytes = _plan_memory(hardware, width, heads)
+        cluster, clusters = _divide_keys(hardware, tasks, window, width)
+        warps, stages, shared_bytes = _plan_memory(hardware, width, heads, tasks)
 
         y = recipe.output(query.shape, query.dtype)
         shares = (
@@ -105,6 +108,7 @@ class AttentionCall(NamedTuple):
         common: Parameters = {"Input": FLOAT_TYPES[y.dtype].cuda, "kWidth": width}
         parameters: Parameters = {
             "MmaSum": "float",
+            "kCapsScores": bool(self.softcap),
             "kHeads": heads,
             "kWarps": warps,
             "kStages": stages,
@@ -156,15 +160,17 @@ class AttentionCall(NamedTuple):
             )
 
 
-def _divide_keys(hardware: Hardware, tasks: int, keys: int) -> tuple[int, int]:
+def _divide_keys(hardware: Hardware, tasks: int, keys: int, width: int) -> tuple[int, int]:
     """Returns the CTAs of a cluster, and the clusters that divide at most so many keys."""
     ctas = max(1, min(hardware.sms // tasks, keys // _LEAST_KEYS))
     sizes = (1, 2, 4, MAX_CLUSTER)
     cluster = max(size for size in sizes if size <= ctas and hardware.clusters(size))
-    return cluster, ctas // cluster if keys > _LONGEST_RUN * cluster else 1
+    rates = (n * tasks * _CTA_BYTES_PER_S for n in (cluster, ctas // cluster * cluster))
+    few, many = (tasks * keys * 4 * width / min(x, hardware.memory_bytes_per_s) for x in rates)
+    return cluster, ctas // cluster if few > many + _MERGE_SECONDS else 1
 
 
-def _plan_memory(hardware: Hardware, width: int, heads: int) -> tuple[int, int, int]:
+def _plan_memory(hardware: Hardware, width: int, heads: int, tasks: int) -> tuple[int, int, int]:
     """Returns the warps, the stages of each, and the bytes. Half an SM is left to a matmul."""
     row_bytes = 2 * width + 16
     fixed, stage_bytes = (
@@ -172,6 +178,7 @@ def _plan_memory(hardware: Hardware, width: int, heads: int) -> tuple[int, int, 
         2 * _TILE_KEYS * row_bytes,
     )
     tiles = (hardware.shared_bytes // 2 - RESERVED_SHARED_BYTES - fixed) // stage_bytes
-    warps = min(tiles, _MAX_WARPS)
-    stages = min(tiles // warps, _MAX_STAGES)
+    warps, stages = _MANY_CTAS if tasks > hardware.sms else _FEW_CTAS
+    warps = min(warps, tiles)
+    stages = min(stages, tiles // warps)
     return warps, stages, fixed + warps * stages * stage_bytes

@@ -141,12 +141,10 @@ class FusedStep(Module):
                 functools.partial(_before_norm, self._group),
             )
             operands = residual, following.norm.weight, block.multiplier, self._kind.gain_offset
-            hidden, x, squares = launcher.multiply(
-                y, writer, epilogue, *operands, shrink, is_last=True
-            )
+            hidden, x, squares = launcher.multiply(y, writer, epilogue, *operands, shrink)
             return _Input(hidden, x, (squares, shrink**2 / self._width, shrink**2 * self._epsilon))
         if isinstance(writer, Packed):
-            y = launcher.multiply(y, writer, None, is_last=True)
+            y = launcher.multiply(y, writer, None)
         elif writer is not None:
             y = launcher.module(writer, self._width, y)
         return self._add_and_norm(launcher, y, residual, block, following)

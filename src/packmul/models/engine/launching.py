@@ -33,19 +33,13 @@ class Launcher:
         return prepared.run(call, inputs)
 
     def multiply(
-        self,
-        x: Tensor,
-        layer: Packed,
-        epilogue: Function | None,
-        *operands: Operand,
-        is_last: bool = False,
+        self, x: Tensor, layer: Packed, epilogue: Function | None, *operands: Operand
     ) -> Any:
-        """`is_last` marks the matmul that ends a block."""
         (w, bias, invariant), graph = layer, None
         if epilogue is not None:
             outline, _, folded = trace(epilogue, w.shape[0], x.shape[:-1], operands)
             graph, operands = outline.text, tuple(folded)
-        call = ChainedCall(LinearCall(w._cell.text, graph, x.dtype, invariant, None), is_last)
+        call = ChainedCall(LinearCall(w._cell.text, graph, x.dtype, invariant, None))
         return self.call(call, x, w._packed, bias, None, None, *operands)
 
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:

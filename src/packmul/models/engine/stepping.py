@@ -16,7 +16,6 @@ from packmul.models.engine.launching import compile_together
 from packmul.models.engine.structure import find_blocks, layers_of
 from packmul.models.families import family_of
 from packmul.models.sites import module_sites, needs
-from packmul.nn.parallel import is_sharded
 from packmul.weight.checks import HALF_DTYPES
 
 _MOST_VARIANTS = 64  # that Dynamo may compile: for each capacity, batch and kind of layer
@@ -60,12 +59,11 @@ class Stepper:
         self._padding = self._length.new_zeros(batch)
         self._rows = torch.arange(batch + 1, dtype=torch.int32, device=self.device)
         self._model, self._compiles, self._is_stepping = _twin(model), compile, False
-        base, is_shard, self._caches = self._model.model, is_sharded(model), []
+        base, self._caches = self._model.model, []
         for attention in (layer.self_attn for layer in layers_of(self._model)):
-            heads = model.config.num_key_value_heads
-            if is_shard:
-                heads = attention.k_proj.out_features // attention.head_dim
-            shape = 2, batch, capacity, heads, attention.head_dim
+            usual = model.config.num_key_value_heads * attention.head_dim
+            width = getattr(attention.k_proj, "out_features", usual)  # a rank has only some heads
+            shape = 2, batch, capacity, width // attention.head_dim, attention.head_dim
             self._caches.append(KVCache(*torch.zeros(shape, dtype=model.dtype, device=self.device)))
             attention.packmul_cache = self._caches[-1]
             attention.packmul_caps = applies_softcap(model.config)
@@ -120,7 +118,7 @@ class Stepper:
         """Appends one token to each row, and returns the logits that follow.
 
         The count of columns is kept on the device, so a CUDA graph can replay this. The caller sees
-        to it that there is room.
+        to it that there is room; a kernel that finds none traps.
         """
         if self._fused is not None:
             with torch.inference_mode():
