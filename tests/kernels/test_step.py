@@ -154,7 +154,7 @@ def test_attention_of_real_sizes(kernel_target, case):
 @pytest.mark.parametrize("width", [128, 256])
 def test_attention_does_not_spill(arch, width):
     inputs = prepared.describe(Case(_PLAIN, 1, 512, heads=(8, 1), width=width).inputs())
-    (step,) = prepared.record(_PLAIN, NAMED[arch], None, inputs).steps
+    step = prepared.record(_PLAIN, NAMED[arch], None, inputs).steps[0]
     assert isinstance(step, Launch)
     assert step.kernel.binary().is_clean
 

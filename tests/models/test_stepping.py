@@ -43,7 +43,8 @@ def test_scores_are_capped_if_the_models_own_backend_does_that(backend):
     model = build("Gemma2", attn_logit_softcapping=0.5)
     model.config._attn_implementation = backend  # only older releases let Gemma 2 choose sdpa
     logits = Stepper(model, 3, 12).prefill(IDS)
-    torch.testing.assert_close(logits, model(IDS).logits[:, -1], atol=1e-3, rtol=0)
+    wanted = build("Gemma2", attn_logit_softcapping=0.5 if backend == "eager" else None)
+    torch.testing.assert_close(logits, wanted(IDS).logits[:, -1], atol=1e-3, rtol=0)
 
 
 def test_a_replaced_forward_is_left_to_transformers():

@@ -30,6 +30,12 @@ _STORED_SPELLINGS = {
     "Vector": "Run",
     '#include "epilogue/traced.cuh"': '#define EPILOGUE "fused.cuh"',
     "epilogue/": "",
+    "constexpr int kOperandRows = 0;\n": "",
+    "constexpr bool kReleasesEarly = false;\n": "",
+    ", kPrefetchesRow = false": "",
+    ", kPrefetchesRow = true": "",
+    "  DEVICE void reduce_rows(const Arguments& a, const Tile& tile) {}\n\n": "",
+    "over_group<Amax, ": "group_amax<",
 }
 """An entry's name holds the kind of x's scales and a digest of the epilogue's source. These keep
 the names that stored tables have."""
