@@ -213,3 +213,30 @@ def test_malformed_rules_are_refused(quantize, rules):
 def test_it_says_what_plain_int4_costs(quantize):
     assert "`packmul eval` measures it" in quantize("dense", "a")[2]
     assert "packmul eval" not in quantize("dense", "b", "--format", "int8")[2]
+
+
+def test_it_calibrates_on_a_file_and_measures_static_scales(quantize, tmp_path):
+    (text := tmp_path / "text").write_text(" ".join(tiny.WORDS * 2))
+    options = ["--format", "nvfp4", "--activations", "nvfp4", "--calibration", "text"]
+    status, out, err = quantize("dense", "out", *options)
+    assert status == 0, err
+    assert "nvfp4, calibrated" in out
+    assert out.endswith("as compressed-tensors\nOpens in: packmul, transformers, vLLM\n")
+    expected = pm.load("dense", "cpu", format="nvfp4", activations="nvfp4", calibration=text)
+    assert_same_model(pm.load("out", "cpu"), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--calibration none", "--calibration is 'none', which cannot be read: No such file"),
+        ("--calibration short", "--calibration short is too short: it has 2 tokens, and needs 64"),
+        ("--activations fp8 --activation-scale static", "which needs --calibration to measure"),
+    ],
+)
+def test_bad_calibration_is_refused(quantize, tmp_path, options, message):
+    (tmp_path / "short").write_text("w1 w2")
+    status, _, err = quantize("dense", "out", *options.split())
+    assert status == 1
+    assert message in err
+    assert not (tmp_path / "out").exists()

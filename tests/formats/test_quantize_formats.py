@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.formats import FLOAT_DTYPES, FORMATS
+from packmul.formats import FLOAT_DTYPES, FORMATS, Scheme, table_format
+from packmul.formats.grids import grid_for
 from tests.weight.samples import on_each_device, randn, values_of
 from tests.weight.variants import CODEBOOK, E4M3, E8M0, F16, F32, NUMBERS
 
@@ -160,3 +161,22 @@ def test_layers_and_models_take_the_same_options():
     expected = values_of(pm.quantize(dense.weight, "int5", **options))
     assert values_of(pm.Linear.from_dense(dense, "int5", **options).weight).equal(expected)
     assert values_of(pm.quantize_model(dense, "int5", **options).weight).equal(expected)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [FORMATS["nf4"].values, (1.0, -1.0), (3.0, 100.0, 7.0, 7.5), (0.0, 1e-6, 1e-3, 1.0, 1.0)],
+)
+def test_a_table_rounds_every_number_to_its_nearest_value(values):
+    format = table_format(values)
+    grid = grid_for(Scheme(format, None, torch.float32, False), torch.device("cpu"))
+    table = torch.tensor(format.values).sort().values
+    midpoints = table[:-1] / 2 + table[1:] / 2
+    edges = [midpoints.nextafter(midpoints + side) for side in (-1, 0, 1)]
+    far = torch.tensor([-torch.inf, -1e30, 1e30, torch.inf])
+    steps = torch.cat([torch.linspace(-1.5, 1.5, 20_000) * format.largest, table, *edges, far])
+    levels = grid.round(steps, torch.empty(0), torch.empty_like(steps))
+    assert levels.equal(table[(steps[:, None] > midpoints).sum(1)])
+    assert torch.tensor(format.values)[grid.codes(levels.clone(), torch.empty(0)).int()].equal(
+        levels
+    )

@@ -14,7 +14,7 @@ from packmul.bench.plot import plot as draw
 from packmul.bench.results import Results
 from packmul.checkpoints.devices import get_device
 from packmul.cli import options
-from packmul.tuning.progress import track
+from packmul.progress import track
 
 _COMMAND = "packmul bench"
 _DEFAULTS = {  # shapes and tokens: on a GPU, the four projections of Llama-3-8B

@@ -17,7 +17,7 @@ from packmul.models.hf.configs import read_config
 from packmul.models.hf.loading import load
 from packmul.models.quality import scoring, sensitivity
 from packmul.models.texts import cut_windows, read_text
-from packmul.tuning.progress import track, working
+from packmul.progress import track, working
 from packmul.weight import Weight
 
 _TEXT_WINDOW = 1024

@@ -21,7 +21,7 @@ Format = Annotated[
 
 INT4_ADVICE = """\
 Note:   Plain int4 costs accuracy, most in small models: SmolLM2-135M's perplexity rises by 36%.
-        `packmul eval` measures it. `packmul quantize --bits 5` loses less."""
+        `packmul eval` measures it. `--calibration self` loses much less, at the same size."""
 _AS_STORED = "as stored"
 
 
@@ -33,11 +33,15 @@ class Quantization:
         activations: str,
         scale: str,
         head: str | None = None,
+        calibration: str | None = None,
     ) -> None:
         self.format = options.parse_formats(format, "dense")
         self.head = options.parse_head(head)
         self.groups = options.parse_group_size(group_size)
-        self.rounding = options.parse_rounding(activations, scale)
+        self.rounding = options.parse_rounding(activations, scale, calibration is not None)
+        self.calibration = options.parse_calibration(calibration)
+        if self.format == "dense" and calibration is not None:
+            raise ValueError(f"--calibration is {calibration!r}, which needs quantized weights")
         if self.format == "dense" and activations not in ("auto", "none"):
             raise ValueError(f"--activations is {activations!r}, which needs quantized weights")
 
@@ -53,13 +57,18 @@ class Quantization:
             problem = f"{checkpoint.source} is already quantized, so"
             if self.format is not None:
                 raise ValueError(f"{problem} --format cannot be dense")
+            if self.calibration is not None:
+                raise ValueError(f"{problem} it takes no --calibration")
             if self.groups != "auto":
                 raise ValueError(f"{problem} --group-size needs a --format")
             return _AS_STORED, self.rounding
         if (format := self.format or "int4") == "dense":
             return "dense", {}
         keywords = self.rounding | {"format": format, "group_size": self.groups}
-        return options.describe_formats(format), keywords
+        label = options.describe_formats(format)
+        if self.calibration is None:
+            return label, keywords
+        return f"{label}, calibrated", keywords | {"calibration": self.calibration}
 
 
 def describe_memory(

@@ -10,6 +10,8 @@ import typer
 
 from packmul.formats import FORMATS, GroupSize, IntegerFormat, Scheme, get_activations, get_format
 from packmul.formats.activations import ACTIVATION_KINDS, get_static_scale
+from packmul.models.calibration.data import SELF, Calibration
+from packmul.models.texts import read_text
 from packmul.weight.checks import MAX_DIMENSION
 from packmul.weight.create import make_scheme
 
@@ -38,7 +40,18 @@ Rounding = Annotated[
     ),
 ]
 RoundingScale = Annotated[
-    str, typer.Option(help="With fp8, int8 or nvfp4: auto, token, group, or one static number.")
+    str,
+    typer.Option(
+        help="With fp8, int8 or nvfp4: auto, token, group, one number for all layers, or static "
+        "to have --calibration measure one for each."
+    ),
+]
+CalibrationText = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|self",
+        help="Quantize for the text in a UTF-8 file. With self, the model samples its own.",
+    ),
 ]
 BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Give a token the same bits in any batch.")
@@ -110,7 +123,15 @@ def parse_dtype(option: str, text: str, *others: str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
+def parse_calibration(text: str | None) -> Calibration | None:
+    if text is None:
+        return None
+    if text == SELF:
+        return Calibration("--calibration")
+    return Calibration(f"--calibration {text}", read_text("--calibration", text))
+
+
+def parse_rounding(activations: str, scale: str, is_calibrated: bool = False) -> dict[str, Any]:
     """Returns `load`'s keywords for `--activations` and `--activation-scale`."""
     if activations not in ("auto", "none", *ACTIVATION_KINDS):
         raise ValueError(f"--activations is {activations!r}; it must be auto, none, {_ROUNDINGS}")
@@ -119,13 +140,15 @@ def parse_rounding(activations: str, scale: str) -> dict[str, Any]:
             f"--activation-scale is {scale!r}, which needs --activations fp8, int8 or nvfp4"
         )
     value: str | float = scale
-    if scale not in ("auto", "token", "group"):
+    if scale == "static" and not is_calibrated:
+        raise ValueError("--activation-scale is 'static', which needs --calibration to measure it")
+    if scale not in ("auto", "token", "group", "static"):
         try:
             value = get_static_scale("", float(scale)).item()
         except ValueError:
             raise ValueError(
                 f"--activation-scale is {scale!r}; "
-                "it must be auto, token, group or a positive number"
+                "it must be auto, token, group, static or a positive number"
             ) from None
     name = None if activations == "none" else activations
     return {"activations": name, "activation_scale": value}

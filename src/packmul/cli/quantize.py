@@ -45,6 +45,7 @@ def quantize(
     activation_scale: options.RoundingScale = "auto",
     skip: options.Skip = None,
     head: options.Head = None,
+    calibration: options.CalibrationText = None,
     device: options.Device = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a checkpoint in OUT.")] = False,
     revision: options.Revision = None,
@@ -55,7 +56,8 @@ def quantize(
 ) -> None:
     """Quantize a model and save it, as compressed-tensors if that can hold the format."""
     formats = options.parse_formats(format)
-    keywords = options.parse_rounding(activations, activation_scale)
+    keywords = options.parse_rounding(activations, activation_scale, calibration is not None)
+    data = options.parse_calibration(calibration)
     keywords["head"] = head if head == "auto" else options.parse_head(head)
     sizing.check_options(bits, formats, head)
     hub = Hub(revision, token, cache_dir, subfolder, local_files_only)
@@ -83,7 +85,7 @@ def quantize(
         chosen, summary = sizing.choose_formats(source, device, bits, keywords)
         keywords, label = keywords | chosen, f"{bits:g} bits"
         typer.echo(summary)
-    loaded = load(source, device, **keywords)
+    loaded = load(source, device, calibration=data, **keywords)
     with staged(target, outdated(target, tokenizer=True, settings=True)) as stage:
         for name, path in files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
@@ -94,13 +96,14 @@ def quantize(
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
         written = write_model(loaded, stage, target)
     kinds = {None: "dense", "packmul": "in packmul's own format"}
+    label += "" if data is None else ", calibrated"
     label += f", {keywords['head']} head" if head else ""
     if rounding := describe_activations(loaded):
         label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")
     typer.echo(f"Wrote {out}: {label}, {written.size / 1e6:,.1f} MB, {kind}")
     typer.echo(f"Opens in: {', '.join(_engines(written, loaded))}")
-    if keywords["format"] == "int4":
+    if keywords["format"] == "int4" and data is None:
         typer.echo(INT4_ADVICE, err=True)
 
 

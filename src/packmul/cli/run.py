@@ -33,6 +33,7 @@ def run(
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
     head: options.Head = None,
+    calibration: options.CalibrationText = None,
     device: options.Device = None,
     compile: Annotated[
         bool,
@@ -51,7 +52,9 @@ def run(
 
     Under torchrun, the ranks share the model.
     """
-    quantization = loading.Quantization(format, group_size, activations, activation_scale, head)
+    quantization = loading.Quantization(
+        format, group_size, activations, activation_scale, head, calibration
+    )
     if prompt is not None and not prompt.strip():
         raise ValueError("--prompt is empty; it must hold some text")
     sampling = _sampling(temperature, top_p, seed)

@@ -24,6 +24,7 @@ def serve(
     activations: options.Rounding = "auto",
     activation_scale: options.RoundingScale = "auto",
     head: options.Head = None,
+    calibration: options.CalibrationText = None,
     device: options.Device = None,
     attn_implementation: Annotated[
         str | None, typer.Option(help="As for transformers: sdpa, eager, ...")
@@ -38,7 +39,9 @@ def serve(
     local_files_only: options.LocalFilesOnly = False,
 ) -> None:
     """Serve a model with transformers' OpenAI-style server, quantizing it if it is dense."""
-    quantization = loading.Quantization(format, group_size, activations, activation_scale, head)
+    quantization = loading.Quantization(
+        format, group_size, activations, activation_scale, head, calibration
+    )
     if not host.strip():
         raise ValueError("--host is empty; it must be an address, such as 127.0.0.1")
     target = get_device(device)

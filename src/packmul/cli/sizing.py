@@ -8,7 +8,7 @@ from packmul.checkpoints import Checkpoint, Source
 from packmul.cli.scored import context_of, language_config, widen_on_cpu
 from packmul.models.hf.loading import load
 from packmul.models.quality import budget, scoring, sensitivity
-from packmul.tuning.progress import track, working
+from packmul.progress import track, working
 
 _TOKENS = 4096
 
@@ -39,6 +39,8 @@ def choose_formats(
     is_tied = getattr(config, "tie_word_embeddings", False)
     packs_embedding = is_tied and keywords["head"] not in (None, "dense")  # so in our own format
     keywords = keywords | {"format": typical, "head": head}
+    if keywords["activation_scale"] == "static":  # which only the final model is calibrated for
+        keywords["activation_scale"] = "token"
     probe, dense = load(source, device, **keywords), load(source, device)
     units = budget.find_units(probe, dense, has_short_groups=packs_embedding)
     if not units:

@@ -1,6 +1,7 @@
 """Rounds numbers to a format's values. All is in *steps*: numbers divided by their scale."""
 
 from abc import ABC, abstractmethod
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from packmul.formats.numbers import FloatFormat, Format, IntegerFormat
 from packmul.formats.scheme import Scheme
 
 _FLOAT32_EXPONENT = 0x7F800000
+_CELLS = 1024  # so that their tables stay in L1
 
 
 class Grid(ABC):
@@ -26,6 +28,8 @@ def grid_for(scheme: Scheme, device: torch.device) -> Grid:
         return _Integers(scheme.format, scheme.has_zeros, scheme.zero_kind == "integer")
     if isinstance(scheme.format, FloatFormat):
         return _Floats(scheme.format, device)
+    if device.type == "cpu" and _is_spaced(scheme.format):
+        return _SpacedTable(scheme.format, device)
     return _Table(scheme.format, device)
 
 
@@ -78,3 +82,44 @@ class _Table(Grid):
     def codes(self, levels: Tensor, zeros: Tensor) -> Tensor:
         ranks = torch.bucketize(levels.flatten(), self._values, out_int32=True)
         return self._codes.index_select(0, ranks).view(levels.shape)
+
+
+class _SpacedTable(_Table):
+    """Gives the same levels without a binary search, whose branches a CPU cannot predict.
+
+    The table's range is cut into equal cells, none of which holds two midpoints. A step's cell and
+    its side of that cell's midpoint then tell its level.
+    """
+
+    def __init__(self, format: Format, device: torch.device) -> None:
+        super().__init__(format, device)
+        self._largest = format.largest
+        every = torch.arange(_CELLS + 1, dtype=torch.int32, device=device)
+        below = torch.bucketize(every, self._cells(self._midpoints))
+        above = (below + 1).clamp_(max=len(self._midpoints))
+        self._next_midpoints = self._midpoints[above - 1]
+        ranks = torch.stack([below, above], 1).flatten()
+        self._levels, self._side_codes = self._values[ranks], self._codes[ranks]
+
+    def round(self, steps: Tensor, zeros: Tensor, out: Tensor) -> Tensor:
+        torch.index_select(self._levels, 0, self._sides(steps.flatten()), out=out.view(-1))
+        return out
+
+    def codes(self, levels: Tensor, zeros: Tensor) -> Tensor:
+        return self._side_codes.index_select(0, self._sides(levels.flatten())).view(levels.shape)
+
+    def _sides(self, steps: Tensor) -> Tensor:
+        """Returns twice each step's cell, plus one if it is above the next midpoint."""
+        cells, midpoints = self._cells(steps), self._next_midpoints
+        is_above = midpoints.index_select(0, cells).lt_(steps).int()
+        return is_above.add_(cells, alpha=2)
+
+    def _cells(self, steps: Tensor) -> Tensor:
+        places = steps.mul(_CELLS / 2 / self._largest).add_(_CELLS / 2)
+        return places.nan_to_num_(_CELLS).clamp_(0, _CELLS).int()
+
+
+def _is_spaced(format: Format) -> bool:
+    """Tells whether the values are two cells apart, and so near 1 that no factor overflows."""
+    gap = min(high - low for low, high in pairwise(sorted(format.values)))
+    return gap >= 4 * format.largest / _CELLS and 2.0**-64 < format.largest < 2.0**64

@@ -21,13 +21,16 @@ _SMALL_TABLE_RATIOS = (-0.55, 0.4, -0.4, 0.3, -0.3)  # with few values, long row
 _COARSE_RATIOS = {torch.float8_e4m3fn: (1.0625, 1.125), torch.float8_e8m0fnu: (1, 2, 0.5, 0.25)}
 
 
-def best_grids(scheme: Scheme, groups: Tensor, ceiling: float) -> tuple[Tensor, Tensor]:
+def best_grids(
+    scheme: Scheme, groups: Tensor, ceiling: float, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Finds a float32 scale and zero point for each row of `groups` that the scheme can store.
 
     An offset is given as the zero point that it amounts to. No level passes `ceiling`, and a
-    group of zeros gets the scale 0.
+    group of zeros gets the scale 0. `weights` multiply the errors before they are squared. They
+    are at most 1, and their rows repeat down those of `groups`.
     """
-    search, format = _Search(scheme, groups, ceiling), scheme.format
+    search, format = _Search(scheme, groups, ceiling, weights), scheme.format
     if scheme.scale_dtype != torch.float8_e8m0fnu:
         if not isinstance(format, IntegerFormat):
             _sweep_uneven(search)
@@ -46,8 +49,10 @@ def best_grids(scheme: Scheme, groups: Tensor, ceiling: float) -> tuple[Tensor, 
 class _Search:
     """The best grid found so far for each row of `groups`. Grids are `[group, 1]` tensors."""
 
-    def __init__(self, scheme: Scheme, groups: Tensor, ceiling: float) -> None:
-        self.scheme, self._groups, self._ceiling = scheme, groups, ceiling
+    def __init__(
+        self, scheme: Scheme, groups: Tensor, ceiling: float, weights: Tensor | None
+    ) -> None:
+        self.scheme, self._groups, self._ceiling, self._weights = scheme, groups, ceiling, weights
         self.low = groups.amin(1, keepdim=True).clamp(max=0)
         self.high = groups.amax(1, keepdim=True).clamp(min=0)
         self.peak = torch.maximum(self.high, -self.low)
@@ -66,7 +71,7 @@ class _Search:
         zeros = self._stored_zeros(scales, zeros)
         self._round(scales, zeros)
         # Measured in steps and then relative to the peak, so that no square leaves float32.
-        misses = self._steps.sub_(self._levels)
+        misses = self._weigh(self._steps.sub_(self._levels))
         if not isinstance(self.scheme.format, IntegerFormat):
             misses /= self.scheme.format.largest
         errors = torch.linalg.vector_norm(misses, dim=1, keepdim=True)
@@ -90,13 +95,25 @@ class _Search:
         self._round(self.scales, self.zeros)
         steps, levels = self._steps, self._levels
         if self.scheme.zero_kind == "integer":
-            fit = steps.mul_(levels).sum(1, keepdim=True)
+            fit = self._weigh(steps).mul_(self._weigh(levels)).sum(1, keepdim=True)
             self.offer(self.scales * (fit / levels.square_().sum(1, keepdim=True)), self.zeros)
             return
-        step, level = steps.mean(1, keepdim=True), levels.mean(1, keepdim=True)
-        slope = steps.mul_(levels.sub_(level)).sum(1, keepdim=True)
+        step, level = self._mean(steps), self._mean(levels)
+        slope = self._weigh(steps).mul_(self._weigh(levels.sub_(level))).sum(1, keepdim=True)
         slope /= levels.square_().sum(1, keepdim=True)
         self.offer(self.scales * slope, self.zeros + level - step / slope)
+
+    def _weigh(self, values: Tensor) -> Tensor:
+        if self._weights is not None:
+            values.view(-1, *self._weights.shape).mul_(self._weights)
+        return values
+
+    def _mean(self, values: Tensor) -> Tensor:
+        if self._weights is None:
+            return values.mean(1, keepdim=True)
+        shares = self._weights.square()
+        sums = (values.view(-1, *shares.shape) * shares).sum(2)
+        return (sums / shares.sum(1)).view(-1, 1)
 
     def _round(self, scales: Tensor, zeros: Tensor) -> None:
         torch.div(self._groups, scales, out=self._steps)

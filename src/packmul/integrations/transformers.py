@@ -22,7 +22,7 @@ from packmul.formats import ActivationScale, GroupSize, ZeroKind
 from packmul.models import fusion
 from packmul.models.conversion.head import HeadFormat, Heads, check_head
 from packmul.models.conversion.patterns import Formats, parse_skip
-from packmul.models.conversion.quantize import Recipe
+from packmul.models.conversion.recipe import Recipe
 from packmul.models.hf.deferred import AbortError
 from packmul.models.hf.packing import Packer
 from packmul.models.hf.streaming import Carrier, Job, Streamer, stand_ins

@@ -1,6 +1,7 @@
 """Works on whole models. Importing this package does not import transformers.
 
 conversion/   quantizes a model that is in memory: `quantize_model`
+calibration/  chooses codes and scales for the inputs that a model will meet
 hf/           reads and writes checkpoints through transformers: `load` and `save`
 parallel/     leaves each rank with its shard: `parallelize`
 engine/       decodes tokens with a static cache and a CUDA graph

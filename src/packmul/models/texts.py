@@ -65,13 +65,11 @@ def sample_text(model: Any, count: int, length: int, seed: int) -> Tensor:
     try:
         with evaluating(model):
             ids = ids.to(model.device)
-            mask = torch.ones_like(ids)
-            ids = model.generate(
-                ids, attention_mask=mask, max_length=length, logits_processor=[draw]
-            )
+            options = {"max_length": length, "use_cache": True, "logits_processor": [draw]}
+            rows: Tensor = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     finally:
         model.generation_config = own
-    return ids.cpu()
+    return rows.cpu()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from packmul.models.sites import Site, check_tokens, find_sites, needs
 from packmul.ops import prepared
 from packmul.ops.epilogue import Result
 from packmul.planner import table
-from packmul.tuning.progress import track
+from packmul.progress import track
 from packmul.tuning.timer import Timer
 from packmul.tuning.trials import trial
 from packmul.tuning.warmup import compile_all

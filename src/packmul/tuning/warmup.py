@@ -10,7 +10,7 @@ from packmul import planner
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Compilable
 from packmul.models.sites import all_needs, check_tokens, find_sites
-from packmul.tuning.progress import track
+from packmul.progress import track
 from packmul.weight import Weight
 
 _MAX_COMPILERS = 16

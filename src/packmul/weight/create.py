@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from packmul.formats import (
     get_format,
     get_group_shape,
 )
+from packmul.formats.moments import Moments
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
 from packmul.weight.storage import allocate, choose_layout, fill
@@ -32,6 +34,19 @@ from packmul.weight.tensor import LayoutCell, Weight
 
 OUTER_GROUP_SIZE = 256
 """Columns under one outer scale, where scales are int8. It is that of GGUF's K-quants."""
+
+# Feedback launches as much for one row as for all, so it takes as many numbers as memory allows.
+_FEEDBACK_SIZE = 1 << 26
+
+
+class Measured(NamedTuple):
+    """What calibration has found out about a matrix."""
+
+    moments: Moments | None = None  # of its inputs, unless it had none
+    peak: float = 0.0  # the largest magnitude in the matrices whose divisor it must share
+
+
+UNMEASURED = Measured()
 
 
 def quantize(
@@ -63,6 +78,22 @@ def quantize(
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
     """
+    options = symmetric, zero_kind, scale_dtype, activations, activation_scale
+    return quantize_measured(dense, UNMEASURED, format, group_size, *options)
+
+
+def quantize_measured(
+    dense: Tensor,
+    measured: Measured,
+    format: str | Codebook,
+    group_size: GroupSize,
+    symmetric: bool,
+    zero_kind: ZeroKind,
+    scale_dtype: torch.dtype | None,
+    activations: str | None,
+    activation_scale: ActivationScale,
+) -> Weight:
+    """Does the work of `quantize`, and makes use of whatever has been `measured`."""
     if not isinstance(dense, Weight):
         checks.check_dense("dense", dense)
     checks.check_shape("dense", dense.shape)
@@ -82,9 +113,10 @@ def quantize(
             source.decode_into(matrix)
         for rows in ranges:
             checks.check_finite("dense", matrix[rows], rows.start)
-        quantizer = Quantizer(scheme, matrix, group_rows)
+        quantizer = Quantizer(scheme, matrix, group_rows, *measured)
         height = min(group_rows or 1, n)
-        whole, step = n - n % height, max(ranges[0].stop // height, 1) * height
+        at_once = ranges[0].stop if measured.moments is None else _FEEDBACK_SIZE // k
+        whole, step = n - n % height, max(at_once // height, 1) * height
         for block in (*matrix[:whole].split(step), matrix[whole:]):
             if len(block):
                 yield quantizer.rows(block)

@@ -11,7 +11,7 @@ from packmul.formats import get_format
 from packmul.integrations.vllm import experts, internals, methods, policy
 from packmul.integrations.vllm.rows import in_turns
 from packmul.models.conversion.patterns import matches, parse_skip
-from packmul.models.conversion.quantize import Recipe
+from packmul.models.conversion.recipe import Recipe
 from packmul.weight import Weight
 from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.stacking import stack_in_chunks
@@ -128,4 +128,4 @@ def _quantize(recipe: Recipe, name: str, dense: Tensor, interleaves: bool) -> We
             f"{name} is all zeros, so it was probably not loaded. To keep it dense, name it under "
             f"skip in --additional-config"
         )
-    return recipe.requantize(name, in_turns(dense) if interleaves else dense)
+    return recipe.quantize_matrix(name, in_turns(dense) if interleaves else dense)

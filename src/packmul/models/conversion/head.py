@@ -32,7 +32,7 @@ class Heads:
     """Finds the heads to pack in a model, which may be a skeleton, and raises if it cannot."""
 
     def __init__(self, model: Module, format: HeadFormat, skip: Iterable[str] = ()) -> None:
-        self._model, self._format = model, format
+        self._model, self.format = model, format
         self.names: dict[Module, str] = {}
         if format in (None, DENSE):
             return
@@ -57,7 +57,7 @@ class Heads:
 
     def quantize(self, head: Module, device: torch.device | None = None) -> Tensor:
         """Returns the head's packed weight. Its input stays in 16 bits."""
-        weight, format = cast(Tensor, head.weight), cast(str | Codebook, self._format)
+        weight, format = cast(Tensor, head.weight), cast(str | Codebook, self.format)
         if isinstance(weight, Weight) and weight._layout.scheme.format == get_format(format):
             return weight
         try:

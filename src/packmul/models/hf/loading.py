@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
@@ -15,9 +16,10 @@ from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.unpacking import Choice, ScaleChoice, Unpacker
 from packmul.formats import GroupSize, ZeroKind
 from packmul.models import fusion, generating
+from packmul.models.calibration.data import Calibration, Data
 from packmul.models.conversion.head import DENSE, HeadFormat, check_head
 from packmul.models.conversion.patterns import Formats, parse_skip
-from packmul.models.conversion.quantize import Recipe
+from packmul.models.conversion.recipe import Recipe
 from packmul.models.hf.configs import (
     config_file,
     configure_generation,
@@ -43,9 +45,10 @@ def load(
     zero_kind: ZeroKind = "integer",
     scale_dtype: torch.dtype | None = None,
     activations: str | None = "auto",
-    activation_scale: ScaleChoice = "auto",
+    activation_scale: ScaleChoice | Literal["static"] = "auto",
     skip: str | Iterable[str] = (),
     head: HeadFormat = None,
+    calibration: "Data | None" = None,
     batch_invariant: bool = False,
     fuse: bool = True,
     dtype: torch.dtype | None = None,
@@ -79,6 +82,8 @@ def load(
         skip, batch_invariant, fuse: As for `quantize_model`.
         head: As for `quantize_model`, and needs no `format`. None leaves the head and the embedding
             as they are stored, packed or not, and `"dense"` dequantizes them.
+        calibration: As for `quantize_model`, of a dense checkpoint. It allows an `activation_scale`
+            of "static", which "auto" then means for nvfp4, as other engines know no other.
         dtype: The default is the checkpoint's, but bfloat16 in place of float32 on a GPU.
         group: Ranks that all make this call, such as `torch.distributed.group.WORLD`. Each keeps
             its shard, as after `parallelize`, and none ever holds the whole model.
@@ -87,6 +92,17 @@ def load(
         device_map, max_memory, offload_folder: As for `from_pretrained`, in place of `device`.
         revision, token, cache_dir, subfolder, local_files_only: As for `from_pretrained`.
     """
+    is_unsaid = isinstance(activation_scale, str) and activation_scale == "auto"
+    if calibration is not None and activations == "nvfp4" and is_unsaid:
+        activation_scale = "static"
+    data, activation_scale = Calibration.parse(calibration, activations, activation_scale)
+    if data is not None and format is None:
+        raise ValueError("format is None, but calibration needs one")
+    if data is not None and group is not None:
+        raise ValueError(
+            "calibration and group are both given; calibrate in one process, save the model, and "
+            "let the ranks load that"
+        )
     recipe, choice = None, Choice.parse(activations, activation_scale)
     if format is not None:
         options = group_size, symmetric, zero_kind, scale_dtype
@@ -125,6 +141,8 @@ def load(
         for argument, value in (asked | {"fused_all_reduce": fused_all_reduce}).items():
             if value:
                 raise ValueError(f"{checkpoint.source} is dense, so {argument} needs a format")
+    if data is not None:
+        data = _prepare(data, checkpoint, contents, config)
     if dtype is None:
         dtype = default_dtype(checkpoint, contents, device)
     elif on_gpu and dtype == torch.float32 and (recipe or packs_head or contents.is_quantized):
@@ -133,7 +151,7 @@ def load(
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     unpacker = Unpacker(contents, dtype, device, choice)
     sharing = group, fused_all_reduce
-    job = Job(str(checkpoint.source), unpacker, recipe, batch_invariant, *sharing, head)
+    job = Job(str(checkpoint.source), unpacker, recipe, batch_invariant, *sharing, head, data)
     placing: dict[str, Any] = {"max_memory": max_memory, "offload_folder": offload_folder}
     placing = {} if device_map is None else placing | {"device_map": device_map}
     with naming_the_key(checkpoint.config, config_file(checkpoint)):
@@ -148,6 +166,18 @@ def load(
         configure_generation(model, checkpoint)
         generating.adopt(model)
     return model
+
+
+def _prepare(
+    calibration: Calibration, checkpoint: Checkpoint, contents: Contents, config: Any
+) -> Calibration:
+    from packmul.models.engine.generation import load_tokenizer
+
+    if contents.is_quantized:
+        raise ValueError(
+            f"{checkpoint.source} is already quantized, and calibration needs the dense model"
+        )
+    return calibration.tokenized(partial(load_tokenizer, checkpoint, config), config)
 
 
 def _check_adapter(checkpoint: Checkpoint, is_sharded: bool) -> None:

@@ -14,7 +14,7 @@ from packmul.checkpoints.heap import release_temporaries
 from packmul.formats import get_format
 from packmul.models.conversion.experts import Experts, adapt_blocks
 from packmul.models.conversion.head import Heads
-from packmul.models.conversion.quantize import Recipe, convert_layer, join, matrix_of
+from packmul.models.conversion.recipe import Recipe, convert_layer, join, matrix_of
 from packmul.models.hf.deferred import Deferred
 from packmul.models.hf.placement import Placement
 
@@ -125,10 +125,10 @@ class Packer(HfQuantizer, ConversionOps):
         """Follows `install`, as only then is the model tied. A `device_map` overrides `device`."""
         for head, path in heads.names.items():
             name, placement = f"{path}.weight", self.placement
-            weight = heads.quantize(head, placement.device_of(name) if placement else device)
-            heads.install(
-                head, placement.put(name, weight) if placement else weight, batch_invariant
-            )
+            if (weight := self.weights.pop(name, None)) is None:  # unless calibration has made it
+                weight = heads.quantize(head, placement.device_of(name) if placement else device)
+                weight = placement.put(name, weight) if placement else weight
+            heads.install(head, weight, batch_invariant)
 
     def packed_element_size(self, name: str) -> float:
         """Estimates bytes for `device_map="auto"`. One bit more allows for the scales."""

@@ -18,15 +18,17 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from packmul.checkpoints.contents import Contents, Packed, PackedExperts, Plain
 from packmul.checkpoints.unpacking import SIXTEEN_BITS, Unpacker
+from packmul.models.calibration.data import Calibration
+from packmul.models.calibration.run import Calibrator
 from packmul.models.conversion.experts import Arrangement, Experts, holds_experts
 from packmul.models.conversion.head import DENSE, HeadFormat, Heads, can_share, holders_of, share
 from packmul.models.conversion.layers import is_conv1d, is_grouped, only_multiplies, read_layers
-from packmul.models.conversion.quantize import Recipe
+from packmul.models.conversion.recipe import Recipe, join
 from packmul.models.conversion.spared import language_heads, task_heads
 from packmul.models.families import family_of
 from packmul.models.hf.coverage import check_coverage, check_missing
 from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Unread, refuse
-from packmul.models.hf.gathering import GatheredPacked, Parts, gather_experts
+from packmul.models.hf.gathering import GatheredPacked, Item, Parts, gather_experts
 from packmul.models.hf.packing import Packer
 from packmul.models.hf.placement import Placement, stored_element_sizes
 from packmul.models.parallel.sharding import Sharding
@@ -43,6 +45,7 @@ class Job:
     group: Any = None  # of ranks, to shard the model for
     fused_all_reduce: bool = False
     head: HeadFormat = None
+    calibration: Calibration | None = None
 
 
 def stand_ins(kind: type[PreTrainedModel], config: PreTrainedConfig, job: Job) -> dict[str, Unread]:
@@ -50,10 +53,14 @@ def stand_ins(kind: type[PreTrainedModel], config: PreTrainedConfig, job: Job) -
     contents = job.unpacker.contents
     packs = job.recipe is not None or contents.is_quantized
     items = contents.items = gather_experts(contents.items, kind, config)
-    # A layer's experts can be many GB, of which the loader would make two more copies.
-    return {
-        name: Unread(item, packs and "experts" in name.split(".")) for name, item in items.items()
-    }
+
+    def defers(name: str, item: Item) -> bool:
+        if job.calibration is not None and len(item.origin.shape) > 1:
+            return True  # it reads each weight when the inputs have reached it
+        # A layer's experts can be many GB, of which the loader would make two more copies.
+        return packs and "experts" in name.split(".")
+
+    return {name: Unread(item, defers(name, item)) for name, item in items.items()}
 
 
 def build_model(
@@ -131,6 +138,9 @@ class Streamer(Packer):
         self.dense_heads |= {*language_heads(model)} if job.head == DENSE else set()
         self.heads_to_pack = Heads(model, job.head, recipe.skip if recipe else ())
         self.tables: dict[str, Tensor] = {}  # the embeddings' weights that stay packed
+        self.uncalibrated: dict[str, Tensor | Deferred] = {}
+        if job.calibration is not None:
+            job.calibration.check(model)
         self.taken: set[str] = set()
         self.read_layers = {*read_layers(model)}
         layers, mixtures = self.dense_recipe.select(model) if self.dense_recipe else ({}, {})
@@ -205,7 +215,10 @@ class Streamer(Packer):
         value = value.to(dtype=self.dtypes.get(name, value.dtype))
         # Another dtype means that the model insists on float32 for this layer.
         if self.dense_recipe and self.is_selected(name) and value.dtype == self.unpacker.dtype:
-            self.pack(name, value, self.unpacker.device)
+            if self.job.calibration is None:
+                self.pack(name, value, self.unpacker.device)
+            else:
+                self.uncalibrated[name] = value
             return self._placeholder(name)
         return value.read() if isinstance(value, Deferred) else value
 
@@ -252,7 +265,7 @@ class Streamer(Packer):
             if recipe and is_linear:
                 self.pack_matrix(name, weight)
             else:
-                self.keep(name, recipe.requantize(name, weight) if recipe else weight)
+                self.keep(name, recipe.quantize_matrix(name, weight) if recipe else weight)
             return self._placeholder(name)
         if layer in self.read_layers and not is_embedding:
             unpacker.contents.note(
@@ -316,12 +329,36 @@ class Streamer(Packer):
             dense = experts.arrangement.restore(own, weight.dequantize())
             experts.module.register_parameter(own, Parameter(dense))
 
+    def _calibrate(self, model: Any, calibration: Calibration) -> None:
+        def place(name: str, weight: Tensor) -> Tensor:
+            return weight if self.placement is None else self.placement.put(name, weight)
+
+        stored, self.uncalibrated = self.uncalibrated, {}
+        layers = {
+            n.removesuffix(".weight"): layer for n, layer in self.layers.items() if n in stored
+        }
+        mixtures = {
+            path: experts
+            for path, experts in self.mixtures.items()
+            if all(join(path, own) in stored for own in experts.weights)
+        }
+        chosen = cast(Recipe, self.dense_recipe), layers, mixtures, self.heads_to_pack
+        calibrator = Calibrator(
+            model, calibration, *chosen, self.job.unpacker.device, place, stored
+        )
+        try:
+            self.weights |= calibrator.run()
+        except AbortError as abort:
+            raise abort.error from None
+
     def finish(self, model: Any) -> None:
         """Installs the weights, and leaves an ordinary model, as `quantize_model` would."""
         for name, shard in self.shards.items():
             path, _, own = name.rpartition(".")
             model.get_submodule(path).register_parameter(own, Parameter(shard))
         self._install_tables(model)
+        if self.job.calibration is not None:
+            self._calibrate(model, self.job.calibration)
         self.install(model, self.job.batch_invariant)
         self.pack_heads(self.heads_to_pack, self.job.batch_invariant, self.unpacker.device)
         self._dequantize_lone_projections()

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from packmul.models import fusion
-from packmul.models.conversion.quantize import Model, join
+from packmul.models.conversion.quantize import Model
+from packmul.models.conversion.recipe import join
 from packmul.models.generating import release
 from packmul.models.parallel.plans import Plan, resolve, usual_plan
 from packmul.models.parallel.styles import STYLES, Share

@@ -1,0 +1,269 @@
+"""Takes every batch through a model twice at once: dense, and as it is being quantized.
+
+All passes stop at the first layer that is still dense. It is quantized for the inputs that they
+bring, and they go on to the next. So only one dense weight is in memory at a time.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.functional import linear
+
+from packmul._torch import tree_leaves, tree_map_only
+from packmul.checkpoints.heap import release_temporaries
+from packmul.checkpoints.merging import is_expert
+from packmul.models.calibration.copying import copy_without, to_working
+from packmul.models.calibration.data import Batch, Calibration
+from packmul.models.calibration.passes import Call, Pass
+from packmul.models.calibration.targets import (
+    Arrival,
+    ExpertsTarget,
+    GroupedTarget,
+    LastMoments,
+    LinearTarget,
+    Target,
+)
+from packmul.models.calibration.weights import Pending, Stored
+from packmul.models.conversion.experts import Experts, adapt_blocks
+from packmul.models.conversion.head import Heads, holders_of
+from packmul.models.conversion.layers import is_grouped
+from packmul.models.conversion.recipe import Recipe, convert_layer, join, matrix_of
+from packmul.progress import counting
+from packmul.weight import Weight
+
+# A model with more weights than this to quantize samples its text from an int4 copy of itself.
+_MOST_DENSE_WEIGHTS = 1 << 29
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """Makes the weights of some `layers`, `mixtures` and `heads`, and leaves the model as it is."""
+
+    model: Module
+    calibration: Calibration
+    recipe: Recipe
+    layers: Mapping[str, Module]  # by their names in the model, as are the experts
+    mixtures: Mapping[str, Experts]
+    heads: Heads
+    device: torch.device  # where the work is done
+    place: Callable[[str, Tensor], Tensor]  # moves a finished weight to where it will stay
+    stored: Mapping[str, Tensor | Stored] = field(default_factory=dict)  # what the model lacks
+
+    def run(self) -> dict[str, Tensor]:
+        """Returns the weights by the names of their parameters. A shared one has its first name."""
+        with _plain_inference(self.device):
+            batches = self.calibration.batches(self.model, self._sampler, self.device)
+            twin = self._copy()
+            targets = self._targets(twin)
+            adapt_blocks(twin)
+            _Lockstep(targets).run(twin, batches)
+            unreached = [target for target in targets if not target.is_quantized]
+            weights = [weight for target in unreached for weight in target.weights]
+            if names := [weight.name for weight in weights if not is_expert(weight.name)]:
+                others = f" and {len(names) - 1} other weights" if names[1:] else ""
+                warnings.warn(
+                    f"calibration never reached {names[0]}{others}, so those get the plain search",
+                    stacklevel=4,
+                )
+            for weight in weights:
+                weight.quantize()
+        return {w.name: cast(Tensor, w.weight) for target in targets for w in target.weights}
+
+    def _copy(self) -> Any:
+        weights = {cast(Tensor, layer.weight) for layer in self.layers.values()}
+        weights |= {w for experts in self.mixtures.values() for w in experts.weights.values()}
+        return copy_without(self.model, weights, self.device)
+
+    def _pending(self, recipe: Recipe, is_static: bool) -> dict[Tensor, Pending]:
+        """Describes each of the model's parameters that `recipe` is for."""
+        found: dict[Tensor, Pending] = {}
+
+        def add(name: str, dense: Tensor, cut: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
+            source, count = self.stored.get(name, dense), len(dense) if dense.dim() == 3 else None
+            if isinstance(source, Tensor) and source.is_meta:
+                raise ValueError(
+                    f"cannot quantize {name}: it is on the meta device, so has no data"
+                )
+            work = self.device, is_static, self.place
+            found.setdefault(dense, Pending(name, recipe, source, cut, count, *work))
+
+        for path, layer in self.layers.items():
+            add(join(path, "weight"), cast(Tensor, layer.weight), partial(_whole, layer))
+        for path, experts in self.mixtures.items():
+            for own, dense in experts.weights.items():
+                add(join(path, own), dense, partial(experts.arrangement.matrices, own))
+        return found
+
+    def _targets(self, twin: Module) -> list[Target]:
+        """Puts them into `twin`, and returns them in the order of its modules."""
+        pending = self._pending(self.recipe, self.calibration.is_static)
+        for paths in self.recipe.batches(self.layers):
+            partners = [pending[cast(Tensor, self.layers[path].weight)] for path in paths]
+            for weight in partners if partners[1:] else ():
+                weight.partners = partners
+        sharing: dict[Tensor, list[str]] = defaultdict(list)
+        for path, layer in self.layers.items():
+            sharing[cast(Tensor, layer.weight)].append(path)
+        targets: dict[str, Target] = {}
+        for dense, paths in sharing.items():
+            layer, layers = self.layers[paths[0]], [*map(twin.get_submodule, paths)]
+            if is_grouped(layer):
+                targets[paths[0]] = GroupedTarget(pending[dense], layers)
+            else:
+                shape = matrix_of(layer, dense).shape
+                targets[paths[0]] = LinearTarget(pending[dense], layers, shape)
+        for path, experts in self.mixtures.items():
+            gate_up, down = (pending[dense] for dense in experts.weights.values())
+            targets[path] = ExpertsTarget(gate_up, down, _same_experts(twin, path, experts))
+        for head, path in self.heads.names.items():
+            if not isinstance(dense := cast(Tensor, head.weight), Weight):
+                targets[path] = self._head(twin.get_submodule(path), join(path, "weight"), dense)
+        return [targets[path] for path, _ in self.model.named_modules() if path in targets]
+
+    def _head(self, layer: Module, name: str, dense: Tensor) -> Target:
+        recipe, cut = Recipe(cast(Any, self.heads.format)), partial(_whole, layer)
+        weight = Pending(name, recipe, dense, cut, None, self.device, False, self.place)
+        target = LinearTarget(weight, [layer], dense.shape)
+        # An embedding that is tied to it must stay near its own values.
+        target.follows_dense = len([*holders_of(self.model, dense)]) == 1
+        return target
+
+    def _sampler(self) -> Any:
+        """Returns a whole model that generates text, and takes little more than the result will."""
+        twin, pending = self._copy(), self._pending(Recipe("int4"), is_static=False)
+        owners = {path: {"weight": layer.weight} for path, layer in self.layers.items()}
+        if sum(dense.numel() for dense in pending) <= _MOST_DENSE_WEIGHTS:
+            for path, weights in (
+                owners | {p: e.weights for p, e in self.mixtures.items()}
+            ).items():
+                for own, dense in weights.items():
+                    values = to_working(pending[cast(Tensor, dense)].read(), self.device)
+                    twin.get_submodule(path).register_parameter(own, Parameter(values, False))
+            return twin
+        made = {dense: replace(own, place=_in_place).quantize() for dense, own in pending.items()}
+        for path, layer in self.layers.items():
+            weight = made[cast(Tensor, layer.weight)]
+            convert_layer(twin.get_submodule(path), weight, batch_invariant=False)
+        for path, experts in self.mixtures.items():
+            gate_up, down = (made[dense] for dense in experts.weights.values())
+            _same_experts(twin, path, experts).convert(gate_up, down, batch_invariant=False)
+        adapt_blocks(twin)
+        # On a GPU, packed layers take only 16 bits.
+        return (
+            twin.bfloat16() if twin.dtype == torch.float32 and twin.device.type != "cpu" else twin
+        )
+
+
+class _Lockstep:
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._ranks = {target: rank for rank, target in enumerate(targets)}
+        self._linear = {id(t.stand_in): t for t in targets if isinstance(t, LinearTarget)}
+
+    def run(self, model: Module, batches: Sequence[Batch]) -> None:
+        """Ends when every target is quantized, or every pass is at the end of the model."""
+        last, left = LastMoments(), {*self._ranks}
+        masks = [batch.real_tokens() for batch in batches]
+        with ExitStack() as stack:
+            advance = stack.enter_context(counting("Calibrating", len(left)))
+            dense, quantized = (self._start(stack, model, batches) for _ in range(2))
+            while left and (waiting := {*map(self._awaited, dense + quantized)} - {None}):
+                # A batch may skip an expert, and then waits further on while the others are served.
+                target = min(cast(set[Target], waiting), key=self._ranks.__getitem__)
+                if not target.is_quantized:
+                    arrivals = [
+                        Arrival(
+                            own.call, twin.call if self._awaited(twin) is target else None, mask
+                        )
+                        for own, twin, mask in zip(quantized, dense, masks, strict=True)
+                        if own.call and self._awaited(own) is target
+                    ]
+                    target.quantize(arrivals, last)
+                    release_temporaries(cast(Tensor, target.weights[0].weight).numel())
+                    del arrivals
+                if target in left:
+                    left.remove(target)
+                    advance()
+                for passes in (dense, quantized) if left else ():
+                    if served := [own for own in passes if self._awaited(own) is target]:
+                        calls = [cast(Call, own.call) for own in served]
+                        results = target.answer(calls, is_quantized=passes is quantized)
+                        for own, result in zip(served, results, strict=True):
+                            with _naming_batch(passes.index(own)):
+                                own.resume(result)
+
+    def _start(self, stack: ExitStack, model: Module, batches: Sequence[Batch]) -> list[Pass]:
+        passes = []
+        for index, batch in enumerate(batches):
+            args, kwargs = tree_map_only(Tensor, torch.clone, (*batch,))  # a model may change them
+            forward = partial(model, *args, **kwargs)
+            passes.append(Pass(forward, lambda call: bool(self._target_of(call)), self._execute))
+            stack.callback(passes[-1].close)
+            with _naming_batch(index):
+                passes[-1].resume()
+        return passes
+
+    def _awaited(self, own: Pass) -> Target | None:
+        return own.call and self._target_of(own.call)
+
+    def _target_of(self, call: Call) -> Target | None:
+        if call.function is linear and len(call.args) > 1:
+            return self._linear.get(id(call.args[1]))
+        return call.function if isinstance(call.function, Target) else None
+
+    def _execute(self, call: Call) -> object:
+        """Any other use of a layer's weight, such as a slice of it, gets the dense values."""
+
+        def real(tensor: Tensor) -> Tensor:
+            target = self._linear.get(id(tensor))
+            return tensor if target is None else target.weights[0].dense(0)
+
+        if any(id(leaf) in self._linear for leaf in tree_leaves(call[1:])):
+            call = Call(call.function, *tree_map_only(Tensor, real, call[1:]))
+        return call.function(*call.args, **call.kwargs)
+
+
+def _in_place(_: str, weight: Tensor) -> Tensor:
+    return weight
+
+
+def _whole(layer: Module, dense: Tensor) -> tuple[Tensor]:
+    return (matrix_of(layer, dense),)
+
+
+def _same_experts(twin: Module, path: str, experts: Experts) -> Experts:
+    return replace(experts, module=twin.get_submodule(path))
+
+
+@contextmanager
+def _naming_batch(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # each model fails in its own way
+        problem = f"{type(error).__name__}: {error}"
+        raise ValueError(f"the model cannot run batch {index} of calibration: {problem}") from error
+
+
+@contextmanager
+def _plain_inference(device: torch.device) -> Iterator[None]:
+    """Sets aside what would make the result depend on the caller's state, or change that state."""
+    with ExitStack() as stack:
+        gpus = [device] if device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            stack.enter_context(torch.cuda.device(gpu))
+            torch.cuda.manual_seed(0)
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
