@@ -57,6 +57,14 @@ def test_the_page_on_generating(monkeypatch, tmp_path):
     assert run("docs/generation.md")["ids"].shape == (1, 5 + 8)
 
 
+def test_the_page_on_calibration(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tiny.build(num_hidden_layers=1).save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    names = run("docs/calibration.md")
+    assert tiny.logits(pm.load("out")).equal(tiny.logits(names["model"]))
+    assert names["mlp"][2].weight.format == "int3"
+
+
 def test_one_line_adds_a_format(target, monkeypatch):
     format = eval(examples("docs/extending.md")[0], {"FloatFormat": FloatFormat})
     monkeypatch.setitem(FORMATS, format.name, format)

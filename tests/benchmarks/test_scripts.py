@@ -169,3 +169,15 @@ def test_runs_are_shown_together_only_if_their_setups_agree(script, tmp_path, ca
     with pytest.raises(SystemExit, match="2"):
         script("moe --load", *paths)
     assert "these runs differ in their setup" in capsys.readouterr().err
+
+
+@ON_BOTH
+def test_calibration(script, small_models, monkeypatch, device):
+    monkeypatch.setattr("packmul.models.calibration.data._SAMPLED_WINDOW", 8)
+    for name in ("_TOKENS_ON_A_CPU", "_TOKENS_ON_A_GPU"):
+        monkeypatch.setattr(f"packmul.models.calibration.data.{name}", (64, 64))
+    (_, row), results = script("calibration --layers 2 --device", device)
+    run = results.cells[0].figures
+    assert 0 < run["seconds_before"] + run["block_seconds"] < run["seconds"]
+    whole = run["seconds"] + 30 * run["block_seconds"] + 15 * run["seconds_before"]
+    assert (row[0], row[3]) == ("int4", f"{whole / 60:.1f}")

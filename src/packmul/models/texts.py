@@ -56,9 +56,9 @@ def sample_text(model: Any, count: int, length: int, seed: int) -> Tensor:
 
     def draw(_: Tensor, logits: Tensor) -> Tensor:
         """Leaves greedy decoding one choice. The numbers come from the CPU on any device."""
-        sums = logits.softmax(1).cpu().cumsum(1)
-        points = torch.rand(count, 1, generator=generator, device="cpu") * sums[:, -1:]
-        chosen = torch.searchsorted(sums, points).to(logits.device)
+        sums = logits.softmax(1).cumsum(1, dtype=torch.float64).float()
+        points = torch.rand(count, 1, generator=generator, device="cpu").to(logits.device)
+        chosen = torch.searchsorted(sums, points * sums[:, -1:])
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)
 
     own, model.generation_config = model.generation_config, GenerationConfig()

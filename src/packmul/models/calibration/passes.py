@@ -72,7 +72,10 @@ class Pass:
         try:
             mode = _HandOver(self._calls, self._results)
             mode.wait()
-            with torch.no_grad(), torch.cuda.stream(stream), mode:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+            with torch.no_grad(), mode:
                 forward()
             self._calls.put(None)
         except _Closed:

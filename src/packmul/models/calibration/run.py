@@ -4,6 +4,7 @@ All passes stop at the first layer that is still dense. It is quantized for the 
 bring, and they go on to the next. So only one dense weight is in memory at a time.
 """
 
+import gc
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,21 +62,29 @@ class Calibrator:
         """Returns the weights by the names of their parameters. A shared one has its first name."""
         with _plain_inference(self.device):
             batches = self.calibration.batches(self.model, self._sampler, self.device)
-            twin = self._copy()
-            targets = self._targets(twin)
-            adapt_blocks(twin)
-            _Lockstep(targets).run(twin, batches)
-            unreached = [target for target in targets if not target.is_quantized]
-            weights = [weight for target in unreached for weight in target.weights]
-            if names := [weight.name for weight in weights if not is_expert(weight.name)]:
-                others = f" and {len(names) - 1} other weights" if names[1:] else ""
-                warnings.warn(
-                    f"calibration never reached {names[0]}{others}, so those get the plain search",
-                    stacklevel=4,
-                )
-            for weight in weights:
-                weight.quantize()
-        return {w.name: cast(Tensor, w.weight) for target in targets for w in target.weights}
+            self._release_copies()
+            weights = self._quantize(batches)
+        self._release_copies()
+        return weights
+
+    def _quantize(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        twin = self._copy()
+        targets = self._targets(twin)
+        adapt_blocks(twin)
+        _Lockstep(targets).run(twin, batches)
+        weights = [weight for target in targets for weight in target.weights]
+        if names := [w.name for w in weights if w.weight is None and not is_expert(w.name)]:
+            others = f" and {len(names) - 1} other weights" if names[1:] else ""
+            warnings.warn(
+                f"calibration never reached {names[0]}{others}, so those get the plain search",
+                stacklevel=5,
+            )
+        return {w.name: w.quantize() if w.weight is None else w.weight for w in weights}
+
+    def _release_copies(self) -> None:
+        """They hold cycles, and a GPU that is full would not make Python collect those."""
+        if self.device.type != "cpu":
+            gc.collect()
 
     def _copy(self) -> Any:
         weights = {cast(Tensor, layer.weight) for layer in self.layers.values()}
