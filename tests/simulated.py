@@ -34,6 +34,8 @@ _workspace_allocator = prepared.workspace_allocator
 _parse = functools.lru_cache(maxsize=64)(ptxsim.parse)
 # Before their wait, these may read any tensor that the previous launch was not given.
 _STEP_KERNELS = ("packmul_attention", "packmul_norm")
+# These let no later kernel start before they have waited for the earlier ones.
+_MATMULS = ("packmul_mma", "packmul_wgmma", "packmul_tcgen05")
 
 # Launches run one at a time, as on one stream. The lock also guards what follows.
 _lock = threading.RLock()
@@ -61,6 +63,7 @@ class SimulatedGpu(Gpu):
         self.hardware, self.seed = hardware, seed
         self.launches: list[Launched] = []
         self._last_touched: list[range] = []
+        self._last_matmul, self._its_bytes = 0, WeakIdKeyDictionary()
         self.fences = 0
         self.overlaps_launches = True  # if not, a dependent launch is an ordinary one
         self._give_way: Callable[[], None] = lambda: None
@@ -77,7 +80,9 @@ class SimulatedGpu(Gpu):
                 memory, tensors = ptxsim.Memory(), _tensors_in(parameter)
                 for tensor in tensors:
                     is_settled = binary.name in _STEP_KERNELS and not self._was_touched(tensor)
-                    _map(memory, tensor, is_settled)
+                    _map(memory, tensor, is_settled or self._is_routing(tensor))
+                if binary.name.startswith(_MATMULS):
+                    self._note_matmul()
                 self._last_touched = [_span(tensor) for tensor in tensors]
                 self.launches.append(Launched(binary, shape))
                 ptxsim.launch(
@@ -154,6 +159,18 @@ class SimulatedGpu(Gpu):
             self._last_touched = []
             for buffer in list(_packed):
                 _packed[buffer] = _version(buffer)
+
+    def _note_matmul(self) -> None:
+        """Copies the integers of the present call, as a matmul finds them after its wait."""
+        self._last_matmul, self._its_bytes = _launches, WeakIdKeyDictionary()
+        for tensor in list(_addressed):
+            if tensor.dtype in (torch.int32, torch.int64):
+                self._its_bytes[tensor] = tensor.clone()
+
+    def _is_routing(self, tensor: Tensor) -> bool:
+        """Tells whether an earlier matmul of the same call has waited for these very integers."""
+        was_seen = tensor in self._its_bytes and _addressed[tensor] < self._last_matmul
+        return was_seen and tensor.equal(self._its_bytes[tensor])
 
     def _was_touched(self, tensor: Tensor) -> bool:
         own = _span(tensor)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from packmul import planner
+from packmul import planner, swiglu
 from packmul.formats import get_activations
 from packmul.hardware import NAMED
 from packmul.kernels import Config, Epilogue, Infeasible, Types, describe
@@ -15,6 +15,7 @@ from packmul.layouts.tiles import TiledLayout
 from packmul.ops.matmul import request_for
 from packmul.runtime import build
 from packmul.weight.create import make_scheme
+from tests.epilogues.checking import Problem, fused_types
 from tests.kernels.sass import Instruction, disassemble, loads_at_releases, overwritten_operands
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -100,13 +101,37 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
 def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activations, m, experts):
     scheme = make_scheme(format, "auto", BF16, True, activations=get_activations(activations)[0])
     grouping = Grouping(experts, gathers=True) if experts else None
-    layout = TiledLayout(scheme, 4096, 4096)
+    layout = TiledLayout.on(NAMED[arch], scheme, 4096, 4096)
     request = request_for(NAMED[arch], layout, m, BF16, None, Epilogue(BF16), grouping=grouping)
     binary = planner.favourite(request).binary()
     assert binary.is_clean, binary.log
     instructions = disassemble(binary, tmp_path)
     assert any("MMA" in line.text for line in instructions)
     assert not overwritten_operands(instructions)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "gated", "experts"),
+    [
+        (4096, 4096, False, 0),
+        (4096, 28672, True, 0),
+        (512, 6144, False, 0),
+        (256, 28672, False, 0),
+        (65536, 1536, True, 128),
+    ],
+)
+def test_block_fp8_is_transposed_for_many_tokens(tmp_path, m, n, gated, experts):
+    kind = get_activations("fp8", "group")[0]
+    scheme = make_scheme("fp8", 128, torch.float32, True, activations=kind)
+    layout, problem = TiledLayout(scheme, n, 4096, arrangement="blocks"), Problem("cpu", 2, 16)
+    epilogue = fused_types(problem.x, problem.w, None, swiglu).epilogue if gated else Epilogue(BF16)
+    grouping = Grouping(experts, gathers=True) if experts else None
+    request = request_for(NAMED["sm_90"], layout, m, BF16, None, epilogue, grouping=grouping)
+    kernel = planner.favourite(request)
+    assert kernel.config.transposed
+    assert kernel.binary().is_clean, kernel.binary().log
+    # Only the two scales of the next stage's tokens may still be on their way.
+    assert max(loads_at_releases(disassemble(kernel.binary(), tmp_path))) <= 2
 
 
 def test_a_cta_whose_threads_have_all_registers_is_offered_no_reallocation():

@@ -13,7 +13,7 @@ from packmul.kernels.gemm.base import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.cublas import UnpackKernel
 from packmul.kernels.gemm.sm80 import MmaKernel
-from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm90 import TransposedKernel, Wgmma8Kernel, WgmmaKernel
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
 from packmul.kernels.gemm.sm120 import ScaledMmaKernel, WideningMmaKernel
 
@@ -49,7 +49,9 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
     if (config.paired or config.via_shared) and config.pipeline != "tcgen05":
         raise Infeasible("only the tcgen05 pipeline has paired and via_shared")
-    if config.pipeline == "wgmma" and types.x_scales:
+    if config.transposed:
+        return TransposedKernel(config, types, hardware)
+    if config.pipeline == "wgmma" and types.x_scales and not types.whole_sums:
         return Wgmma8Kernel(config, types, hardware)
     if config.pipeline == "mma" and types.is_block_scaled:
         return WideningMmaKernel(config, types, hardware)

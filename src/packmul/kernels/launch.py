@@ -22,8 +22,8 @@ from packmul.runtime.gpu import TENSOR_MAP_BYTES
 
 COPY_BYTES = 16  # cp.async and TMA want this alignment, and move no less
 WORKSPACE = 1000  # the `base` of a temporary, which lies beyond any input's or output's
+MAX_PITCH = 2**32 - 1  # with 32 bits, one instruction finds a row
 
-_MAX_PITCH = 2**32 - 1  # with 32 bits, one instruction finds a row
 _TEMPORARY_ALIGNMENT = 512  # as from torch's allocator
 _NUMBER_CODES = {"int": "i", "u32": "I", "i64": "q", "float": "f"}
 
@@ -81,7 +81,7 @@ class Buffer(NamedTuple):
     def has_aligned_rows(self) -> bool:
         """Whether a kernel can copy its rows whole."""
         pitch, width = (self.dtype.itemsize * size for size in (self.row_stride, self.shape[-1]))
-        return 0 < pitch <= _MAX_PITCH and (pitch | width | self.skew) % COPY_BYTES == 0
+        return 0 < pitch <= MAX_PITCH and (pitch | width | self.skew) % COPY_BYTES == 0
 
     def at(self, offset: int) -> "Buffer":
         """Returns it moved on by `offset` bytes."""

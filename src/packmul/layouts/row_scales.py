@@ -30,6 +30,10 @@ _FP16_MIN_EXPONENT = -14  # of the smallest normal number
 # needs room above bf16's smallest normal number, 2**-126.
 _SMALLEST_SCALE = 2.0**-100
 _E4M3_EXPONENT = 9  # it ends at 448
+# With FP8 activations, MXFP4's scales are folded into e4m3 weights. A row's largest scale, which
+# `split_scales` makes 2**11, multiplies them by 2**6, so that 6 becomes 384. Its smallest may be
+# 2**0, under which 0.5 becomes 2**-6, the least normal e4m3.
+FOLD_EXPONENT = 5
 _TABLE_EXPONENT = 8  # leaves a table's values and its scales each a range of 2**21
 
 
@@ -77,6 +81,14 @@ def is_affine(scheme: Scheme) -> bool:
 def has_group_scales(scheme: Scheme) -> bool:
     """Without them, a row's one scale joins its row scale. An offset needs it sooner than that."""
     return scheme.group_size is not None or is_affine(scheme)
+
+
+def may_fold(scheme: Scheme) -> bool:
+    """Whether scales can go into 8-bit weights exactly, unless they are wide: see FOLD_EXPONENT."""
+    format, is_bytewise = scheme.format, scheme.activations and not scheme.is_block_scaled
+    is_e2m1 = isinstance(format, FloatFormat) and (format.bits, format.mantissa_bits) == (4, 1)
+    has_powers = scheme.scale_dtype == torch.float8_e8m0fnu and scheme.group_size is not None
+    return bool(is_bytewise) and is_e2m1 and has_powers
 
 
 def has_row_outer(scheme: Scheme) -> bool:
@@ -128,6 +140,8 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     stays_normal = size / power * _least_value(scheme.format) >= 2.0**_FP16_MIN_EXPONENT
     accurate &= (size == 0) | stays_normal | (power * multiplier <= 2)
     accurate &= (size == 0) | (size / power >= _SMALLEST_SCALE)
+    if may_fold(scheme):
+        accurate &= (size / power >= 1) | _is_blank(scheme, rows)
     wide = ~(lossless & accurate.all(1)) | (needed > shift.clamp(max=127))
     powers = powers.where(lossless, 1.0)
     return SplitScales(scaled(scheme, rows, powers.double().reciprocal()), powers, wide)
@@ -153,6 +167,14 @@ def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
     return {name: getattr(rows, name) for name in names[: 1 + has_offsets]}
 
 
+def _is_blank(scheme: Scheme, rows: Quantized) -> Tensor:
+    """Tells for each group of floats whether all of them are zero."""
+    magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
+    assert group_size is not None
+    padded = pad(magnitudes, (0, -magnitudes.shape[1] % group_size))
+    return padded.unflatten(1, (-1, group_size)).amax(2) == 0
+
+
 def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
     """Returns the size of each group's scale, and a bound on that of its weights, in float64."""
     if has_row_outer(scheme):  # it is part of the row scale
@@ -160,12 +182,7 @@ def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:
     size = group_scales(scheme, rows, torch.float64).abs() / scale_unit(scheme)
     if scheme.scale_dtype == torch.float8_e8m0fnu and isinstance(scheme.format, FloatFormat):
         # This type has no 0, so a group of zeros often gets 2**-127, which must not count.
-        magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
-        assert group_size is not None
-        groups = pad(magnitudes, (0, -magnitudes.shape[1] % group_size)).unflatten(
-            1, (-1, group_size)
-        )
-        size = size.masked_fill((groups.amax(2) == 0) & (size < _SMALLEST_SCALE), 0)
+        size = size.masked_fill(_is_blank(scheme, rows) & (size < _SMALLEST_SCALE), 0)
     reach = size * 2.0 ** headroom(scheme.format)
     if is_affine(scheme) and (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
         reach += zeros.abs() if scheme.zero_kind == "offset" else zeros.abs() * size

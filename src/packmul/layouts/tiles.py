@@ -23,6 +23,15 @@ fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2)
 `k + 1`; with 8-bit activations, at the four from `32 s + 16 (r / 2) + 4 c` on, and with 4-bit
 ones at eight. placement.py says where in the lane's words a register's codes lie. For a table
 format, the channel and `k % 2` trade places, which brings a register's two codes into one byte.
+
+That is the *arrangement* `fragments`. Two kinds of weights for FP8 activations have their own:
+
+    blocks      FP8 whose rows share their scales (blocks.py). Codes are `[step][r][lane]`, in
+                words. So each register is a *core matrix* of 8 rows by 16 bytes, which ldmatrix
+                reads as operand A and wgmma as operand B. Only the first pair's scales are stored.
+    selectors   MXFP4. A lane's word `2 s + channel` holds the two registers of that step and
+                channel. Bits 0 to 2 of nibble `i` are the size of their `i`-th code, by which
+                `prmt` looks it up. Bits 7 and 3 of byte `i` are the signs of codes `i` and `4 + i`.
 """
 
 import math
@@ -34,19 +43,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.formats import Format, Quantized, Scheme
+from packmul.formats import Quantized, Scheme
 from packmul.formats.activations import FP4
 from packmul.hardware import SCALED_MMA, SCALED_TCGEN05, Hardware
 from packmul.layouts import row_scales
 from packmul.layouts.base import Layout
+from packmul.layouts.dealing import Arrangement, deal, gather
 from packmul.layouts.placement import Placement
 
 MMA_CHANNELS = 16  # of an m16 tile
 TILE_K = 128  # of a k-tile
-
-# 4-bit operands need no decoding, so their bytes are only reordered: from
-# `[m16, pair, channel, k-tile, step, r / 2, c, byte]` to `[k-tile, m16, step, lane, r, byte]`.
-_PAIR_DEALING = 3, 0, 4, 1, 6, 5, 2, 7
 
 
 class Section(NamedTuple):
@@ -56,10 +62,16 @@ class Section(NamedTuple):
     dtype: torch.dtype
     groups: int  # in a weight tile
     group_size: int | None  # in the scheme
+    pairs: int  # of channels that have entries of their own
+
+    @property
+    def entry_bytes(self) -> int:
+        return 2 * self.pairs * self.groups * self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return MMA_CHANNELS * self.groups * self.dtype.itemsize
+        """TMA and cp.async move multiples of 16 bytes."""
+        return self.entry_bytes + -self.entry_bytes % 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ class WeightTile:
     """The byte map of one weight tile."""
 
     scheme: Scheme
+    arrangement: Arrangement = "fragments"
 
     @property
     def groups(self) -> int:
@@ -98,8 +111,9 @@ class WeightTile:
             if scheme.has_outer_offsets:
                 contents["outer_offsets"] = contents["outer_scales"]
         sections, offset = {}, self.code_bytes
+        pairs = 1 if self.arrangement == "blocks" else MMA_CHANNELS // 2
         for name, content in contents.items():
-            sections[name] = Section(offset, *content)
+            sections[name] = Section(offset, *content, pairs)
             offset += sections[name].nbytes
         return sections
 
@@ -108,23 +122,32 @@ class WeightTile:
         return self.code_bytes + sum(section.nbytes for section in self.sections.values())
 
 
+def usual_arrangement(scheme: Scheme) -> Arrangement:
+    """Whether a weight comes in blocks is known only once its scales have been seen."""
+    return "selectors" if row_scales.may_fold(scheme) else "fragments"
+
+
 @dataclass(frozen=True)
 class TiledLayout(Layout):
     wide_scales: bool = False
-    """Some row's scales span more than fp16 can, so they must be applied to fp32 sums."""
+    """Some row's scales span more than its decoded weights can, so they must go to fp32 sums."""
 
     widens_x: bool = False
     """Block-scaled activations reach the kernel as bf16, which holds their rounded values exactly.
     The weight tiles are then those of a weight that leaves x as it comes."""
 
+    arrangement: Arrangement = "fragments"
+
     @staticmethod
     def on(hardware: Hardware, scheme: Scheme, n: int, k: int) -> "TiledLayout":
         native = hardware.offers(SCALED_MMA) or hardware.offers(SCALED_TCGEN05)
-        return TiledLayout(scheme, n, k, widens_x=scheme.is_block_scaled and not native)
+        widens_x = scheme.is_block_scaled and not native
+        return TiledLayout(scheme, n, k, widens_x=widens_x, arrangement=usual_arrangement(scheme))
 
     @cached_property
     def weight_tile(self) -> WeightTile:
-        return WeightTile(replace(self.scheme, activations=None) if self.widens_x else self.scheme)
+        scheme = replace(self.scheme, activations=None) if self.widens_x else self.scheme
+        return WeightTile(scheme, self.arrangement)
 
     @property
     def m16_tiles(self) -> int:
@@ -169,7 +192,8 @@ class TiledLayout(Layout):
             stored[:count] = value
 
         codes = pad(rows.codes, (0, -self.k % TILE_K, 0, spare_rows))
-        tiles[..., : tile.code_bytes] = _deal_codes(codes, tile)
+        codes = codes.reshape(-1, MMA_CHANNELS, self.k_tiles, TILE_K)
+        tiles[..., : tile.code_bytes] = deal(codes, tile.placement, self.arrangement)
         for name, section in tile.sections.items():
             groups, size = self.k_tiles * section.groups, section.dtype.itemsize
             entries = getattr(rows, name).unsqueeze(2).contiguous().view(torch.uint8)
@@ -177,8 +201,8 @@ class TiledLayout(Layout):
             entries = pad(entries, (0, 0, 0, groups - entries.shape[1], 0, spare_rows))
             # [m16, pair, channel, k-tile, group, :] -> [k-tile, m16, pair, group, channel, :]
             dealt = entries.reshape(-1, 8, 2, self.k_tiles, section.groups, size)
-            span = slice(section.offset, section.offset + section.nbytes)
-            tiles[..., span] = dealt.permute(3, 0, 1, 4, 2, 5).flatten(2)
+            span = slice(section.offset, section.offset + section.entry_bytes)
+            tiles[..., span] = dealt[:, : section.pairs].permute(3, 0, 1, 4, 2, 5).flatten(2)
         return wide is not None and bool(wide.any())
 
     def read(self, data: Tensor, start: int, stop: int) -> Quantized:
@@ -186,11 +210,12 @@ class TiledLayout(Layout):
         tiles, row_values = self.views(data, start, stop)
         own = row_values[min(1, self._row_values - 1), :count]
 
-        codes = _gather_codes(tiles[..., : tile.code_bytes], tile)
+        codes = gather(tiles[..., : tile.code_bytes], tile.placement, self.arrangement)
         parts = {"codes": codes[:count, : self.k]}
         for name, section in tile.sections.items():
-            dealt = tiles[..., section.offset : section.offset + section.nbytes]
-            entries = dealt.unflatten(2, (8, section.groups, 2, -1)).permute(1, 2, 4, 0, 3, 5)
+            dealt = tiles[..., section.offset : section.offset + section.entry_bytes]
+            entries = dealt.unflatten(2, (section.pairs, section.groups, 2, -1))
+            entries = entries.expand(-1, -1, 8, -1, -1, -1).permute(1, 2, 4, 0, 3, 5)
             entries = entries.flatten(0, 2).flatten(1, 2)[:count, :: self._repeats(section)]
             entries = entries[:, : -(-self.k // (section.group_size or self.k))]
             copied = entries.clone(memory_format=torch.contiguous_format)
@@ -212,39 +237,3 @@ class TiledLayout(Layout):
         tiles = data[:end].view(self.k_tiles, self.m16_tiles, self.weight_tile.nbytes)
         tail = data[end : self.nbytes].view(torch.float32).view(self._row_values, -1)
         return tiles[:, first:last], tail[:, first * MMA_CHANNELS : last * MMA_CHANNELS]
-
-
-def _deal_codes(codes: Tensor, tile: WeightTile) -> Tensor:
-    """Reorders `[channel, k]` into `[k-tile, m16, byte]`."""
-    placement, cells = tile.placement, tile.placement.cells
-    m16_tiles, k_tiles = len(codes) // MMA_CHANNELS, codes.shape[1] // TILE_K
-    if placement.cell_bits == 4:
-        pairs = codes[:, 0::2] | codes[:, 1::2] << 4
-        return pairs.reshape(m16_tiles, 8, 2, k_tiles, 2, 2, 4, 4).permute(_PAIR_DEALING).flatten(2)
-    by_k = codes.reshape(m16_tiles, 8, 2, k_tiles, tile.steps, 2, 4, cells)
-    registers = by_k.permute(_dealing(placement.format))
-    by_cell = placement.to_bytes(registers.reshape(k_tiles, m16_tiles, 32, cells, -1))
-    words = by_cell.unflatten(4, (-1, 4 // cells)).transpose(3, 4)  # [..., lane, word, cell, byte]
-    return torch.cat([chunk.flatten(2) for chunk in words.split(4, 3)], 2)
-
-
-def _gather_codes(dealt: Tensor, tile: WeightTile) -> Tensor:
-    """Undoes `_deal_codes`."""
-    placement, cells = tile.placement, tile.placement.cells
-    k_tiles, m16_tiles, _ = dealt.shape
-    if placement.cell_bits == 4:
-        by_k = dealt.reshape(k_tiles, m16_tiles, 2, 8, 4, 2, 2, 4)
-        pairs = by_k.movedim(tuple(range(8)), _PAIR_DEALING)
-        return torch.stack([pairs & 15, pairs >> 4], -1).reshape(m16_tiles * MMA_CHANNELS, -1)
-    chunks = [chunk.unflatten(2, (32, -1, cells, 4 // cells)) for chunk in dealt.split(512, 2)]
-    registers = placement.to_codes(torch.cat(chunks, 3).transpose(3, 4).flatten(4))
-    by_k = registers.reshape(k_tiles, m16_tiles, 8, 4, cells, tile.steps, 2, 2)
-    by_k = by_k.movedim(tuple(range(8)), _dealing(placement.format))
-    return by_k.reshape(m16_tiles * MMA_CHANNELS, k_tiles * TILE_K)
-
-
-def _dealing(format: Format) -> tuple[int, ...]:
-    """Returns the permutation from `[m16, pair, channel, k-tile, step, r / 2, c, k % cells]` to
-    `[k-tile, m16, lane, cell, register]`."""
-    cell, parity = (2, 7) if row_scales.is_table(format) else (7, 2)
-    return 3, 0, 1, 6, cell, 4, 5, parity

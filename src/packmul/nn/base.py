@@ -1,6 +1,7 @@
 """Lets a module hold quantized weights: it moves them, and saves and loads their state."""
 
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any, ClassVar, Self, cast
 
@@ -114,7 +115,7 @@ class QuantizedModule(torch.nn.Module):
         if stored.packed.codes.is_meta and not (assign or weight.is_meta):
             raise ValueError("the state is on the meta device, so it has no data")
         if not assign:
-            check_kernel_stays(weight._cell, stored.source(weight.device))
+            check_kernel_stays(weight._cell, partial(stored.source, weight.device))
         return stored
 
 

@@ -22,6 +22,8 @@ from packmul.ops.epilogue import check_fit
 from packmul.ops.prepared import Choose
 from packmul.weight.checks import MAX_DIMENSION
 
+_MAX_INT32_TERMS = (2**31 - 1) // 128**2
+
 
 def request_for(
     hardware: Hardware,
@@ -45,7 +47,9 @@ def request_for(
         x, x_scales = (torch.bfloat16, None) if layout.widens_x else (x, "block_scaled")
     grouped = grouping is not None, grouping is not None and grouping.gathers
     scheme, wide = layout.weight_tile.scheme, layout.wide_scales
-    types = Types(scheme, x, bias, epilogue, wide, x_scales, *grouped, x_outer)
+    types = Types(scheme, x, bias, epilogue, wide, x_scales, *grouped, x_outer, layout.arrangement)
+    if x == torch.int8 and x_scales == "token" and scheme.group_size is None:
+        types = types._replace(whole_sums=layout.k <= _MAX_INT32_TERMS)
     return planner.Request(
         hardware, types, m, layout.n, padded_k(layout), batch_invariant, grouping
     )
@@ -54,7 +58,7 @@ def request_for(
 def plain_epilogue(y: Buffer) -> Epilogue:
     """Returns the epilogue that stores the sums into these dense rows."""
     misfit = y.shape[-1] | y.row_stride | y.skew // y.dtype.itemsize
-    return Epilogue(y.dtype, aligned=misfit % VECTOR_CHANNELS == 0)
+    return Epilogue(y.dtype, misfit % VECTOR_CHANNELS == 0, y.has_aligned_rows)
 
 
 class Weights(NamedTuple):
@@ -99,11 +103,13 @@ class Matmul:
         """Adds the steps that copy or quantize x, if it needs any."""
         self._x, self._x_scales = matmul_input(self._recipe, self._layout, x, x_scales)
 
-    def launch(self, arguments: Arguments, routing: Routing | None = None) -> None:
-        """Takes the epilogue's arguments."""
+    def launch(
+        self, arguments: Arguments, routing: Routing | None = None, y: Buffer | None = None
+    ) -> None:
+        """Takes the epilogue's arguments, and the output of a plain one."""
         kernel, layout, x, scales = self._kernel, self._layout, self._x, self._x_scales
         assert not isinstance(kernel, UnpackKernel)  # cuBLAS takes no epilogue
-        token_step, word_step = scales.strides if scales else (0, 0)
+        token_pitch, word_pitch = (4 * step for step in scales.strides) if scales else (0, 0)
         problem = PROBLEM(
             weights=self._data,
             row_scales=self._data.at(layout.row_scales_offset),
@@ -113,12 +119,12 @@ class Matmul:
             m=self._m,
             n=layout.n,
             k=padded_k(layout),
-            x_scales=INPUT_SCALES(data=scales, token_step=token_step, word_step=word_step),
+            x_scales=INPUT_SCALES(data=scales, word_pitch=word_pitch, token_pitch=token_pitch),
             routing=NO_ROUTING if routing is None else routing.pack(self._data),
             arguments=arguments,
         )
         shape = kernel.launch_shape(self._m_tiles, layout.n)
-        self._recipe.launch(kernel, shape, kernel.parameters(x, problem))
+        self._recipe.launch(kernel, shape, kernel.parameters(x, y, problem))
 
     def launch_fused(self, binding: Binding, routing: Routing | None) -> None:
         arguments = binding.arguments(self._recipe, self._kernel.config, self._m_tiles)
@@ -127,7 +133,7 @@ class Matmul:
 
     def launch_plain(self, y: Buffer, routing: Routing | None) -> None:
         if not isinstance(kernel := self._kernel, UnpackKernel):
-            self.launch(ARGUMENTS(y=y, y_stride=y.row_stride), routing)
+            self.launch(ARGUMENTS(y=y, y_stride=y.row_stride), routing, y)
             return
         recipe, layout, data = self._recipe, self._layout, self._data
         step = min(kernel.config.channels, layout.m16_tiles * MMA_CHANNELS)

@@ -48,7 +48,7 @@ def candidates(request: Request) -> list[Candidate]:
         for tokens in _token_tiles(request)
         for kernel in _feasible(request.hardware, request.types, tokens)
         if _suits_k(kernel.config, request)
-    ] + _scratch(request)
+    ] + [*_transposed(request), *_scratch(request)]
 
 
 def _suits_k(config: Config, request: Request) -> bool:
@@ -57,6 +57,17 @@ def _suits_k(config: Config, request: Request) -> bool:
     if request.grouping is not None and config.pipeline == "wgmma" and ways > 1:
         return _MIN_ROUNDS * ways <= request.k_tiles
     return config.split <= request.k_tiles
+
+
+def _transposed(request: Request) -> Iterator[Candidate]:
+    """Two warpgroups of 64 tokens each take turns on the tensor cores."""
+    rows = request.m / (request.grouping.experts if request.grouping else 1)
+    for channels in (128, 192, 256) if rows > 64 else ():
+        alone = Config("wgmma", 128, channels, transposed=True)
+        for config in alone, replace(alone, split=2), replace(alone, persistent=True):
+            with contextlib.suppress(Infeasible):
+                if _suits_k(config, request):
+                    yield describe(config, request.types, request.hardware)
 
 
 def _scratch(request: Request) -> list[Candidate]:

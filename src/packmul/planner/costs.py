@@ -18,6 +18,11 @@ class Costs:
     wgmma8_wait: float = 105  # for each group's sums
     wgmma8_issue: float = 140
     wgmma8_latency: float = 48
+    token_scale: float = 2.2  # in instructions for each sum, if x has scales along K
+    int8_slowdown: float = 1.06  # where sums stay in int32
+    transposed_slowdown: float = 1.1
+    transposed_issue: float = 130  # more for each warp and round
+    transposed_share: float = 0.75  # what a byte of its weights counts in the L2's traffic
     mma_slowdown: float = 1.2
     mma_issue: float = 150
     mma_latency: float = 200
@@ -34,6 +39,8 @@ class Costs:
     start: float = 3500  # of a CTA, until its first round
     store: float = 860  # for reducing and storing a tile
     store_directly: float = 1370  # the same, if its sums skip shared memory
+    store_by_tma: float = 800  # or if TMA stores it
+    staged: float = 0.023  # for each sum that is rounded into shared memory for that
     warp: float = 16  # for each math warp of an SM, once a tile
     cluster: float = 160  # for meeting the other CTAs
     partial: float = 0.1  # for each sum that is written to shared memory

@@ -15,7 +15,7 @@ from packmul.kernels import Kernel, Types, UnpackKernel
 from packmul.kernels.gemm.sm80 import MmaKernel
 from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
 from packmul.kernels.gemm.sm100 import DECODER_WARPS, Tcgen05Kernel
-from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
 from packmul.planner.workload import Workload, workloads
@@ -34,7 +34,7 @@ class Limit(NamedTuple):
 def limit(request: Request) -> Limit:
     hardware, types, m, n, k, _, grouping = request
     weights = n * k * min(work.matrices for work in workloads(m, 8, grouping))
-    moved = weights * WeightTile(types.scheme).nbytes / (MMA_CHANNELS * TILE_K)
+    moved = weights * types.weight_tile.nbytes / (MMA_CHANNELS * TILE_K)
     moved += m * (2 * n + types.x_bits / 8 * k)
     rate = hardware.tensor_rate * 16 / types.x_bits / _throttling(hardware, types)
     return Limit(
@@ -81,7 +81,11 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
         sums = resident * tokens * config.channels
         if isinstance(kernel, Tcgen05Kernel):
             store = costs.store + costs.few_math_warps * per_sum * sums
-        elif kernel.stores_directly:
+        elif kernel.stores == "tma":
+            store = (
+                costs.store_by_tma + (costs.staged + costs.stored * (not config.persistent)) * sums
+            )
+        elif kernel.stores == "direct":
             y_bytes = kernel.types.epilogue.out.itemsize * sums
             store = costs.store_directly + costs.stored_directly * y_bytes
         else:
@@ -113,8 +117,11 @@ def _round_clocks(
     # Tiles of the same channels share their weights through the L2.
     new_bytes = kernel.weight_tile.nbytes * config.parts * request.n / MMA_CHANNELS
     new_bytes *= work.matrices / kernel.tiles(work.m_tiles, request.n)
+    weight_share = costs.transposed_share if config.transposed else 1
     loads = (
-        ctas * (weight_bytes + costs.x_share * x_bytes) / (costs.l2_bytes * hardware.sms),
+        ctas
+        * (weight_share * weight_bytes + costs.x_share * x_bytes)
+        / (costs.l2_bytes * hardware.sms),
         ctas * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         gathered / costs.gather_bytes,
         (costs.expert_latency if types.grouped else costs.weight_latency) / memory.weights.stages,
@@ -130,7 +137,7 @@ def _tcgen05_clocks(
     kernel: Tcgen05Kernel, tokens: float, x_bytes: float, costs: Costs
 ) -> tuple[float, ...]:
     """Returns what a round asks of the parts of one SM."""
-    types, groups, decode = kernel.types, kernel.weight_tile.groups, kernel.decoder.instructions
+    types, groups, decode = kernel.types, kernel.decoder.sum_groups, kernel.decoder.instructions
     products = tokens * kernel.config.channels * TILE_K * types.x_bits / 16
     # To promote, a thread has a sum for each token, and loads eight at a time.
     operations = 1 / 8 + (2 + 1 / 8 if types.x_scales == "block" else 1)
@@ -150,15 +157,21 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     """Returns what a round asks of the parts of one SM, when so many CTAs share it."""
     config, hardware, types = kernel.config, kernel.hardware, kernel.types
     warps = -(-resident * kernel.math_warps // SCHEDULERS)
+    if config.transposed:  # a warp has 16 tokens, so that a thread has half a sum for each channel
+        products = config.channels * MMA_CHANNELS * TILE_K * SCHEDULERS / 2
+        multiply = costs.transposed_slowdown * products / hardware.tensor_rate
+        return (warps * (multiply + costs.transposed_issue),)
+
     decode: float = config.strips * kernel.decoder.instructions
     if kernel.scales_sums:  # a thread has half a sum for each token
-        operations = 1 + (types.x_scales == "block") + (types.x == torch.int8)
-        decode += config.strips * kernel.weight_tile.groups * operations * tokens / 2
+        operations = 1 + costs.token_scale * (types.x_scales == "block") + (types.x == torch.int8)
+        decode += config.strips * kernel.decoder.sum_groups * operations * tokens / 2
     # In terms of 16-bit ones, which take twice as long as those of 8 bits.
     products = config.strips * tokens * MMA_CHANNELS * TILE_K * SCHEDULERS
     products *= types.x_bits / 16
     if isinstance(kernel, WgmmaKernel):
-        multiply = costs.wgmma_slowdown * products / hardware.tensor_rate
+        slowdown = costs.wgmma_slowdown if types.x_bits == 16 else costs.int8_slowdown
+        multiply = slowdown * products / hardware.tensor_rate
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
         waiting = kernel.waits_each_k_tile * (costs.wgmma_wait + multiply)
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
@@ -166,7 +179,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, Wgmma8Kernel):
         multiply = costs.wgmma8_slowdown * products / hardware.tensor_rate
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma8_issue)
-        waits = kernel.weight_tile.groups * -(-tokens // kernel.slice_tokens)
+        waits = kernel.decoder.sum_groups * -(-tokens // kernel.slice_tokens)
         alone = costs.wgmma8_latency + costs.wgmma8_wait * waits + decode + multiply
         return warps * issue, alone
 

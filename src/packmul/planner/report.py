@@ -1,7 +1,7 @@
 """A plan in words."""
 
 from packmul.hardware import TCGEN05
-from packmul.kernels import Compiled, Infeasible, Kernel, describe
+from packmul.kernels import Compiled, Infeasible, Kernel, Types, describe
 from packmul.kernels.gemm.sm100 import SMALLEST, Tcgen05Kernel
 from packmul.kernels.moe.routing import max_m_tiles
 from packmul.planner.choose import Plan, ranking
@@ -33,6 +33,7 @@ def report(request: Request, plan: Plan) -> str:
             + (f", {grouping.experts} experts" if grouping else "")
             + (", batch-invariant" if batch_invariant else ""),
             f"{types.scheme}{'; their range needs scale_sums' if is_wide else ''}",
+            *_arrangement(types),
         ],
         "GPU": [f"{hardware.name}, {hardware.arch}, {hardware.sms} SMs", *_unused(request)],
         "Epilogue": types.epilogue.describe().splitlines(),
@@ -58,6 +59,14 @@ def report(request: Request, plan: Plan) -> str:
         for title, lines in sections.items()
         for i, line in enumerate(lines)
     )
+
+
+def _arrangement(types: Types) -> list[str]:
+    if types.arrangement == "blocks":
+        return ["its rows share their scales in blocks"]
+    if types.arrangement == "selectors" and types.wide_scales:
+        return ["a row's scales span more than 2**11, so they are not folded, which is slower"]
+    return ["its scales are folded into FP8 weights, exactly"] * (types.arrangement == "selectors")
 
 
 def _unused(request: Request) -> list[str]:
@@ -119,6 +128,7 @@ def _shared_memory(kernel: Kernel) -> list[str]:
         decoded = range(start, start + stages * kernel.operand_bytes)
     return _table(
         (areas["activations"], f"activations: {x.stages} stages, each {x.stage_k} of K"),
+        (areas["staging"], f"a tile of y, for TMA to store{over}"),
         (areas["weights"], f"weights: {weights.stages} stages, each {weights.stage_k} of K"),
         (areas["sums"], f"sums of {memory.chunk_tokens} tokens{over}"),
         (areas["epilogue"], "epilogue"),

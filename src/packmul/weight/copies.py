@@ -87,7 +87,7 @@ def _copy_into(w: Tensor, source: Tensor, non_blocking: bool = False) -> Weight:
     check_same_kind(w, header_of(source))
     if source.is_meta and not w.is_meta:
         raise NotImplementedError("the source is on the meta device, so it has no data to copy")
-    check_kernel_stays(w._cell, source._source())
+    check_kernel_stays(w._cell, source._source)
     overwrite(w, source._source())
     return w
 

@@ -28,7 +28,7 @@ from packmul.formats import (
 from packmul.formats.moments import Moments
 from packmul.layouts.base import row_ranges
 from packmul.weight import checks
-from packmul.weight.storage import allocate, choose_layout, fill
+from packmul.weight.storage import allocate, choose_layout, compacted, fill
 from packmul.weight.streams import Resident, Source, each_matrix
 from packmul.weight.tensor import LayoutCell, Weight
 
@@ -203,7 +203,7 @@ def assemble(source: Source, dtype: torch.dtype, device: torch.device) -> Weight
         name: part.to(device, memory_format=torch.contiguous_format, copy=True)
         for name, part in source.companions().items()
     }
-    inner["_packed"] = allocate(layout, source.lead, device)
-    layout = fill(inner["_packed"], layout, source.matrices)
+    packed = allocate(layout, source.lead, device)
+    inner["_packed"], layout = compacted(packed, fill(packed, layout, source.matrices))
     k = source.k if source.order is None else source.order.k
     return Weight(inner, LayoutCell(layout, k), dtype)

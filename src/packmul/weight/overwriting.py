@@ -5,7 +5,7 @@ Captured CUDA graphs then stay valid, unless the new contents need another kerne
 
 import functools
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 from weakref import WeakSet
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from packmul._torch import EnableTorchFunction
 from packmul.formats import Quantized
+from packmul.layouts.blocks import rows_fit
 from packmul.layouts.row_scales import has_wide_scales
 from packmul.layouts.tiles import TiledLayout
 from packmul.weight.checks import check_same_x_scale
@@ -23,7 +24,7 @@ from packmul.weight.hooks import at_first_use
 from packmul.weight.order import same_order
 from packmul.weight.slicing import take_rows
 from packmul.weight.state import header_of
-from packmul.weight.storage import fill
+from packmul.weight.storage import aligned, fill
 from packmul.weight.streams import Resident, Source
 from packmul.weight.tensor import LayoutCell, Place, Weight
 
@@ -56,23 +57,35 @@ def graphs_exist() -> bool:
     return bool(_graphs)
 
 
-def check_kernel_stays(cell: LayoutCell, source: Source) -> None:
-    """Raises if a graph's kernel might be wrong for these rows. It may use up the source.
+def check_kernel_stays(cell: LayoutCell, source: Callable[[], Source]) -> None:
+    """Raises if these rows lack room, or if a graph's kernel might be wrong for them.
 
     The rows are meant for the weight of this cell, and for those that it is a slice of.
     """
+    _check_blocks(cell, source())
     if not graphs_exist():
         return
     for target in (*cell.wholes, *(() if cell.is_window else (cell,))):
         layout = target.layout
         if type(layout) is not TiledLayout or layout.wide_scales:
             continue
-        if _needs_wide_scales(layout, source):
+        if _needs_wide_scales(layout, source()):
             raise ValueError(
                 "the new scales span a wider range than the old, and need another kernel than a "
                 f"captured graph would run; {REMEDY}"
             )
         return
+
+
+def _check_blocks(cell: LayoutCell, source: Source) -> None:
+    if not isinstance(cell.layout, TiledLayout) or cell.layout.arrangement != "blocks":
+        return
+    unproven = [m for m in source.matrices if getattr(m, "layout", None) != cell.layout]
+    if not all(rows_fit(source.scheme, rows) for matrix in unproven for rows in aligned(matrix)):
+        raise ValueError(
+            "the weight has room for one scale for each block of rows, and the new scales differ "
+            "within a block; replace the weight itself, as load_state_dict(..., assign=True) does"
+        )
 
 
 def _needs_wide_scales(layout: TiledLayout, source: Source) -> bool:
@@ -138,7 +151,9 @@ def _patch(whole: Weight, place: Place, new: Weight) -> _Patch:
         part = _with_other_columns(old, place, _matrix_of(new, index))
         matrices.append(matrix := _with_other_rows(old, place.rows, part))
         if len(place.columns) < whole.shape[-1]:  # new scales may be far from the row's others
-            check_kernel_stays(whole._cell, matrix._source())
+            check_kernel_stays(whole._cell, matrix._source)
+        else:
+            _check_blocks(whole._cell, matrix._source())
     return _Patch(whole, place.experts, matrices, new._x_scale)
 
 

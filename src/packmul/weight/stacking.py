@@ -10,6 +10,7 @@ from typing import cast
 
 import torch
 
+from packmul.layouts.blocks import SPAN
 from packmul.layouts.tiles import MMA_CHANNELS, TiledLayout
 from packmul.weight.storage import allocate, publish
 from packmul.weight.tensor import LayoutCell, Weight
@@ -21,18 +22,26 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
     """`make` gives some of the experts as one matrix, each below the one before."""
     step = max(1, _CHUNK_ELEMENTS // (n * k))
     chunks = [slice(first, min(first + step, experts)) for first in range(0, experts, step)]
-    tall = make(chunks[0])
-    if not isinstance(tall._layout, TiledLayout) or n % MMA_CHANNELS or tall._order:
-        talls = [tall, *map(make, chunks[1:])]
+    first = make(chunks[0])
+
+    def one_by_one() -> Weight:
+        talls = [first, *map(make, chunks[1:])]
         matrices = [w[row : row + n] for w in talls for row in range(0, len(w), n)]
         return cast(Weight, torch.stack(matrices))
 
+    if not isinstance(first._layout, TiledLayout) or first._order:
+        return one_by_one()
+    if n % (SPAN if first._layout.arrangement == "blocks" else MMA_CHANNELS):
+        return one_by_one()
+
     # No weight tile holds rows of two experts, so they only need to be moved.
-    layout, inner = replace(tall._layout, n=n), tall._inner()
-    inner["_packed"] = packed = allocate(layout, (experts,), tall.device)
+    layout, inner = replace(first._layout, n=n), first._inner()
+    inner["_packed"] = packed = allocate(layout, (experts,), first.device)
     for chunk in chunks:
-        tall = tall if chunk is chunks[0] else make(chunk)
+        tall = first if chunk is chunks[0] else make(chunk)
         source = cast(TiledLayout, tall._layout)
+        if source.arrangement != layout.arrangement:  # only some experts have blocks
+            return one_by_one()
         layout = replace(layout, wide_scales=layout.wide_scales or source.wide_scales)
         assert replace(source, n=n, wide_scales=layout.wide_scales) == layout
         count, end = chunk.stop - chunk.start, layout.row_scales_offset
@@ -42,4 +51,4 @@ def stack_in_chunks(experts: int, n: int, k: int, make: Callable[[slice], Weight
         packed[chunk, :end].view(tiles.shape).copy_(tiles)
         packed[chunk, end : layout.nbytes] = row_values.flatten(1).contiguous().view(torch.uint8)
     publish(packed, layout)
-    return Weight(inner, LayoutCell(layout, k), tall.dtype)
+    return Weight(inner, LayoutCell(layout, k), first.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from packmul import runtime
 from packmul.formats import Quantized, Scheme
+from packmul.layouts import blocks as block_layout
 from packmul.layouts.base import Layout
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.rows import RowLayout
@@ -61,12 +62,28 @@ def fill(packed: Tensor, layout: Layout, matrices: Sequence[Iterable[Quantized]]
     return replace(layout, wide_scales=True) if wide else layout
 
 
+def compacted(packed: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    """Moves a new weight into a smaller buffer, if its scales turn out to come in blocks."""
+    lead = packed.shape[:-1]
+    if not isinstance(layout, TiledLayout) or not block_layout.may_have_blocks(layout.scheme):
+        return packed, layout
+    matrices = each_matrix(packed, lead)
+    if not block_layout.has_blocks(layout, matrices):
+        return packed, layout
+    new = replace(layout, arrangement="blocks")
+    smaller = allocate(new, lead, packed.device)
+    for source, target in zip(matrices, each_matrix(smaller, lead), strict=True):
+        block_layout.move(layout, source, new, target)
+    publish(smaller, new)
+    return smaller, new
+
+
 def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> bool:
     if isinstance(blocks, Resident) and blocks.layout == layout:
         data.copy_(blocks.data)
         return layout.wide_scales
     start, wide = 0, False
-    for rows in _aligned(block.to(data.device) for block in blocks):
+    for rows in aligned(block.to(data.device) for block in blocks):
         wide |= layout.write(data, start, rows)
         start += len(rows.codes)
     assert start == layout.n
@@ -79,7 +96,7 @@ def publish(data: Tensor, layout: Layout) -> None:
         gpu.fence()
 
 
-def _aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
+def aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
     """Yields the same rows, in blocks that start at multiples of `Layout.ROW_ALIGNMENT`."""
     rest = None
     for block in blocks:

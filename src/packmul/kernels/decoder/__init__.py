@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from packmul.formats import Scheme
 from packmul.kernels.decoder import groups, quads, values
 from packmul.kernels.decoder.floats import FLOAT_TYPES
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
@@ -26,7 +25,12 @@ struct Decoder {{
   static DEVICE void prepare(int thread, int threads) {{{prepare}}}
 
   DEVICE void load(u32 weight_tile, int lane) {{
-{loads}
+{code_loads}
+    load_scales(weight_tile, lane);
+  }}
+
+  DEVICE void load_scales(u32 weight_tile, int lane) {{
+{scale_loads}
   }}
 
   DEVICE float scale(int step, int channel) const {{
@@ -47,16 +51,20 @@ class Decoder(NamedTuple):
     table_bytes: int  # of shared memory, at `kTableOffset`
     registers: int  # which hold a lane's share of one weight tile
     instructions: int  # about how many a warp issues for one weight tile
+    sum_groups: int  # of a k-tile, if sums are scaled: each group's by themselves
 
 
 @functools.cache
-def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
-    """With `scale_sums` or an 8-bit x, fragments lack the scale that `Decoder::scale` gives."""
-    tile = WeightTile(scheme)
+def decoder(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
+    """With `scale_sums` or an 8-bit x, fragments lack the scale that `Decoder::scale` gives.
+
+    With both, that is all of the scale, even where some of it could be folded into the fragments.
+    """
+    scheme = tile.scheme
     if scheme.activations is None:
         method = values.choose_method(tile, x_dtype, scale_sums)
     else:
-        method = quads.choose_method(tile, x_dtype)
+        method = quads.choose_method(tile, x_dtype, scale_sums)
     arrays = [_codes(tile), *method.arrays()]
     decode = method.before_step()
     for step in range(tile.steps):
@@ -71,11 +79,12 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
         steps=tile.steps,
         step_k=TILE_K // tile.steps,
         nbytes=tile.nbytes,
-        group_steps=max(tile.steps // tile.groups, 1),
+        group_steps=max(tile.steps // method.sum_groups, 1),
         rebias=method.rebias,
         members=_indent([f"u32 {array.name}[{array.words}];" for array in arrays], 2),
         prepare="".join(f"\n    {line}\n  " for line in method.fill()),
-        loads=_indent([line for array in arrays for line in array.loads]),
+        code_loads=_indent(arrays[0].loads),
+        scale_loads=_indent([line for array in arrays[1:] for line in array.loads]),
         scale=method.scale(),
         decode=_indent(decode),
     )
@@ -85,12 +94,15 @@ def decoder(scheme: Scheme, x_dtype: torch.dtype, scale_sums: bool = False) -> D
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
     arithmetic = fragment_registers * method.operations + tile.groups * method.group_operations
     registers = sum(array.words for array in arrays)
-    return Decoder(source, method.table_bytes, registers, len(pieces) + len(shifts) + arithmetic)
+    instructions = len(pieces) + len(shifts) + arithmetic
+    return Decoder(source, method.table_bytes, registers, instructions, method.sum_groups)
 
 
 def _codes(tile: WeightTile) -> groups.Array:
     chunks, rest = divmod(tile.code_bytes, 512)
     loads = groups.load("codes", 16 * chunks, "lane * 16", pitch=512).loads if chunks else []
+    if tile.arrangement == "blocks":  # the same addresses are rows of core matrices
+        loads = [line.replace("ld_shared_b128", "ldmatrix_x4") for line in loads]
     if rest:
         loads.append(
             f"ld_shared_b64(codes + {4 * chunks}, weight_tile + {512 * chunks} + lane * 8);"

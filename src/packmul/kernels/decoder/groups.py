@@ -31,7 +31,8 @@ def load(name: str, nbytes: int, address: str, pitch: int = 16) -> Array:
 def load_section(name: str, section: Section, groups: int | None = None, first: str = "0") -> Array:
     """Loads both of a lane's channels, for all groups or for so many from the `first`."""
     entry_bytes = 2 * section.dtype.itemsize
-    address = f"{section.offset} + (lane / 4 * {section.groups} + {first}) * {entry_bytes}"
+    pair = f"lane / 4 * {section.groups}" if section.pairs > 1 else "0"
+    address = f"{section.offset} + ({pair} + {first}) * {entry_bytes}"
     return load(name, (groups or section.groups) * entry_bytes, address)
 
 

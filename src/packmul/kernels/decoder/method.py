@@ -20,6 +20,7 @@ class Method(ABC):
 
     def __init__(self, tile: WeightTile) -> None:
         self.tile, self.format = tile, tile.scheme.format
+        self.sum_groups = tile.groups
         self.targets = [tile.placement.targets(channel) for channel in (0, 1)]
 
     def arrays(self) -> list[groups.Array]:

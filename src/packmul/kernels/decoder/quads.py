@@ -1,6 +1,7 @@
 """Generates the CUDA that turns codes into 8-bit weights, four at a time, or leaves them in 4 bits.
 
-The weights are exact, and lack their scales, which go to the sums or to a block-scaled MMA.
+The weights are exact. So they lack their scales, which go to the sums or to a block-scaled MMA,
+unless those are powers of two that can be folded in.
 """
 
 import torch
@@ -9,9 +10,13 @@ from packmul.formats import FloatFormat, IntegerFormat
 from packmul.kernels.decoder import groups
 from packmul.kernels.decoder.method import Method
 from packmul.layouts.placement import Piece
+from packmul.layouts.row_scales import FOLD_EXPONENT
 from packmul.layouts.tiles import WeightTile
 
 _E4M3_BIAS = 7
+_FOLD_BIAS = 127 + FOLD_EXPONENT  # the e8m0 whose table is the plain one
+_E2M1_AS_E4M3 = 0x3C383000, 0x4C484440  # the sizes 0, 0.5, 1 and 1.5, and then 2, 3, 4 and 6
+_DOUBLINGS = 0x08080800, 0x08080808  # added to those, they double all but 0
 _E4M3_UNIT = -9  # its patterns 0 to 16 are the multiples of 2 to this power
 
 
@@ -73,6 +78,55 @@ class BlockScaledFloats(Floats):
         return "1"
 
 
+class Selectors(Quads):
+    """`prmt` looks the sizes of four FP4 codes up in a table of eight e4m3, which is two words."""
+
+    operations, group_operations = 4, 0
+
+    def pieces(self, register: int) -> list[Piece]:
+        return []
+
+    def table(self, channel: int) -> str:
+        return ", ".join(map(hex, _E2M1_AS_E4M3))
+
+    def weights(self, register: int) -> str:
+        step, (is_second, channel) = register // 4, divmod(register % 4, 2)
+        word = f"codes[{2 * step + channel}]"
+        sizes = f"prmt({self.table(channel)}, ({word} & 0x77777777){' >> 16' * is_second})"
+        return f"and_or({word}{' << 4' * is_second}, 0x80808080, {sizes})"
+
+
+class FoldedSelectors(Selectors):
+    """Each group's table includes its scale, so that a whole k-tile can be summed at once.
+
+    Packing has checked that every entry is then a normal e4m3, or that the group has only zeros.
+    """
+
+    group_operations = 6
+    rebias = FOLD_EXPONENT
+
+    def __init__(self, tile: WeightTile) -> None:
+        super().__init__(tile)
+        self.sum_groups = 1
+
+    def scale(self) -> str:
+        return "1"
+
+    def before_step(self) -> list[str]:
+        lines = [f"const int entry = 2 * (step / {self.tile.steps // self.tile.groups});"]
+        for channel in (0, 1):
+            exponent = f"prmt(scales[entry / 4], 0, 0x4440 + entry % 4 + {channel})"
+            lines.append(f"const u32 exponent{channel} = {exponent};")
+        return lines
+
+    def table(self, channel: int) -> str:
+        words = [
+            f"exponent{channel} * {step:#x}u + {(sizes - step * _FOLD_BIAS) % 2**32:#x}u"
+            for sizes, step in zip(_E2M1_AS_E4M3, _DOUBLINGS, strict=True)
+        ]
+        return ", ".join(words)
+
+
 class Fp8Integers(Quads):
     """A small whole number is an e4m3 as it stands, so only its sign must be set apart."""
 
@@ -104,10 +158,12 @@ class Int8Centred(Quads):
         return f"({self.codes(register)}) ^ 0x80808080"
 
 
-def choose_method(tile: WeightTile, x_dtype: torch.dtype) -> Method:
+def choose_method(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> Method:
     scheme, format = tile.scheme, tile.scheme.format
     if scheme.is_block_scaled:
         return BlockScaledFloats(tile)
+    if tile.arrangement == "selectors":
+        return Selectors(tile) if scale_sums else FoldedSelectors(tile)
     if not isinstance(format, IntegerFormat):
         return Floats(tile)
     if x_dtype != torch.int8:

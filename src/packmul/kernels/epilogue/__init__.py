@@ -19,6 +19,7 @@ class Epilogue:
 
     out: torch.dtype
     aligned: bool = True  # every vector of channels is whole, and aligned to its size
+    tma_aligned: bool = True  # so is every row, to 16 bytes
 
     def objection(self, config: Config) -> str | None:
         """Says why this epilogue cannot follow that configuration, if there is a reason."""
@@ -27,6 +28,11 @@ class Epilogue:
     def takes_fragments(self) -> bool:
         """Tells whether it can take sums from registers, with no trip through shared memory."""
         return self.aligned
+
+    def takes_tma_stores(self) -> bool:
+        """Tells whether TMA could store its tile as it lies, once that is rounded."""
+        is_plain = type(self) is Epilogue and self.out.itemsize == 2
+        return is_plain and self.aligned and self.tma_aligned
 
     def needs_empty_tiles(self) -> bool:
         """Tells whether it must run for every M-tile that there could be, even an empty one."""

@@ -70,4 +70,45 @@ class Epilogue {
     cursor.tokens_left -= 8;
     asm("" : "+l"(cursor.address));  // or every address is worked out in advance, and spills
   }
+
+  // With kTmaStores, this takes the place of all that. An SM writes only about 32 bytes a clock, so
+  // TMA should do it while the next tile is multiplied. Each warpgroup makes one for each tile, and
+  // fills kBoxes boxes of kTokens tokens by 64 channels, which have the 128-byte swizzle.
+  template <int kTokens, int kBoxes, class Type = Output>
+  class Staging {
+    static constexpr u32 kBytes = 128 * kTokens;
+    const u32 boxes = shared_base() + kStagingOffset + threadIdx.x / 128 * kBoxes * kBytes;
+    const bool is_leader = threadIdx.x % 128 == 0;
+
+   public:
+    // Waits until the last tile has left, or until nobody reads the stages that the boxes lie over.
+    DEVICE Staging() {
+      static_assert(sizeof(typename Type::Bits) == 2 && kStagingOffset % 1024 == 0);
+      if (kPersistent && is_leader) cp_async_bulk_wait_group_read();
+      kPersistent ? sync_warpgroup() : sync_math_warps();
+    }
+
+    // The address of a channel of a box, for one of the eight tokens that `n8` numbers.
+    DEVICE u32 at(int box, int n8, u32 token, u32 channel) const {
+      return boxes + 128 * token + (2 * channel ^ 16 * token) + (box * kBytes + 1024 * n8);
+    }
+    static DEVICE void write(u32 address, float2 sums) {
+      st_shared_b32(address, Type::pack(sums.x, sums.y));
+    }
+    static DEVICE void write(u32 address, float4 sums) {
+      const u32 words[] = {Type::pack(sums.x, sums.y), Type::pack(sums.z, sums.w)};
+      st_shared_b64(address, words);
+    }
+
+    // The kernel must end with `cp_async_bulk_wait_group`.
+    DEVICE void store(const TensorMap& y_map, int first_token, int first_channel) const {
+      fence_proxy_async();
+      sync_warpgroup();
+      if (!is_leader) return;
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box)
+        cp_async_bulk_tensor(y_map, first_channel + 64 * box, first_token, boxes + box * kBytes);
+      cp_async_bulk_commit_group();
+    }
+  };
 };

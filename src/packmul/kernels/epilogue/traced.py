@@ -60,8 +60,7 @@ class FusedEpilogue(Epilogue):
     def registers(self, config: Config) -> int:
         """Some operands are requested before the sums have made room for them."""
         fixed, vector = map(self.formula.load_registers, (False, True))
-        warps = config.channels // (MMA_CHANNELS * config.strips) * config.parts
-        if config.persistent and warps <= 8 and config.occupancy == 1:  # kEarly
+        if config.persistent and config.math_warps <= 8 and config.occupancy == 1:  # kEarly
             return fixed + (vector and -(-_AHEAD_REGISTERS // vector) * vector)
         return max(0, fixed + 2 * vector - _DECODER_REGISTERS)
 
@@ -112,5 +111,4 @@ class FusedEpilogue(Epilogue):
 
     def _rows(self, config: Config) -> float:
         """Counts the tokens that the math threads cover at once, with a vector each."""
-        m16_threads = 32 * config.parts / config.strips
-        return m16_threads * self.formula.graph.vector_channels / MMA_CHANNELS
+        return 32 * config.math_warps * self.formula.graph.vector_channels / config.channels

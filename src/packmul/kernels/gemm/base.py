@@ -12,14 +12,21 @@ from packmul.kernels.decoder import FLOAT_TYPES, decoder
 from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
-from packmul.kernels.gemm.shared_memory import CircularBuffer, SharedMemory, plan_shared_memory
+from packmul.kernels.gemm.shared_memory import (
+    CircularBuffer,
+    SharedMemory,
+    Stores,
+    chunk_tokens,
+    plan_shared_memory,
+)
 from packmul.kernels.launch import Arguments, Buffer, Struct, TensorMap, pack
 from packmul.kernels.sources import definitions, headers
+from packmul.layouts.dealing import Arrangement
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 from packmul.runtime import Binary, LaunchShape, Program, build
 from packmul.runtime.gpu import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
-INPUT_SCALES = Struct("InputScales", data="const float*", token_step="i64", word_step="i64")
+INPUT_SCALES = Struct("InputScales", data="const u8*", word_pitch="i64", token_pitch="u32")
 PROBLEM = Struct(
     "Problem",
     weights="const u8*",
@@ -37,7 +44,6 @@ PROBLEM = Struct(
 """These two follow params.cuh, which explains their fields."""
 
 BOX_BYTES = 128  # of K in a row of a box: what the swizzle spans
-MAX_MATH_REGISTERS = 232  # of a thread, after setmaxnreg
 LENGTH_STEP = 16  # between the lengths of a grouped kernel's main loops
 INPUT_TYPES = {
     torch.float16: ("F16", "f16"),
@@ -73,6 +79,12 @@ class Types(NamedTuple):
     grouped: bool = False
     gathers: bool = False  # the routing says which row of x each row reads
     x_outer: bool = False  # each token has a second level of scale, as in NVFP4
+    arrangement: Arrangement = "fragments"
+    whole_sums: bool = False  # no scale changes along K, and int32 holds the sum over all of it
+
+    @property
+    def weight_tile(self) -> WeightTile:
+        return WeightTile(self.scheme, self.arrangement)
 
     @property
     def x_bits(self) -> int:
@@ -112,16 +124,17 @@ class Kernel(Compiled):
 
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
-        self.weight_tile = WeightTile(types.scheme)
-        self.decoder = decoder(types.scheme, types.x, config.scale_sums)
-        part_warps, rest = divmod(config.channels, MMA_CHANNELS * config.strips)
+        self.weight_tile = types.weight_tile
+        self.decoder = decoder(self.weight_tile, types.x, config.scale_sums or types.wide_scales)
+        rest = config.channels % (MMA_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
 
         # params.cuh explains most of these, and `_configure` may change them.
-        self.math_warps = part_warps * config.parts
+        self.math_warps = config.math_warps
         self.activation_warps = 3 if self.USES_TMA and types.gathers and config.tokens > 32 else 1
         self.other_warps = 1  # the weight loader
         self.other_registers = 32  # that the threads outside the math warps need
+        self.most_registers = 232  # that a math thread takes with setmaxnreg
         self.tma_activations = self.USES_TMA and not types.gathers
         self.box_tokens = config.tokens // config.cta_group
         self.copy_tokens = math.gcd(self.box_tokens, 32) if types.grouped else self.box_tokens
@@ -138,7 +151,10 @@ class Kernel(Compiled):
         # On an H100, direct stores gain up to 9% where a main loop is short: experts, and 8 bits.
         is_short = types.grouped or types.x_scales is not None
         is_alone = config.parts == config.split == config.strips == 1
-        self.stores_directly = is_short and is_alone and types.epilogue.takes_fragments()
+        is_direct = is_short and is_alone and types.epilogue.takes_fragments()
+        self.stores: Stores = "direct" if is_direct else "sums"
+        self.chunk_bytes = 17 << 10  # if persistent: 32 tokens of 128 channels, or 16 of 256
+        self.store_tokens = config.tokens  # in one TMA copy
         self._configure()
 
         if objection := types.epilogue.objection(config):
@@ -178,11 +194,16 @@ class Kernel(Compiled):
             ctas = min(ctas, self.wave_ctas)
         return LaunchShape(ctas, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma)
 
-    def parameters(self, x: Buffer, problem: Arguments) -> Arguments:
-        """Returns the kernel's parameter, for a `PROBLEM` with that x."""
+    def parameters(self, x: Buffer, y: Buffer | None, problem: Arguments) -> Arguments:
+        """Returns the kernel's parameter, for a `PROBLEM` with that x and a plain epilogue's y."""
         box = self.copy_tokens, min(BOX_BYTES, TILE_K * self.types.x_bits // 8) // x.dtype.itemsize
         x_map = TensorMap(x, box) if self.tma_activations else _NO_TENSOR_MAP
-        return pack([("TensorMap", x_map), ("Problem", problem)], TENSOR_MAP_ALIGNMENT)
+        y_map: TensorMap | Arguments = _NO_TENSOR_MAP
+        if y is not None and self.stores == "tma":
+            rows = y._replace(shape=(y.rows, y.shape[-1]), strides=(y.row_stride, 1))
+            y_map = TensorMap(rows, (self.store_tokens, BOX_BYTES // y.dtype.itemsize))
+        members = ("TensorMap", x_map), ("TensorMap", y_map), ("Problem", problem)
+        return pack(members, TENSOR_MAP_ALIGNMENT)
 
     def _plan_registers(self) -> None:
         """Math warps that want more than their share take the others' with `setmaxnreg`."""
@@ -206,7 +227,7 @@ class Kernel(Compiled):
             takers, givers = self.math_warps // 4, (warps - self.math_warps) // 4
             pool = (takers + givers) * self.registers_at_launch
             spare = pool - givers * self.other_registers
-            taken = min(MAX_MATH_REGISTERS, spare // takers // 8 * 8)
+            taken = min(self.most_registers, spare // takers // 8 * 8)
             self.other_registers = (pool - takers * taken) // givers // 8 * 8
         self.registers_available = taken
         require(taken >= self.registers_at_launch, "it wants more registers than a thread can have")
@@ -265,6 +286,7 @@ class Kernel(Compiled):
             "kCtaGroup": config.cta_group,
             "kPersistent": config.persistent,
             "kOccupancy": config.occupancy,
+            "kTransposed": config.transposed,
             "TILE_LENGTHS": ", ".join(map(str, self.lengths)),
             "CLUSTER_DIMS": f"__cluster_dims__({config.cluster})" if config.cluster > 1 else "",
             "kThreads": self.threads,
@@ -282,10 +304,12 @@ class Kernel(Compiled):
             "kActivationReleases": 32 * self.math_warps,
             "kGridStagesInFlight": round(bytes_in_flight / memory.weights.stage_bytes),
             "kResidentCtas": hardware.sms * config.occupancy,
-            "kDirectStores": self.stores_directly,
+            "kDirectStores": self.stores == "direct",
+            "kTmaStores": self.stores == "tma",
             "kChunkTokens": memory.chunk_tokens,
             "kActivationStages": memory.activations.stages,
             "kActivationStageBytes": memory.activations.stage_bytes,
+            "kStagingOffset": memory.areas["staging"].start,
             "kWeightsOffset": memory.areas["weights"].start,
             "kWeightStages": memory.weights.stages,
             "kWeightStageBytes": memory.weights.stage_bytes,
@@ -307,13 +331,16 @@ class Kernel(Compiled):
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
         epilogue = self.types.epilogue.shared_bytes(config)
+        if self.stores == "tma" and self.types.has_token_scales:  # a copy for each warpgroup
+            epilogue = 4 * config.tokens * (self.math_warps // 4)
         fixed = {
             "epilogue": epilogue + -epilogue % 16,
             "table": self.decoder.table_bytes,
             "pipeline": self.own_shared_bytes,
         }
         step = self.token_step // config.cta_group
-        memory = plan_shared_memory(config, x, weights, fixed, budget, self.stores_directly, step)
+        chunk = chunk_tokens(config, self.stores, self.chunk_bytes, step)
+        memory = plan_shared_memory(config, x, weights, fixed, budget, self.stores, chunk)
         require(
             memory.nbytes <= budget,
             f"it needs {memory.nbytes} bytes of shared memory and has {budget}",

@@ -20,6 +20,14 @@ class Config:
     scale_sums: bool = False  # group scales multiply fp32 sums, not weights
     paired: bool = False  # a 2-CTA MMA: two CTAs with adjacent channels share their tokens
     via_shared: bool = False  # weights are decoded into shared memory, and not into tensor memory
+    transposed: bool = False  # tokens are the MMA's operand A, and weights operand B
+
+    @property
+    def math_warps(self) -> int:
+        """The number of warps that hold a tile's sums, each those of 16 rows of operand A."""
+        return (
+            (self.tokens if self.transposed else self.channels) // (16 * self.strips) * self.parts
+        )
 
     @property
     def cta_group(self) -> int:

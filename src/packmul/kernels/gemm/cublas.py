@@ -5,7 +5,7 @@ from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.base import Compiled, Types, require
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.quantize.dequantize import Dequantizer
-from packmul.layouts.tiles import MMA_CHANNELS, WeightTile
+from packmul.layouts.tiles import MMA_CHANNELS
 from packmul.runtime import Program
 
 
@@ -21,7 +21,7 @@ class UnpackKernel(Compiled):
         require(not types.grouped and not types.x_scales, "cublas is for dense 16-bit matmuls")
         require(not types.x_outer, "cublas cannot scale each token")
         require(not types.wide_scales, "these scales need scale_sums")
-        self.dequantizer = Dequantizer(WeightTile(types.scheme), types.x, backward=False)
+        self.dequantizer = Dequantizer(types.weight_tile, types.x, backward=False)
 
     def program(self) -> Program:
         return self.dequantizer.kernel(self.hardware).program()

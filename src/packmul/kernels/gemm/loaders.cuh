@@ -76,13 +76,19 @@ static_assert(kWeightStageBytes == kParts * kPartBytes);
 
 // Bounds the stages that are requested but have not landed. The grid as a whole needs only enough
 // of them to cover the memory's latency. More would just queue, with the first activations behind
-// them: asking for all stages at once costs up to 3 us on an H100.
+// them: asking for all stages at once costs up to 3 us on an H100. CTAs with the same channels ask
+// for the same stages, and so count as one.
 class Throttle {
   WeightStages oldest;
-  int credit = min(kWeightStages,
-                   max(2, ceil_div(kGridStagesInFlight, min(gridDim.x, kResidentCtas))));
+  int credit;
 
  public:
+  DEVICE explicit Throttle(const Problem& problem) {
+    const int sharing = kGrouped ? 1 : min(count_m_tiles(problem), kWeightStages);
+    const int stages = ceil_div(kGridStagesInFlight * sharing, min(gridDim.x, kResidentCtas));
+    credit = min(kWeightStages, max(2, stages));
+  }
+
   DEVICE void wait() {
     if (credit > 0) {
       --credit;
@@ -93,13 +99,13 @@ class Throttle {
   }
 };
 
-// The weight loader's warp. Unless it needs the routing, it never waits for the previous kernel, so
+// The weight loader's warp. Unless it needs a new routing, it never waits for the previous kernel, so
 // its stages are already full when that kernel ends.
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightStages::set_up();
   if (kTmaWeights && !elect_sync()) return;
   WeightStages stages;
-  Throttle throttle;
+  Throttle throttle(problem);
   for (Scheduler scheduler(problem); scheduler.has_tile(); scheduler.advance()) {
     const Tile tile = scheduler.tile();
     const u32 bytes = tile.m16_tiles * kWeightTileBytes;
@@ -242,21 +248,24 @@ class Rows {
     }
   }
 
+  // One instruction finds each token's address. The math warps leave this one so few issue slots
+  // that, with more, it would set the pace of the whole kernel.
   template <class Layout>
   DEVICE void copy_scales(const ActivationStages& stages, int first_k_tile, int k_tiles) const {
-    const auto& [data, token_step, word_step] = problem.x_scales;
 #pragma unroll
     for (int part = 0; part < kParts; ++part)
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i)
+      for (int word = 0; word < kScaleWords; ++word) {
+        const int index = kTokenScales + (first_k_tile + part) * kScaleWords + word;
+        const u32 to = scales_of(stages, part) + 4 * word * kScaleTokens;
+        const u8* words = problem.x_scales.words(index);
+        asm("" : "+l"(words));
 #pragma unroll
-        for (int word = 0; word < kScaleWords; ++word)
-          if (part < k_tiles && sources[i] != -1) {
-            const u32 to = scales_of(stages, part) +
-                           4 * (word * kScaleTokens + Layout::scale_position(held_row(i)));
-            const int from = kTokenScales + (first_k_tile + part) * kScaleWords + word;
-            cp_async_b32(to, data + sources[i] * token_step + from * word_step);
-          }
+        for (int i = 0; i < kHeld; ++i)
+          cp_async_b32_if(part < k_tiles && sources[i] != -1,
+                          to + 4 * Layout::scale_position(held_row(i)),
+                          problem.x_scales.at(sources[i], words));
+      }
   }
 };
 
@@ -311,4 +320,5 @@ DEVICE void load_activations(const Parameters& parameters, int warp, int lane) {
     }
   }
   if constexpr (kLanesCopy) cp_async_wait_all();
+  if constexpr (kGrouped) griddepcontrol_wait();  // even if no CTA has a tile
 }

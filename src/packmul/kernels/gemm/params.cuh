@@ -13,7 +13,7 @@
 //
 // `Kernel.program` in base.py writes a short source file for each kernel, which `packmul explain
 // --source` prints. It defines GENERATED and the names below, in their order, and then includes one
-// of the entry files: sm80.cuh, sm90.cuh, sm100.cuh or sm120.cuh.
+// of the entry files: sm80.cuh, sm90.cuh, sm90_transposed.cuh, sm100.cuh or sm120.cuh.
 #pragma once
 #include "ptx/copy.cuh"
 #include "ptx/sync.cuh"
@@ -43,6 +43,7 @@ constexpr int kSplit = 1;           // "split": split-K across the CTAs of a clu
 constexpr int kCtaGroup = 1;        // 2 if "paired": CTAs with adjacent channels of one M-tile
 constexpr bool kPersistent = true;  // "persistent": a CTA takes many tiles
 constexpr int kOccupancy = 1;       // "occupancy": the CTAs that fit an SM
+constexpr bool kTransposed = false; // "transposed": a math warp has 16 tokens and all channels
 #define TILE_LENGTHS 128            // in tokens, rising: one main loop is compiled for each
 #define CLUSTER_DIMS                // the attribute `__cluster_dims__`, if there is a cluster
 
@@ -67,11 +68,13 @@ constexpr int kResidentCtas = 132;        // the CTAs that the GPU runs at once
 
 // The stores (reduce.cuh).
 constexpr bool kDirectStores = false;  // sums go from registers to y, and not via shared memory
+constexpr bool kTmaStores = false;     // they are rounded into shared memory, and leave by TMA
 constexpr int kChunkTokens = 32;       // the tokens that are stored at a time
 
 // Shared memory, in bytes (shared_memory.py). The entry files draw its map.
 constexpr int kActivationStages = 10;         // they begin at offset 0
 constexpr int kActivationStageBytes = 16384;  // of one stage
+constexpr int kStagingOffset = 163840;        // with kTmaStores, a tile of y
 constexpr int kWeightsOffset = 163840;        // the stages of weights
 constexpr int kWeightStages = 6;              // their number
 constexpr int kWeightStageBytes = 8448;       // of one stage
@@ -121,6 +124,7 @@ struct Decoder {
 
   static __device__ void prepare(int thread, int threads);  // once each, and then a barrier
   __device__ void load(u32 weight_tile, int lane);          // from shared memory
+  __device__ void load_scales(u32 weight_tile, int lane);   // the same without the codes
   __device__ void decode(int step, u32 (&a)[4]);            // operand A of one step
   __device__ float scale(int step, int channel) const;      // what `decode` leaves to the sums
 };
@@ -129,6 +133,8 @@ struct Decoder {
 __device__ void mma_sync(MmaSum* d, const u32* a, const u32* b);
 template <int kTokens, bool kAdds>
 __device__ void wgmma(MmaSum* d, const u32* a, u64 b);
+template <int kTokens, bool kAdds>
+__device__ void wgmma(MmaSum* d, u64 a, u64 b);  // with kTransposed
 __device__ void mma_block_scale(float* d, const u32* a, const u32* b, u32 a_scales, u16 a_byte,
                                 u32 b_scales, u16 b_byte, u16 b_lane);
 
@@ -147,7 +153,7 @@ struct Arguments { Output::Bits* y; i64 y_stride; };
 #else
 // A dense matmul has one matrix of weights. Its arguments lie where those of a grouped one do.
 struct Routing {
-  u64 unused[6];
+  u64 unused[7];
   static constexpr i64 expert_bytes = 0;
   DEVICE int source(int row) const { return row; }
 };
@@ -156,8 +162,14 @@ struct Routing {
 // The scales of a quantized x. A token has a float if kTokenScales, and then kScaleWords words for
 // each k-tile: a float, or four one-byte scales for a block-scaled MMA.
 struct InputScales {
-  const float* data;
-  i64 token_step, word_step;
+  const u8* data;
+  i64 word_pitch;   // in bytes
+  u32 token_pitch;  // likewise
+
+  DEVICE const u8* words(int index) const { return data + index * word_pitch; }
+  DEVICE const float* at(u32 token, const u8* words) const {
+    return reinterpret_cast<const float*>(words + u64(token) * token_pitch);
+  }
 };
 
 // The arguments of a launch. `PROBLEM` in base.py packs them.
@@ -175,6 +187,7 @@ struct Problem {
 
 struct Parameters {
   TensorMap x_map;  // if kTmaActivations
+  TensorMap y_map;  // if kTmaStores
   Problem problem;
 };
 
@@ -182,12 +195,12 @@ struct Parameters {
 constexpr bool kGrouped = GROUPED;
 constexpr int kStepBytes = 32;
 constexpr int kM16Tiles = kTileChannels / kMmaChannels, kN8Tiles = kTileTokens / 8;
-constexpr int kPartWarps = kM16Tiles / kWarpM16Tiles;
+constexpr int kPartWarps = kTransposed ? kTileTokens / 16 : kM16Tiles / kWarpM16Tiles;
 constexpr int kMathWarps = kPartWarps * kParts, kMathThreads = 32 * kMathWarps;
-static_assert(kPartWarps * kWarpM16Tiles * kMmaChannels == kTileChannels);
+static_assert(kM16Tiles % kWarpM16Tiles == 0 && kM16Tiles * kMmaChannels == kTileChannels);
 
 // Math warps come first in a CTA. Each has kWarpM16Tiles m16 tiles, all of the tile's tokens, and
-// every kParts-th k-tile, starting from its `part`.
+// every kParts-th k-tile, starting from its `part`. sm90_transposed.cuh divides a tile otherwise.
 struct Thread {
   int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells ptxas that it is uniform
   int lane = threadIdx.x % 32;
@@ -200,6 +213,7 @@ struct Thread {
 using Accumulators = float[kWarpM16Tiles][4 * kN8Tiles];
 
 // The named barriers. The entry files say who arrives at them.
-constexpr int kSetupBarrier = 1, kMathBarrier = 2;
+constexpr int kSetupBarrier = 1, kMathBarrier = 2, kFirstWarpgroupBarrier = 3;
 DEVICE void wait_for_setup() { bar_sync<kWorkingThreads>(kSetupBarrier); }
 DEVICE void sync_math_warps() { bar_sync<kMathThreads>(kMathBarrier); }
+DEVICE void sync_warpgroup() { bar_sync<128>(kFirstWarpgroupBarrier + threadIdx.x / 128); }

@@ -11,7 +11,8 @@
 // [part][token][channel]. That trip also turns MMA fragments into vectors of adjacent channels,
 // which can be stored coalesced. A CTA with a single tile writes all of it over its stages, which
 // it needs no more. A persistent CTA is already loading its next tile, so it has a small area of
-// its own. Where nothing has to be added, fragments may skip the trip (kDirectStores).
+// its own. Where nothing has to be added, fragments may skip the trip (kDirectStores), or be
+// rounded at once and left to TMA (kTmaStores).
 //
 // Only this file knows how the partial sums meet, and which thread of which CTA then stores which
 // token. Epilogues ask it, so another way to split K changes this file and scheduler.cuh alone.
@@ -111,10 +112,54 @@ DEVICE void for_each_vector(const Problem& problem, const Tile& tile, int first_
 
 // ---- Parts and CTAs -----------------------------------------------------------------------------
 
-// With rows 16 bytes past a multiple of 64, a half-warp's fragments fall in 32 different banks.
-static_assert(kSumsRowBytes == 4 * kTileChannels + 16);
+// With rows 16 bytes past a multiple of 64, a half-warp's fragments fall in 32 different banks. So
+// do the vectors of a quarter-warp in sm90_transposed.cuh, if they are 64 past a multiple of 128.
+static_assert(kSumsRowBytes == 4 * kTileChannels + (kTransposed ? 64 : 16));
 static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only once");
-static_assert(!kDirectStores || kParts * kSplit == 1);
+static_assert(!(kDirectStores || kTmaStores) || kParts * kSplit == 1);
+
+DEVICE u32 partial_at(int part, int token, int channel) {
+  constexpr u32 kChunkBytes = kChunkTokens * kSumsRowBytes;
+  return shared_base() + kSumsOffset + part * kChunkBytes + token * kSumsRowBytes + 4 * channel;
+}
+
+DEVICE float4 add_partials(int token, int channel) {
+  float4 sum;
+#pragma unroll
+  for (int i = 0; i < kSplit * kParts; ++i) {
+    const u32 at = partial_at(i % kParts, token, channel);
+    float4 term;
+    if constexpr (kSplit == 1) term = ld_shared_f32x4(at);
+    else term = ld_shared_cluster_f32x4(mapa(at, i / kParts));
+    sum = i == 0 ? term : float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+  }
+  return sum;
+}
+
+// `write_partials(first_token)` puts this thread's sums for a chunk at `partial_at`.
+template <class Epilogue, class Write>
+DEVICE void store_via_shared(Epilogue& epilogue, const Tile& tile, Write write_partials) {
+  epilogue.begin_stores();
+#pragma unroll
+  for (int token = 0; token < kTileTokens; token += kChunkTokens) {
+    if (token > 0 && token >= tile.tokens) break;
+    sync_math_warps();  // nobody still reads the stages, or the previous chunk
+    write_partials(token);
+    if constexpr (kSplit == 1) {
+      sync_math_warps();
+    } else {
+      fence_release_shared_to_cluster();
+      barrier_cluster_arrive();
+      barrier_cluster_wait();
+    }
+    epilogue.store(token, [](int, int row, int channel) { return add_partials(row, channel); });
+  }
+  epilogue.end_tile();
+  if constexpr (kSplit > 1) {  // a CTA must outlive the reads of its shared memory
+    barrier_cluster_arrive();
+    barrier_cluster_wait();
+  }
+}
 
 // Each math thread makes one for each tile, before its main loop, and hands it the accumulators
 // afterwards. It applies the scales of rows and tokens, adds the bias and the other partial sums,
@@ -147,7 +192,8 @@ class Reducer {
     griddepcontrol_wait();
     epilogue.begin_tile();
     if (!has_expert) return;
-    if constexpr (kEarlyScales) load_token_scales();
+    if constexpr (kTmaStores) copy_token_scales();
+    else if constexpr (kEarlyScales) load_token_scales();
     if (!problem.bias || me.part != 0 || split_rank() != 0) return;  // one partial sum carries it
 #pragma unroll
     for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
@@ -161,9 +207,32 @@ class Reducer {
   template <class... Fetch>
   DEVICE void reduce_and_store(const Accumulators& acc, Fetch... fetch) {
     if constexpr (!kEarlyScales) load_token_scales();
-    if constexpr (!kDirectStores) store_via_shared(acc, fetch...);
+    if constexpr (!kDirectStores)
+      store_via_shared(epilogue, tile, [&](int token) { write_partials(acc, token, fetch...); });
     else if constexpr (Epilogue::kStoresFragments) store_fragments(acc);
     else store_via_shuffles(acc);
+  }
+
+  // Takes the place of that with kTmaStores. A warpgroup has 64 channels, and all tokens.
+  DEVICE void store_by_tma(const Accumulators& acc, const TensorMap& y_map) {
+    if constexpr (kTokenScales) cp_async_wait_all();
+    typename Epilogue::template Staging<kTileTokens, 1> staging;
+    const int token = me.lane % 4 * 2, channel = me.warp % 4 * kMmaChannels + me.lane / 4 * 2;
+    constexpr int kBatch = 8;  // of loads, so that their latencies overlap
+    u32 scales[kBatch][2];
+#pragma unroll
+    for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        if (kTokenScales && n8 % kBatch == 0 && n8 + i < kN8Tiles)
+          ld_shared_b64(scales[i], token_scale_at(token) + 4 * 8 * (n8 + i));
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float scale = kTokenScales ? F32::widen(scales[n8 % kBatch][i]) : 1;
+        staging.write(staging.at(0, n8, token + i, channel), scaled(acc, 0, n8, i, scale));
+      }
+    }
+    staging.store(y_map, tile.first_token, tile.first_channel() + me.warp / 4 * 64);
   }
 
  private:
@@ -171,49 +240,38 @@ class Reducer {
 #pragma unroll
     for (int token = 0; token < kTileTokens; token += 32)
       if (kTokenScales && token + me.lane < tile.tokens && tile.expert != kNoExpert) {
-        const i64 at = tile.source(problem, token + me.lane) * problem.x_scales.token_step;
-        ld_global(token_scales[token / 32], problem.x_scales.data + at);
+        const int row = tile.source(problem, token + me.lane);
+        ld_global(token_scales[token / 32], problem.x_scales.at(row, problem.x_scales.data));
       }
+  }
+
+  // With kTmaStores a warpgroup meets before and after its stores anyway. So it can keep a copy of
+  // the tokens' scales in shared memory, which arrives under the main loop and takes no registers.
+  static DEVICE u32 token_scale_at(int token) {
+    return shared_base() + kEpilogueOffset + 4 * (threadIdx.x / 128 * kTileTokens + token);
+  }
+  DEVICE void copy_token_scales() const {
+    const InputScales& scales = problem.x_scales;
+#pragma unroll
+    for (int first = 0; first < kTokenScales * kTileTokens; first += 128) {
+      const int token = first + threadIdx.x % 128;
+      cp_async_b32_if(token < tile.tokens, token_scale_at(token),
+                      scales.at(tile.first_token + token, scales.data));
+    }
   }
 
   // The scaled sums of this thread's two channels, for the `i`-th of its two tokens in an n8 tile.
   // kRebias cannot be folded into the row scales, which may lie at the very top of fp32's range.
   DEVICE float2 scaled(const Accumulators& acc, int m16, int n8, int i) const {
-    float scale = Decoder::kRebias;
-    if constexpr (kTokenScales)
-      scale *= __shfl_sync(~0u, token_scales[n8 / 4], n8 % 4 * 8 + me.lane % 4 * 2 + i);
+    const int holder = n8 % 4 * 8 + me.lane % 4 * 2 + i;
+    const float scale = kTokenScales ? __shfl_sync(~0u, token_scales[n8 / 4], holder) : 1;
+    return scaled(acc, m16, n8, i, scale);
+  }
+  DEVICE float2 scaled(const Accumulators& acc, int m16, int n8, int i, float token_scale) const {
+    const float scale = Decoder::kRebias * token_scale;
     const float* sums = acc[m16] + 4 * n8 + i;
     return {fmaf(sums[0] * scale, row_scales[m16].x, Bias::widen(biases[m16][0])),
             fmaf(sums[2] * scale, row_scales[m16].y, Bias::widen(biases[m16][1]))};
-  }
-
-  template <class... Fetch>
-  DEVICE void store_via_shared(const Accumulators& acc, Fetch... fetch) {
-    epilogue.begin_stores();
-#pragma unroll
-    for (int token = 0; token < kTileTokens; token += kChunkTokens) {
-      if (token > 0 && token >= tile.tokens) break;
-      sync_math_warps();  // nobody still reads the stages, or the previous chunk
-      write_partials(acc, token, fetch...);
-      if constexpr (kSplit == 1) {
-        sync_math_warps();
-      } else {
-        fence_release_shared_to_cluster();
-        barrier_cluster_arrive();
-        barrier_cluster_wait();
-      }
-      epilogue.store(token, [](int, int row, int channel) { return add_partials(row, channel); });
-    }
-    epilogue.end_tile();
-    if constexpr (kSplit > 1) {  // a CTA must outlive the reads of its shared memory
-      barrier_cluster_arrive();
-      barrier_cluster_wait();
-    }
-  }
-
-  static DEVICE u32 partial_at(int part, int token, int channel) {
-    constexpr u32 kChunkBytes = kChunkTokens * kSumsRowBytes;
-    return shared_base() + kSumsOffset + part * kChunkBytes + token * kSumsRowBytes + 4 * channel;
   }
 
   template <class... Fetch>
@@ -230,19 +288,6 @@ class Reducer {
           st_shared_f32x2(corner + (8 * n8 + i) * kSumsRowBytes + m16 * 4 * kMmaChannels,
                           scaled(acc, m16, first_token / 8 + n8, i));
       }
-  }
-
-  static DEVICE float4 add_partials(int token, int channel) {
-    float4 sum;
-#pragma unroll
-    for (int i = 0; i < kSplit * kParts; ++i) {
-      const u32 at = partial_at(i % kParts, token, channel);
-      float4 term;
-      if constexpr (kSplit == 1) term = ld_shared_f32x4(at);
-      else term = ld_shared_cluster_f32x4(mapa(at, i / kParts));
-      sum = i == 0 ? term : float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-    }
-    return sum;
   }
 
   // Lanes 4 apart hold adjacent pairs of channels, for the same two tokens. They trade, so that

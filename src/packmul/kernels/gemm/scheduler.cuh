@@ -16,8 +16,10 @@ DEVICE int split_rank() { return blockIdx.x % kSplit; }
 DEVICE int group_rank() { return blockIdx.x % kCtaGroup; }
 
 #if GROUPED
+// An earlier kernel writes the routing. But a layer's second matmul need not wait for it, and so can
+// load weights early: each CTA of the first matmul has waited before it let any later kernel start.
 DEVICE u32 count_m_tiles(const Problem& problem) {
-  griddepcontrol_wait();  // an earlier kernel writes the routing
+  if (!problem.routing.is_settled) griddepcontrol_wait();
   return problem.routing.count_m_tiles(problem.m);
 }
 DEVICE MTile find_m_tile(const Problem& problem, int index, u32 count) {

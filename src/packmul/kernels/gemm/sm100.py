@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from packmul.hardware import SCALED_TCGEN05, TCGEN05
-from packmul.kernels.gemm.base import BOX_BYTES, MAX_MATH_REGISTERS, Kernel, require
+from packmul.kernels.gemm.base import BOX_BYTES, Kernel, require
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.shared_memory import BARRIER_BYTES, MIN_STAGES
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
@@ -55,7 +55,7 @@ class Tcgen05Kernel(Kernel):
 
     def _configure(self) -> None:
         config, types = self.config, self.types
-        self.token_step, self.stores_directly = TOKEN_STEP * config.cta_group, False
+        self.token_step, self.stores = TOKEN_STEP * config.cta_group, "sums"
         self._check_config()
         self.activation_warps = 1 if self.tma_activations or self.box_tokens <= 32 else 2
         self.other_warps += DECODER_WARPS + 1
@@ -117,13 +117,13 @@ class Tcgen05Kernel(Kernel):
         """The math warps hold the sums that they store at once."""
         config = self.config
         if self.scales_sums:  # then they hold a whole tile
-            return config.tokens + 4 * self.weight_tile.groups + 52
+            return config.tokens + 4 * self.decoder.sum_groups + 52
         # ptxas requests the terms from all CTAs of a cluster at once.
         return config.tokens // 4 + 60 if config.persistent else config.tokens + 28
 
     def _registers_wanted(self) -> int:
         if self.scales_sums:
-            return MAX_MATH_REGISTERS
+            return self.most_registers
         return self.registers_needed if self.config.persistent else 0
 
     def _params(self) -> dict[str, int | str]:

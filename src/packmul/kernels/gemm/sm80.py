@@ -29,7 +29,7 @@ class MmaKernel(Kernel):
 
     def _loop_registers(self) -> int:
         config = self.config
-        open_groups = (1 + (self.weight_tile.groups == self.weight_tile.steps)) * self.scales_sums
+        open_groups = (1 + (self.decoder.sum_groups == self.weight_tile.steps)) * self.scales_sums
         sums = config.tokens // 2 * (1 + open_groups)
         fragments = (8 if config.tokens > 8 else 4) * (3 if self.widens_operands else 1)
         m16_tile = sums + self.decoder.registers + fragments

@@ -16,9 +16,10 @@
 //
 //   offset              contents
 //   0                   stages of x, in swizzled boxes: [stage][box][token][128 bytes]
+//   kStagingOffset      with kTmaStores, y in swizzled boxes: [warpgroup][token][128 bytes]
 //   kWeightsOffset      stages of packed weights: [stage][part][m16 tile]
 //   kSumsOffset         fp32 sums: [part][token][channel]; over the stages unless kPersistent
-//   kEpilogueOffset     for an epilogue that reduces over tokens
+//   kEpilogueOffset     for an epilogue that reduces over tokens; with kTmaStores, x's scales
 //   kTableOffset        for a format that is a table of values
 //   kInputScalesOffset  for an x with scales along K: [stage][part][token]
 //   kBarriersOffset     a full and an empty mbarrier for each stage of weights, and then of x
@@ -32,10 +33,12 @@
 //   x full         TMA's bytes; each loader lane, for what cp.async brings   the math warps
 //   x empty        each math thread, once its last wgmma on the stage ends   the x loader
 //   math           the math warps, before and after they write their sums    the math warps
+//   warpgroup      with kTmaStores, the same within each warpgroup           that warpgroup
 //   cluster        with kSplit, the same across CTAs; and before one exits   the math warps
 //
 // There are two main loops. With 16-bit activations, the decoder scales the weights, and sums stay
-// in their accumulators. With 8-bit ones (kScaleSums), each group's sums are scaled instead.
+// in their accumulators. So do sums of int8 if no scale changes along K. Other 8-bit activations
+// have kScaleSums: each group's sums are scaled instead.
 #include "gemm/loaders.cuh"
 #include "gemm/reduce.cuh"
 #include "ptx/wgmma.cuh"
@@ -58,7 +61,7 @@ DEVICE constexpr u32 descriptor_offset(int token, int step) {
   return (step / kBoxSteps * kBoxBytes + token * kBoxRowBytes + step % kBoxSteps * kStepBytes) / 16;
 }
 
-// ---- The main loop for 16-bit activations -------------------------------------------------------
+// ---- The main loop that accumulates -------------------------------------------------------------
 
 // Steps are decoded and committed in batches, and one batch runs on the tensor cores while the next
 // is decoded.
@@ -67,7 +70,7 @@ DEVICE constexpr u32 descriptor_offset(int token, int step) {
 // throughout the kernel. With several lengths of loop that is too many, so then each k-tile waits
 // for its last wgmma (kWaitsEachKTile), and other warpgroups fill the gap.
 template <int kTokens>
-DEVICE void multiply_accumulating(Accumulators& acc, const Tile& tile, const Thread& me,
+DEVICE void multiply_accumulating(auto& acc, const Tile& tile, const Thread& me,
                                   WeightStages& weights, ActivationStages& activations) {
   constexpr int kStageSteps = kStageBoxes / kParts * kBoxSteps;  // that one warpgroup takes
   static_assert(kStageSteps % kBatchSteps == 0 && kTileSteps % (2 * kBatchSteps) == 0);
@@ -128,7 +131,7 @@ DEVICE void multiply_accumulating(Accumulators& acc, const Tile& tile, const Thr
   if (kPersistent && to_release) mbarrier_arrive(to_release);
 }
 
-// ---- The main loop for 8-bit activations --------------------------------------------------------
+// ---- The main loop that promotes ----------------------------------------------------------------
 //
 // Each group of K is summed from zero, and then promoted into the accumulators. A warpgroup has to
 // wait for its sums to do that, so the others keep the tensor cores busy. Making them take strict
@@ -228,13 +231,24 @@ DEVICE void multiply_promoting(Accumulators& acc, const Tile& tile, const Thread
 
 template <int kTokens>
 struct MainLoop {
-  static DEVICE void run(auto&... state) {
-    if constexpr (kScaleSums) multiply_promoting<kTokens>(state...);
-    else multiply_accumulating<kTokens>(state...);
+  static DEVICE void run(Accumulators& acc, auto&... state) {
+    if constexpr (kScaleSums) {
+      multiply_promoting<kTokens>(acc, state...);
+    } else if constexpr (kInputBits == 16) {
+      multiply_accumulating<kTokens>(acc, state...);
+    } else {  // exact in int32, and rounded once
+      MmaSum sums[kWarpM16Tiles][kTokens / 2] = {};
+      multiply_accumulating<kTokens>(sums, state...);
+#pragma unroll
+      for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) acc[m16][i] = sums[m16][i];
+    }
   }
 };
 
-DEVICE void run_math_warp(const Problem& problem, const Thread& me) {
+DEVICE void run_math_warp(const Parameters& parameters, const Thread& me) {
+  const Problem& problem = parameters.problem;
   Decoder::prepare(threadIdx.x, kMathThreads);
   wait_for_setup();
   WeightStages weights;
@@ -244,8 +258,10 @@ DEVICE void run_math_warp(const Problem& problem, const Thread& me) {
     Reducer<Epilogue> reducer(problem, tile, me);
     Accumulators acc = {};
     run_shortest<MainLoop, TILE_LENGTHS>(acc, tile, me, weights, activations);
-    reducer.reduce_and_store(acc);
+    if constexpr (kTmaStores) reducer.store_by_tma(acc, parameters.y_map);
+    else reducer.reduce_and_store(acc);
   }
+  if constexpr (kTmaStores) cp_async_bulk_wait_group();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kOccupancy) CLUSTER_DIMS
@@ -253,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kOccupancy) CLUSTER_DIMS
   const Thread me;
   if (me.warp < kMathWarps) {
     if constexpr (kMathRegisters) setmaxnreg_inc<kMathRegisters>();
-    run_math_warp(parameters.problem, me);
+    run_math_warp(parameters, me);
   } else {
     if constexpr (kMathRegisters) setmaxnreg_dec<kOtherRegisters>();
     const int loader = me.warp - kMathWarps;

@@ -1,35 +1,46 @@
-"""Describes sm90.cuh: the `wgmma` pipeline."""
+"""Describes sm90.cuh and sm90_transposed.cuh: the `wgmma` pipeline."""
 
-from packmul.kernels.gemm.base import Kernel, require
+import contextlib
+
+from packmul.kernels.gemm.base import Infeasible, Kernel, require
+from packmul.kernels.gemm.shared_memory import SharedMemory
 from packmul.layouts.tiles import TILE_K
 
 _WGMMA = """\
 template <>
-DEVICE void wgmma<{tokens}, {adds}>(MmaSum* d, const u32* a, u64 b) {{
+DEVICE void wgmma<{tokens}, {adds}>(MmaSum* d, {a_type} a, u64 b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k{k}.{types}"
-      " {{{d}}}, {{{a}}}, {b}, {adds}{options};"
+      " {{{d}}}, {a}, {b}, {adds}{options};"
       : {sums}
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+      : {a_values}, "l"(b));
 }}
 """
 
 
 class WarpgroupKernel(Kernel):
-    """What the two main loops share. Each sets its own parameters, and leaves the other's."""
+    """What the main loops share. Each sets its own parameters, and leaves the others'."""
 
     ENTRY, FUNCTION = "sm90.cuh", "packmul_wgmma"
     USES_TMA = True
+    A_TYPE = "const u32*"  # operand A is four registers, or else the u64 of a descriptor
 
     def _configure(self) -> None:
         config = self.config
         require(self.hardware.has_wgmma, f"wgmma needs sm_90, and this is {self.hardware.arch}")
         require(config.tokens in range(8, 257, 8), "tokens must be a multiple of 8, up to 256")
         require(config.channels % (64 * config.strips) == 0, "channels must be 64 * strips or more")
+        is_length = self.types.x_bits == 16 or config.tokens <= 32 or config.tokens % 16 == 0
+        require(is_length, "past 32, tokens must be a multiple of 16")
         require(config.parts == 1 or not config.persistent, "a persistent CTA has one part")
         require(not self.types.is_block_scaled, "wgmma takes no block-scaled operands")
         require(not config.scale_sums, "only the mma pipeline has scale_sums")
         self.batch_steps, self.waits_each_k_tile = 1, False
         self.slice_tokens, self.reads_ahead = config.tokens, False
+
+    def _may_store_by_tma(self) -> bool:
+        """TMA could not leave out the rows of the next expert."""
+        is_alone = self.config.parts == self.config.split == self.config.strips == 1
+        return is_alone and not self.types.grouped and self.types.epilogue.takes_tma_stores()
 
     def _has_room(self, loop_registers: int) -> bool:
         """Tells whether a main loop that needs more registers than the leanest still fits."""
@@ -58,34 +69,55 @@ class WarpgroupKernel(Kernel):
         slices = {min(size, n - first) for n in self.lengths for first in range(0, n, size)}
         ways = (0, 1) if self.scales_sums else (1,)  # a group's first wgmma starts from zero
         head = "template <int kTokens, bool kAdds>\n"
-        head += "DEVICE void wgmma(MmaSum* d, const u32* a, u64 b);\n"
+        head += f"DEVICE void wgmma(MmaSum* d, {self.A_TYPE} a, u64 b);\n"
         return head + "".join(self._wgmma(n, adds) for n in sorted(slices) for adds in ways)
 
     def _wgmma(self, tokens: int, adds: int) -> str:
         count, types = tokens // 2, self._operand_types()
         constraint = ("+" if adds else "=") + ("f" if types[0] == "f32" else "r")
+        a = ['"l"(a)'] if self.A_TYPE == "u64" else [f'"r"(a[{i}])' for i in range(4)]
+        registers = ", ".join(f"%{count + i}" for i in range(len(a)))
         return _WGMMA.format(
             tokens=tokens,
             adds=adds,
             k=32 // self.types.x.itemsize,
             types=".".join(types),
             d=", ".join(f"%{i}" for i in range(count)),
-            a=", ".join(f"%{count + i}" for i in range(4)),
-            b=f"%{count + 4}",
+            a_type=self.A_TYPE,
+            a=f"{{{registers}}}" if len(a) > 1 else registers,
+            a_values=", ".join(a),
+            b=f"%{count + len(a)}",
             # Floats negate neither operand, and for 16 bits B must be said to be K-major.
-            options={"s8": "", "e4m3": ", 1, 1"}.get(types[2], ", 1, 1, 0"),
+            options=", 1, 1, 0" if self.types.x_bits == 16 else ", 1, 1" * (types[0] == "f32"),
             sums=", ".join(f'"{constraint}"(d[{i}])' for i in range(count)),
         )
 
 
 class WgmmaKernel(WarpgroupKernel):
-    """The kernel for 16-bit activations."""
+    """The kernel for 16-bit activations and for whole int32 sums, which it never promotes."""
 
     def _configure(self) -> None:
+        config = self.config
         super()._configure()
-        self.waits_each_k_tile = len(self.lengths) > 1
-        if self.config.parts == 1 and self.config.tokens * self.config.occupancy >= 128:
+        self.waits_each_k_tile, self.scales_sums = len(self.lengths) > 1, False
+        is_long = config.parts == 1 and config.tokens * config.occupancy >= 128
+        if is_long and self.types.x_bits == 16:
             self.stage_k = TILE_K // 2  # or too few stages would fit
+
+    def _plan_memory(self) -> SharedMemory:
+        """TMA stores gain a persistent CTA 1 to 4% on an H100, unless too few stages are left.
+
+        They gain nothing where sums are promoted, or where no other tile follows.
+        """
+        config, memory, stores = self.config, super()._plan_memory(), self.stores
+        if self._may_store_by_tma() and config.persistent and config.occupancy == 1:
+            self.stores = "tma"
+            with contextlib.suppress(Infeasible):
+                x, weights, *_ = staged = super()._plan_memory()
+                if min(x.stages, weights.stages) >= 3 and x.depth >= 2 * TILE_K:
+                    return staged
+        self.stores = stores
+        return memory
 
     def _loop_registers(self, batch_steps: int = 1) -> int:
         # As ptxas allocates them. Given fewer it does not spill, but serialises every wgmma.
@@ -101,7 +133,7 @@ class WgmmaKernel(WarpgroupKernel):
     def _plan_registers(self) -> None:
         super()._plan_registers()
         # On an H100, 2 steps gain 3% over 1, and 4 another 2% at 64 tokens, but nothing below that.
-        wanted = (1, 2, 4) if self.config.tokens > 32 else (1, 2)
+        wanted = (1, 2, 4) if self.config.tokens > 32 and self.types.x_bits == 16 else (1, 2)
         self.batch_steps = max(n for n in wanted if self._has_room(self._loop_registers(n)))
         self._check_length()
 
@@ -112,14 +144,13 @@ class Wgmma8Kernel(WarpgroupKernel):
     def _configure(self) -> None:
         tokens = self.config.tokens
         require(self.config.strips == 1, "with 8-bit activations strips must be 1")
-        require(tokens <= 32 or tokens % 16 == 0, "past 32, tokens must be a multiple of 16")
         super()._configure()
         # Shorter slices than these cost more in waits than a longer tile gains.
-        may_halve = tokens >= 128 and self.weight_tile.groups == 1
+        may_halve = tokens >= 128 and self.decoder.sum_groups == 1
         self._slicings = [tokens, 16 * -(-tokens // 32)] if may_halve else [tokens]
 
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
-        groups, bits = self.weight_tile.groups, self.weight_tile.scheme.format.bits
+        groups, bits = self.decoder.sum_groups, self.weight_tile.scheme.format.bits
         buffers = min(2, groups)  # ptxas scales one group's sums under the next one's wgmma
         sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings))) // 2
         # Codes that have been decoded leave their registers to the next ones.
@@ -139,3 +170,38 @@ class Wgmma8Kernel(WarpgroupKernel):
         self.slice_tokens = max(fitting)
         self.reads_ahead = self._has_room(self._loop_registers(self.slice_tokens, ahead=True))
         self._check_length()
+
+
+class TransposedKernel(WarpgroupKernel):
+    """The kernel for block FP8 whose tokens are operand A."""
+
+    ENTRY, FUNCTION = "sm90_transposed.cuh", "packmul_wgmma_transposed"
+    A_TYPE = "u64"
+
+    def _configure(self) -> None:
+        config = self.config
+        require(config.pipeline == "wgmma", "only the wgmma pipeline has transposed")
+        require(self.types.arrangement == "blocks", "transposed needs FP8 weights in blocks")
+        require(self.types.x_scales == "block", "transposed needs an x with scales along K")
+        require(config.tokens % 64 == 0, "transposed needs a multiple of 64 tokens")
+        require(config.channels <= 256, "transposed takes up to 256 channels")
+        require(config.parts == config.strips == 1, "transposed has no parts and no strips")
+        super()._configure()
+        self.stores = "tma" if self._may_store_by_tma() else "sums"
+        self.token_step, self.store_tokens = 16, 64
+        self.chunk_bytes = 68 << 10  # a warpgroup's sums, so that all its warps write at once
+        self.slice_tokens = config.channels // 2  # the lengths of its wgmma count channels
+        self.lengths = [self.slice_tokens]
+        if self.tma_activations:
+            self.other_registers, self.most_registers = 24, 240
+
+    def _loop_registers(self) -> int:
+        channels = self.config.channels
+        return channels // 2 + (channels // 2 if channels <= 128 else channels // 4) + 28
+
+    def _registers_wanted(self) -> int:
+        return self.registers_needed
+
+    def _operand_types(self) -> tuple[str, str, str]:
+        sums, weights, x = super()._operand_types()
+        return sums, x, weights

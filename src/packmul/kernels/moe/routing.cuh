@@ -34,6 +34,7 @@ struct Routing {
   Indices ids;
   i64 expert_bytes;  // from one expert's weights and row scales to the next one's
   int experts, top_k;
+  int is_settled;  // it may be read before `griddepcontrol.wait`: see gemm/scheduler.cuh
 
   DEVICE int count_m_tiles(int m) const { return m_tiles ? m_tiles->count : m; }
 

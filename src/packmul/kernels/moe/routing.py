@@ -19,6 +19,7 @@ ROUTING = Struct(
     expert_bytes="i64",
     experts="int",
     top_k="int",
+    is_settled="int",
 )
 
 _LISTING = Struct(
@@ -69,6 +70,7 @@ class Routing(NamedTuple):
     sources: Buffer | None = None
     ids: Buffer | None = None
     top_k: int = 1
+    is_settled: bool = False
 
     def pack(self, data: Buffer) -> Arguments:
         """`data` is the packed weight, with a row for each expert."""
@@ -79,6 +81,7 @@ class Routing(NamedTuple):
             expert_bytes=data.strides[0],
             experts=data.shape[0],
             top_k=self.top_k,
+            is_settled=self.is_settled,
         )
 
 
@@ -87,7 +90,7 @@ def indices(buffer: Buffer | None) -> Arguments:
 
 
 NO_ROUTING = ROUTING(
-    m_tiles=None, sources=None, ids=indices(None), expert_bytes=0, experts=0, top_k=0
+    m_tiles=None, sources=None, ids=indices(None), expert_bytes=0, experts=0, top_k=0, is_settled=0
 )
 
 
@@ -119,11 +122,11 @@ def sort_ids(
     """
     top_k = ids.shape[-1]
     if not grouping.sorted:
-        return Routing(ids=ids, top_k=top_k), Routing(ids=ids), None
+        return Routing(ids=ids, top_k=top_k), Routing(ids=ids, is_settled=True), None
     rows = ids.rows * top_k
     places, sources = (recipe.temporary((rows,), torch.int32) for _ in range(2))
     first, second = _sort(recipe, ids, places, sources, rows, grouping.experts, tiles, False)
-    return Routing(first, sources, ids, top_k), Routing(second, None, ids), places
+    return Routing(first, sources, ids, top_k), Routing(second, None, ids, is_settled=True), places
 
 
 def permute(recipe: Recipe, x: Buffer, places: Buffer, top_k: int) -> Buffer:

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory: cp.async, and TMA with or without a tensor map.
+// Asynchronous copies between global and shared memory: cp.async, and TMA with or without a tensor map.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -30,9 +30,11 @@ DEVICE void cp_async_if(u32 wanted, u32 destination, const void* source, u32 zer
       "r"(destination), "l"(source), "r"(zeros)
       : "memory");
 }
-DEVICE void cp_async_b32(u32 destination, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
-               : "memory");
+DEVICE void cp_async_b32_if(u32 wanted, u32 destination, const void* source) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p cp.async.ca.shared.global [%1], [%2], 4;\n}" ::
+          "r"(wanted), "r"(destination), "l"(source)
+      : "memory");
 }
 // Arrives once this thread's earlier cp.async have landed.
 DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
@@ -69,6 +71,20 @@ DEVICE void cp_async_bulk_tensor(u32 destination, const TensorMap& map, int colu
       "l"(&map), "r"(column), "r"(row), "r"(barrier)
       : "memory");
 }
+
+// The other way. What lies outside the matrix is left out.
+DEVICE void cp_async_bulk_tensor(const TensorMap& map, int column, int row, u32 source) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::
+               "l"(&map), "r"(column), "r"(row), "r"(source)
+               : "memory");
+}
+DEVICE void cp_async_bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;"); }
+// These wait until this thread's stores have read shared memory, or until they are complete.
+DEVICE void cp_async_bulk_wait_group_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+DEVICE void cp_async_bulk_wait_group() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

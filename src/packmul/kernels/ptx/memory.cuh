@@ -31,7 +31,7 @@ DEVICE float4 ld_shared_f32x4(u32 address) {
 }
 
 // Lane i gives the address of row i % 8 of matrix i / 8.
-DEVICE void ldmatrix_x4(u32 (&d)[4], u32 address) {
+DEVICE void ldmatrix_x4(u32* d, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
                : "r"(address));

@@ -31,3 +31,8 @@ DEVICE u64 swizzled_descriptor(u32 address) {
   constexpr u64 kSwizzle128 = 1;
   return start | kLeadingOffset << 16 | kStrideOffset << 32 | kSwizzle128 << 62;
 }
+
+// Describes core matrices, of 8 rows by 16 bytes, that lie so many bytes apart along K and along N.
+DEVICE u64 core_matrix_descriptor(u32 address, u32 k_pitch, u32 n_pitch) {
+  return (address & 0x3ffff) >> 4 | u64(k_pitch / 16) << 16 | u64(n_pitch / 16) << 32;
+}

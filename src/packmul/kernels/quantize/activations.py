@@ -10,6 +10,7 @@ from packmul.hardware import SCALED_MMA, SCALED_TCGEN05
 from packmul.kernels.gemm.base import INPUT_TYPES
 from packmul.kernels.launch import (
     COPY_BYTES,
+    MAX_PITCH,
     Arguments,
     Buffer,
     Parameters,
@@ -70,10 +71,12 @@ def matmul_input(
         return x, None
     if x.dtype.itemsize > 1:
         return _quantize(recipe, layout, activations, x, x_scales)
+    assert x_scales is not None
     if not activations.block:
+        if x_scales.pitch > MAX_PITCH:
+            x_scales = recipe.padded(x_scales, x_scales.shape[1])
         return x, x_scales
 
-    assert x_scales is not None
     words = _scale_words(activations, layout.k)
     is_ready = x_scales.is_contiguous and x_scales.skew % _WORD_BYTES == 0
     if not is_ready or x_scales.shape[1] != _WORD_BYTES * words:

@@ -98,10 +98,9 @@ class Dequantizer(NamedTuple):
         }
 
     def decoder(self) -> Decoder:
-        scheme = self.weight_tile.scheme
-        if scheme.activations is None:
-            return decoder(scheme, self.dtype, scale_sums=self.backward)
-        return decoder(scheme, scheme.activations.dtype)
+        if (activations := self.weight_tile.scheme.activations) is None:
+            return decoder(self.weight_tile, self.dtype, scale_sums=self.backward)
+        return decoder(self.weight_tile, activations.dtype, scale_sums=True)
 
 
 def _cell_type(weight_tile: WeightTile, dtype: torch.dtype) -> str:
