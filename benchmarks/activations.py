@@ -2,7 +2,8 @@
 
 Every contender is given the same codes and bf16 tokens, so rounding the tokens is inside the
 timing. Humming uses its own quantizer, and counts with the fastest of its settings for PDL.
-`scaled_mm` is `torch._scaled_mm` behind one Triton kernel. The peers need Hopper or later.
+`scaled_mm` is `torch._scaled_mm` behind one Triton kernel. The peers need Hopper or later, and
+those for block FP8 need vLLM.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 import packmul as pm
+from benchmarks import fp8_blocks
 from benchmarks.harness import (
     LLAMA_3_8B,
     LLAMA_3_70B,
@@ -29,6 +31,7 @@ from packmul.bench.peers import DENSE, OURS, Humming, Matmul
 from packmul.bench.results import Cell, Results
 
 UNROUNDED, SCALED_MM, FAST_MM = "packmul in 16 bits", "scaled_mm", "scaled_mm with use_fast_accum"
+DEEP_GEMM, CUBLAS_BLOCKS = "DeepGEMM", "cuBLAS block FP8"
 
 
 class Mode(NamedTuple):
@@ -46,8 +49,8 @@ MODES = {  # each is named after its weights and its activations
     "int4-int8": Mode("int4", 128, "int8"),
     "int8-int8": Mode("int8", None, "int8"),
     "ternary-int8": Mode("ternary", 128, "int8"),
-    "block-fp8": Mode("fp8", (128, 128), "fp8", "group"),
-    "mxfp4-fp8": Mode("mxfp4", 32, "fp8"),
+    "block-fp8": Mode("fp8", (128, 128), "fp8", "group", (DEEP_GEMM, CUBLAS_BLOCKS, DENSE)),
+    "mxfp4-fp8": Mode("mxfp4", 32, "fp8", peers=("Humming", DENSE)),
     "fp6-fp8": Mode("fp6", 128, "fp8"),
 }
 HUMMING_SETTINGS = {  # whether its quantizer uses PDL, and whether its matmul does
@@ -87,6 +90,11 @@ def scaled_mm(name: str, w: Coded, mode: Mode) -> dict[str, Matmul]:
     return {name: Matmul(multiply, [w.codes.view(torch.float8_e4m3fn)])}
 
 
+def in_blocks(name: str, w: Coded, mode: Mode) -> dict[str, Matmul]:
+    multiply = fp8_blocks.deep_gemm if name == DEEP_GEMM else fp8_blocks.cublas
+    return {name: Matmul(multiply, [w.codes.view(torch.float8_e4m3fn), w.scales.float()])}
+
+
 def humming(w: Coded, mode: Mode) -> dict[str, Matmul]:
     layer, found = Humming(w.pack(), fp8=True), {}
     for setting, (quantizer_pdl, matmul_pdl) in HUMMING_SETTINGS.items():
@@ -100,6 +108,8 @@ CONTENDERS: dict[str, Callable[[Coded, Mode], dict[str, Matmul]]] = {
     "Humming": humming,
     SCALED_MM: partial(scaled_mm, SCALED_MM),
     FAST_MM: partial(scaled_mm, FAST_MM),
+    DEEP_GEMM: partial(in_blocks, DEEP_GEMM),
+    CUBLAS_BLOCKS: partial(in_blocks, CUBLAS_BLOCKS),
     DENSE: cublas,
     UNROUNDED: unrounded,
 }
@@ -149,13 +159,13 @@ def show(results: Results) -> None:
 def main() -> None:
     benchmark = Benchmark("activations", __doc__)
     benchmark.add_device()
-    benchmark.add_choices("--modes", MODES, default=["int4-fp8", "fp8-fp8"])
+    benchmark.add_choices("--modes", MODES, default=[*MODES][:2])
     benchmark.add_argument(
         "--others",
         action="store_const",
-        const=[label for label, mode in MODES.items() if mode.peers == (DENSE,)],
+        const=[*MODES][2:],
         dest="modes",
-        help="the modes whose only peer is dense bf16, in place of the usual two",
+        help="the other modes, in place of the usual two",
     )
     benchmark.add_choices("--contenders", CONTENDERS)
     benchmark.add_shapes([*LLAMA_3_8B.values(), *LLAMA_3_70B])

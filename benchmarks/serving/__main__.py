@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("engines", nargs="*", metavar="MODEL:KERNELS")
     parser.add_argument("--rounds", type=int, default=3, help="prefill gets three times as many")
     parser.add_argument("--layers", type=int, help="only so many, uncompiled, in the GPU's time")
-    parser.add_argument("--profile", action="store_true", help="saves the kernels of a step")
+    parser.add_argument("--profile", action="store_true", help="times and saves a step's kernels")
     parser.add_argument("--patience", type=float, default=600, help="seconds for the start")
     parser.add_argument("--save", type=Path, help="a JSON file for the results and the logs")
     parser.add_argument("--load", type=Path, help="shows such a file, and runs nothing")
@@ -77,7 +77,8 @@ def compare(homes: dict[str, Path], arguments: argparse.Namespace) -> Iterator[R
 
     # The profiler slows all later launches, so the clock goes first.
     actions: list[Callable[..., Any]] = [] if arguments.layers else [worker.tokens_per_second]
-    actions += [worker.gpu_microseconds, *[worker.profile] * arguments.profile]
+    actions += [worker.gpu_microseconds] * bool(arguments.layers or arguments.profile)
+    actions += [worker.profile] * arguments.profile
     try:
         deadline = time.monotonic() + arguments.patience
         for name, pipe in pipes.items():

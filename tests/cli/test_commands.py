@@ -14,7 +14,7 @@ from packmul import cli
 from packmul.bench.results import Cell, Results
 from packmul.formats import Quantized
 from packmul.layouts import pictures
-from packmul.layouts.tiles import TiledLayout
+from packmul.layouts.tiles import TiledLayout, usual_arrangement
 from packmul.tuning import tune as tuning
 from tests.models import tiny
 
@@ -76,6 +76,7 @@ def test_activations_must_suit_the_format(packmul, command):
     [
         *((format, None) for format in ("int3", "int4", "fp4", "nf4", "int8")),
         ("int4", "fp8"),
+        ("mxfp4", "fp8"),
         ("mxfp4", "mxfp8"),
         ("nvfp4", "nvfp4"),
     ],
@@ -85,7 +86,8 @@ def test_the_picture_shows_where_the_packer_puts_a_code(format, activations):
     ones = [
         torch.ones(16, columns).to(dtype) for columns, dtype in scheme.group_parts(128).values()
     ]
-    layout, where = TiledLayout(scheme, 16, 128), pictures.places(scheme)
+    layout = TiledLayout(scheme, 16, 128, arrangement=usual_arrangement(scheme))
+    where = pictures.places(scheme)
     assert len(set(where.values())) == 16 * 128
     for position in list(where)[::97]:
         codes, data = torch.zeros(16, 128).byte(), torch.zeros(layout.nbytes).byte()

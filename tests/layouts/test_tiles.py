@@ -114,4 +114,5 @@ def test_the_text_that_exported_programs_hold_still_names_this_layout():
     )
     layout = layout_from_text(text)
     assert (type(layout), layout.m16_tiles, layout.k_tiles) == (TiledLayout, 2, 2)
-    assert layout_to_text(layout) == text
+    assert layout.arrangement == "fragments"
+    assert layout_to_text(layout).startswith(text)

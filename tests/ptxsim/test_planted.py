@@ -54,7 +54,7 @@ PLANTS = {
     "missing wait for the previous kernel": Plant(
         WGMMA,
         r"griddepcontrol_wait\(\);",
-        "",
+        ";",
         ptxsim.DependentLaunchViolation,
         "before griddepcontrol.wait",
     ),

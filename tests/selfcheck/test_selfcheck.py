@@ -317,8 +317,8 @@ def test_weights_in_shared_memory_need_their_proxy_fence(planting):
 def test_bits_that_depend_on_the_tile_fail_the_self_check(planting):
     case = cases.CASES[TCGEN05][0]
     case = case._replace(configs=(*case.configs, case.configs[0].replace("32", "16")))
-    nudged = "float scale = Decoder::kRebias * (kTileTokens == 16 ? 1 + 0x1p-22f : 1);"
-    lines = planting(TCGEN05, "gemm/reduce.cuh", "float scale = Decoder::kRebias;", nudged, case)
+    nudged = "kRebias * (kTileTokens == 16 ? 1 + 0x1p-22f : 1);"
+    lines = planting(TCGEN05, "gemm/reduce.cuh", "kRebias * token_scale;", nudged, case)
     assert [line.split(":")[0] for line in lines] == ["running", "passed", "running", "failed"]
     assert "its bits are not those of" in lines[-1]
 

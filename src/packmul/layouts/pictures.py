@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 
 from packmul.formats import Scheme
 from packmul.layouts.row_scales import is_table
-from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
+from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile, usual_arrangement
 
 _SHOWN_K = 32  # later steps repeat the pattern in later words
 _CELL_PIXELS = 32
@@ -41,8 +41,10 @@ def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
     ):
         channel, offset = (cell, register % 2) if is_table(scheme.format) else (register % 2, cell)
         k = (register // 2 * 4 + lane % 4) * placement.cells + offset
-        word, bit = bits[0]
-        found[lane // 4 * 2 + channel, k] = Place(lane, word, placement.cell_bits * cell + bit)
+        word, bit = bits[0][0], placement.cell_bits * cell + bits[0][1]
+        if usual_arrangement(scheme) == "selectors":
+            word, bit = register // 4 * 2 + channel, 16 * (register // 2 % 2) + 4 * cell
+        found[lane // 4 * 2 + channel, k] = Place(lane, word, bit)
     return found
 
 

@@ -83,6 +83,7 @@ def invariant_arithmetic(request: Request) -> Arithmetic:
         )
     dtype = torch.bfloat16
     types = request.types._replace(bias=dtype, epilogue=Epilogue(dtype), gathers=False)
+    types = types._replace(whole_sums=False)  # which depends on how x is scaled
     if not types.is_block_scaled:
         types = types._replace(x_scales="block") if types.x_scales else types._replace(x=dtype)
     grouping = request.grouping and request.grouping._replace(sorted=True, gathers=False)
