@@ -25,7 +25,9 @@ _LEAST_STAGES = 4
 
 
 class ChainedCall(NamedTuple):
-    """A short matmul has little left to load once it starts, so it lets the next kernel in at once.
+    """Records a `LinearCall` with a kernel and a launch that suit its neighbours.
+
+    A short matmul has little left to load once it starts, so it lets the next kernel in at once.
     That saves 1.5 us after o.
 
     A long one keeps its CTAs on different SMs, by asking for just over half of the shared memory.
@@ -38,26 +40,32 @@ class ChainedCall(NamedTuple):
     def record(self, recipe: Recipe, choose: Choose, *inputs: Any) -> None:
         long: list[planner.Candidate] = []
 
-        def amended(request: planner.Request, _: str | None) -> planner.Candidate:
-            request = request.bucketed()
-            best = planner.favourite(request)
-            is_tuned = best is not planner.ranking(request)[0]
-            if is_tuned or not request.hardware.has_tma or not isinstance(best, Kernel):
-                return choose(request, None)
-            kernel, epilogue = _leaving_room(best, request), request.types.epilogue
-            if is_long := _weight_bytes(kernel, request) > _SHORT_BYTES:
-                kernel = _with_two_strips(kernel, request)
-            elif isinstance(epilogue, FusedEpilogue):
-                types = request.types._replace(epilogue=replace(epilogue, releases_early=True))
-                request = request._replace(types=types)
-            chosen = choose(request, None if kernel is best else str(kernel.config))
-            long.extend([chosen] * is_long)
-            return chosen
+        def choose_amended(request: planner.Request, _: str | None) -> planner.Candidate:
+            request, config, is_long = _amend(request.bucketed())
+            kernel = choose(request, config)
+            if is_long:
+                long.append(kernel)
+            return kernel
 
-        self.call.record(recipe, amended, *inputs)
+        self.call.record(recipe, choose_amended, *inputs)
         for i, step in enumerate(recipe.steps):
             if isinstance(step, Launch) and step.kernel in long:
                 recipe.steps[i] = _spread(step, recipe.hardware)
+
+
+def _amend(request: planner.Request) -> tuple[planner.Request, str | None, bool]:
+    """Returns what to ask for, a config in place of the planner's own, and whether it is long."""
+    best, epilogue = planner.favourite(request), request.types.epilogue
+    is_tuned = best is not planner.ranking(request)[0]
+    if is_tuned or not request.hardware.has_tma or not isinstance(best, Kernel):
+        return request, None, False
+    kernel = _leaving_room(best, request)
+    if is_long := _weight_bytes(kernel, request) > _SHORT_BYTES:
+        kernel = _with_two_strips(kernel, request)
+    elif isinstance(epilogue, FusedEpilogue):
+        types = request.types._replace(epilogue=replace(epilogue, releases_early=True))
+        request = request._replace(types=types)
+    return request, None if kernel is best else str(kernel.config), is_long
 
 
 def _leaving_room(best: Kernel, request: planner.Request) -> Kernel:

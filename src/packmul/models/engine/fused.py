@@ -136,10 +136,8 @@ class FusedStep(Module):
         """Finishes a block, whose last matmul may remain, and returns the next one's input."""
         block, following = self._blocks[index : index + 2]
         if isinstance(writer, Packed) and block.result_norm is None and following.folds_norm:
-            shrink, epilogue = (
-                self._shrinks[index + 1],
-                functools.partial(_before_norm, self._group),
-            )
+            shrink = self._shrinks[index + 1]
+            epilogue = functools.partial(_before_norm, self._group)
             operands = residual, following.norm.weight, block.multiplier, self._kind.gain_offset
             hidden, x, squares = launcher.multiply(y, writer, epilogue, *operands, shrink)
             return _Input(hidden, x, (squares, shrink**2 / self._width, shrink**2 * self._epsilon))
@@ -162,11 +160,10 @@ class FusedStep(Module):
         if isinstance(following.body, Experts):
             module = following.body.router
             router = module.weight, getattr(module, "bias", None)
-            call = call._replace(
-                top_k=module.top_k, renormalizes=getattr(module, "norm_topk_prob", True)
-            )
+            renormalizes = getattr(module, "norm_topk_prob", True)
+            call = call._replace(top_k=module.top_k, renormalizes=renormalizes)
         gain, result_gain = _gain(following.norm), _gain(block and block.result_norm)
-        if gain is None and residual is None:
+        if gain is None and residual is None:  # OLMo 2's blocks read the residual as it is
             return _Input(y, y)
         inputs = y.contiguous(), result_gain if gain is None else gain, residual, result_gain
         hidden, x, *routing = launcher.call(call, *inputs, *router)
@@ -195,9 +192,8 @@ class FusedStep(Module):
         call = AttentionCall(module.scaling, window, softcap, self._epsilon, kind.gain_offset)
         state = cache.keys, cache.values, self._length, self._padding
         rotations = self._rotations[index] if getattr(module, "use_rope", True) else None
-        return launcher.call(
-            call, *heads, *state, rotations, *gains, getattr(module, "sinks", None)
-        )
+        sinks = getattr(module, "sinks", None)
+        return launcher.call(call, *heads, *state, rotations, *gains, sinks)
 
 
 def _gain(norm: Any) -> Tensor | None:
