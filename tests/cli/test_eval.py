@@ -17,7 +17,10 @@ IDS = torch.randint(3, len(tiny.WORDS), (100,), generator=torch.Generator().manu
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eval")
-    tiny.build(initializer_range=0.1).save_pretrained(folder / "dense")
+    dense = tiny.build(initializer_range=0.1)
+    for layer in (dense.model.layers[1].self_attn.o_proj, dense.model.layers[1].mlp.down_proj):
+        layer.weight.data /= 8  # so that the second block needs few bits
+    dense.save_pretrained(folder / "dense")
     tiny.save_tokenizer(folder / "dense")
     pm.save(pm.load(folder / "dense", "cpu", format="int4"), folder / "int4")
     tiny.build(vocab_size=80).save_pretrained(folder / "other")
@@ -90,6 +93,13 @@ def test_a_format_scores_as_its_saved_model_does_on_the_same_samples(report):
     assert finer["kl_divergence"] < fresh["kl_divergence"] / 2
 
 
+def test_it_calibrates_on_request(report):
+    plain, calibrated = (
+        report(f"dense --format int3 --text text {flags}") for flags in ("", "--calibration text")
+    )
+    assert calibrated["kl_divergence"] < plain["kl_divergence"] / 2
+
+
 def test_a_model_agrees_with_itself(report):
     found = report("dense --against dense --text text --dtype bf16")
     assert (found["kl_divergence"], found["top_token_agreement"]) == (0, 1)
@@ -107,12 +117,13 @@ def test_without_a_reference_it_shows_the_perplexity(packmul, report):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_shows_the_layers_that_cost_the_most(packmul, report, device):
-    line = "dense --format layers.1.mlp.up_proj=int3,int8 --tokens 256 --layers"
+    line = "dense --format layers.0.mlp.up_proj=int3,int8 --tokens 256 --layers"
     found = report(line, device)
     assert len(found["layers"]) == 14
-    assert found["layers"][0]["kl_divergence"] == pytest.approx(found["kl_divergence"], rel=0.3)
+    first, *others = (layer["kl_divergence"] for layer in found["layers"])
+    assert first > 5 * sum(others) > 0
     lines = packmul(f"eval {line} --against-device cpu", device)[1].splitlines()
-    assert lines[-10].split()[:2] == ["model.layers.1.mlp.up_proj", "int3"]
+    assert lines[-10].split()[:2] == ["model.layers.0.mlp.up_proj", "int3"]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +138,8 @@ def test_it_shows_the_layers_that_cost_the_most(packmul, report, device):
         ("dense --text text --window 65", "context holds only 64"),
         ("dense --text text --zeros", "need a --format"),
         ("dense --text text --dtype int8", "--dtype is 'int8'"),
+        ("dense --text text --calibration self", "need a --format"),
+        ("dense --format lm_head=int8,int4", "error: format holds 'lm_head'"),
         ("int4 --against other", "a vocabulary of 64, and other one of 80"),
         ("bert --format int4", "only models that continue text"),
         ("int4 --against int4 --layers", "the reference is quantized"),
@@ -152,7 +165,7 @@ def test_bits_beats_one_format_of_that_size(packmul, report, tmp_path, device):
     assert "Opens in: packmul, transformers, vLLM" in out
     assert 4.1 < mean_bits(tmp_path) <= 4.3
     mixed, uniform = (report(f"{m} --against dense --tokens 1024") for m in (tmp_path, "int4"))
-    assert mixed["kl_divergence"] < uniform["kl_divergence"]
+    assert mixed["kl_divergence"] < 0.75 * uniform["kl_divergence"]
 
 
 def test_bits_may_choose_the_head_too(packmul, tmp_path):

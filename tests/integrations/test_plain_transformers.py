@@ -28,10 +28,12 @@ MISREAD = {
     "fp8 groups": (torch.float32, {"format": "fp8", "group_size": 16}),
     "mxfp8": (torch.bfloat16, {"format": "mxfp8"}),
     "4-bit activations": (torch.bfloat16, {"format": "mxfp4", "activations": "mxfp4"}),
+    "two formats": (torch.float32, {"format": {"down_proj": "int8", "*": "int4"}}),
     "own format": (torch.float32, {"format": "nf4"}),
     "save_pretrained": (torch.float32, {"format": "int4"}),
 }
 READ = {
+    "mixed": (torch.float32, {"format": {"v_proj": "int8", "o_proj": "int3", "*": "int4"}}),
     "int8 by row": (torch.float32, {"format": "int8", "group_size": None}),
     "mxfp4": (torch.bfloat16, {"format": "mxfp4"}),
 }

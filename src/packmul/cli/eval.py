@@ -67,6 +67,7 @@ def eval(
     activation_scale: options.RoundingScale = "auto",
     skip: options.Skip = None,
     head: options.Head = None,
+    calibration: options.CalibrationText = None,
     dtype: Annotated[
         str | None,
         typer.Option(help="bf16 or fp16, to compute in. Default: fp32 on a CPU, else as stored."),
@@ -82,8 +83,8 @@ def eval(
     local_files_only: options.LocalFilesOnly = False,
 ) -> None:
     """Measure a model's perplexity, and how far its predictions are from the dense model's."""
-    keywords = _load_keywords(format, group_size, zeros, skip, head)
-    keywords |= options.parse_rounding(activations, activation_scale)
+    keywords = _load_keywords(format, group_size, zeros, skip, head, calibration)
+    keywords |= options.parse_rounding(activations, activation_scale, calibration is not None)
     precision = None if dtype is None else options.parse_dtype("--dtype", dtype)
     is_changed = bool(format or head) or activations != "auto"
     if against is None and not is_changed:
@@ -134,13 +135,19 @@ def eval(
 
 
 def _load_keywords(
-    format: list[str] | None, group_size: str, zeros: bool, skip: list[str] | None, head: str | None
+    format: list[str] | None,
+    group_size: str,
+    zeros: bool,
+    skip: list[str] | None,
+    head: str | None,
+    calibration: str | None,
 ) -> dict[str, Any]:
     formats, groups = options.parse_formats(format), options.parse_group_size(group_size)
-    if formats is None and (groups != "auto" or zeros or skip):
-        raise ValueError("--group-size, --zeros and --skip need a --format")
-    shape = {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
-    return shape | {"format": formats, "head": options.parse_head(head)}
+    if formats is None and (groups != "auto" or zeros or skip or calibration):
+        raise ValueError("--group-size, --zeros, --skip and --calibration need a --format")
+    keywords: dict[str, Any] = {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
+    keywords["calibration"] = options.parse_calibration(calibration)
+    return keywords | {"format": formats, "head": options.parse_head(head)}
 
 
 def _window(given: int | None, has_text: bool, subject: Checkpoint, original: Checkpoint) -> int:

@@ -20,6 +20,7 @@ from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
 from packmul.models.conversion.quantize import describe_activations
 from packmul.models.hf.loading import load
 from packmul.models.hf.saving import write_model
+from packmul.models.quality.budget import mean_bits
 from packmul.nn import Linear
 
 
@@ -82,9 +83,10 @@ def quantize(
     source = replace(source, adapted=False)
     keywords["format"], label = formats, options.describe_formats(formats)
     if bits is not None:
-        chosen, summary = sizing.choose_formats(source, device, bits, keywords)
-        keywords, label = keywords | chosen, f"{bits:g} bits"
-        typer.echo(summary)
+        chosen = sizing.choose_widths(source, device, bits, keywords)
+        keywords |= sizing.as_keywords(chosen)
+        label = f"{mean_bits(chosen):.2f} bits a weight"
+        typer.echo(sizing.summary(chosen))
     loaded = load(source, device, calibration=data, **keywords)
     with staged(target, outdated(target, tokenizer=True, settings=True)) as stage:
         for name, path in files.items():

@@ -22,12 +22,12 @@ def check_options(bits: float | None, formats: object, head: str | None) -> None
         raise ValueError(f"--bits is {bits}; it must be from 2 to 16, as in 4.5")
 
 
-def choose_formats(
+def choose_widths(
     source: Source, device: str | None, bits: float, keywords: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    """Returns `load`'s `format` and `head`, and a line that sums them up.
+) -> dict[budget.Unit, int]:
+    """Returns the bits of each unit's integer format.
 
-    `keywords` are the other ones of `load`. The head shares the bits if it is "auto" there.
+    `keywords` are those of `load`. The head shares the bits if it is "auto" there.
     """
     checkpoint = Checkpoint(source)
     config = language_config(checkpoint)
@@ -43,7 +43,7 @@ def choose_formats(
         keywords["activation_scale"] = "token"
     probe, dense = load(source, device, **keywords), load(source, device)
     units = budget.find_units(probe, dense, has_short_groups=packs_embedding)
-    if not units:
+    if all(unit.is_head for unit in units):
         raise ValueError(f"{source} has no layer left to quantize, so --bits has nothing to choose")
     if bits < (least := budget.mean_bits(dict.fromkeys(units, widths[0]))):
         raise ValueError(
@@ -55,8 +55,7 @@ def choose_formats(
             dense, _TOKENS, min(scoring.SAMPLE_WINDOW, context_of(config)), scoring.SIZING_SEED
         )
     batches = track(scoring.batched(windows, sensitivity.BATCH_TOKENS), "Measuring layers")
-    chosen = budget.allocate(units, sensitivity.weight_costs(probe, dense, batches), widths, bits)
-    return _as_keywords(chosen), _summary(chosen)
+    return budget.allocate(units, sensitivity.weight_costs(probe, dense, batches), widths, bits)
 
 
 def _widths(activations: str | None, symmetric: bool) -> range:
@@ -67,7 +66,8 @@ def _widths(activations: str | None, symmetric: bool) -> range:
     return range(2, widest + 1)
 
 
-def _as_keywords(chosen: dict[budget.Unit, int]) -> dict[str, Any]:
+def as_keywords(chosen: dict[budget.Unit, int]) -> dict[str, Any]:
+    """Returns the `format` of `load`, and its `head` if that was chosen too."""
     formats = {m: f"int{w}" for unit, w in chosen.items() if not unit.is_head for m in unit.modules}
     # A name also matches the longer ones that end in it, so those come first.
     recipe = {name: formats[name] for name in sorted(formats, key=len, reverse=True)}
@@ -75,13 +75,10 @@ def _as_keywords(chosen: dict[budget.Unit, int]) -> dict[str, Any]:
     return {"format": recipe} | ({"head": f"int{min(heads)}"} if heads else {})
 
 
-def _summary(chosen: dict[budget.Unit, int]) -> str:
+def summary(chosen: dict[budget.Unit, int]) -> str:
     counts: Counter[int] = Counter()
     for unit, width in chosen.items():
         counts[width] += 0 if unit.is_head else len(unit.modules)
     parts = [f"int{width} for {count}" for width, count in sorted((+counts).items())]
     head = "".join(f", and int{w} for the head" for unit, w in chosen.items() if unit.is_head)
-    return (
-        f"Chose {', '.join(parts)} of {counts.total()} layers{head}: "
-        f"{budget.mean_bits(chosen):.2f} bits a weight"
-    )
+    return f"Chose {', '.join(parts)} of {counts.total()} layers{head}"

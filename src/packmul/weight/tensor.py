@@ -80,9 +80,10 @@ class _MeanSize(float):
 class Weight(Tensor):
     """This is a quantized `[N, K]` matrix, or `[E, N, K]` experts, from `quantize` or `pack`.
 
-    It supports `linear`, `dequantize`, `unpack`, `to`, slices, `torch.cat`, `torch.stack`, `clone`,
-    `copy_` and pickling. Any other operation raises: a weight never dequantizes by itself. Its
-    `dtype` is a label for the model around it, and does not affect its values.
+    It supports `linear`, `embedding`, `dequantize`, `unpack`, `to`, slices, `torch.cat`,
+    `torch.stack`, `clone`, `copy_` and pickling. Any other operation raises: a weight never
+    dequantizes by itself. Its `dtype` is a label for the model around it, and does not affect its
+    values.
     """
 
     _packed: Tensor  # uint8 [*lead, pitch]; each matrix's buffer is the start of its row
@@ -263,6 +264,7 @@ def check_dtype(dtype: object) -> None:
 
 def unsupported(operation: object) -> NotImplementedError:
     return NotImplementedError(
-        f"a packmul Weight does not support {operation}. It supports linear, to, w[a:b, c:d], "
-        "torch.cat, torch.stack, clone and copy_; for anything else, call dequantize() first"
+        f"a packmul Weight does not support {operation}. It supports linear, embedding, to, "
+        "w[a:b, c:d], torch.cat, torch.stack, clone and copy_; for anything else, call "
+        "dequantize() first"
     )

@@ -45,6 +45,8 @@ def saved(folder, architecture="llama", **options):
             "activation_scale": "group",
         },
         {"format": "nvfp4"},
+        {"format": {"down_proj": "int8", "o_proj": "int5", "mlp": "fp8", "*": "int3"}},
+        {"architecture": "qwen3_moe", "format": {"experts": "int4", "*": "int8"}},
         {"architecture": "qwen3_moe", "format": "int4"},
         {"architecture": "qwen3_moe", "format": "nvfp4"},
         {"architecture": "qwen3_moe", "format": "fp8", "activations": "fp8"},
@@ -64,6 +66,7 @@ def test_it_gives_our_logits(tmp_path, options):
     ("options", "error"),
     [
         ({"format": "int1"}, ValueError),
+        ({"format": {"v_proj": "int8", "*": "int4"}}, AssertionError),
         ({"architecture": "qwen3_moe", "format": "fp8"}, ValueError),
         ({"format": "int4", "skip": "v_proj"}, ValueError),
         ({"format": "fp8", "group_size": 128}, AttributeError),

@@ -78,7 +78,8 @@ class Recipe:
             if not weights and pattern != "*":
                 raise ValueError(
                     f"format holds {pattern!r}, which names no layer that it can quantize: heads, "
-                    "embeddings, routers and the modules in skip are left as they are"
+                    "embeddings, routers and the modules in skip are left as they are. "
+                    "A language model's head takes its format from head= or --head"
                 )
             if weights and weights <= formats.keys() and pattern != "*":
                 warnings.warn(

@@ -126,9 +126,9 @@ class Streamer(Packer):
         self.start(model, self.quantization_config.job)
 
     def start(self, model: Any, job: Job) -> None:
+        self.quantization_config.is_built = True  # so later errors are not blamed on config.json
         self.job, self.model = replace(job, recipe=job.recipe and job.recipe.on(model)), model
         recipe, self.unpacker = self.job.recipe, self.job.unpacker
-        self.quantization_config.is_built = True
         _keep_embeddings_tied(model, self.unpacker.contents)
         check_coverage(model, self.unpacker.contents.items, self.job.source)
         is_quantized = self.unpacker.contents.is_quantized
