@@ -252,7 +252,9 @@ def test_training_mode_and_the_batches_are_left_alone():
     [
         ([], ValueError, "calibration is empty"),
         (3, TypeError, "calibration is a int; it must be 'self', "),
-        ([[1, 2]], TypeError, r"calibration\[0\] is a list without a tensor"),
+        ([[1, 2]], TypeError, r"calibration\[0\] is a list without values in a tensor"),
+        (X[:0], TypeError, "is a Tensor without values"),
+        ("Self", ValueError, "calibration is 'Self'; it must be 'self', "),
         (["a", X], TypeError, "calibration holds texts and a Tensor"),
         ("self", ValueError, "a Sequential is no language model"),
         (__file__, ValueError, "to read that file, give a Path"),

@@ -63,3 +63,10 @@ def test_samples_follow_the_models_distribution():
     drawn = sample_text(model, 500, 9, seed=0)[:, 1:].flatten()
     found = drawn.bincount(minlength=len(shares)) / len(drawn)
     torch.testing.assert_close(found, shares, rtol=0.1, atol=0)
+
+
+def test_a_broken_model_is_not_sampled():
+    model = tiny.build("gpt2", torch.float32)
+    model.transformer.ln_f.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="its logits hold NaN or Inf"):
+        sample_text(model, 2, 4, seed=0)

@@ -53,10 +53,10 @@ def traits_of(w: Weight) -> Traits | None:
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
         return None
-    # It has no field for the rule that makes a scale a power of two, and uses its own. Nor
-    # can it clip.
+    # It has no field for clipping, or for the rule that makes a scale a power of two. For MXFP4,
+    # its readers do not even agree on a rule: the library rounds to even, and vLLM up.
     kind = w._layout.scheme.activations
-    if kind and (kind.rounding, kind.bound) != ("even" if kind.name == "mxfp4" else None, None):
+    if kind and (kind.bound is not None or kind.rounding or kind.name == "mxfp4"):
         return None
     tensor_scale = _tensor_scale(w) if scheme == _NVFP4 or _is_fp8_by_row(scheme) else None
     if scheme in _FIXED_LAYOUTS:
@@ -246,8 +246,7 @@ def _input_arguments(activations: Activations) -> dict[str, Any]:
         arguments["scale_dtype"] = str(
             torch.float8_e4m3fn if activations.has_outer else torch.uint8
         )
-    # Without one field more, these would read as packmul 0.1.0's, which meant another rule.
-    return arguments | ({"observer": None} if activations.name == "mxfp4" else {})
+    return arguments
 
 
 def _words(stream: Tensor) -> Tensor:

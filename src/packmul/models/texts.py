@@ -57,6 +57,8 @@ def sample_text(model: Any, count: int, length: int, seed: int) -> Tensor:
     def draw(_: Tensor, logits: Tensor) -> Tensor:
         """Leaves greedy decoding one choice. The numbers come from the CPU on any device."""
         sums = logits.softmax(1).cumsum(1, dtype=torch.float64).float()
+        if not sums[:, -1].isfinite().all():
+            raise ValueError("cannot sample text from the model: its logits hold NaN or Inf")
         points = torch.rand(count, 1, generator=generator, device="cpu").to(logits.device)
         chosen = torch.searchsorted(sums, points * sums[:, -1:])
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0)

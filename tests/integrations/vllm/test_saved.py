@@ -86,3 +86,22 @@ def test_it_reads_a_packed_head(tmp_path, format):
     assert written.opens_in_vllm
     head, x = engine.Served(tmp_path).model.lm_head, normal(3, 256, dtype=torch.bfloat16)
     assert engine.error(head.quant_method.apply(head, x), model.lm_head(x)) < 0.02
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(("name", "groups"), [("fp8", "tensor"), ("nvfp4", "auto")])
+def test_it_reads_the_static_scales_of_calibration(tmp_path, architecture, name, groups):
+    options = {"format": name, "group_size": groups, "activations": name}
+    options |= {"activation_scale": "static", "calibration": torch.arange(512).view(8, 64)}
+    model, written = saved(tmp_path, architecture, **options)
+    assert (written.method, written.opens_in_vllm) == ("compressed-tensors", True)
+    # Before Blackwell, vLLM leaves NVFP4's activations in 16 bits.
+    ours = pm.load(tmp_path, "cpu", activations=None if name == "nvfp4" else "auto")
+    with torch.inference_mode():
+        expected = ours(engine.TOKENS[None]).logits[0].float()
+    assert (engine.Served(tmp_path).logits() - expected).norm() < 0.05 * expected.norm()
+    if (architecture, name) == ("llama", "nvfp4"):
+        layer = engine.Served(tmp_path, sm=100).model.model.layers[0].self_attn.qkv_proj
+        own, x = model.model.layers[0].self_attn, normal(3, 256, dtype=torch.bfloat16)
+        expected = torch.cat([own.q_proj(x), own.k_proj(x), own.v_proj(x)], 1)
+        assert engine.error(layer.quant_method.apply(layer, x), expected) < 0.02

@@ -123,6 +123,8 @@ def _parse(data: object) -> Calibration:
         raise ValueError(
             f"calibration is {data!r}, which is a text; to read that file, give a Path"
         )
+    if isinstance(data, str) and len(data) < _FEWEST_TOKENS and len(data.split()) < 2:
+        raise ValueError(f"calibration is {data!r}; it must be {_FORMS}")
     if isinstance(data, str | Tensor | Mapping):
         data = [data]
     if not isinstance(data, Iterable) or isinstance(data, bytes):
@@ -146,10 +148,10 @@ def _batch(index: int, item: object) -> Batch:
         batch = Batch((), dict(item))
     else:
         batch = Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
-    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(batch)):
+    if not any(isinstance(leaf, Tensor) and leaf.numel() for leaf in tree_leaves(batch)):
         raise TypeError(
-            f"calibration[{index}] is a {type(item).__name__} without a tensor; a batch must be "
-            "a tensor, a tuple of the model's arguments, or a dict of its keywords"
+            f"calibration[{index}] is a {type(item).__name__} without values in a tensor; a batch "
+            "must be a tensor, a tuple of the model's arguments, or a dict of its keywords"
         )
     return batch
 
