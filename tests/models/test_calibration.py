@@ -309,3 +309,29 @@ def test_models_that_cannot_take_the_data_are_refused(tmp_path):
     pm.save(pm.quantize_model(tiny.build(), "int8"), tmp_path)
     with pytest.raises(ValueError, match="already quantized, and calibration needs the dense"):
         pm.load(tmp_path, "cpu", format="int4", calibration="self")
+
+
+class Routed(nn.Module):
+    """Its experts are layers of their own, which a batch calls only if it has tokens for them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = mlp()[0], mlp()[3]
+        self.experts = nn.ModuleList(mlp()[0] for _ in range(3))
+
+    def forward(self, x):
+        choices, x = (x[:, 0] > 0).long(), self.first(x)
+        for index in choices.unique().tolist():
+            x[choices == index] = self.experts[index](x[choices == index])
+        return self.last(x)
+
+
+def test_batches_that_take_different_experts_all_count():
+    dense, batches = Routed(), [X[X[:, 0] > 0], X[X[:, 0] <= 0]]
+    options = {"activations": "fp8", "activation_scale": "static", "calibration": batches}
+    model = pm.quantize_model(copy.deepcopy(dense), "int3", **options)
+    plain = pm.quantize_model(copy.deepcopy(dense), "int3", activations="fp8")
+    assert [layer.weight._x_scale is None for layer in model.experts] == [False, False, True]
+    assert values(model.experts[2]).equal(values(plain.experts[2]))
+    for x in batches:
+        assert (model(x) - dense(x)).norm() < (plain(x) - dense(x)).norm() / 1.5

@@ -1,8 +1,4 @@
-"""Takes every batch through a model twice at once: dense, and as it is being quantized.
-
-All passes stop at the first layer that is still dense. It is quantized for the inputs that they
-bring, and they go on to the next. So only one dense weight is in memory at a time.
-"""
+"""Sets a model up for calibration, and returns the weights that it makes."""
 
 import gc
 import warnings
@@ -16,19 +12,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.functional import linear
 
-from packmul._torch import tree_leaves, tree_map_only
-from packmul.checkpoints.heap import release_temporaries
 from packmul.checkpoints.merging import is_expert
 from packmul.models.calibration.copying import copy_without, to_working
 from packmul.models.calibration.data import Batch, Calibration
-from packmul.models.calibration.passes import Call, Pass
+from packmul.models.calibration.lockstep import Lockstep
 from packmul.models.calibration.targets import (
-    Arrival,
     ExpertsTarget,
     GroupedTarget,
-    LastMoments,
     LinearTarget,
     Target,
 )
@@ -37,7 +28,6 @@ from packmul.models.conversion.experts import Experts, adapt_blocks
 from packmul.models.conversion.head import Heads, holders_of
 from packmul.models.conversion.layers import is_grouped
 from packmul.models.conversion.recipe import Recipe, convert_layer, join, matrix_of
-from packmul.progress import counting
 from packmul.weight import Weight
 
 # A model with more weights than this to quantize samples its text from an int4 copy of itself.
@@ -71,7 +61,7 @@ class Calibrator:
         twin = self._copy()
         targets = self._targets(twin)
         adapt_blocks(twin)
-        _Lockstep(targets).run(twin, batches)
+        Lockstep(targets).run(twin, batches)
         weights = [weight for target in targets for weight in target.weights]
         if names := [w.name for w in weights if w.weight is None and not is_expert(w.name)]:
             others = f" and {len(names) - 1} other weights" if names[1:] else ""
@@ -148,14 +138,13 @@ class Calibrator:
     def _sampler(self) -> Any:
         """Returns a whole model that generates text, and takes little more than the result will."""
         twin, pending = self._copy(), self._pending(Recipe("int4"), is_static=False)
-        owners = {path: {"weight": layer.weight} for path, layer in self.layers.items()}
         if sum(dense.numel() for dense in pending) <= _MOST_DENSE_WEIGHTS:
-            for path, weights in (
-                owners | {p: e.weights for p, e in self.mixtures.items()}
-            ).items():
-                for own, dense in weights.items():
-                    values = to_working(pending[cast(Tensor, dense)].read(), self.device)
-                    twin.get_submodule(path).register_parameter(own, Parameter(values, False))
+            values = {dense: to_working(own.read(), self.device) for dense, own in pending.items()}
+            for path in (*self.layers, *self.mixtures):
+                parameters = twin.get_submodule(path)._parameters
+                for name, dense in self.model.get_submodule(path).named_parameters(recurse=False):
+                    if dense in values:
+                        parameters[name] = Parameter(values[dense], requires_grad=False)
             return twin
         made = {dense: replace(own, place=_in_place).quantize() for dense, own in pending.items()}
         for path, layer in self.layers.items():
@@ -165,78 +154,9 @@ class Calibrator:
             gate_up, down = (made[dense] for dense in experts.weights.values())
             _same_experts(twin, path, experts).convert(gate_up, down, batch_invariant=False)
         adapt_blocks(twin)
-        # On a GPU, packed layers take only 16 bits.
-        return (
-            twin.bfloat16() if twin.dtype == torch.float32 and twin.device.type != "cpu" else twin
-        )
-
-
-class _Lockstep:
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self._ranks = {target: rank for rank, target in enumerate(targets)}
-        self._linear = {id(t.stand_in): t for t in targets if isinstance(t, LinearTarget)}
-
-    def run(self, model: Module, batches: Sequence[Batch]) -> None:
-        """Ends when every target is quantized, or every pass is at the end of the model."""
-        last, left = LastMoments(), {*self._ranks}
-        masks = [batch.real_tokens() for batch in batches]
-        with ExitStack() as stack:
-            advance = stack.enter_context(counting("Calibrating", len(left)))
-            dense, quantized = (self._start(stack, model, batches) for _ in range(2))
-            while left and (waiting := {*map(self._awaited, dense + quantized)} - {None}):
-                # A batch may skip an expert, and then waits further on while the others are served.
-                target = min(cast(set[Target], waiting), key=self._ranks.__getitem__)
-                if not target.is_quantized:
-                    arrivals = [
-                        Arrival(
-                            own.call, twin.call if self._awaited(twin) is target else None, mask
-                        )
-                        for own, twin, mask in zip(quantized, dense, masks, strict=True)
-                        if own.call and self._awaited(own) is target
-                    ]
-                    target.quantize(arrivals, last)
-                    release_temporaries(cast(Tensor, target.weights[0].weight).numel())
-                    del arrivals
-                if target in left:
-                    left.remove(target)
-                    advance()
-                for passes in (dense, quantized) if left else ():
-                    if served := [own for own in passes if self._awaited(own) is target]:
-                        calls = [cast(Call, own.call) for own in served]
-                        results = target.answer(calls, is_quantized=passes is quantized)
-                        for own, result in zip(served, results, strict=True):
-                            with _naming_batch(passes.index(own)):
-                                own.resume(result)
-
-    def _start(self, stack: ExitStack, model: Module, batches: Sequence[Batch]) -> list[Pass]:
-        passes = []
-        for index, batch in enumerate(batches):
-            args, kwargs = tree_map_only(Tensor, torch.clone, (*batch,))  # a model may change them
-            forward = partial(model, *args, **kwargs)
-            passes.append(Pass(forward, lambda call: bool(self._target_of(call)), self._execute))
-            stack.callback(passes[-1].close)
-            with _naming_batch(index):
-                passes[-1].resume()
-        return passes
-
-    def _awaited(self, own: Pass) -> Target | None:
-        return own.call and self._target_of(own.call)
-
-    def _target_of(self, call: Call) -> Target | None:
-        if call.function is linear and len(call.args) > 1:
-            return self._linear.get(id(call.args[1]))
-        return call.function if isinstance(call.function, Target) else None
-
-    def _execute(self, call: Call) -> object:
-        """Any other use of a layer's weight, such as a slice of it, gets the dense values."""
-
-        def real(tensor: Tensor) -> Tensor:
-            target = self._linear.get(id(tensor))
-            return tensor if target is None else target.weights[0].dense(0)
-
-        if any(id(leaf) in self._linear for leaf in tree_leaves(call[1:])):
-            call = Call(call.function, *tree_map_only(Tensor, real, call[1:]))
-        return call.function(*call.args, **call.kwargs)
+        if twin.dtype == torch.float32 and self.device.type != "cpu":
+            twin.bfloat16()  # as packed layers take only 16 bits there
+        return twin
 
 
 def _in_place(_: str, weight: Tensor) -> Tensor:
@@ -249,17 +169,6 @@ def _whole(layer: Module, dense: Tensor) -> tuple[Tensor]:
 
 def _same_experts(twin: Module, path: str, experts: Experts) -> Experts:
     return replace(experts, module=twin.get_submodule(path))
-
-
-@contextmanager
-def _naming_batch(index: int) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # each model fails in its own way
-        problem = f"{type(error).__name__}: {error}"
-        raise ValueError(f"the model cannot run batch {index} of calibration: {problem}") from error
 
 
 @contextmanager

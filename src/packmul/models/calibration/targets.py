@@ -61,12 +61,9 @@ class Target(ABC):
 
     weights: Sequence[Pending]
 
-    @property
-    def is_quantized(self) -> bool:
-        return self.weights[-1].weight is not None
-
     @abstractmethod
-    def quantize(self, arrivals: Sequence[Arrival], last: LastMoments) -> None: ...
+    def quantize(self, arrivals: Sequence[Arrival], last: LastMoments) -> None:
+        """Makes all its `weights`. There are no arrivals if only the dense model came this way."""
 
     @abstractmethod
     def answer(self, calls: Sequence[Call], is_quantized: bool) -> Iterator[Tensor]:
@@ -146,6 +143,10 @@ class ExpertsTarget(Target):
         """The tokens of both models follow the quantized one's routing, so that they pair up."""
         last.clear()
         gate_up, down = self.weights
+        if not arrivals:
+            gate_up.quantize()
+            down.quantize()
+            return
         gate_up.observe(tokens := [arrival.tokens() for arrival in arrivals])
         x = torch.cat([part.x for part in tokens])
         dense_x = torch.cat([part.x if part.dense_x is None else part.dense_x for part in tokens])
