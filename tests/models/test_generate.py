@@ -196,6 +196,15 @@ def test_the_cache_grows(model, small_caches):
     assert_same(model, attention_mask=LEFT, max_new_tokens=24)
 
 
+def test_a_chat_serves_dynamic_rope(small_caches):
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model = build(rope_parameters=rope, max_position_embeddings=8)
+    vars(model)[DECODER] = Decoder(chats=True)
+    found, was_ours = answer(model, max_new_tokens=16, custom_generate=pm.generate)
+    assert was_ours
+    assert found.equal(answer(model, max_new_tokens=16)[0])
+
+
 def test_a_huge_limit_takes_no_memory_until_it_is_needed(model):
     assert_same(model, max_new_tokens=10**9, eos_token_id=[*range(0, 64, 2)])
 

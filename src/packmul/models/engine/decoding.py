@@ -78,7 +78,7 @@ class Decoder:
         with self._lock:
             if (snapshot := Snapshot(model)) != self._snapshot:
                 self.release()
-                if is_plain(model):
+                if is_plain(model) and (self.chats or not _remembers_calls(model)):
                     self._snapshot, self._is_sharded = snapshot, is_sharded(model)
             return self._snapshot is not None
 
@@ -119,6 +119,11 @@ class Decoder:
                 while len(idle) > _MOST_IDLE or sum(s.stepper.cache_bytes for s in idle) > room:
                     del idle[0]
                 self._idle = idle
+
+
+def _remembers_calls(model: Any) -> bool:
+    """Dynamic RoPE keeps the frequencies of the longest call, and a slot has a copy of its own."""
+    return "dynamic" in str(model.model.rotary_emb.rope_type)
 
 
 class Decoding:

@@ -37,7 +37,6 @@ def is_plain(model: Any) -> bool:
         and all(type(t) in (*PLAIN_TYPES, Weight) for t in tensors)
         and {t.device for t in tensors} == {model.device}
         and not model.config.output_attentions
-        and "dynamic" not in str(model.model.rotary_emb.rope_type)  # it remembers earlier calls
     )
 
 
