@@ -117,6 +117,7 @@ def test_favourites_in_8_bits_and_for_experts(tmp_path, arch, format, activation
         (4096, 28672, True, 0),
         (512, 6144, False, 0),
         (256, 28672, False, 0),
+        (128, 28672, True, 0),
         (65536, 1536, True, 128),
     ],
 )
@@ -132,6 +133,18 @@ def test_block_fp8_is_transposed_for_many_tokens(tmp_path, m, n, gated, experts)
     assert kernel.binary().is_clean, kernel.binary().log
     # Only the two scales of the next stage's tokens may still be on their way.
     assert max(loads_at_releases(disassemble(kernel.binary(), tmp_path))) <= 2
+
+
+@pytest.mark.parametrize("rows", [4, 32])
+def test_whole_sums_of_experts_are_not_serialised(rows):
+    scheme = make_scheme("int8", None, BF16, True, activations=get_activations("int8")[0])
+    layout, plain = TiledLayout(scheme, 2048, 768), Epilogue(torch.float32)
+    request = request_for(
+        NAMED["sm_90"], layout, 128 * rows, BF16, None, plain, False, Grouping(128)
+    )
+    assert request.types.whole_sums
+    binary = planner.favourite(request).binary()
+    assert binary.is_clean, binary.log
 
 
 def test_a_cta_whose_threads_have_all_registers_is_offered_no_reallocation():

@@ -120,6 +120,21 @@ def test_gate_and_up_keep_their_own_scales(hopper):
     assert y.cpu().equal((values.double() @ (a - 2 * b).T).float())
 
 
+def test_transposed_tiles_take_operands_and_reductions(hopper):
+    def function(acc, residual):
+        return (total := acc + residual), total.amax(-1), total.amax(0)
+
+    w, dense = block_fp8(136, 256, device=(device := hopper.device))
+    codes, scales, values = prequantized(70, 256, "fp8", 2)
+    residual = small_integers(70, 136, dtype=BF16)
+    options = {"x_scales": scales.to(device), "out_dtype": F32, "config": TRANSPOSED[1]}
+    ys = pm.linear(
+        codes.to(device), w, epilogue=function, operands=[residual.to(device)], **options
+    )
+    for y, expected in zip(ys, function(values.double() @ dense.T, residual), strict=True):
+        assert y.cpu().equal(expected.float())
+
+
 def test_experts_in_transposed_tiles(hopper):
     device, ends = hopper.device, [3, 3, 140]
     w, dense = block_fp8(3, 136, 256, device=device)
@@ -164,6 +179,31 @@ def test_int8_with_a_scale_a_row_stays_in_int32(hopper, text):
     check(w, dense, config.tokens + 3, text, BF16, 1, "int8")
     x = torch.zeros(1, k, dtype=BF16, device=device)
     assert "kScaleSums = false" in pm.explain(x, w, config=text).source
+
+
+def test_experts_of_int8_stay_in_int32_at_each_length(hopper):
+    device, ends = hopper.device, [3, 43]
+    w, dense = int8_by_row(2 * 72, 256, device)
+    codes, scales, values = prequantized(43, 256, "int8", 1)
+    y = pm.grouped_linear(
+        codes.to(device),
+        torch.stack([w[:72], w[72:]]),
+        torch.tensor(ends, device=device),
+        x_scales=scales.to(device),
+        out_dtype=F32,
+        config="wgmma tokens=64 channels=128 occupancy=2 persistent",
+    )
+    parts = [values[:3].double() @ dense[:72].T, values[3:].double() @ dense[72:].T]
+    assert y.cpu().equal(torch.cat(parts).float())
+
+
+def test_a_tile_without_room_for_whole_sums_promotes_them():
+    """0.1.0 offered this one, so tuning tables and programs may name it."""
+    text, (w, _) = "wgmma tokens=16 channels=128 parts=2 occupancy=2", int8_by_row(128, 256, "cpu")
+    x = torch.zeros(16, 256, dtype=BF16)
+    assert "kScaleSums = true" in pm.explain(x, w, config=text).source
+    with pytest.raises(ValueError, match="registers"):
+        pm.explain(x, w, config=text, batch_invariant=True)
 
 
 @pytest.mark.parametrize(("k", "scales_sums"), [(2**17 - 1, "false"), (2**17, "true")])

@@ -115,7 +115,13 @@ def _tuned(request: Request) -> Candidate | None:
 
 
 def _checked(config: Config, request: Request) -> Candidate:
-    kernel = describe(config, request.types, request.hardware)
+    try:
+        kernel = describe(config, request.types, request.hardware)
+    except Infeasible:
+        if not request.types.whole_sums or request.batch_invariant:
+            raise
+        # A few tiles have the registers only for the loop that promotes, whose bits may differ.
+        kernel = describe(config, request.types._replace(whole_sums=False), request.hardware)
     require(
         config.split <= request.k_tiles,
         f"K has only {request.k_tiles} k-tiles of 128 to split {config.split} ways",

@@ -99,8 +99,8 @@ class Throttle {
   }
 };
 
-// The weight loader's warp. Unless it needs a new routing, it never waits for the previous kernel, so
-// its stages are already full when that kernel ends.
+// The weight loader's warp. Unless it needs a new routing, it never waits for the previous kernel,
+// so its stages are already full when that kernel ends.
 DEVICE void load_weights(const Problem& problem, int lane) {
   WeightStages::set_up();
   if (kTmaWeights && !elect_sync()) return;

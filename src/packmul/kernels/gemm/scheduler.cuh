@@ -16,7 +16,7 @@ DEVICE int split_rank() { return blockIdx.x % kSplit; }
 DEVICE int group_rank() { return blockIdx.x % kCtaGroup; }
 
 #if GROUPED
-// An earlier kernel writes the routing. But a layer's second matmul need not wait for it, and so can
+// An earlier kernel writes the routing. A layer's second matmul need not wait for it, and so can
 // load weights early: each CTA of the first matmul has waited before it let any later kernel start.
 DEVICE u32 count_m_tiles(const Problem& problem) {
   if (!problem.routing.is_settled) griddepcontrol_wait();
@@ -126,7 +126,7 @@ class Scheduler {
 // The number of tokens is part of a wgmma, and of an unrolled loop of mma.sync. So a grouped kernel
 // has a main loop for each of TILE_LENGTHS, and this runs the shortest that covers the tile.
 template <template <int> class MainLoop, int kTokens, int... kLonger, class... State>
-DEVICE void run_shortest(Accumulators& acc, const Tile& tile, State&... state) {
+DEVICE void run_shortest(auto& acc, const Tile& tile, State&... state) {
   if constexpr (sizeof...(kLonger) > 0)
     if (tile.tokens > kTokens) return run_shortest<MainLoop, kLonger...>(acc, tile, state...);
   MainLoop<kTokens>::run(acc, tile, state...);

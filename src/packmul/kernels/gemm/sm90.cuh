@@ -231,21 +231,26 @@ DEVICE void multiply_promoting(Accumulators& acc, const Tile& tile, const Thread
 
 template <int kTokens>
 struct MainLoop {
-  static DEVICE void run(Accumulators& acc, auto&... state) {
-    if constexpr (kScaleSums) {
-      multiply_promoting<kTokens>(acc, state...);
-    } else if constexpr (kInputBits == 16) {
-      multiply_accumulating<kTokens>(acc, state...);
-    } else {  // exact in int32, and rounded once
-      MmaSum sums[kWarpM16Tiles][kTokens / 2] = {};
-      multiply_accumulating<kTokens>(sums, state...);
-#pragma unroll
-      for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
-#pragma unroll
-        for (int i = 0; i < kTokens / 2; ++i) acc[m16][i] = sums[m16][i];
-    }
+  static DEVICE void run(auto&... state) {
+    if constexpr (kScaleSums) multiply_promoting<kTokens>(state...);
+    else multiply_accumulating<kTokens>(state...);
   }
 };
+
+// Whole sums are exact in int32, and are rounded once. That follows the choice of a length, since
+// ptxas would otherwise give each loop's sums registers of their own.
+DEVICE void multiply(Accumulators& acc, auto&... state) {
+  if constexpr (kScaleSums || kInputBits == 16) {
+    run_shortest<MainLoop, TILE_LENGTHS>(acc, state...);
+  } else {
+    MmaSum sums[kWarpM16Tiles][4 * kN8Tiles] = {};
+    run_shortest<MainLoop, TILE_LENGTHS>(sums, state...);
+#pragma unroll
+    for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
+#pragma unroll
+      for (int i = 0; i < 4 * kN8Tiles; ++i) acc[m16][i] = sums[m16][i];
+  }
+}
 
 DEVICE void run_math_warp(const Parameters& parameters, const Thread& me) {
   const Problem& problem = parameters.problem;
@@ -257,7 +262,7 @@ DEVICE void run_math_warp(const Parameters& parameters, const Thread& me) {
     const Tile tile = scheduler.tile();
     Reducer<Epilogue> reducer(problem, tile, me);
     Accumulators acc = {};
-    run_shortest<MainLoop, TILE_LENGTHS>(acc, tile, me, weights, activations);
+    multiply(acc, tile, me, weights, activations);
     if constexpr (kTmaStores) reducer.store_by_tma(acc, parameters.y_map);
     else reducer.reduce_and_store(acc);
   }

@@ -2,10 +2,10 @@
 // params.cuh explains the terms and every kParameter.
 //
 // In sm90.cuh a thread's sums belong to 2 channels and 64 tokens. If x has a scale for each token
-// and k-tile, the thread must fetch 64 of them, and multiply each sum twice. Here the operands trade
-// places: tokens are operand A, so a thread has 2 tokens, and its 64 channels have only a few scales
-// between them (layouts/blocks.py). Promoting is then one FFMA for each sum. This takes weights that
-// need no decoding, since wgmma reads both operands from shared memory.
+// and k-tile, the thread must fetch 64 of them, and multiply each sum twice. Here the operands
+// trade places: tokens are operand A, so a thread has 2 tokens, and its 64 channels have only a few
+// scales between them (layouts/blocks.py). Promoting is then one FFMA for each sum. This takes
+// weights that need no decoding, since wgmma reads both operands from shared memory.
 //
 // A warpgroup has 64 tokens and all channels. It multiplies the even channels and then the odd
 // ones, as each of those is a core matrix in every weight tile. The arithmetic is that of sm90.cuh.
@@ -79,8 +79,8 @@ struct Group {
   }
 };
 
-// While one warpgroup promotes, the other keeps the tensor cores busy. Making them take strict turns
-// loses 2% on an H100. A narrow tile has the registers to sum both parities at once.
+// While one warpgroup promotes, the other keeps the tensor cores busy. Making them take strict
+// turns loses 2% on an H100. A narrow tile has the registers to sum both parities at once.
 DEVICE void multiply(Sums& acc, const Tile& tile, const Thread& me, WeightStages& weights,
                      ActivationStages& activations) {
   constexpr int kTogether = kTileChannels <= 128 ? 2 : 1;
@@ -224,12 +224,17 @@ DEVICE void run_math_warp(const Parameters& parameters, const Thread& me) {
   WeightStages weights;
   ActivationStages activations;
   for (Scheduler scheduler(parameters.problem); scheduler.has_tile(); scheduler.advance()) {
-    const Tile tile = scheduler.tile();
+    Tile tile = scheduler.tile();
     TransposedReducer<Epilogue> reducer(parameters.problem, tile, me);
     Sums acc = {};
     const bool has_work = me.warp / 4 * 64 < tile.tokens && tile.k_begin < tile.k_end;
     if (has_work) multiply(acc, tile, me, weights, activations);
     else skip(tile, weights, activations);
+    // These kernels have no register to keep the tile's place in, so they work it out again.
+    if constexpr (kTileChannels == 256 && !kPersistent && !kTmaStores) {
+      asm volatile("" ::: "memory");
+      tile = Scheduler(parameters.problem).tile();
+    }
     reducer.reduce_and_store(acc, parameters.y_map);
   }
   if constexpr (kTmaStores) cp_async_bulk_wait_group();

@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory: cp.async, and TMA with or without a tensor map.
+// Asynchronous copies between global and shared memory: cp.async, and TMA with or without a map.
 #pragma once
 #include "ptx/types.cuh"
 
