@@ -6,6 +6,8 @@ each *span* of 64 channels, the even channels must share theirs, and so must the
 still holds after gate and up have been interleaved, or a block has been cut in half.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -25,10 +27,10 @@ def may_have_blocks(scheme: Scheme) -> bool:
     return is_operand and size is not None and size % TILE_K == 0 and scheme.outer is None
 
 
-def rows_fit(scheme: Scheme, rows: Quantized) -> bool:
-    """Tells whether these rows, which begin a span, can be stored in blocks."""
-    stored, powers, _ = row_scales.split_scales(scheme, rows)
-    return _shared(stored.scales.view(torch.uint8)) and _shared(powers)
+def rows_fit(scheme: Scheme, parts: Iterable[Quantized]) -> bool:
+    """Tells whether these parts of a matrix, which each begin a span, can be stored in blocks."""
+    splits = (row_scales.split_scales(scheme, rows) for rows in parts)
+    return all(_shared(s.rows.scales.view(torch.uint8)) and _shared(s.powers) for s in splits)
 
 
 def has_blocks(layout: TiledLayout, matrices: list[Tensor]) -> bool:

@@ -19,11 +19,8 @@ _BY_STEP = 3, 0, 1, 6, 4, 2, 5, 7  # [k-tile, m16, lane, step, channel, r / 2, b
 
 def deal(codes: Tensor, placement: Placement, arrangement: Arrangement) -> Tensor:
     """Reorders `[m16, channel, k-tile, k]` into `[k-tile, m16, byte]`."""
-    (m16_tiles, _, k_tiles, _), cells, steps = (
-        codes.shape,
-        placement.cells,
-        placement.registers // 4,
-    )
+    m16_tiles, _, k_tiles, _ = codes.shape
+    cells, steps = placement.cells, placement.registers // 4
     if placement.cell_bits == 4:
         pairs = _join_nibbles(codes).reshape(m16_tiles, 8, 2, k_tiles, steps, 2, 4, 4)
         return pairs.permute(_AS_FRAGMENTS).flatten(2)

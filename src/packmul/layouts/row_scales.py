@@ -171,8 +171,8 @@ def _is_blank(scheme: Scheme, rows: Quantized) -> Tensor:
     """Tells for each group of floats whether all of them are zero."""
     magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
     assert group_size is not None
-    padded: Tensor = pad(magnitudes, (0, -magnitudes.shape[1] % group_size))
-    return padded.unflatten(1, (-1, group_size)).amax(2).eq(0)
+    padded = pad(magnitudes, (0, -magnitudes.shape[1] % group_size))
+    return torch.unflatten(padded, 1, (-1, group_size)).amax(2).eq(0)
 
 
 def _sizes(scheme: Scheme, rows: Quantized) -> tuple[Tensor, Tensor]:

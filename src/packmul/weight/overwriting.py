@@ -14,7 +14,6 @@ from torch import Tensor
 
 from packmul._torch import EnableTorchFunction
 from packmul.formats import Quantized
-from packmul.layouts.blocks import rows_fit
 from packmul.layouts.row_scales import has_wide_scales
 from packmul.layouts.tiles import TiledLayout
 from packmul.weight.checks import check_same_x_scale
@@ -24,7 +23,7 @@ from packmul.weight.hooks import at_first_use
 from packmul.weight.order import same_order
 from packmul.weight.slicing import take_rows
 from packmul.weight.state import header_of
-from packmul.weight.storage import aligned, fill
+from packmul.weight.storage import fill, has_room
 from packmul.weight.streams import Resident, Source
 from packmul.weight.tensor import LayoutCell, Place, Weight
 
@@ -62,7 +61,7 @@ def check_kernel_stays(cell: LayoutCell, source: Callable[[], Source]) -> None:
 
     The rows are meant for the weight of this cell, and for those that it is a slice of.
     """
-    _check_blocks(cell, source())
+    _check_room(cell, source())
     if not graphs_exist():
         return
     for target in (*cell.wholes, *(() if cell.is_window else (cell,))):
@@ -77,11 +76,8 @@ def check_kernel_stays(cell: LayoutCell, source: Callable[[], Source]) -> None:
         return
 
 
-def _check_blocks(cell: LayoutCell, source: Source) -> None:
-    if not isinstance(cell.layout, TiledLayout) or cell.layout.arrangement != "blocks":
-        return
-    unproven = [m for m in source.matrices if getattr(m, "layout", None) != cell.layout]
-    if not all(rows_fit(source.scheme, rows) for matrix in unproven for rows in aligned(matrix)):
+def _check_room(cell: LayoutCell, source: Source) -> None:
+    if not has_room(cell.layout, source):
         raise ValueError(
             "the weight has room for one scale for each block of rows, and the new scales differ "
             "within a block; replace the weight itself, as load_state_dict(..., assign=True) does"
@@ -153,7 +149,7 @@ def _patch(whole: Weight, place: Place, new: Weight) -> _Patch:
         if len(place.columns) < whole.shape[-1]:  # new scales may be far from the row's others
             check_kernel_stays(whole._cell, matrix._source)
         else:
-            _check_blocks(whole._cell, matrix._source())
+            _check_room(whole._cell, matrix._source())
     return _Patch(whole, place.experts, matrices, new._x_scale)
 
 

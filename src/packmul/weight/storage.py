@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from packmul import runtime
 from packmul.formats import Quantized, Scheme
-from packmul.layouts import blocks as block_layout
 from packmul.layouts.base import Layout
+from packmul.layouts.blocks import has_blocks, may_have_blocks, move, rows_fit
 from packmul.layouts.panels import PanelLayout, native_width, suits_panels
 from packmul.layouts.rows import RowLayout
 from packmul.layouts.tiles import TiledLayout
-from packmul.weight.streams import Lead, Resident, each_matrix, naming_expert
+from packmul.weight.streams import Lead, Resident, Source, each_matrix, naming_expert
 
 EXPERT_ALIGNMENT = 128
 """Each expert's buffer starts at a multiple of this many bytes."""
@@ -65,25 +66,39 @@ def fill(packed: Tensor, layout: Layout, matrices: Sequence[Iterable[Quantized]]
 def compacted(packed: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
     """Moves a new weight into a smaller buffer, if its scales turn out to come in blocks."""
     lead = packed.shape[:-1]
-    if not isinstance(layout, TiledLayout) or not block_layout.may_have_blocks(layout.scheme):
+    if not isinstance(layout, TiledLayout) or not may_have_blocks(layout.scheme):
         return packed, layout
     matrices = each_matrix(packed, lead)
-    if not block_layout.has_blocks(layout, matrices):
+    if not has_blocks(layout, matrices):
         return packed, layout
     new = replace(layout, arrangement="blocks")
     smaller = allocate(new, lead, packed.device)
     for source, target in zip(matrices, each_matrix(smaller, lead), strict=True):
-        block_layout.move(layout, source, new, target)
+        move(layout, source, new, target)
     publish(smaller, new)
     return smaller, new
 
 
+def has_room(layout: Layout, source: Source) -> bool:
+    """Tells whether `fill` would keep all of these scales. It may use up the source."""
+    if not isinstance(layout, TiledLayout) or layout.arrangement != "blocks":
+        return True
+    return all(
+        _lies_in(matrix, layout) or rows_fit(source.scheme, _aligned(matrix))
+        for matrix in source.matrices
+    )
+
+
+def _lies_in(matrix: Iterable[Quantized], layout: Layout) -> TypeGuard[Resident]:
+    return isinstance(matrix, Resident) and matrix.layout == layout
+
+
 def _fill_matrix(data: Tensor, layout: Layout, blocks: Iterable[Quantized]) -> bool:
-    if isinstance(blocks, Resident) and blocks.layout == layout:
+    if _lies_in(blocks, layout):
         data.copy_(blocks.data)
         return layout.wide_scales
     start, wide = 0, False
-    for rows in aligned(block.to(data.device) for block in blocks):
+    for rows in _aligned(block.to(data.device) for block in blocks):
         wide |= layout.write(data, start, rows)
         start += len(rows.codes)
     assert start == layout.n
@@ -96,7 +111,7 @@ def publish(data: Tensor, layout: Layout) -> None:
         gpu.fence()
 
 
-def aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
+def _aligned(blocks: Iterable[Quantized]) -> Iterator[Quantized]:
     """Yields the same rows, in blocks that start at multiples of `Layout.ROW_ALIGNMENT`."""
     rest = None
     for block in blocks:

@@ -14,11 +14,14 @@ from vllm.model_executor.layers.linear import (
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
+from packmul.integrations.vllm.parameters import Home
 from packmul.ops import cpu
 from tests import simulated
 from tests.checkpoints.folders import normal
 from tests.integrations.vllm import engine
 from tests.integrations.vllm.schemes import BLOCK_SCALED, SCHEMES, gptq
+from tests.kernels.test_eight_bits import block_fp8
+from tests.weight.test_blocks import by_row
 
 K = 256
 SHAPES = {"q_proj": (512, K), "k_proj": (256, K), "v_proj": (256, K), "o_proj": (128, K)}
@@ -182,3 +185,16 @@ def test_x_is_checked(tmp_path, simulate):
         layer(normal(1, K))
     with pytest.raises(ValueError, match=r"x has shape \[2, 128\]"):
         layer(normal(2, K // 2, dtype=torch.bfloat16))
+
+
+def test_block_fp8_and_placeholders_update_each_other(simulate):
+    simulate("sm_90")
+    real = block_fp8(256, 256, device="cpu")[0]
+    blank = torch.empty_like(real)
+    for old, new in (blank, real), (real, blank):
+        layer, home = torch.nn.Linear(1, 1, bias=False).requires_grad_(False), Home("weight")
+        home.store(layer, old)
+        home.store(layer, new)
+        assert home.weight(layer, new.dtype).dequantize().equal(new.dequantize())
+    with pytest.raises(ValueError, match="restart the engine"):
+        home.store(layer, by_row(256, 256, "cpu"))

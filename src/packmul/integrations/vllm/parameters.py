@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from packmul.integrations.vllm import SWITCH, internals
+from packmul.layouts.tiles import TiledLayout
 from packmul.weight import Weight
-from packmul.weight.storage import publish
+from packmul.weight.storage import allocate, fill, has_room, publish
 from packmul.weight.tensor import LayoutCell
 
 _ALIGNMENT = 16
@@ -64,6 +65,7 @@ class Home:
             self.cell, self.companions = weight._cell, companions
             declare(weight._cell.text, companions)
         else:
+            weight = _arranged_as(self.cell, weight)
             self._check_update(weight, self.cell, companions)
         for part, name in companions.items():
             internals.replace_parameter(layer, name, getattr(weight, part))
@@ -101,6 +103,20 @@ class Home:
                 f"the new weights ({weight._describe()}) need another kernel than the one that "
                 "vLLM has compiled and captured; restart the engine with them"
             )
+
+
+def _arranged_as(cell: LayoutCell, weight: Weight) -> Weight:
+    """Whether FP8 lies in blocks depends on its scales, and placeholders may have had any."""
+    old, new = cell.layout, weight._layout
+    if not isinstance(old, TiledLayout) or not isinstance(new, TiledLayout):
+        return weight
+    if new.scheme != old.scheme or new.arrangement == old.arrangement:
+        return weight
+    if not has_room(layout := replace(new, arrangement=old.arrangement), weight._source()):
+        return weight
+    packed = allocate(layout, weight._lead, weight.device)
+    cell = LayoutCell(fill(packed, layout, weight._matrices()), weight._cell.k)
+    return Weight(weight._inner() | {"_packed": packed}, cell, weight.dtype)
 
 
 def _room(parameter: Tensor) -> int:
