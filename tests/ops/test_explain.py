@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import packmul as pm
+from packmul import hardware
 from tests.reference import normal, random_codes
 
 DTYPE = torch.bfloat16
@@ -73,3 +74,20 @@ def test_it_follows_linear_in_odd_cases(simulate):
     pm.linear(x, w, epilogue=pm.swiglu)
     assert "the epilogue runs in torch" in explanation
     assert gpu.launches[-1].binary.ptx == explanation.ptx
+
+
+@pytest.mark.parametrize(("group_size", "spread"), [((128, 128), 1), (128, 1), ((128, 128), 0)])
+def test_a_weight_on_the_cpu_is_explained_as_it_would_be_packed(simulate, group_size, spread):
+    options = {"group_size": group_size, "activations": "fp8", "activation_scale": "group"}
+    x, dense = normal(3, 256, dtype=DTYPE), spread * normal(132, 256, dtype=DTYPE)
+    foreseen = pm.explain(x, pm.quantize(dense, "fp8", **options))
+    simulate(hardware.named("sm_90"))
+    assert foreseen.source == pm.explain(x, pm.quantize(dense, "fp8", **options)).source
+    assert ("in blocks" in foreseen.summary) == (group_size != 128 and spread == 1)
+
+
+def test_it_knows_which_rows_tma_can_store(simulate):
+    gpu, text = simulate("sm_90").gpu, "wgmma tokens=8 channels=64 persistent"
+    x, w = normal(3, 128, dtype=DTYPE), random_codes(12, 128, DTYPE).pack("cpu")
+    pm.linear(x, w, config=text)
+    assert gpu.launches[0].binary.ptx == pm.explain(x, w, config=text).ptx

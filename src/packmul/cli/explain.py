@@ -9,7 +9,6 @@ from packmul import hardware, planner, runtime
 from packmul.checkpoints.devices import get_device
 from packmul.cli import options
 from packmul.kernels import Epilogue
-from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.sources import whole_source
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
@@ -48,7 +47,7 @@ def explain(
         verdicts.settle(gpu, scheme)  # as a weight would
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
-    epilogue = Epilogue(dtype, aligned=n % VECTOR_CHANNELS == 0)
+    epilogue = Epilogue.for_dense_rows(dtype, n)
     layout = TiledLayout.on(card, scheme, n, k)
     request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)

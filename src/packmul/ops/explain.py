@@ -10,11 +10,11 @@ from packmul import hardware, planner, runtime
 from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels import Compiled, Epilogue
-from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping
 from packmul.kernels.sources import whole_source
+from packmul.layouts.blocks import may_have_blocks
 from packmul.layouts.row_scales import has_wide_scales
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
@@ -24,6 +24,7 @@ from packmul.ops.matmul import request_for
 from packmul.ops.prepared import describe
 from packmul.planner.report import report
 from packmul.weight import Weight, checks
+from packmul.weight.storage import has_room
 
 DEFAULT_ARCH = "sm_90"
 
@@ -123,12 +124,25 @@ def rounding_steps(layout: TiledLayout, comes_quantized: bool) -> str:
 
 
 def _layout_on(card: hardware.Hardware, w: Weight) -> TiledLayout:
-    """Returns the weight's own if it serves that card. Another has yet to get `wide_scales`."""
+    """Returns the weight's own if it serves that card. Another has yet to see the scales."""
     own, gpu = w._layout, runtime.gpu_for(w.device)
     stays = not own.scheme.is_block_scaled or (gpu is not None and gpu.hardware == card)
     if isinstance(own, TiledLayout) and stays:
         return own
     return TiledLayout.on(card, own.scheme, own.n, own.k)
+
+
+def _for_scales_of(w: Weight, layout: TiledLayout) -> TiledLayout:
+    """Adds what packing would find in the weight's scales."""
+    scheme = layout.weight_tile.scheme
+    if scheme.is_block_scaled:
+        return layout
+    layout = replace(layout, wide_scales=any(has_wide_scales(scheme, b) for b in w._blocks()))
+    in_blocks = replace(layout, arrangement="blocks")
+    if not may_have_blocks(scheme) or not has_room(in_blocks, w._source()):
+        return layout
+    scales = (torch.cat([rows.scales.float() for rows in matrix]) for matrix in w._matrices())
+    return in_blocks if any((each != each[0, 0]).any() for each in scales) else layout
 
 
 def request_of(
@@ -146,15 +160,14 @@ def request_of(
     layout = _layout_on(card, w)
     out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
     checks.check_float("out_dtype", out_dtype)
-    store = Epilogue(out_dtype, aligned=layout.n % VECTOR_CHANNELS == 0)
+    store = Epilogue.for_dense_rows(out_dtype, layout.n)
     if epilogue is not None:
         outline, _, folded = trace(epilogue, layout.n, lead := x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
         buffers, room = [each for each in describe(folded) if each], Recipe(card, 0).temporary
         store = Binding(parse(outline.text), lead, layout.n, buffers, out_dtype, room).epilogue
-    if layout is not w._layout and not layout.weight_tile.scheme.is_block_scaled and not w.is_meta:
-        wide = any(has_wide_scales(layout.weight_tile.scheme, block) for block in w._blocks())
-        layout = replace(layout, wide_scales=wide)
+    if layout is not w._layout and not w.is_meta:
+        layout = _for_scales_of(w, layout)
     m, bias_dtype = max(x.numel() // x.shape[-1], 1), None if bias is None else bias.dtype
     grouping = Grouping(len(w)) if w.dim() == 3 else None
     types = x.dtype, bias_dtype, store

@@ -82,9 +82,8 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
         if isinstance(kernel, Tcgen05Kernel):
             store = costs.store + costs.few_math_warps * per_sum * sums
         elif kernel.stores == "tma":
-            store = (
-                costs.store_by_tma + (costs.staged + costs.stored * (not config.persistent)) * sums
-            )
+            leaving = 0 if config.persistent else costs.stored  # under the next tile, if any
+            store = costs.store_by_tma + (costs.staged + leaving) * sums
         elif kernel.stores == "direct":
             y_bytes = kernel.types.epilogue.out.itemsize * sums
             store = costs.store_directly + costs.stored_directly * y_bytes
@@ -118,10 +117,9 @@ def _round_clocks(
     new_bytes = kernel.weight_tile.nbytes * config.parts * request.n / MMA_CHANNELS
     new_bytes *= work.matrices / kernel.tiles(work.m_tiles, request.n)
     weight_share = costs.transposed_share if config.transposed else 1
+    l2_bytes = weight_share * weight_bytes + costs.x_share * x_bytes
     loads = (
-        ctas
-        * (weight_share * weight_bytes + costs.x_share * x_bytes)
-        / (costs.l2_bytes * hardware.sms),
+        ctas * l2_bytes / (costs.l2_bytes * hardware.sms),
         ctas * new_bytes * hardware.clock_hz / (costs.memory_share * hardware.memory_bytes_per_s),
         gathered / costs.gather_bytes,
         (costs.expert_latency if types.grouped else costs.weight_latency) / memory.weights.stages,

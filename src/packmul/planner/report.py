@@ -64,9 +64,11 @@ def report(request: Request, plan: Plan) -> str:
 def _arrangement(types: Types) -> list[str]:
     if types.arrangement == "blocks":
         return ["its rows share their scales in blocks"]
-    if types.arrangement == "selectors" and types.wide_scales:
+    if types.arrangement != "selectors":
+        return []
+    if types.wide_scales:
         return ["a row's scales span more than 2**11, so they are not folded, which is slower"]
-    return ["its scales are folded into FP8 weights, exactly"] * (types.arrangement == "selectors")
+    return ["its scales are folded into FP8 weights, exactly"]
 
 
 def _unused(request: Request) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 from packmul.formats.scheme import dtype_name
 from packmul.kernels.decoder import FLOAT_TYPES
 from packmul.kernels.gemm.config import Config
-from packmul.kernels.launch import Struct
+from packmul.kernels.launch import COPY_BYTES, Struct
 
 ARGUMENTS = Struct("Arguments", y="Output::Bits*", y_stride="i64")
 VECTOR_CHANNELS = 4  # that a thread stores at once
@@ -20,6 +20,11 @@ class Epilogue:
     out: torch.dtype
     aligned: bool = True  # every vector of channels is whole, and aligned to its size
     tma_aligned: bool = True  # so is every row, to 16 bytes
+
+    @staticmethod
+    def for_dense_rows(out: torch.dtype, n: int) -> "Epilogue":
+        """Returns the one for a new output with so many channels."""
+        return Epilogue(out, n % VECTOR_CHANNELS == 0, n * out.itemsize % COPY_BYTES == 0)
 
     def objection(self, config: Config) -> str | None:
         """Says why this epilogue cannot follow that configuration, if there is a reason."""

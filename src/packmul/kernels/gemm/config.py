@@ -25,9 +25,8 @@ class Config:
     @property
     def math_warps(self) -> int:
         """The number of warps that hold a tile's sums, each those of 16 rows of operand A."""
-        return (
-            (self.tokens if self.transposed else self.channels) // (16 * self.strips) * self.parts
-        )
+        rows = self.tokens if self.transposed else self.channels
+        return rows // (16 * self.strips) * self.parts
 
     @property
     def cta_group(self) -> int:
