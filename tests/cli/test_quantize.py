@@ -240,3 +240,9 @@ def test_bad_calibration_is_refused(quantize, tmp_path, options, message):
     assert status == 1
     assert message in err
     assert not (tmp_path / "out").exists()
+
+
+def test_experts_in_static_fp8_get_the_scales_that_vllm_takes(quantize):
+    tiny.build("mixtral", num_hidden_layers=1).save_pretrained("mixture")
+    options = ["--format", "fp8", "--activations", "fp8", "--activation-scale", "0.25"]
+    assert quantize("mixture", "out", *options)[1].endswith(", vLLM\n")

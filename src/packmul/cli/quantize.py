@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from shutil import copyfile
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from torch.nn import Module
@@ -18,6 +18,7 @@ from packmul.cli import options, sizing
 from packmul.cli.loading import INT4_ADVICE
 from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
 from packmul.models.conversion.quantize import describe_activations
+from packmul.models.hf.configs import expert_count
 from packmul.models.hf.loading import load
 from packmul.models.hf.saving import write_model
 from packmul.models.quality.budget import mean_bits
@@ -76,7 +77,7 @@ def quantize(
     if head is None and checkpoint.gguf is not None:
         keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
     if groups == "auto":
-        groups = _groups_for_engines(formats, keywords["activations"], keywords["activation_scale"])
+        groups = _groups_for_engines(formats, keywords, checkpoint)
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
@@ -109,12 +110,18 @@ def quantize(
         typer.echo(INT4_ADVICE, err=True)
 
 
-def _groups_for_engines(format: object, activations: str | None, scale: object) -> GroupSize:
+def _groups_for_engines(
+    format: object, keywords: dict[str, Any], checkpoint: Checkpoint
+) -> GroupSize:
     """vLLM's kernels for 8 bits on both sides take no other scales than these."""
+    activations, scale = keywords["activations"], keywords["activation_scale"]
     if format not in ("int8", "fp8") or activations not in ("int8", "fp8"):
         return "auto"
     if scale != "group":
-        return None
+        is_static_fp8 = format == "fp8" and scale not in ("auto", "token")
+        text = checkpoint.config.get("text_config")
+        has_experts = expert_count(text if isinstance(text, dict) else checkpoint.config) > 0
+        return "tensor" if is_static_fp8 and has_experts else None
     return (ACTIVATION_GROUP, ACTIVATION_GROUP) if format == "fp8" else "auto"
 
 
