@@ -269,7 +269,10 @@ def _span(tensor: Tensor) -> range:
 
 def _tensors_in(parameter: bytes) -> list[Tensor]:
     """The tensors that the words of a parameter point to; a tensor map's address is such a word."""
-    known = [(_span(tensor), tensor) for tensor in list(_addressed)]
+    # FSDP frees the storage of tensors that live on.
+    known = [
+        (_span(tensor), tensor) for tensor in list(_addressed) if tensor.untyped_storage().size()
+    ]
     found: dict[int, Tensor] = {}
     for word in set(np.frombuffer(parameter, np.uint64, len(parameter) // 8).tolist()):
         # Several views may fit. Those whose addresses were taken for the latest call are meant.

@@ -5,6 +5,7 @@ from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.formats import Codebook
 from packmul.integrations import offloading as _offloading
 from packmul.integrations import pretrained as _pretrained
+from packmul.integrations import training as _training
 from packmul.integrations.pretrained import patch_transformers
 from packmul.models import generate, load, parallelize, quantize_model, save
 from packmul.nn import Linear, MoE
@@ -46,6 +47,7 @@ __all__ = [
 
 _pretrained.install()
 _offloading.install()
+_training.install()
 _verdicts.install()
 
 

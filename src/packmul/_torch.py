@@ -1,6 +1,7 @@
 """Every private name of torch that packmul uses, so that a new torch can break only this file.
 
-Two kinds are elsewhere. Dynamo's internals are slow to import, and are in epilogues/dynamo.py.
+Three kinds are elsewhere. Dynamo's internals are slow to import, and are in epilogues/dynamo.py.
+Those of DDP and FSDP are wrapped, not called, in integrations/training/.
 And code that builds or inspects a `torch.nn.Module` uses its private members in place;
 tests/test_package.py lists those.
 

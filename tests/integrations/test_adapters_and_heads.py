@@ -93,58 +93,34 @@ def test_an_adapter_trains_in_either_order(config, adapted_first):
 @pytest.mark.parametrize(
     ("architecture", "options", "count"),
     [
-        ("llama", {"use_dora": True, **TARGETS}, 10),
-        (
-            "qwen3_moe",
-            {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
-            8,
-        ),
+        ("llama", {"use_dora": True, **TARGETS}, 14),
+        ("qwen3_moe", {"target_modules": "all-linear"}, 10),
     ],
 )
-def test_an_adapter_that_reads_a_weight_keeps_it_dense(architecture, options, count):
+@pytest.mark.filterwarnings("error:.*stay dense")
+def test_dora_and_adapters_on_experts_may_come_first(architecture, options, count):
     dense = adapt(tiny.build(architecture, F32), peft.LoraConfig(**options))
-    with pytest.warns(UserWarning, match="stay dense: it needs their weights"):
-        model = pm.quantize_model(copy.deepcopy(dense), "int8")
-    assert len(packed(model)) == count
+    model = pm.quantize_model(copy.deepcopy(dense), "int8")
+    assert sum(isinstance(module, pm.Linear | pm.MoE) for module in model.modules()) == count
     assert_trains_like(model, dense)
 
 
-def test_modules_to_save_stay_dense_or_are_refused():
-    config = peft.LoraConfig(modules_to_save=["down_proj"], **TARGETS)
+def test_an_adapter_that_reads_a_weight_keeps_it_dense():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"])
     dense = adapt(tiny.build(dtype=F32), config)
+    with pytest.warns(UserWarning, match="stay dense: it needs their weights"):
+        model = pm.quantize_model(copy.deepcopy(dense), "int8")
+    assert len(packed(model)) == 12
+    assert_trains_like(model, dense)
+
+
+def test_modules_to_save_stay_dense_or_become_so():
+    config = peft.LoraConfig(modules_to_save=["gate_proj", "lm_head", "embed_tokens"], **TARGETS)
+    model = tiny.build(dtype=F32, tie_word_embeddings=True)
+    dense = adapt(copy.deepcopy(model), config)
     assert_trains_like(pm.quantize_model(copy.deepcopy(dense), "int8"), dense)
-    with pytest.raises(NotImplementedError, match="modules_to_save names a Linear with quantized"):
-        adapt(pm.quantize_model(tiny.build(), "int8"), config)
-
-
-def test_adapters_on_quantized_experts_are_refused(tmp_path):
-    def quantized():
-        return pm.quantize_model(tiny.build("qwen3_moe"), "int8")
-
-    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["mlp.experts.down_proj"])
-    with pytest.raises(NotImplementedError, match="quantized experts take no adapters"):
-        adapt(quantized(), config)
-    adapt(tiny.build("qwen3_moe"), config).save_pretrained(tmp_path)
-    model = adapt(quantized(), peft.LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(NotImplementedError, match=r"the state has \S+experts.lora_A"):
-        model.load_adapter(tmp_path, "second")
-    with pytest.raises(NotImplementedError, match=r"the adapter has \S+experts.lora_A"):
-        quantized().load_adapter(str(tmp_path))
-
-
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral", "gpt_oss"])
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"], ["q_proj"]], ids=str)
-def test_targets_that_would_cover_dense_experts_are_reported(architecture, targets, recwarn):
-    def adapted(model):
-        model = adapt(model, peft.LoraConfig(target_modules=targets))
-        return {name for name, _ in model.named_parameters() if "lora_A" in name}
-
-    dense = adapted(tiny.build(architecture))
-    recwarn.clear()
-    quantized = adapted(pm.quantize_model(tiny.build(architecture), "int8"))
-    assert quantized == {name for name in dense if ".experts." not in name}
-    reports = [each for each in recwarn if "experts take no adapters" in str(each.message)]
-    assert len(reports) == (quantized != dense)
+    dense.zero_grad()
+    assert_trains_like(adapt(pm.quantize_model(model, "int8", head="int8"), config), dense)
 
 
 class Bottleneck(nn.Module):

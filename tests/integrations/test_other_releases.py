@@ -5,21 +5,20 @@ import importlib.util
 import sys
 from types import ModuleType, SimpleNamespace
 
+import torch
+
 from packmul.integrations import pretrained
 from packmul.integrations.importing import when_imported
 
 
 def test_only_functions_with_the_known_parameters_are_wrapped():
-    class Model:
+    class Model(torch.nn.Module):
         @staticmethod
         def _load_pretrained_model(model, job):
             return model, job
 
         def save_pretrained(self, folder):
             return folder
-
-        def parameters(self):
-            return []
 
     pretrained._wrap(modeling := ModuleType("modeling_utils"))
     choose = modeling.get_hf_quantizer = lambda config, quantization_config: None

@@ -166,34 +166,110 @@ def test_generating_with_and_without_the_adapter(make):
     torch.testing.assert_close(logits(model.unload()), before)
 
 
+@pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("safe", [False, True])
-def test_merging_is_refused_and_harms_nothing(make, safe):
-    before = logits(model := adapt(make()))
-    with pytest.raises(NotImplementedError, match=r"does not support.*dequantize\(\)"):
-        model.merge_and_unload(safe_merge=safe)
-    assert logits(model).equal(before)
-
-
-def test_dora_is_refused_and_harms_nothing(make):
+def test_merging_makes_the_adapted_layers_dense(make, safe, dora, tmp_path):
+    """The adapter is far smaller than a step between codes, so rounding would lose it."""
     before = logits(model := make())
+    model = adapt(model, ["q_proj", "up_proj", "down_proj"], lora_alpha=0.01, use_dora=dora)
+    wanted = logits(model)
+    merged = model.merge_and_unload(safe_merge=safe)
+    assert (logits(merged) - wanted).norm() < 0.01 * (wanted - before).norm()
+    layer = merged.model.layers[1]
+    assert [type(m) for m in layer.self_attn.children()] == [torch.nn.Linear, *[pm.Linear] * 3]
+    assert type(layer.mlp.down_proj) is torch.nn.Linear
+    pm.save(merged, tmp_path)
+    torch.testing.assert_close(logits(pm.load(tmp_path, "cpu", dtype=F32)), logits(merged))
+
+
+def test_a_model_that_merging_leaves_dense_is_saved_as_such(make, tmp_path):
+    merged = adapt(make()).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert logits(type(merged).from_pretrained(tmp_path)).equal(logits(merged.dequantize()))
+
+
+def test_merging_one_adapter_and_unmerging_it(folder):
+    before = logits(model := pm.load(folder, "cpu", format="int4", dtype=F32))
+    model = adapt(model, ["v_proj"])
+    model.add_adapter("other", peft.LoraConfig(target_modules=["o_proj"]))
+    wanted = logits(model)
+    model.merge_adapter(["default"])
+    torch.testing.assert_close(logits(model), wanted)
+    assert type(model.get_base_model().model.layers[0].self_attn.o_proj.base_layer) is pm.Linear
+    with model.disable_adapter():
+        torch.testing.assert_close(logits(model), before)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoHaConfig(target_modules=["k_proj"], init_weights=False),
+        peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[], init_ia3_weights=False),
+        peft.OFTConfig(target_modules=["gate_proj"], oft_block_size=16, init_weights=False),
+        peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_merging_other_adapters(config, tmp_path):
+    model = tiny.build("qwen2", F32, num_key_value_heads=1, tie_word_embeddings=True)
+    model = peft.get_peft_model(pm.quantize_model(model, "int4", head="int8"), config)
+    wanted = logits(model)
+    pm.save(model.merge_and_unload(), tmp_path)
+    found = logits(pm.load(tmp_path, "cpu", dtype=F32))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("adapted_first", [False, True])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_merging_into_transposed_layers(adapted_first):
+    model = tiny.build("gpt2", F32)
+    if not adapted_first:
+        pm.quantize_model(model, "int4")
+    model = adapt(model, ["c_proj"], fan_in_fan_out=True)
+    if adapted_first:
+        pm.quantize_model(model, "int4")
+    wanted = logits(model)
+    model.merge_adapter()
+    torch.testing.assert_close(logits(model), wanted)
+    torch.testing.assert_close(logits(merged := model.merge_and_unload()), wanted)
+    assert type(merged.transformer.h[0].attn.c_proj) is transformers.pytorch_utils.Conv1D
+
+
+@each_device
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_dora_gets_the_gradients_of_the_dense_model(folder, device, dropout):
+    model = pm.load(folder, device, format="int4", dtype=F32 if device == "cpu" else BF16)
+    twin = adapt(tiny.dequantized(model), use_dora=True, lora_dropout=dropout)
+    model = adapt(model, use_dora=True, lora_dropout=dropout)
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(twin))
+    assert_gradients(gradients(model), gradients(twin), 1e-4 if device == "cpu" else 0.1)
+    assert sum(isinstance(module, pm.Linear) for module in model.modules()) == 14
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_starts_that_rewrite_the_weight_are_refused_and_harm_nothing(folder, start):
+    before = logits(model := pm.load(folder, "cpu", format="int4"))
     with pytest.raises(NotImplementedError, match=r"does not support.*dequantize\(\)"):
-        adapt(model, use_dora=True)
+        peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=start))
     assert logits(model).equal(before)
 
 
 def test_the_page(monkeypatch, folder, tmp_path):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    training, _, merging = pages.examples("docs/finetuning.md")
+    training, experts, merging, _ = pages.examples("docs/finetuning.md")
+    exec(experts, {"peft": peft})
     exec(training, names := {"checkpoint": folder, "ids": IDS, "adapter_folder": tmp_path})
     model = names["model"].float()
     for name, values in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(values, std=0.1)
     wanted = logits(model)
+    monkeypatch.chdir(tmp_path)
     exec(merging, names)
-    torch.testing.assert_close(logits(names["merged"]), wanted)
-    pm.quantize_model(names["merged"], "int8")
     torch.testing.assert_close(logits(names["merged"]), wanted, rtol=0, atol=0.02)
+    assert type(pm.load("merged", "cpu").model.layers[0].self_attn.o_proj) is pm.Linear
 
 
 @each_device

@@ -114,14 +114,6 @@ def test_a_head_that_is_stored_beside_a_packed_embedding_is_its_own(tmp_path):
     assert tiny.logits(pm.load(tmp_path, "cpu")).equal(tiny.logits(model))
 
 
-def test_resizing_is_refused_before_the_embedding_changes():
-    model = pm.quantize_model(tiny.family("Llama"), "int8", head="int8")
-    for sizes in ((80,), (None, 48)):
-        with pytest.raises(NotImplementedError, match=r"from 64 tokens to (80|96); load the model"):
-            model.resize_token_embeddings(*sizes)
-    assert model.resize_token_embeddings(64).num_embeddings == 64
-
-
 def test_what_cannot_be_done_raises_and_changes_nothing():
     model = tied()
     for options, message in [

@@ -18,6 +18,7 @@ from packmul.nn.joint import Part
 from packmul.nn.parallel import is_sharded
 from tests.models import tiny
 from tests.models.families import with_trait
+from tests.parallel import training
 from tests.weight.samples import assert_product, randn
 from tests.weight.variants import experts, variant
 
@@ -316,11 +317,13 @@ AT_TWO = {
     **{case.__name__: case for case in (shared_parameters_are_frozen, refusals)},
     **{name: partial(family, name) for name in with_trait("shards_mlp")},
 }
-BY_WORLD_SIZE = {2: CASES | AT_TWO, 4: CASES | {"subgroups": subgroups}}
+BY_WORLD_SIZE = {2: CASES | AT_TWO | training.CASES, 4: CASES | {"subgroups": subgroups}}
 
 
 def prepare(world_size):
     """Imports the models before the ranks are forked."""
+    if world_size == 2:
+        training.prepare(world_size)
     for name in (
         with_trait("shards_mlp")
         if world_size == 2

@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import packmul as pm
 from packmul.hardware import NAMED
 from packmul.models.parallel import sharding
 from packmul.ops.all_reduce import Endpoint, Limits, new_inbox
 from packmul.runtime import compiler
-from tests import pages
 from tests.models import tiny
 from tests.parallel.cases import BF16, BLOCK_PLAN, Block, assert_rounding, build, with_gradients
 from tests.parallel.launch import LOOPBACK
@@ -94,11 +94,13 @@ def test_a_cuda_graph_holds_the_collectives(cuda, alone, architecture):
     assert_rounding(y, expected, steps=2)
 
 
-def test_data_parallel_training_as_the_docs_set_it_up(alone):
+def test_data_parallel_training_with_a_list_of_parameters_to_ignore(alone):
     alone(torch.device("cpu"))
     model = pm.quantize_model(build(), "int4")
-    exec(pages.examples("docs/finetuning.md")[1], {"model": model, "pm": pm})
-    torch.nn.parallel.DistributedDataParallel(model)(tiny.IDS, labels=tiny.IDS).loss.backward()
+    found, ddp = model.named_parameters(remove_duplicate=False), DistributedDataParallel
+    packed = [name for name, values in found if isinstance(values, pm.Weight)]
+    ddp._set_params_and_buffers_to_ignore_for_model(model, packed)
+    ddp(model)(tiny.IDS, labels=tiny.IDS).loss.backward()
     assert model.lm_head.weight.grad.any()
 
 

@@ -21,8 +21,9 @@ from packmul.checkpoints.engines import GUARD
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models import generating
+from packmul.models.hf import editing
 from packmul.models.hf.loading import require_transformers
-from packmul.nn import MoE
+from packmul.nn.base import check_gathered
 from packmul.weight import Weight
 
 
@@ -63,7 +64,9 @@ def _wrap(modeling: ModuleType) -> None:
     if starts_with(
         model, "resize_token_embeddings", "self", "new_num_tokens", "pad_to_multiple_of"
     ):
-        wrap(model, "resize_token_embeddings", _resizing)
+        wrap(model, "resize_token_embeddings", editing.resizing)
+    if starts_with(model, "dequantize", "self"):
+        wrap(model, "dequantize", editing.dequantizing)
     if starts_with(model, "_apply", "self"):
         wrap(model, "_apply", generating.applying)
 
@@ -129,7 +132,7 @@ def _loading(
     else:
         result = run(state_dict, load_config)
     report = result[0] if isinstance(result, tuple) else result
-    _check_unused(model, getattr(report, "unexpected_keys", ()))
+    _check_unused(getattr(report, "unexpected_keys", ()))
     return result
 
 
@@ -157,22 +160,18 @@ def _dispatching(
         accelerate_dispatch(model, hf_quantizer, *arguments, **options)
 
 
-def _check_unused(model: Module, keys: Collection[str]) -> None:
-    """Raises where transformers would go on with random weights, or with half an adapter."""
+def _check_unused(keys: Collection[str]) -> None:
+    """Raises where transformers would go on with random weights."""
     if any(f"{key[:-7]}_codes" in keys for key in keys if key.endswith("_header")):
         raise ValueError(
             "this checkpoint has packmul's weights, but its config.json does not say so; "
             "open it with packmul.load"
         )
-    adapted = [key for key in keys if ".experts." in key and "lora_" in key]
-    if adapted and any(isinstance(module, MoE) for module in model.modules()):
-        raise NotImplementedError(
-            f"the adapter has {min(adapted)}, but quantized experts take no adapters; "
-            "keep them dense with skip='experts'"
-        )
 
 
 def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: Any) -> Any:
+    if not getattr(self, "_hf_peft_config_loaded", False):
+        check_gathered(self, "saved")
     if not _is_packed(self):
         return save_pretrained(self, *arguments, **options)
     empty = (n for n, w in self.named_parameters() if isinstance(w, Weight) and w.is_meta)
@@ -194,27 +193,6 @@ def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: A
         return save_pretrained(self, *arguments, **options)
     finally:
         self.config, self._keys_to_ignore_on_save = own, ignored
-
-
-def _resizing(
-    resize: Function,
-    self: Any,
-    new_num_tokens: Any = None,
-    pad_to_multiple_of: Any = None,
-    *arguments: Any,
-    **options: Any,
-) -> Any:
-    """Raises before anything changes, as transformers would resize the embedding first."""
-    ends = (self.get_input_embeddings(), self.get_output_embeddings()) if _is_packed(self) else ()
-    for weight in (getattr(end, "weight", None) for end in ends):
-        if isinstance(weight, Weight):
-            rows = len(weight) if new_num_tokens is None else new_num_tokens
-            if (rows := rows + -rows % (pad_to_multiple_of or 1)) != len(weight):
-                raise NotImplementedError(
-                    f"a packed head or embedding cannot go from {len(weight)} tokens to {rows}; "
-                    "load the model with head='dense', and resize it before packing them"
-                )
-    return resize(self, new_num_tokens, pad_to_multiple_of, *arguments, **options)
 
 
 def _guarding(

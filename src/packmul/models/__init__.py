@@ -1,6 +1,6 @@
 """Works on whole models. Importing this package does not import transformers.
 
-conversion/   quantizes a model that is in memory: `quantize_model`
+conversion/   quantizes a model that is in memory, and makes it dense again: `quantize_model`
 calibration/  chooses codes and scales for the inputs that a model will meet
 hf/           reads and writes checkpoints through transformers: `load` and `save`
 parallel/     leaves each rank with its shard: `parallelize`
@@ -10,7 +10,6 @@ fusion        merges q, k and v, and gate and up; gating finds the epilogue for 
 families      lists what the others must know about particular architectures
 """
 
-from packmul.models import peft_checks  # noqa: F401  (it registers a hook)
 from packmul.models.conversion.quantize import quantize_model
 from packmul.models.generating import generate
 from packmul.models.hf.loading import load

@@ -65,6 +65,18 @@ def unfuse(model: Module) -> None:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
+def unfuse_remains(model: Module) -> None:
+    """Unfuses the blocks that a layer has left, as the others would still multiply by its rows."""
+    for block in [*filter(is_fused_block, model.modules())]:
+        parts = [module for module in block.modules() if isinstance(module, Part)]
+        if not parts or len(parts) < len(parts[0].joint.sizes):
+            unfuse(block)
+
+
+def is_fused_block(module: Module) -> bool:
+    return isinstance(module, Gated) or share_input in module._forward_pre_hooks.values()
+
+
 class Gated(Module):
     """Comes before an MLP's own class, which takes over for hooks, adapters and training."""
 

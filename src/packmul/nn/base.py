@@ -1,9 +1,9 @@
 """Lets a module hold quantized weights: it moves them, and saves and loads their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from types import MethodType
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -15,14 +15,20 @@ from packmul.weight.checks import check_operand
 from packmul.weight.overwriting import check_kernel_stays, check_same_kind, overwrite
 from packmul.weight.state import PARTS, Stored, part_names, to_state
 
+ORIGIN = "_packmul_origin"
+"""This attribute of a converted module holds its `Origin`."""
+
 
 class QuantizedModule(torch.nn.Module):
     """Keeps each weight as a frozen parameter, and in a state dict as its stored form."""
 
     _BIAS_OF: ClassVar[dict[str, str]]  # for the name of each weight, that of its bias
+    under_fsdp = False  # then, between calls, a flat shard of its bytes replaces each weight
 
     def _weights(self) -> dict[str, Weight]:
-        return {name: cast(Weight, self._parameters[name]) for name in self._BIAS_OF}
+        """Leaves out any that FSDP has replaced with its shard, which is a plain parameter."""
+        held = {name: self._parameters[name] for name in self._BIAS_OF}
+        return {name: cast(Weight, w) for name, w in held.items() if isinstance(w, Weight)}
 
     def _set_weight(self, name: str, weight: Tensor) -> None:
         frozen = weight if isinstance(weight, Parameter) else Parameter(weight, False)
@@ -34,14 +40,14 @@ class QuantizedModule(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Module would use `swap_tensors` on a subclass, and that fails once a compiled function
         # or a backward graph refers to it.
-        weights = self._weights()
+        weights, held = self._weights(), {name: self._parameters[name] for name in self._BIAS_OF}
         with torch.no_grad():
             results = {name: fn(weight) for name, weight in weights.items()}
-        self._parameters.update(dict.fromkeys(weights))
+        self._parameters.update(dict.fromkeys(held))
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            self._parameters.update(cast(dict[str, Parameter], weights))
+            self._parameters.update(held)
         for name, moved in results.items():
             weight = weights[name]
             if moved.is_meta != weight.is_meta or moved.is_inference() != weight.is_inference():
@@ -55,7 +61,7 @@ class QuantizedModule(torch.nn.Module):
             for part, tensor in to_state(weight).items():
                 destination[f"{prefix}{name}_{part}"] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._BIAS_OF:
+        for name in self._weights():
             del destination[prefix + name]
 
     def _load_from_state_dict(
@@ -117,6 +123,35 @@ class QuantizedModule(torch.nn.Module):
         if not assign:
             check_kernel_stays(weight._cell, partial(stored.source, weight.device))
         return stored
+
+
+class Origin(NamedTuple):
+    """Keeps what a dense module loses when it is converted, so that it can be made again.
+
+    Pickles of models name this class, so it cannot be moved or renamed.
+    """
+
+    kind: type[torch.nn.Module]
+    parameters: tuple[str, ...]
+    modules: dict[str, torch.nn.Module | None]
+    added: tuple[str, ...]  # the attributes that the conversion sets
+    members: dict[str, Any]  # the values that some of those had
+
+
+def keep_origin(module: torch.nn.Module, added: Collection[str] = ()) -> None:
+    members = {name: vars(module)[name] for name in added if name in vars(module)}
+    tables = tuple(module._parameters), dict(module._modules)
+    vars(module)[ORIGIN] = Origin(type(module), *tables, tuple(added), members)
+
+
+def check_gathered(model: torch.nn.Module, action: str) -> None:
+    """Raises if FSDP manages any of the model's packed weights."""
+    for module in model.modules():
+        if isinstance(module, QuantizedModule) and module.under_fsdp:
+            raise ValueError(
+                f"FSDP has sharded the model's packed weights, so it cannot be {action}; save its "
+                "adapter, and put that on a model that is loaded anew"
+            )
 
 
 def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:

@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from packmul._torch import disabled_torch_function
 from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
-from packmul.nn.base import QuantizedModule, change_class, copy_of
+from packmul.nn.base import QuantizedModule, change_class, check_gathered, copy_of
 from packmul.nn.linear import Linear
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
@@ -87,13 +87,15 @@ class Joint(QuantizedModule):
     def _join(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts) if self.epilogue is None else interleave(*parts)
 
-    # Each `Part` saves and loads its own rows.
+    # Each `Part` saves and loads its own rows, unless FSDP has sharded them as bytes.
 
-    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        pass
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        if self.under_fsdp:
+            super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
-        pass
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        if self.under_fsdp:
+            super()._load_from_state_dict(*arguments)
 
 
 class _BiasView(Tensor):
@@ -131,12 +133,15 @@ class Part(Linear):
     @property
     def weight(self) -> Weight:  # type: ignore[override]
         """Returns a copy of the slice's rows. Writing to the copy writes to them too."""
-        return window(self.joint.weight, self.joint.rows(self.index))
+        whole = self.joint.weight  # or a shard of FSDP's, which has no rows
+        return window(whole, self.joint.rows(self.index)) if isinstance(whole, Weight) else whole
 
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
         bias = self.joint.bias
-        return None if bias is None else bias[self.joint.rows(self.index)].as_subclass(_BiasView)
+        if bias is None or not isinstance(self.joint.weight, Weight):
+            return bias
+        return bias[self.joint.rows(self.index)].as_subclass(_BiasView)
 
     def forward(self, input: Tensor) -> Tensor:
         joint, rows = self.joint, self.joint.rows(self.index)
@@ -164,6 +169,7 @@ class Part(Linear):
 
     def leave(self) -> None:
         """Becomes a plain `Linear`, with a copy of its rows."""
+        check_gathered(self, "unfused")
         weight, bias = disown(self.weight), self.bias
         if bias is not None:
             trains = cast(Tensor, self.joint.bias).requires_grad
@@ -191,6 +197,8 @@ class Part(Linear):
         return self.joint.weight._describe()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.joint.under_fsdp:
+            return
         bias = None if self.bias is None else self.bias.detach().clone()
         Linear(self.weight, bias)._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -198,6 +206,8 @@ class Part(Linear):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *reports: Any
     ) -> None:
         joint, index, errors = self.joint, self.index, reports[-1]
+        if joint.under_fsdp:
+            return
         is_named = any(key.startswith(prefix) for key in state)
         assigns = is_named and metadata.get("assign_to_params_buffers")
         if not assigns and joint.suits(state, prefix):

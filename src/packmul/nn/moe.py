@@ -1,5 +1,6 @@
 """`MoE`: the experts of a mixture-of-experts layer."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,10 @@ from packmul.epilogues import swiglu
 from packmul.epilogues.matching import Function
 from packmul.formats import ActivationScale, Codebook, GroupSize, ZeroKind
 from packmul.nn.base import QuantizedModule, bias_for, copy_of
-from packmul.ops.moe import moe
+from packmul.nn.low_rank import Update, add_updates
+from packmul.ops.activations import autocast
+from packmul.ops.linear import grouped_linear
+from packmul.ops.moe import combine_rows, moe, sort_rows
 from packmul.weight import Weight, quantize
 from packmul.weight.checks import check_dense, check_flag, check_weight
 
@@ -105,13 +109,33 @@ class MoE(QuantizedModule):
             top_k=top_k,
         )
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
-        """`x` is `[..., H]`, as is the result. The others are `[..., top_k]`."""
-        return self._mix(x, expert_ids, expert_weights, None)
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        *,
+        updates: Sequence[Update] = (),
+    ) -> Tensor:
+        """`x` is `[..., H]`, as is the result. The ids and their weights are `[..., top_k]`.
+
+        An adapter around the layer passes its `updates`.
+        """
+        return self._mix(x, expert_ids, expert_weights, None, updates)
 
     def _mix(
-        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out_dtype: torch.dtype | None
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        out_dtype: torch.dtype | None,
+        updates: Sequence[Update] = (),
     ) -> Tensor:
+        if updates:
+            x = autocast(x)
+            return self._mix_updated(x, expert_ids, expert_weights, updates).to(
+                out_dtype or x.dtype
+            )
         own: dict[str, Any] = self._parameters  # faster than Module.__getattr__
         return moe(
             x,
@@ -126,6 +150,30 @@ class MoE(QuantizedModule):
             batch_invariant=self.batch_invariant,
         )
 
+    def _mix_updated(
+        self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, updates: Sequence[Update]
+    ) -> Tensor:
+        """Does what `moe` does, in steps, as an update of `gate_up` comes before the epilogue."""
+        count = self.down.shape[0]
+        ids, weights = (t.reshape(-1, t.shape[-1]) for t in (expert_ids, expert_weights))
+        rows, offsets, places = sort_rows(x.reshape(-1, x.shape[-1]), ids, count)
+
+        def multiply(rows: Tensor, name: str) -> Tensor:
+            w, bias = getattr(self, name), getattr(self, self._BIAS_OF[name])
+            sums = grouped_linear(
+                rows,
+                w,
+                offsets,
+                bias,
+                out_dtype=torch.float32,
+                batch_invariant=self.batch_invariant,
+            )
+            return add_updates(sums, rows, offsets, [u for u in updates if u.name == name])
+
+        results = multiply(self.epilogue(multiply(rows, "gate_up")).to(x.dtype), "down")
+        results = results.index_select(0, places.flatten()).unflatten(0, places.shape)
+        return combine_rows(results, ids, weights, count).view(x.shape)
+
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.down.shape
         function = getattr(self.epilogue, "func", self.epilogue)
@@ -137,17 +185,6 @@ class MoE(QuantizedModule):
             "; down: ".join(kinds),
         ]
         return ", ".join([*parts, "batch_invariant=True"] if self.batch_invariant else parts)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        # PEFT loads with strict=False, and would run the adapter without its part for experts.
-        if keys := [
-            key for key in state if key.startswith(prefix) and "lora_" in key[len(prefix) :]
-        ]:
-            raise NotImplementedError(
-                f"the state has {keys[0]}, but quantized experts take no adapters; "
-                "keep them dense with skip='experts'"
-            )
-        super()._load_from_state_dict(state, prefix, *others)
 
     def _adopt(
         self,

@@ -80,7 +80,7 @@ class MoEShard(MoE):
     ranks: Ranks
     first_expert: int
 
-    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:  # type: ignore[override]
         x, weights = self.ranks.enter(autocast(x)), self.ranks.enter(expert_weights)
         # The experts of other ranks fall out of range, where they add nothing.
         ids = expert_ids - self.first_expert if self.first_expert else expert_ids

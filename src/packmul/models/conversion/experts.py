@@ -15,7 +15,7 @@ from packmul.epilogues.matching import Function
 from packmul.models.families import FAMILIES, family_of
 from packmul.models.gating import find_epilogue, find_gate
 from packmul.nn import MoE
-from packmul.nn.base import QuantizedModule, change_class
+from packmul.nn.base import QuantizedModule, change_class, keep_origin
 from packmul.nn.variants import BatchedMoE, NormedMoE
 from packmul.ops.interleave import interleave
 
@@ -128,6 +128,7 @@ class Experts:
         norms = {_NORM: module._modules[_NORM]} if self.kind is NormedMoE else {}
         if norms:
             own["apply_norm"] = getattr(type(module), f"_apply_{_NORM}")
+        keep_origin(module, [*own, "epilogue", "batch_invariant", "top_k"])
         vars(module).update(own)
         # Changing the class, not the object, keeps hooks and every reference to the module.
         module._parameters.clear()

@@ -13,18 +13,28 @@ from packmul.nn.variants import BatchedMoE
 class SparseLlama4TextMoe(Llama4TextMoe):
     """Runs only the chosen experts. The original gives the others zeros to multiply."""
 
+    dense_class = Llama4TextMoe
+
     def forward(self, hidden_states: Tensor) -> Any:
-        experts = self._modules["experts"]
-        if type(experts) is not BatchedMoE or is_observed(experts):
+        chain = _chain(self)
+        if type(chain[-1]) is not BatchedMoE or any(map(is_observed, chain)):
             return super().forward(hidden_states)  # type: ignore[no-untyped-call]
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
         scores, ids = scores.topk(self.router.top_k)
-        routed = experts.each(x.unsqueeze(1) * scores.unsqueeze(2), ids)
+        routed = self.experts(x.unsqueeze(1) * scores.unsqueeze(2), ids)
         return self.shared_expert(x) + routed.sum(1), logits
 
 
 def route_sparsely(model: Module) -> None:
     for block in model.modules():
-        if type(block) is Llama4TextMoe and type(block._modules["experts"]) is BatchedMoE:
+        if type(block) is Llama4TextMoe and type(_chain(block)[-1]) is BatchedMoE:
             change_class(block, SparseLlama4TextMoe)
+
+
+def _chain(block: Module) -> list[Any]:
+    """Lists the wrappers of PEFT's LoRA, which pass any argument on, and then the experts."""
+    chain: list[Any] = [block._modules["experts"]]
+    while type(chain[-1]).__name__ == "ParamWrapper":
+        chain.append(chain[-1].base_layer)
+    return chain

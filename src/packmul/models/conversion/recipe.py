@@ -25,7 +25,7 @@ from packmul.models.conversion.patterns import (
 )
 from packmul.models.conversion.spared import adapters, language_heads, task_heads, trained_layers
 from packmul.nn import Linear
-from packmul.nn.base import change_class
+from packmul.nn.base import change_class, keep_origin
 from packmul.nn.variants import GroupedLinear
 from packmul.ops.interleave import interleave
 from packmul.weight import Weight
@@ -237,6 +237,8 @@ def matrix_of(layer: Module, dense: Tensor) -> Tensor:
 
 
 def convert_layer(layer: Module, weight: Tensor, batch_invariant: bool) -> None:
+    if not isinstance(layer, torch.nn.Linear):
+        keep_origin(layer)
     change_class(layer, GroupedLinear if is_grouped(layer) else Linear)
     cast(Linear | GroupedLinear, layer)._adopt(weight, batch_invariant)
 

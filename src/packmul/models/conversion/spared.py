@@ -6,8 +6,11 @@ Rounding costs the most in a head, and fine-tuning trains it whole.
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 from torch.nn import Module, ModuleList, Sequential
+
+from packmul.models.conversion.layers import only_multiplies
 
 # PEFT's methods that only call the layer that they wrap. The others also read its weight.
 _CALLING_METHODS = {
@@ -31,7 +34,7 @@ def adapters(model: Module) -> Iterator[Module]:
             elif name != "base_layer":
                 yield child
             elif not only_calls_its_layer(module):
-                if any(values.dim() > 1 for values in child.parameters()):
+                if any(map(only_multiplies, child.modules())):
                     readers.setdefault(type(module).__name__, path)
                 yield child
     for path in readers.values():
@@ -54,10 +57,17 @@ def is_from_peft(module: Module) -> bool:
 
 
 def only_calls_its_layer(wrapper: Module) -> bool:
-    """LoRA's variants, such as DoRA, read the weight, and so does LoRA on a bare parameter."""
+    """Counts LoRA on experts and DoRA, which integrations/training/adapters.py serves.
+
+    LoRA's other variants read the weight, and so does LoRA on any other bare parameter.
+    """
     method = type(wrapper).__module__.removeprefix("peft.tuners.").partition(".")[0]
-    reads = vars(wrapper).get("lora_variant") or "parameter_name" in vars(wrapper)
-    return method in _CALLING_METHODS and not reads
+    if "parameter_name" in vars(wrapper):
+        return bool(cast(Any, wrapper).get_param().dim() == 3)
+    variants = {type(each).__name__ for each in vars(wrapper).get("lora_variant", {}).values()}
+    if not vars(wrapper).get("fan_in_fan_out"):  # with it, DoRA expects a transposed weight
+        variants.discard("DoraLinearVariant")
+    return method in _CALLING_METHODS and not variants
 
 
 def language_heads(model: Module) -> Iterator[Module]:

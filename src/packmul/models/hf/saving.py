@@ -13,6 +13,7 @@ from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Listing, Piece, Written, write_checkpoint
 from packmul.models.conversion.experts import routers_of
 from packmul.models.hf.state import modules_of, state_of, unwrapped
+from packmul.nn.base import check_gathered
 from packmul.nn.embedding import PackedEmbedding
 from packmul.nn.parallel import check_whole
 from packmul.weight import Weight
@@ -57,6 +58,7 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
     if getattr(model, "peft_config", None):
         raise ValueError("model has PEFT adapters; save them with PEFT, and the model without them")
     check_whole(model, "saved")
+    check_gathered(model, "saved")
     tensors, modules = state_of(model), dict(modules_of(model))
     # Other engines' routers are linear layers, though transformers' are not.
     routers = {unwrapped(router) for module in modules.values() for router in routers_of(module)}
