@@ -131,8 +131,6 @@ def entry_name(request: Request) -> str:
     types = request.types
     words = [f"{request.n}x{request.k}", f"{request.m} tokens of {dtype_name(types.x)}"]
     words.append(str(types.scheme) + (", wide" if types.wide_scales else ""))
-    if types.arrangement == "blocks":
-        words[-1] += ", in blocks"
     if types.x_scales:
         words.append(f"x scaled by {_STORED_SPELLINGS.get(types.x_scales, types.x_scales)}")
     if (grouping := request.grouping) is not None:
