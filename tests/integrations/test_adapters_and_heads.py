@@ -123,6 +123,25 @@ def test_modules_to_save_stay_dense_or_become_so():
     assert_trains_like(adapt(pm.quantize_model(model, "int8", head="int8"), config), dense)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3, 14]},
+        {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True},
+        {"target_modules": ["lm_head"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:Setting `save_embedding")
+def test_a_packed_head_takes_the_dense_model_s_adapter(options, tmp_path):
+    model = pm.quantize_model(tiny.build(dtype=F32, tie_word_embeddings=True), "int8", head="int8")
+    dense = adapt(tiny.dequantized(model), peft.LoraConfig(**options))
+    dense.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    torch.testing.assert_close(tiny.logits(model), tiny.logits(dense))
+    assert_trains_like(model, dense)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, names):
         super().__init__()

@@ -77,10 +77,13 @@ def test_what_cannot_be_dequantized_raises_and_changes_nothing():
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("sizes", "rows"), [((67,), 67), ((None, 48), 96), ((40,), 40)], ids=str)
+@pytest.mark.filterwarnings("ignore:the model has no dense linear layer left")
 def test_resizing_keeps_the_old_logits(tied, sizes, rows, tmp_path):
     model = tiny.family("Gemma2", tie_word_embeddings=tied)
     before = logits(pm.quantize_model(model, "int4", head="int8"))
     assert model.resize_token_embeddings(64).num_embeddings == 64
+    with pytest.raises(ValueError, match="new_num_tokens is -1; it must be a positive"):
+        model.resize_token_embeddings(-1)
     assert type(model.lm_head) is pm.Linear
     assert model.resize_token_embeddings(*sizes).num_embeddings == rows
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
@@ -89,4 +92,4 @@ def test_resizing_keeps_the_old_logits(tied, sizes, rows, tmp_path):
     after = logits(pm.load(tmp_path, "cpu"))
     assert after.shape[-1] == rows
     assert_close(after[..., :64], before[..., :rows])
-    assert "lm_head.weight" in packed(pm.quantize_model(model, "int4", head="int8")) or tied
+    assert type(pm.quantize_model(model, "int4", head="int8").lm_head) is pm.Linear

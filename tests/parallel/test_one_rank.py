@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import packmul as pm
@@ -15,6 +16,7 @@ from packmul.models.parallel import sharding
 from packmul.ops.all_reduce import Endpoint, Limits, new_inbox
 from packmul.runtime import compiler
 from tests.models import tiny
+from tests.parallel import training
 from tests.parallel.cases import BF16, BLOCK_PLAN, Block, assert_rounding, build, with_gradients
 from tests.parallel.launch import LOOPBACK
 from tests.weight.samples import assert_product, randn, sample
@@ -111,6 +113,33 @@ def test_a_shard_takes_no_adapter(alone, target):
     model = pm.parallelize(pm.quantize_model(tiny.build(), "int4"))
     with pytest.raises(NotImplementedError, match="add adapters before parallelize"):
         peft.get_peft_model(model, peft.LoraConfig(target_modules=[target]))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fsdp_and_ddp_on_a_device(alone, device):
+    """FSDP moves a model that was loaded on the CPU, which packs its weights anew."""
+    place = torch.device(device, 0) if device == "cuda" else torch.device(device)
+    alone(place)
+    model, ids = training.build(dtype=BF16, head="int8"), training.BATCH.to(place)
+    twin = copy.deepcopy(model).to(place)
+    wanted = training.gradients(twin, ids, DistributedDataParallel(twin))
+    training.shard(model, mesh=init_device_mesh(device, (1,)))
+    for _ in range(2):
+        for name, found in training.gradients(model, ids).items():
+            assert (found - wanted[name]).norm() <= 0.02 * wanted[name].norm(), name
+
+
+def test_experts_with_an_adapter_stay_whole(alone):
+    peft = pytest.importorskip("peft")
+    alone(torch.device("cpu"))
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(pm.quantize_model(build("mixtral"), "int4"), config)
+    wanted = tiny.logits(model)
+    with pytest.warns(UserWarning, match="every rank keeps all of each MoE"):
+        pm.parallelize(model.get_base_model())
+    torch.testing.assert_close(tiny.logits(model), wanted)
 
 
 def test_warmup_compiles_what_shards_run(simulate, alone, monkeypatch, tmp_path):

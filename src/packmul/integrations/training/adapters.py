@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.conversion.dense import dense_outline, make_dense, settle, was_quantized
 from packmul.models.conversion.experts import Arrangement
+from packmul.models.conversion.head import holders_of
 from packmul.models.hf.editing import forget_quantizer
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule
@@ -27,6 +28,12 @@ from packmul.nn.low_rank import Update
 from packmul.nn.parallel import is_sharded
 from packmul.nn.variants import GroupedLinear
 from packmul.weight import Weight
+
+# These wrappers train a weight itself, or rows of it. Each holds its module under such a name.
+_TRAINED_IN_PLACE = {
+    "ModulesToSaveWrapper": "original_module",
+    "TrainableTokensLayer": "base_layer",
+}
 
 
 def install() -> None:
@@ -42,9 +49,13 @@ def _wrap(_: ModuleType) -> None:
     for name in ("merge_adapter", "_unload_and_optionally_merge"):
         if starts_with(tuners.BaseTuner, name, "self"):
             wrap(tuners.BaseTuner, name, _settling)
-    for name, module in [*sys.modules.items()]:  # each has imported the function by its name
-        if name.startswith("peft.") and "dequantize_module_weight" in vars(module):
-            wrap(module, "dequantize_module_weight", _reading)
+    functions = {"dequantize_module_weight": _reading, "set_peft_model_state_dict": _loading}
+    for path, module in [*sys.modules.items()]:  # they have imported these by their names
+        for name in functions.keys() & vars(module).keys() if path.split(".")[0] == "peft" else ():
+            wrap(module, name, functions[name])
+    dora = getattr(sys.modules.get("peft.tuners.lora.variants"), "DoraEmbeddingVariant", None)
+    if starts_with(dora, "init", "module"):
+        wrap(dora, "init", _starting_dora)
 
     if starts_with(tuners.BaseTuner, "_inject_parameters", "self", "peft_config", "model"):
         wrap(tuners.BaseTuner, "_inject_parameters", _injecting)
@@ -74,8 +85,30 @@ def _meet_wrapper(wrapper: Module, name: str, wrapped: Module | None) -> None:
             "the layer holds only one rank's shard, so each rank would get an adapter of its own; "
             "add adapters before parallelize"
         )
-    if name == "original_module" and type(wrapper).__name__ == "ModulesToSaveWrapper":
+    if _TRAINED_IN_PLACE.get(type(wrapper).__name__) == name:
         make_dense(wrapped)
+
+
+def _starting_dora(init: Function, module: Any, *more: Any, **rest: Any) -> Any:
+    """On an embedding, DoRA computes with the weight itself."""
+    make_dense(module)
+    return init(module, *more, **rest)
+
+
+def _loading(
+    load: Function, model: Any, peft_model_state_dict: Any, *more: Any, **rest: Any
+) -> Any:
+    """PEFT saves a head or an embedding whole if it has an adapter, or has been resized."""
+    if was_quantized(model) and hasattr(model, "get_input_embeddings"):
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        weights = [getattr(end, "weight", None) for end in ends]
+        stored = [
+            values
+            for name, values in model.named_parameters(remove_duplicate=False)
+            if name in peft_model_state_dict and any(values is weight for weight in weights)
+        ]
+        make_dense(model, [layer for weight in stored for layer in holders_of(model, weight)])
+    return load(model, peft_model_state_dict, *more, **rest)
 
 
 def _merging(merge: Function, layer: Any, *arguments: Any, **options: Any) -> Any:

@@ -4,6 +4,7 @@ integrations/pretrained.py puts these wrappers in place.
 """
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,11 @@ def resizing(
         layers: list[torch.nn.Module] = []
         for end in (model.get_input_embeddings(), model.get_output_embeddings()):
             if isinstance(weight := getattr(end, "weight", None), Weight):
-                rows = len(weight) if new_num_tokens is None else new_num_tokens
+                rows: Any = len(weight) if new_num_tokens is None else new_num_tokens
+                if not isinstance(rows, Integral) or int(rows) < 1:
+                    raise ValueError(
+                        f"new_num_tokens is {rows!r}; it must be a positive whole number"
+                    )
                 if rows + -rows % (pad_to_multiple_of or 1) != len(weight):
                     layers += holders_of(model, weight)
         make_dense(model, layers, trains=not _has_adapters(model))

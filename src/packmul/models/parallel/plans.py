@@ -54,7 +54,8 @@ def usual_plan(model: Module, count: int) -> dict[str, Entry]:
     entries = {
         name: Entry(style)
         for name, module in model.named_modules()
-        if (style := _usual_style(module, count))
+        if not name.endswith(".base_layer")  # experts under an adapter, which is not sharded
+        and (style := _usual_style(module, count))
     }
     if not entries:
         raise ValueError(
