@@ -2,7 +2,8 @@
 
 A checkpoint with random weights and `--layers` blocks is loaded with `calibration="self"`. Each
 block that it lacks then adds the time of its last but one, a block's share of all that came before
-the first (loading and sampling), and the bytes of a packed block.
+the first (loading, compiling and sampling), and the bytes of a packed block. That overstates the
+time, as kernels compile only once.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -21,6 +23,7 @@ from benchmarks import llama
 from benchmarks.harness import Benchmark, print_table, text
 from packmul.bench.results import Cell, Results
 from packmul.formats import FORMATS
+from packmul.models.calibration.lockstep import Lockstep
 
 ALL_LAYERS = 32
 
@@ -33,24 +36,27 @@ def write(folder: str, layers: int, device: torch.device) -> None:
 
 
 def calibrate(folder: str, format: str, device: torch.device) -> dict[str, float]:
-    on_gpu, starts = device.type == "cuda", {}
+    on_gpu, starts, run = device.type == "cuda", {}, Lockstep.run
 
     def now() -> float:
         if on_gpu:
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    def note(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        """Sampling gives a block two tokens of a row at most."""
-        is_calibrating = isinstance(module, LlamaDecoderLayer) and inputs[0].shape[1] > 2
-        if is_calibrating and module.self_attn.layer_idx not in starts:
+    def note(module: Any, _: object) -> None:
+        if isinstance(module, LlamaDecoderLayer) and module.self_attn.layer_idx not in starts:
             starts[module.self_attn.layer_idx] = now()
+
+    def watched(*arguments: Any) -> None:
+        """The hook comes after sampling, which it would send to transformers' slower loop."""
+        with register_module_forward_pre_hook(note):
+            run(*arguments)
 
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     start = now()
-    with register_module_forward_pre_hook(note):
+    with mock.patch.object(Lockstep, "run", watched):
         model = pm.load(folder, device, format=format, calibration="self")
     layers = len(starts)
     return {

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from packmul.checkpoints.merging import is_expert
+from packmul.models import generating
 from packmul.models.calibration.copying import copy_without, to_working
 from packmul.models.calibration.data import Batch, Calibration
 from packmul.models.calibration.lockstep import Lockstep
@@ -138,6 +139,7 @@ class Calibrator:
     def _sampler(self) -> Any:
         """Returns a whole model that generates text, and takes little more than the result will."""
         twin, pending = self._copy(), self._pending(Recipe("int4"), is_static=False)
+        generating.adopt(twin)
         if sum(dense.numel() for dense in pending) <= _MOST_DENSE_WEIGHTS:
             values = {dense: to_working(own.read(), self.device) for dense, own in pending.items()}
             for path in (*self.layers, *self.mixtures):
