@@ -72,7 +72,7 @@ def test_transformers_compiles_its_static_cache_loop_on_a_gpu(cuda, tmp_path):
     tiny.build(dtype=torch.float16, initializer_range=0.3).save_pretrained(tmp_path)
     model, ids = from_pretrained(tmp_path, device_map=cuda), tiny.IDS.to(cuda)
     options = {"max_new_tokens": 6, "do_sample": False}
-    expected = model.generate(ids, **options)
+    expected = model.generate(ids, **options, disable_compile=True)
     options |= {"cache_implementation": "static", "compile_config": CompileConfig(fullgraph=True)}
     for _ in range(2):  # the second replays Inductor's graphs
         assert model.generate(ids, **options).equal(expected)

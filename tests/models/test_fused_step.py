@@ -23,7 +23,7 @@ _SETTINGS = {
         "layer_types": ["sliding_attention", "full_attention"],
         "attn_logit_softcapping": 1.0,
     },
-    "GptOss": {"sliding_window": 4, "num_local_experts": 4},
+    "GptOss": {"sliding_window": 4, "num_experts": 4, "num_local_experts": 4},
     "Granite": {
         "residual_multiplier": 0.3,
         "embedding_multiplier": 3,
@@ -57,10 +57,29 @@ def build(family, dtype=torch.float16, **settings):
     return model.to(dtype).requires_grad_(False)
 
 
+def decisive_ids(reference):
+    """Returns two rows in which no rounding decides between experts, whose results differ much."""
+    routers = [m for m in reference.modules() if type(m).__name__.endswith("TopKRouter")]
+    if not (routers := [each for each in routers if each.top_k < len(each.weight)]):
+        return IDS
+    ids, margins = torch.randint(64, (200, 10), generator=torch.Generator().manual_seed(0)), []
+
+    def note(router, _, results):
+        last, following = results[0].topk(router.top_k + 1).values.T[-2:]
+        margins.append((last - following).view(ids.shape).cpu())
+
+    hooks = [each.register_forward_hook(note) for each in routers]
+    reference(ids.to(reference.device))
+    for hook in hooks:
+        hook.remove()
+    return ids[torch.cat(margins, 1).amin(1).topk(2).indices]
+
+
 @torch.no_grad()
-def assert_as_close(model, reference, steps=1, ids=IDS):
+def assert_as_close(model, reference, steps=1, ids=None):
     """The step follows a prompt of the reference's. Without a GPU, a copy of that in the model's
     dtype stands for the unfused model, so that the simulator runs nothing but the step."""
+    ids = decisive_ids(reference) if ids is None else ids
     prompt, dtype, given = ids.shape[1] - steps, model.dtype, ids.to(reference.device)
     (exact := Stepper(reference, len(ids), 2 * ids.shape[1])).prefill(given[:, :prompt])
     (stepper := Stepper(model, len(ids), 2 * ids.shape[1])).write(exact.read(prompt))

@@ -209,6 +209,12 @@ def test_a_huge_limit_takes_no_memory_until_it_is_needed(model):
     assert_same(model, max_new_tokens=10**9, eos_token_id=[*range(0, 64, 2)])
 
 
+def test_a_large_batch_of_short_rows_takes_a_small_cache(model):
+    with mock.patch.object(decoding, "Slot", side_effect=decoding.Slot) as slot:
+        assert_same(model, ids=PROMPTS[:, :2].repeat(100, 1), max_new_tokens=2)
+    assert slot.call_args.args[1:3] == (300, 6)
+
+
 def test_a_chat_computes_only_what_its_cache_lacks(small_caches):
     model, prefill = build(), stepping.Stepper.prefill
     vars(model)[DECODER] = Decoder(chats=True)
@@ -249,6 +255,8 @@ def test_changes_after_the_first_call_take_effect(device):
     )
     check()
     model.model.layers[1].self_attn.scaling *= 0.01
+    check()
+    model.model.rotary_emb.inv_freq.data.mul_(3)
     check()
     model.model.layers[0].mlp.down_proj = (
         build("Gemma").model.layers[1].mlp.down_proj.to(device, model.dtype)
@@ -345,7 +353,8 @@ def test_a_graph_serves_a_gpu_unasked(cuda, small_caches, family, settings):
     assert_greedy(model, first.clone(), LEFT, count=20)
     with mock.patch.object(decoding, "capture") as capture:
         assert answer(model, attention_mask=LEFT, max_new_tokens=20)[0].equal(first)
-        sampled = [answer(model, seed=seed, max_new_tokens=20, **SAMPLED)[0] for seed in (1, 1, 2)]
+        hot = SAMPLED | {"temperature": 30.0}  # a tied head all but repeats its input
+        sampled = [answer(model, seed=seed, max_new_tokens=20, **hot)[0] for seed in (1, 1, 2)]
     assert not capture.called
     assert sampled[0].equal(sampled[1])
     assert not sampled[0].equal(sampled[2])

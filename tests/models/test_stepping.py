@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.models.engine.stepping import Stepper, can_step
+from packmul.models.engine import attention
+from packmul.models.engine.stepping import Stepper
 from tests.models import tiny
 
 IDS = torch.randint(64, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -17,8 +18,10 @@ def build(family="Llama", **settings):
 
 
 @pytest.mark.parametrize("family", ["Mistral", "GptOss"])
+@pytest.mark.parametrize("queries", [3, 1024])
 @torch.no_grad()
-def test_left_padding(family):
+def test_left_padding(monkeypatch, family, queries):
+    monkeypatch.setattr(attention, "_MOST_QUERIES", queries)
     model, padding = build(family, sliding_window=6), [0, 5, 2]
     stepper = Stepper(model, 3, 12)
     stepper.prefill(IDS[:, :4], 0, torch.tensor(padding))
@@ -30,7 +33,8 @@ def test_left_padding(family):
 
 
 @torch.no_grad()
-def test_a_long_padded_prompt():
+def test_a_long_padded_prompt(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_QUERIES", 34)
     model, ids = build(), IDS.view(1, -1).expand(2, -1)
     logits = Stepper(model, 2, 36).prefill(ids, 0, torch.tensor([0, 3]))
     wanted = torch.cat([model(ids[:1, start:]).logits[:, -1] for start in (0, 3)])
@@ -45,10 +49,3 @@ def test_scores_are_capped_if_the_models_own_backend_does_that(backend):
     logits = Stepper(model, 3, 12).prefill(IDS)
     wanted = build("Gemma2", attn_logit_softcapping=0.5 if backend == "eager" else None)
     torch.testing.assert_close(logits, wanted(IDS).logits[:, -1], atol=1e-3, rtol=0)
-
-
-def test_a_replaced_forward_is_left_to_transformers():
-    model = build()
-    assert can_step(model)
-    model.model.layers[1].forward = model.model.layers[1].forward
-    assert not can_step(model)

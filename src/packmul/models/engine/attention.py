@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from packmul._torch import flash_attention_forward
 
 BACKEND = "packmul"
+_MOST_QUERIES = 1024  # under one mask
 
 
 class Step(NamedTuple):
@@ -77,25 +78,52 @@ def attend(
         ranges = step.lengths, step.query_starts, step.key_starts
         return _flash(query[:, :, 0], keys, values, *ranges, scaling, window)[:, None], None
 
-    columns = torch.arange(visible, device=query.device)
-    ages = step.columns[:, None] - columns
+    key, value = keys[:, :visible].transpose(1, 2), values[:, :visible].transpose(1, 2)
+    if tokens <= _MOST_QUERIES:
+        mask = _mask(step.columns, visible, step.padding, window)
+        return _masked(query, key, value, mask, scaling, softcap, s_aux).transpose(1, 2), None
+    # A long prompt goes in parts, or its masks and scores would grow with the square of its length.
+    results = []
+    for first in range(0, tokens, _MOST_QUERIES):
+        part = slice(first, first + _MOST_QUERIES)
+        end = min(visible - tokens + part.stop, visible)
+        mask = _mask(step.columns[part], end, step.padding, window)
+        inputs = query[:, :, part], key[:, :, :end], value[:, :, :end]
+        results.append(_masked(*inputs, mask, scaling, softcap, s_aux).transpose(1, 2))
+    return torch.cat(results, 1), None
+
+
+def _mask(own: Tensor, visible: int, padding: Tensor, window: int | None) -> Tensor:
+    """Takes the columns of the queries, and returns `[batch, 1, queries, visible]`."""
+    columns = torch.arange(visible, device=own.device)
+    ages = own[:, None] - columns
     mask = ages >= 0 if window is None else (ages >= 0) & (ages < window)
     # Padding sees itself, as a softmax of nothing is NaN.
-    mask = mask & ((columns >= step.padding[:, None, None, None]) | (ages == 0))
-    key, value = keys[:, :visible].transpose(1, 2), values[:, :visible].transpose(1, 2)
-    group = query.shape[1] // key.shape[1]
+    return mask & ((columns >= padding[:, None, None, None]) | (ages == 0))
+
+
+def _masked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scaling: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    group, tokens = query.shape[1] // key.shape[1], query.shape[2]
+    is_plain = softcap is None and sinks is None
     if is_plain and tokens > query.shape[3]:  # a mask for each head would outgrow its keys
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-        y = scaled_dot_product_attention(query, key, value, mask, scale=scaling)
-        return y.transpose(1, 2), None
+        return scaled_dot_product_attention(query, key, value, mask, scale=scaling)
     # The heads that share a key become rows of one query, so the cache is not repeated.
     rows = query.reshape(*key.shape[:2], -1, query.shape[3])
     mask = mask.repeat(1, 1, group, 1)
     if is_plain:
         y = scaled_dot_product_attention(rows, key, value, mask, scale=scaling)
     else:
-        y = _weights(rows @ key.mT, mask, scaling, softcap, s_aux, tokens).to(value.dtype) @ value
-    return y.reshape(*query.shape[:3], -1).transpose(1, 2), None
+        y = _weights(rows @ key.mT, mask, scaling, softcap, sinks, tokens).to(value.dtype) @ value
+    return y.reshape(*query.shape[:3], -1)
 
 
 def _weights(

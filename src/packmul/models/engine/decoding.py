@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packmul.models.engine.eligibility import is_plain
 from packmul.models.engine.graphs import capture
-from packmul.models.engine.snapshot import Snapshot, is_plain
+from packmul.models.engine.snapshot import Snapshot
 from packmul.models.engine.stepping import Stepper
 from packmul.models.generating import DECODER
 from packmul.nn.parallel import is_sharded
 
-# A cache starts with room for this many tokens of all rows together, or of each if that is more.
+# A cache has room for this many new tokens of all rows together, or of each if that is more. The
+# second gives way to a call's limit, or a large batch of short rows would waste gigabytes.
 _BATCH_ROOM, _ROW_ROOM = 2048, 256
 _MOST_IDLE = 8
 _IDLE_SHARE = 1 / 16  # of a GPU's memory
@@ -186,7 +188,7 @@ class Decoding:
     def _move(self, batch: int, length: int) -> None:
         """Takes what is cached along, to a slot with room for more than `length` columns."""
         room = max(_BATCH_ROOM // batch, _ROW_ROOM)
-        wanted = max(min(length + room, self._max_length), length + 1, room)
+        wanted = max(min(length + room, self._max_length), length + 1, _BATCH_ROOM // batch)
         unit = 1 << max(int(wanted).bit_length() - 2, 0)  # so that there are two sizes an octave
         size, old, decoder = (batch, math.ceil(wanted / unit) * unit), self.slot, self._decoder
         new = decoder.take(size) or Slot(self._model, *size, decoder.compile)

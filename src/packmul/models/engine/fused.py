@@ -21,7 +21,14 @@ from packmul.kernels.step.attention import AttentionCall
 from packmul.kernels.step.norm import NormCall
 from packmul.models.engine.attention import KVCache, applies_softcap
 from packmul.models.engine.launching import Launcher, Packed, Rehearsal, compile_together
-from packmul.models.engine.structure import Attention, Block, Experts, GatedMlp, epsilon_of
+from packmul.models.engine.structure import (
+    Attention,
+    Block,
+    Experts,
+    GatedMlp,
+    epsilon_of,
+    window_of,
+)
 from packmul.models.families import family_of
 from packmul.models.fusion import shared_input
 
@@ -186,8 +193,7 @@ class FusedStep(Module):
                 inputs = heads[i].contiguous(), gain, None, None, None, None
                 _, heads[i] = launcher.call(NormCall(self._epsilon), *inputs)
             gains = [None, None]
-        window = getattr(self._config if kind.window_in_config else module, "sliding_window", None)
-        caps = kind.caps_scores and applies_softcap(self._config)
+        window, caps = window_of(module), kind.caps_scores and applies_softcap(self._config)
         softcap = module.attn_logit_softcapping if caps else None
         call = AttentionCall(module.scaling, window, softcap, self._epsilon, kind.gain_offset)
         state = cache.keys, cache.values, self._length, self._padding

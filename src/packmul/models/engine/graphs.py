@@ -1,8 +1,10 @@
 """Captures a step as a CUDA graph, while other threads may be generating too."""
 
+import gc
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -35,10 +37,25 @@ def capture(step: Callable[[], Tensor], device: torch.device) -> Graph | None:
             return None
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog calls CUDA from another thread. torch's own stream is of one device only.
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with (
+            _without_collection(),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
             result = step()
     ignore_graph(graph)
     return Graph(graph, result)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Garbage may hold the graphs of a dropped model, and destroying one would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _waits(step: Callable[[], object]) -> bool:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from packmul import planner, runtime
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Buffer, Compilable, Launch
-from packmul.models.sites import module_sites, needs
+from packmul.models.sites import Site, module_sites, needs
 from packmul.ops import prepared
 from packmul.ops.chained import ChainedCall
 from packmul.ops.epilogue import trace
@@ -71,7 +71,7 @@ class Rehearsal(Launcher):
         return outputs[0] if len(outputs) == 1 else outputs
 
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:
-        self.kernels += kernels_of(module, x.dtype, len(x))
+        self.kernels += kernels_of(module_sites(module, x.dtype), len(x))
         return x.new_empty(len(x), 1, width)
 
 
@@ -79,8 +79,7 @@ def _uncompiled(request: planner.Request, config: str | None) -> planner.Candida
     return planner.plan(request, config).kernel if config else planner.favourite(request)
 
 
-def kernels_of(module: Module, dtype: torch.dtype, tokens: int) -> list[Compilable]:
-    sites = module_sites(module, dtype)
+def kernels_of(sites: Iterable[Site], tokens: int) -> list[Compilable]:
     return [kernel for site in sites for kernel in needs(site, tokens).kernels]
 
 

@@ -12,10 +12,9 @@ from torch.nn import Module
 from packmul._torch import inductor_options, recompile_limit
 from packmul.models.engine.attention import BACKEND, KVCache, Step, applies_softcap
 from packmul.models.engine.fused import FusedStep
-from packmul.models.engine.launching import compile_together
+from packmul.models.engine.launching import compile_together, kernels_of
 from packmul.models.engine.structure import find_blocks, layers_of
-from packmul.models.families import family_of
-from packmul.models.sites import module_sites, needs
+from packmul.models.sites import module_sites
 from packmul.weight.checks import HALF_DTYPES
 
 _MOST_VARIANTS = 64  # that Dynamo may compile: for each capacity, batch and kind of layer
@@ -24,29 +23,14 @@ _MOST_VARIANTS = 64  # that Dynamo may compile: for each capacity, batch and kin
 _GPU_STEP_OPTIONS = ("triton.enable_pdl", "combo_kernels")
 
 
-def can_step(model: Any) -> bool:
-    """Tells whether a `Stepper` would give the logits of the model's own forward pass."""
-    if not (family := family_of(type(model), "ForCausalLM")).decodes:
-        return False
-    config, base = model.config, model.model
-    copied = model, base, *base.layers, *(layer.self_attn for layer in base.layers)
-    return (
-        getattr(config, "is_causal", True)
-        and not getattr(config, "use_bidirectional_attention", False)
-        and not (family.window_in_mask and "sliding_attention" in config.layer_types)
-        and "longrope" not in str(base.rotary_emb.rope_type)  # it outdates cached keys
-        and not any("forward" in vars(module) for module in copied)  # it calls the original
-    )
-
-
 class Stepper:
     """Holds `capacity` columns of keys and values for each of `batch` sequences.
 
     On a GPU, a token takes the fused step if the model suits it. Prompts, and other tokens, take
     the general step: the model's own layers, with an attention backend that knows the cache.
 
-    It shares the model's weights, and leaves the model itself as it is. It may not notice modules,
-    hooks or parameters that are added or replaced later.
+    It shares the model's weights, and leaves the model itself as it is. That must be plain, as
+    eligibility.py defines it, and stay as it is, which snapshot.py checks.
 
     With `compile`, each kind of layer in the general step goes through `torch.compile` once. That
     takes seconds where the whole model would take minutes, and a graph hides the rest.
@@ -109,7 +93,7 @@ class Stepper:
         row's leading columns, from column 0, that hold no token.
         """
         self._seek(start, padding)
-        compile_together(x for site in self._sites for x in needs(site, ids.numel()).kernels)
+        compile_together(kernels_of(self._sites, ids.numel()))
         is_alone = start == 0 and padding is None
         self._is_stepping = False
         return self._advance(ids, 0 if is_alone else start + ids.shape[1])

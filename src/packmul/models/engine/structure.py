@@ -86,6 +86,13 @@ def layers_of(model: Any) -> list[Any]:
     return list(model.model.layers)[: model.config.num_hidden_layers]
 
 
+def window_of(attention: Any) -> int | None:
+    """Returns how many tokens it sees, or None for all."""
+    kind = family_of(type(attention), "Attention").layer
+    owner = attention.config if kind and kind.window_in_config else attention
+    return getattr(owner, "sliding_window", None)
+
+
 def epsilon_of(module: Any) -> float:
     epsilon: float = getattr(module, "eps", None) or getattr(module, "variance_epsilon", 0.0)
     return epsilon
