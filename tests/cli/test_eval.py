@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import sys
 
 import pytest
@@ -24,6 +25,11 @@ def folder(tmp_path_factory):
     tiny.save_tokenizer(folder / "dense")
     pm.save(pm.load(folder / "dense", "cpu", format="int4"), folder / "int4")
     tiny.build(vocab_size=80).save_pretrained(folder / "other")
+    tiny.build(vocab_size=32).save_pretrained(folder / "small")
+    tiny.save_tokenizer(folder / "small")
+    dense.save_pretrained(folder / "respelled")
+    words = (folder / "dense" / "tokenizer.json").read_text()
+    (folder / "respelled" / "tokenizer.json").write_text(re.sub(r'"w(\d)', r'"v\1', words))
     tiny.build("bert").save_pretrained(folder / "bert")
     (folder / "text").write_text(" ".join(tiny.WORDS[i] for i in IDS))
     (folder / "empty").write_text("\n")
@@ -141,6 +147,9 @@ def test_it_shows_the_layers_that_cost_the_most(packmul, report, device):
         ("dense --text text --calibration self", "need a --format"),
         ("dense --format lm_head=int8,int4", "error: format holds 'lm_head'"),
         ("int4 --against other", "a vocabulary of 64, and other one of 80"),
+        ("respelled --against dense", "respelled and dense have different tokenizers"),
+        ("small --text text", "the id 63, but the model's vocabulary has only 32"),
+        ("small --format int4 --calibration text", "the tokenizer does not suit the model"),
         ("bert --format int4", "only models that continue text"),
         ("int4 --against int4 --layers", "the reference is quantized"),
         ("dense --against dense --layers", "no quantized layers"),

@@ -10,7 +10,7 @@ from torch import nn
 
 import packmul as pm
 from packmul.checkpoints.tensors import Entry
-from packmul.models.calibration import data, run
+from packmul.models.calibration import data, lockstep, run
 from tests.checkpoints.folders import integers, normal, settings_of
 from tests.formats.test_feedback import on_cpu_and_gpu
 from tests.models import families, tiny
@@ -173,13 +173,10 @@ def test_loading_never_holds_the_dense_layers(tmp_path, monkeypatch, target, arc
 
 def test_padding_is_not_measured():
     dense, mask = families.build("llama"), (torch.arange(32) < 20).expand(8, 32)
+    by_name = {"input_ids": IDS.where(mask, 0), "attention_mask": mask.long()}
     first, second = (
-        pm.quantize_model(
-            copy.deepcopy(dense),
-            "int4",
-            calibration=[{"input_ids": IDS.where(mask, word), "attention_mask": mask.long()}],
-        )
-        for word in (0, 40)
+        pm.quantize_model(copy.deepcopy(dense), "int4", calibration=[batch])
+        for batch in (by_name, (IDS.where(mask, 40), mask.long()))
     )
     assert_same_model(first, second)
 
@@ -236,6 +233,55 @@ def test_any_control_flow_is_followed():
     assert same == [False, False, False, False, True]
     errors = [(each(X, True) - dense(X, True)).norm() for each in (model, plain)]
     assert errors[0] < errors[1] / 1.5
+
+
+class Residual(nn.Module):
+    def __init__(self, layers, adds_in_place=False):
+        super().__init__()
+        self.layers, self.adds_in_place, self.last = nn.ModuleList(layers), adds_in_place, mlp()[3]
+
+    def forward(self, x):
+        x = x.clone()
+        for layer in self.layers:
+            x = x.add_(layer(x)) if self.adds_in_place else x + layer(x)
+        return self.last(x)
+
+
+def test_an_input_that_changes_in_place_is_measured_again():
+    first, second = (
+        pm.quantize_model(Residual([mlp()[0], mlp()[0]], each), "int3", calibration=X)
+        for each in (False, True)
+    )
+    assert values(first.layers[1]).equal(values(second.layers[1]))
+
+
+@pytest.mark.parametrize("ends_with_it", [False, True])
+def test_a_layer_that_is_called_again_is_fitted_to_all_its_calls(monkeypatch, ends_with_it):
+    monkeypatch.setattr(lockstep, "_SURVEYED_TOKENS", 512)
+    dense, seen = Residual([mlp()[0]] * 8), []
+    dense.last = nn.Identity() if ends_with_it else dense.last
+    with torch.no_grad(), dense.layers[0].register_forward_pre_hook(lambda _, x: seen.extend(x)):
+        expected = dense(X)
+    plain, model = (
+        pm.quantize_model(copy.deepcopy(dense), "int3", calibration=each) for each in (None, X)
+    )
+    assert (model(X) - expected).norm() < (plain(X) - expected).norm() / 1.5
+    options = {"activations": "int8", "activation_scale": "static", "calibration": X}
+    scale = pm.quantize_model(dense, "int8", **options).layers[0].weight._x_scale
+    assert scale.item() == pytest.approx(torch.cat(seen).abs().max().item() / 127)
+
+
+@pytest.mark.parametrize("head", [None, "int8"])
+def test_no_logits_are_computed(head):
+    model = families.build("llama")
+    model.lm_head.register_forward_hook(lambda *_: pytest.fail("the head has run"))
+    pm.quantize_model(model, "int4", head=head, calibration=IDS)
+    assert type(model.model.layers[0].mlp.down_proj.weight) is pm.Weight
+
+
+def test_a_batch_may_have_another_dtype():
+    first, second = (pm.quantize_model(mlp(), "int4", calibration=x) for x in (X, X.double()))
+    assert (values(first[0]) == values(second[0])).float().mean() > 0.9
 
 
 def test_training_mode_and_the_batches_are_left_alone():
@@ -309,6 +355,14 @@ def test_models_that_cannot_take_the_data_are_refused(tmp_path):
     pm.save(pm.quantize_model(tiny.build(), "int8"), tmp_path)
     with pytest.raises(ValueError, match="already quantized, and calibration needs the dense"):
         pm.load(tmp_path, "cpu", format="int4", calibration="self")
+
+
+@pytest.mark.parametrize("architecture", ["bert", "gpt2", "t5"])
+def test_a_tokenizer_without_its_files_is_refused(tmp_path, architecture):
+    """transformers makes one up, for which every word is unknown."""
+    tiny.build(architecture, num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no vocabulary, so its files must be missing"):
+        pm.load(tmp_path, "cpu", format="int4", calibration=TEXTS)
 
 
 class Routed(nn.Module):

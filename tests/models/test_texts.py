@@ -35,8 +35,10 @@ def test_windows_start_as_the_tokenizer_starts_a_text(tmp_path):
     tiny.save_tokenizer(tmp_path)
     tokenizer, text = AutoTokenizer.from_pretrained(tmp_path), "w0 w1 w2 w3 w4"
     assert [w.tolist() for w in cut_windows("text", text, tokenizer, 3, 5)] == [[3, 4, 5], [6, 7]]
-    tokenizer.bos_token = "user"
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("user $A", None, [("user", 1)])
+    marks = [("user", 1), ("assistant", 2)]  # as BERT's [CLS] and [SEP], of which neither is a BOS
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "user $A assistant", None, marks
+    )
     windows = cut_windows("text", text, tokenizer, 4, 5)
     assert [w.tolist() for w in windows] == [[1, 3, 4, 5], [1, 6, 7]]
     with pytest.raises(ValueError, match="text is too short: it has 5 tokens, and needs 6"):

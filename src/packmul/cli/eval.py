@@ -11,17 +11,18 @@ from torch import Tensor
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.devices import get_device
 from packmul.cli import loading, options
-from packmul.cli.scored import context_of, language_config, widen_on_cpu
+from packmul.cli.scored import language_config, widen_on_cpu
 from packmul.formats import FORMATS
 from packmul.models.hf.configs import read_config
 from packmul.models.hf.loading import load
 from packmul.models.quality import scoring, sensitivity
-from packmul.models.texts import cut_windows, read_text
+from packmul.models.texts import check_ids, context_of, cut_windows, read_text, words_of
 from packmul.progress import track, working
 from packmul.weight import Weight
 
 _TEXT_WINDOW = 1024
 _FEWEST_TOKENS = 32
+_LONGEST_TOKEN = 256  # in characters, so that only the start of a large file is tokenized
 _LAYERS_SHOWN = 10
 _TITLES = {
     "perplexity": ("Perplexity", "{:.2f}"),
@@ -105,6 +106,8 @@ def eval(
             Source.at(against, Hub(None, token, cache_dir, None, local_files_only))
         )
     length = _window(window, text is not None, subject, original or subject)
+    if against is not None:
+        _check_tokenizers(subject, cast(Checkpoint, original))
     windows = None if content is None else _read(content, original or subject, tokens, length)
 
     scored = load(subject.source, devices[0], dtype=precision, **keywords)
@@ -164,12 +167,31 @@ def _window(given: int | None, has_text: bool, subject: Checkpoint, original: Ch
     return given or min(_TEXT_WINDOW if has_text else scoring.SAMPLE_WINDOW, limit)
 
 
-def _read(content: str, checkpoint: Checkpoint, tokens: int, length: int) -> list[Tensor]:
+def _check_tokenizers(subject: Checkpoint, original: Checkpoint) -> None:
+    """Vocabularies of one size may still differ. A converter respells only a few tokens."""
+    try:
+        ours, theirs = (words_of(_tokenizer(each)).items() for each in (subject, original))
+    except ValueError:  # a checkpoint need not have a tokenizer
+        return
+    if 2 * len(ours & theirs) < min(len(ours), len(theirs)):
+        raise ValueError(
+            f"{subject.source} and {original.source} have different tokenizers; "
+            "--against must name the model that it was made from"
+        )
+
+
+def _tokenizer(checkpoint: Checkpoint) -> Any:
     from packmul.models.engine.generation import load_tokenizer
 
-    tokenizer = load_tokenizer(checkpoint, read_config(checkpoint))
-    ids = torch.cat(cut_windows("--text", content, tokenizer, length, _FEWEST_TOKENS))
-    return [window for window in ids[:tokens].split(length) if len(window) > 1]
+    return load_tokenizer(checkpoint, read_config(checkpoint))
+
+
+def _read(content: str, checkpoint: Checkpoint, tokens: int, length: int) -> list[Tensor]:
+    start = content[: tokens * _LONGEST_TOKEN]
+    ids = torch.cat(cut_windows("--text", start, _tokenizer(checkpoint), length, _FEWEST_TOKENS))
+    windows = [window for window in ids[:tokens].split(length) if len(window) > 1]
+    check_ids("--text", windows, read_config(checkpoint))
+    return windows
 
 
 def _layers(model: Any, reference: Any, windows: list[Tensor]) -> list[dict[str, Any]]:

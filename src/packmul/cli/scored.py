@@ -1,6 +1,5 @@
 """What `eval` and `quantize --bits` need of the models whose predictions they measure."""
 
-import sys
 from typing import Any
 
 from packmul.checkpoints import Checkpoint
@@ -18,12 +17,6 @@ def language_config(checkpoint: Checkpoint) -> Any:
             "packmul measures only models that continue text"
         )
     return config.get_text_config()
-
-
-def context_of(config: Any) -> int:
-    """Returns the most tokens that a model reads at once. Recurrent ones state no limit."""
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else sys.maxsize
 
 
 def widen_on_cpu(model: Any) -> None:

@@ -5,9 +5,10 @@ from collections import Counter
 from typing import Any
 
 from packmul.checkpoints import Checkpoint, Source
-from packmul.cli.scored import context_of, language_config, widen_on_cpu
+from packmul.cli.scored import language_config, widen_on_cpu
 from packmul.models.hf.loading import load
 from packmul.models.quality import budget, scoring, sensitivity
+from packmul.models.texts import context_of
 from packmul.progress import track, working
 
 _TOKENS = 4096

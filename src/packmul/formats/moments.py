@@ -124,9 +124,9 @@ def _chunks(
         for half, (first, last) in enumerate([(0, middle), (middle, len(part.x))]):
             for start in range(first, last, _CHUNK_TOKENS):
                 rows = slice(start, min(start + _CHUNK_TOKENS, last))
-                x, drift = part.x[rows] * weights[rows], None
+                x, drift = (part.x[rows] * weights[rows]).float(), None
                 if order is not None and part.dense_x is not None:
-                    drift = _columns((part.dense_x[rows] * weights[rows]).sub_(x), order)
+                    drift = _columns((part.dense_x[rows] * weights[rows]).float().sub_(x), order)
                 yield half, x if order is None else _columns(x, order), drift
 
 

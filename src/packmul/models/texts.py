@@ -1,7 +1,8 @@
 """Text to calibrate or score a model on: from a file, or sampled from the model itself."""
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,41 @@ def cut_windows(name: str, text: str, tokenizer: Any, length: int, least: int) -
     Each starts as the tokenizer starts any text, as many models need their first token. A text of
     fewer than `least` tokens is refused, under the argument's `name`.
     """
+    if not words_of(tokenizer):
+        raise ValueError(
+            f"cannot read {name}: the tokenizer of {tokenizer.name_or_path} has no vocabulary, "
+            "so its files must be missing"
+        )
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if len(ids) < least:
         raise ValueError(f"{name} is too short: it has {len(ids)} tokens, and needs {least}")
-    start = [first for first in tokenizer("")["input_ids"][:1] if first == tokenizer.bos_token_id]
+    marked, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
+    start = marked[: marked.index(bare[0])] if bare else marked[:1]
     step = length - len(start)
     return [torch.tensor(start + ids[first : first + step]) for first in range(0, len(ids), step)]
+
+
+def words_of(tokenizer: Any) -> dict[str, int]:
+    """Returns the ids of its ordinary tokens, or none if transformers made it up without files."""
+    special = {*tokenizer.all_special_tokens}
+    words = {word: index for word, index in tokenizer.get_vocab().items() if word not in special}
+    return words if len(words) > 1 else {}  # T5's has a space even then
+
+
+def check_ids(name: str, windows: Sequence[Tensor], config: Any) -> None:
+    """Raises if the model has no embedding for a token, which would crash a GPU."""
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if size and (largest := int(torch.cat([*windows]).max())) >= size:
+        raise ValueError(
+            f"the tokenizer does not suit the model: it gives {name} the id {largest}, "
+            f"but the model's vocabulary has only {size}"
+        )
+
+
+def context_of(config: Any) -> int:
+    """Returns the most tokens that a model reads at once. Recurrent ones state no limit."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else sys.maxsize
 
 
 def sample_text(model: Any, count: int, length: int, seed: int) -> Tensor:

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from inspect import signature
 from itertools import groupby, islice
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from packmul._torch import tree_leaves, tree_map_only
 from packmul.models.calibration.copying import to_working
-from packmul.models.texts import cut_windows, read_text, sample_text
+from packmul.models.texts import check_ids, context_of, cut_windows, read_text, sample_text
 from packmul.progress import working
 
 Data: TypeAlias = "str | os.PathLike[str] | Iterable[Any] | Calibration"
@@ -37,9 +39,10 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         return Batch(*tree_map_only(Tensor, lambda values: to_working(values, device), (*self,)))
 
-    def real_tokens(self) -> Tensor | None:
+    def real_tokens(self, model: Module) -> Tensor | None:
         """Returns a flat mask of the tokens that are not padding, unless that is all of them."""
-        mask = self.kwargs.get("attention_mask")
+        named = dict(zip(signature(model.forward).parameters, self.args, strict=False))
+        mask = (named | self.kwargs).get("attention_mask")
         if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.all():
             return None
         return mask.flatten() != 0
@@ -75,8 +78,9 @@ class Calibration:
         if len(text) > _LONG_TEXT:
             starts = range(0, len(text), -(-len(text) // _EXCERPTS))
             text = "\n\n".join(text[start : start + _LONG_TEXT // _EXCERPTS] for start in starts)
-        length = _fit(_TEXT_WINDOW, config)
+        length = min(_TEXT_WINDOW, context_of(config))
         windows = cut_windows(self.name, text, load_tokenizer(), length, _FEWEST_TOKENS)
+        check_ids(self.name, windows, config)
         return replace(self, windows=windows)
 
     def check(self, model: Any) -> None:
@@ -166,16 +170,11 @@ def _with_rows(batch: Batch, model: Any) -> Batch:
 
 def _sample(model: Any, tokens: int) -> list[Tensor]:
     """Half the windows lose their first token, as a model treats a text's start like no other."""
-    length = _fit(_SAMPLED_WINDOW, model.config)
+    length = min(_SAMPLED_WINDOW, context_of(model.config))
     count = min(tokens // _SAMPLED_WINDOW, _SAMPLED_AT_ONCE)
     seeds = range(0, tokens // _SAMPLED_WINDOW, count)
     rows = torch.cat([sample_text(model, count, length, seed) for seed in seeds])
     return [row[1:] if index % 2 else row[:-1] for index, row in enumerate(rows)]
-
-
-def _fit(length: int, config: Any) -> int:
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return min(length, context) if isinstance(context, int) and context > 0 else length
 
 
 def _spread(items: Sequence[Item], most: int) -> list[Item]:

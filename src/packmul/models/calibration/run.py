@@ -18,12 +18,7 @@ from packmul.models import generating
 from packmul.models.calibration.copying import copy_without, to_working
 from packmul.models.calibration.data import Batch, Calibration
 from packmul.models.calibration.lockstep import Lockstep
-from packmul.models.calibration.targets import (
-    ExpertsTarget,
-    GroupedTarget,
-    LinearTarget,
-    Target,
-)
+from packmul.models.calibration.targets import ExpertsTarget, GroupedTarget, LinearTarget, Target
 from packmul.models.calibration.weights import Pending, Stored
 from packmul.models.conversion.experts import Experts, adapt_blocks
 from packmul.models.conversion.head import Heads, holders_of
@@ -62,7 +57,7 @@ class Calibrator:
         twin = self._copy()
         targets = self._targets(twin)
         adapt_blocks(twin)
-        Lockstep(targets).run(twin, batches)
+        Lockstep(twin, targets, batches).run()
         weights = [weight for target in targets for weight in target.weights]
         if names := [w.name for w in weights if w.weight is None and not is_expert(w.name)]:
             others = f" and {len(names) - 1} other weights" if names[1:] else ""

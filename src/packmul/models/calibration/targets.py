@@ -45,14 +45,16 @@ class LastMoments:
         self.clear()
 
     def clear(self) -> None:
-        self._inputs: list[Tensor] = []
-        self._rounding: Rounding | None = None
+        self._inputs: list[Tensor] = []  # held, so that no other tensor gets their ids
+        self._key: object = None
         self._moments: Moments | None = None
 
     def of(self, inputs: list[Tensor], tokens: list[Tokens], rounding: Rounding) -> Moments | None:
-        if [*map(id, inputs)] != [*map(id, self._inputs)] or rounding != self._rounding:
+        # The sums tell whether the model has changed a tensor in place, as `x += layer(x)` does.
+        key = rounding, [(id(x), x.sum(dtype=torch.float32).item()) for x in inputs]
+        if key != self._key:
             self.clear()  # first, as both may not fit
-            self._inputs, self._rounding, self._moments = inputs, rounding, rounding.moments(tokens)
+            self._inputs, self._key, self._moments = inputs, key, rounding.moments(tokens)
         return self._moments
 
 
@@ -68,6 +70,10 @@ class Target(ABC):
     @abstractmethod
     def answer(self, calls: Sequence[Call], is_quantized: bool) -> Iterator[Tensor]:
         """Yields the result of each call, in one of the two models."""
+
+    def thinned(self, arrival: Arrival, tokens: slice) -> Arrival:
+        """Returns a call to keep, which needs to hold only those tokens. Experts keep all."""
+        return arrival
 
     def __call__(self, x: Tensor, *others: Any) -> Any:
         """Reaches the pass as a call of this object."""
@@ -102,6 +108,14 @@ class LinearTarget(Target):
     def answer(self, calls: Sequence[Call], is_quantized: bool) -> Iterator[Tensor]:
         product = self.weights[0].product(0, is_quantized)
         return (product(call.args[0], *call.args[2:], **call.kwargs) for call in calls)
+
+    def thinned(self, arrival: Arrival, tokens: slice) -> Arrival:
+        """The token with the largest input stays too, as a static scale must hold it."""
+        x = arrival.tokens().x
+        if len(x):
+            largest = int(x.abs().amax(1).argmax())
+            x = x[sorted({*range(len(x))[tokens], largest})]
+        return Arrival(arrival.call._replace(args=(x,)), None, None)
 
 
 class GroupedTarget(Target):

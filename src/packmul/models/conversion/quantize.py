@@ -15,10 +15,7 @@ from packmul.models.calibration.data import Calibration, Data
 from packmul.models.calibration.run import Calibrator
 from packmul.models.conversion.experts import Experts, adapt_blocks
 from packmul.models.conversion.head import HeadFormat, Heads, check_head
-from packmul.models.conversion.patterns import (
-    Formats,
-    parse_skip,
-)
+from packmul.models.conversion.patterns import Formats, parse_skip
 from packmul.models.conversion.recipe import Recipe, convert_layer, join, matrix_of
 from packmul.nn.parallel import check_whole
 from packmul.weight import Weight
