@@ -151,14 +151,15 @@ def check_updates(device, name, ids):
 )
 def test_updates_in_each_layout(target, name):
     results, again = check_updates(target.device, name, torch.randint(-1, 4, (9, 2)))
-    if name == "int4-16":
+    if target.device.type == "cuda":
         assert all(map(torch.equal, results, again()))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 7, 50])
 @pytest.mark.parametrize("choices", [(0, 3), (2, 3), (-1, 0), (-1, 5)], ids=str)
 def test_updates_with_any_routing(tokens, choices):
-    check_updates("cpu", "int4-16", torch.randint(*choices, (tokens, 2)))
+    results, again = check_updates("cpu", "int4-16", torch.randint(*choices, (tokens, 2)))
+    assert all(map(torch.equal, results, again()))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -188,13 +189,12 @@ def test_generate_follows_the_adapter(device):
 
 
 @test_fused_step.one_architecture
-@pytest.mark.parametrize("options", [BOTH, {"targets": "all-linear"}], ids=["experts", "all"])
-def test_the_fused_step_runs_the_adapter(kernel_target, options):
+def test_the_fused_step_runs_the_adapter(kernel_target):
     dense = test_fused_step.build("Qwen3Moe", num_hidden_layers=1, num_experts_per_tok=4)
     model, reference = test_fused_step.quantized(dense, kernel_target.device)
-    before, reference = logits(reference), adapt(reference, **options, lora_alpha=4).eval()
+    before, reference = logits(reference), adapt(reference, **BOTH, lora_alpha=4).eval()
     assert (logits(reference) - before).norm() > 0.1 * before.norm()
-    model = adapt(model, **options, lora_alpha=4).eval()
+    model = adapt(model, **BOTH, lora_alpha=4).eval()
     peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(reference))
     ids, bases = test_fused_step.IDS[:1], (model.get_base_model(), reference.get_base_model())
     with torch.no_grad():

@@ -18,7 +18,8 @@ import transformers
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -38,7 +39,7 @@ def build(architecture="qwen3_moe", dtype=F32, head=None, **options):
     model = tiny.build(architecture, dtype, tie_word_embeddings=True, num_key_value_heads=1)
     pm.quantize_model(model, {"o_proj": "int8", "*": "int4"}, group_size=32, head=head)
     torch.manual_seed(1)
-    options |= {"target_modules": "all-linear", "init_lora_weights": False}
+    options = {"target_modules": "all-linear", "init_lora_weights": False} | options
     return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=0.5, **options))
 
 
@@ -108,6 +109,18 @@ def a_sharded_model():
     for action in (model.merge_and_unload, base.dequantize, partial(base.save_pretrained, "none")):
         with pytest.raises(ValueError, match="FSDP has sharded the model's packed weights"):
             action()
+
+
+def an_adapter_on_a_sharded_head():
+    model = build("qwen2", head="int8", target_modules=["lm_head"])
+    wanted = gradients(copy.deepcopy(model), BATCH)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicas", "shards"))
+    shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert_close(gradients(model, own(BATCH)), wanted)
+    assert [key.split(".")[-2] for key in peft.get_peft_model_state_dict(model)] == [
+        "lora_A",
+        "lora_B",
+    ]
 
 
 def what_fused_layers_cannot_do():
@@ -242,6 +255,7 @@ CASES = {
         for case in (
             fsdp_in_mixed_precision,
             a_sharded_model,
+            an_adapter_on_a_sharded_head,
             what_fused_layers_cannot_do,
             a_state_in_another_layout_is_refused,
             different_layouts_are_refused,

@@ -14,13 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Embedding, Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.conversion.dense import dense_outline, make_dense, settle, was_quantized
 from packmul.models.conversion.experts import Arrangement
 from packmul.models.conversion.head import holders_of
+from packmul.models.conversion.spared import language_heads
 from packmul.models.hf.editing import forget_quantizer
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule
@@ -49,9 +50,14 @@ def _wrap(_: ModuleType) -> None:
     for name in ("merge_adapter", "_unload_and_optionally_merge"):
         if starts_with(tuners.BaseTuner, name, "self"):
             wrap(tuners.BaseTuner, name, _settling)
-    functions = {"dequantize_module_weight": _reading, "set_peft_model_state_dict": _loading}
-    for path, module in [*sys.modules.items()]:  # they have imported these by their names
-        for name in functions.keys() & vars(module).keys() if path.split(".")[0] == "peft" else ():
+    functions: dict[str, Function] = {
+        "dequantize_module_weight": _reading,
+        "get_peft_model_state_dict": _saving,
+        "set_peft_model_state_dict": _loading,
+    }
+    modules = [module for path, module in [*sys.modules.items()] if path.split(".")[0] == "peft"]
+    for module in modules:  # they have imported these by their names
+        for name in functions.keys() & vars(module).keys():
             wrap(module, name, functions[name])
     dora = getattr(sys.modules.get("peft.tuners.lora.variants"), "DoraEmbeddingVariant", None)
     if starts_with(dora, "init", "module"):
@@ -95,19 +101,25 @@ def _starting_dora(init: Function, module: Any, *more: Any, **rest: Any) -> Any:
     return init(module, *more, **rest)
 
 
+def _saving(collect: Function, model: Module, *more: Any, **rest: Any) -> Any:
+    """Under FSDP a packed head is bytes that no other model could load, and the base has it."""
+    state = collect(model, *more, **rest)
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, QuantizedModule) and layer.under_fsdp:
+            state.pop(f"{name}.weight", None)
+    return state
+
+
 def _loading(
     load: Function, model: Any, peft_model_state_dict: Any, *more: Any, **rest: Any
 ) -> Any:
     """PEFT saves a head or an embedding whole if it has an adapter, or has been resized."""
-    if was_quantized(model) and hasattr(model, "get_input_embeddings"):
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        weights = [getattr(end, "weight", None) for end in ends]
-        stored = [
-            values
-            for name, values in model.named_parameters(remove_duplicate=False)
-            if name in peft_model_state_dict and any(values is weight for weight in weights)
-        ]
-        make_dense(model, [layer for weight in stored for layer in holders_of(model, weight)])
+    if was_quantized(model):
+        ends = [*language_heads(model), *(m for m in model.modules() if isinstance(m, Embedding))]
+        tables = {id(w) for end in ends for w in end.parameters() if isinstance(w, Weight)}
+        for name, w in [*model.named_parameters(remove_duplicate=False)]:
+            if id(w) in tables and name in peft_model_state_dict:
+                make_dense(model, [*holders_of(model, w)])
     return load(model, peft_model_state_dict, *more, **rest)
 
 

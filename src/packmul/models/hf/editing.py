@@ -35,7 +35,7 @@ def resizing(
                     raise ValueError(
                         f"new_num_tokens is {rows!r}; it must be a positive whole number"
                     )
-                if rows + -rows % (pad_to_multiple_of or 1) != len(weight):
+                if int(rows) + -int(rows) % (pad_to_multiple_of or 1) != len(weight):
                     layers += holders_of(model, weight)
         make_dense(model, layers, trains=not _has_adapters(model))
     return resize(model, new_num_tokens, pad_to_multiple_of, *arguments, **options)
