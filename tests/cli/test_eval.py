@@ -193,12 +193,13 @@ def test_bits_may_choose_the_head_too(packmul, tmp_path):
         ("dense --bits 4 --format int4", "--bits and --format are both given"),
         ("dense --bits 4 --activations nvfp4", "take no nvfp4 activations"),
         ("dense --head auto", "--head is 'auto', which needs --bits"),
+        ("dense --bits 4 --calibration short", "--calibration short is too short"),
         ("int4 --bits 4", "needs a dense model"),
         ("bert --bits 4", "only models that continue text"),
     ],
 )
 def test_bad_bits_are_refused(packmul, tmp_path, line, message):
     source, _, flags = line.partition(" ")
-    status, _, err = packmul(f"quantize {source} {tmp_path / 'out'} {flags}")
-    assert (status, message in err) == (1, True), err
+    status, out, err = packmul(f"quantize {source} {tmp_path / 'out'} {flags}")
+    assert (status, out, message in err) == (1, "", True), err
     assert not (tmp_path / "out").exists()

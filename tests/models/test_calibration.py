@@ -1,6 +1,7 @@
 """`calibration=` on `quantize_model` and `load`."""
 
 import copy
+import itertools
 import threading
 import weakref
 
@@ -142,6 +143,15 @@ def test_a_path_a_text_and_its_tokens_are_the_same(folder, tmp_path):
     first, *others = (pm.load(folder, "cpu", format="int4", calibration=form) for form in forms)
     for model in others:
         assert_same_model(model, first)
+
+
+def test_an_endless_stream_of_texts_is_cut_off(folder, monkeypatch):
+    monkeypatch.setattr(data, "_STREAMED_TEXTS", 3)
+    streamed, listed = (
+        pm.load(folder, "cpu", format="int4", calibration=texts)
+        for texts in (itertools.repeat("w1 w2"), ["w1 w2"] * 1028)
+    )
+    assert_same_model(streamed, listed)
 
 
 def test_a_device_map_gives_the_same_weights(folder):

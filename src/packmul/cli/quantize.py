@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from shutil import copyfile
 from typing import Annotated, Any
@@ -17,9 +18,10 @@ from packmul.checkpoints.writing import Written
 from packmul.cli import options, sizing
 from packmul.cli.loading import INT4_ADVICE
 from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
+from packmul.models.calibration.data import Calibration
 from packmul.models.conversion.quantize import describe_activations
-from packmul.models.hf.configs import expert_count
-from packmul.models.hf.loading import load
+from packmul.models.hf.configs import expert_count, read_config
+from packmul.models.hf.loading import load, require_transformers
 from packmul.models.hf.saving import write_model
 from packmul.models.quality.budget import mean_bits
 from packmul.nn import Linear
@@ -84,6 +86,8 @@ def quantize(
     source = replace(source, adapted=False)
     keywords["format"], label = formats, options.describe_formats(formats)
     if bits is not None:
+        if data is not None:
+            _check_text(data, checkpoint)
         chosen = sizing.choose_widths(source, device, bits, keywords)
         keywords |= sizing.as_keywords(chosen)
         label = f"{mean_bits(chosen):.2f} bits a weight"
@@ -108,6 +112,15 @@ def quantize(
     typer.echo(f"Opens in: {', '.join(_engines(written, loaded))}")
     if keywords["format"] == "int4" and data is None:
         typer.echo(INT4_ADVICE, err=True)
+
+
+def _check_text(data: Calibration, checkpoint: Checkpoint) -> None:
+    """Refuses a bad text now, as `load` would only after the layers have been measured."""
+    require_transformers()
+    from packmul.models.engine.generation import load_tokenizer
+
+    config = read_config(checkpoint)
+    data.tokenized(partial(load_tokenizer, checkpoint, config), config)
 
 
 def _groups_for_engines(

@@ -1,7 +1,7 @@
 """Turns the argument `calibration` into batches of a model's inputs."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import groupby, islice
@@ -20,6 +20,7 @@ Data: TypeAlias = "str | os.PathLike[str] | Iterable[Any] | Calibration"
 SELF = "self"
 
 _MOST_BATCHES = 1024  # each takes two threads
+_STREAMED_TEXTS = 1 << 14  # that it goes on to read of a stream, which may be a whole corpus
 _FEWEST_TOKENS = 64
 _BATCH_TOKENS = 2048
 _TEXT_WINDOW, _SAMPLED_WINDOW = 512, 256
@@ -137,7 +138,7 @@ def _parse(data: object) -> Calibration:
     if not items:
         raise ValueError(f"calibration is empty; it must be {_FORMS}")
     if isinstance(items[0], str):
-        texts = [*items, *rest]
+        texts = [*items, *(rest if isinstance(data, Sized) else islice(rest, _STREAMED_TEXTS))]
         if other := next((type(text) for text in texts if not isinstance(text, str)), None):
             raise TypeError(f"calibration holds texts and a {other.__name__}; all must be texts")
         return Calibration("the calibration text", "\n\n".join(texts))
