@@ -176,6 +176,18 @@ def test_a_dictionary_has_scores_and_a_cache_to_go_on_from():
     assert_same(model)  # the hooks that transformers has left do no harm
 
 
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_later_calls_leave_a_result_as_it_is(family):
+    model = build(family)
+    vars(model)[DECODER] = Decoder(chats=True)  # so that a CPU keeps its slot
+    options = {"return_dict_in_generate": True, "custom_generate": pm.generate}
+    cache = answer(model, PROMPTS[:1], **options)[0][1]
+    before = copy.deepcopy(cache)
+    answer(model, PROMPTS[1:2], **options)
+    for found, wanted in zip(cache.layers, before.layers, strict=True):
+        assert found.keys.equal(wanted.keys)
+
+
 def test_a_wrapper_around_it_is_served_too(model):
     wrapped = functools.partial(pm.generate)
     for options, is_ours in (({}, True), ({"num_beams": 2}, False)):

@@ -14,9 +14,10 @@ from packmul.nn.base import QuantizedModule
 from packmul.weight import Weight
 from packmul.weight.checks import PLAIN_TYPES
 
-# Their modules compute the same whenever their attributes are the same. If `kernels` is installed,
-# transformers wraps some of its functions with that.
-_KNOWN_CODE = ("torch.", "transformers.", "kernels.", "packmul.", "peft.tuners.lora.")
+# Their modules compute the same whenever their attributes are the same.
+_KNOWN_MODULES = ("torch.nn.", "transformers.", "packmul.", "peft.tuners.lora.")
+# transformers wraps some functions with torch's decorators, and with those of `kernels` if it can.
+_KNOWN_CODE = (*_KNOWN_MODULES, "torch.utils._contextlib", "kernels.")
 # transformers leaves its own hooks in place once anyone has asked for hidden states.
 _KNOWN_HOOKS = ("packmul.", "transformers.utils.output_capturing")
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{i}" for i in (2, 3, 4)))
@@ -76,7 +77,7 @@ def _is_plain_module(module: Module) -> bool:
 @cache
 def _is_known(kind: type) -> bool:
     bases = (base for base in kind.__mro__ if issubclass(base, Module))
-    return all(base.__module__.startswith(_KNOWN_CODE) for base in bases)
+    return all(base.__module__.startswith(_KNOWN_MODULES) for base in bases)
 
 
 def _has_usual_parts(model: Any) -> bool:
