@@ -1,10 +1,12 @@
 """The compiler and its disk cache."""
 
+import contextlib
 import errno
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -118,4 +120,21 @@ def test_only_the_first_compile_runs_alone(monkeypatch):
     monkeypatch.setattr(compiler, "_has_compiled", threading.Event())
     for alone in (True, False):
         with compiler._alone_if_first():
-            assert compiler._first_compile.locked() == alone
+            assert compiler._starting.locked() == alone
+
+
+def test_threads_that_begin_together_load_nvrtc_once():
+    version, together = mock.Mock(side_effect=compiler._nvrtc().nvrtcVersion), threading.Barrier(2)
+
+    def wait_for_another():
+        with contextlib.suppress(threading.BrokenBarrierError):
+            together.wait(0.2)
+        return version()
+
+    compiler._load_compiler.cache_clear()
+    with (
+        mock.patch.object(compiler._nvrtc(), "nvrtcVersion", wait_for_another),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        first, second = pool.map(lambda _: compiler.find_compiler(), range(2))
+    assert (first, version.call_count) == (second, 1)

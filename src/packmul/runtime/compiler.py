@@ -20,8 +20,8 @@ _OLDEST_NVRTC = (13, 0)
 # Their own instructions need an `a` target, whose code runs on no other GPU.
 _SPECIFIC = ((9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
 
-# NVRTC loads its library of built-ins as it first compiles, and a second thread can make that fail.
-_first_compile = threading.Lock()
+# NVRTC fails to find its built-ins if a second thread calls it while it loads or first compiles.
+_starting = threading.Lock()
 _has_compiled = threading.Event()
 
 
@@ -58,9 +58,14 @@ class Compiler(NamedTuple):
     capabilities: tuple[tuple[int, int], ...]
 
 
-@functools.cache
 def find_compiler() -> Compiler:
     """Loads the NVRTC that torch brought, or else any that cuda-pathfinder can find."""
+    with _starting:
+        return _load_compiler()
+
+
+@functools.cache
+def _load_compiler() -> Compiler:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -143,7 +148,7 @@ def _compile(program: Program, options: list[str]) -> bytes:
 
 @contextlib.contextmanager
 def _alone_if_first() -> Iterator[None]:
-    with _first_compile:
+    with _starting:
         if not _has_compiled.is_set():
             yield
             _has_compiled.set()
