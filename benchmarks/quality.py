@@ -59,7 +59,7 @@ def ours_with(flags: str, *calibrations: str) -> dict[tuple[str, str], Maker]:
     return {(flags, each): partial(ours, flags, each) for each in calibrations}
 
 
-# By the tool's setting and the calibration. Each of ours stands beside the peer of its size.
+# By the tool's setting and the calibration.
 MAKERS: dict[tuple[str, str], Maker] = {
     **ours_with("--format int4", "none", "self", "text"),
     **ours_with("--format int4 --group-size 64", "text"),
@@ -67,7 +67,6 @@ MAKERS: dict[tuple[str, str], Maker] = {
     **ours_with("--format int6 --head int6", "none"),
     **ours_with("--bits 6.15 --head auto", "none", "text"),
     ("llama.cpp Q4_K_M", "text"): partial(llama_cpp, "Q4_K_M"),
-    **ours_with("--bits 5.25 --head auto", "text"),
     ("llama.cpp IQ4_XS", "text"): partial(llama_cpp, "IQ4_XS"),
     **ours_with("--format int8", "none"),
 }
