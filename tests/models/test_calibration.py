@@ -210,12 +210,26 @@ def test_static_scales_are_saved_as_compressed_tensors(tmp_path, target, archite
     assert distance(model, dense) < distance(dynamic, dense)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("int8", 100 / 127), ("fp8", 0.5)])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("int8", 100 / 127), ("fp8", 0.5), ("nvfp4", 2**-4)]
+)
 def test_a_static_scale_holds_the_largest_input(name, expected):
     batches = [X, torch.full((1, 64), -100.0)]
     options = {"activations": name, "activation_scale": "static", "calibration": batches}
     model = pm.quantize_model(mlp(), name, **options)
     assert model[0].weight._x_scale.item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_a_static_scale_serves_usual_inputs_beside_one_a_thousand_times_larger(name):
+    dense, batches = mlp()[0], [X, 1000 * X[:1]]
+    options = {"activations": name, "calibration": batches}
+    static, dynamic = (
+        pm.quantize_model(copy.deepcopy(dense), name, activation_scale=scale, **options)
+        for scale in ("static", "token")
+    )
+    for x in batches:
+        assert (static(x) - dense(x)).norm() < 1.5 * (dynamic(x) - dense(x)).norm()
 
 
 class Branching(nn.Module):

@@ -116,6 +116,8 @@ class Pending:
             )
         if self.is_static and largest and (kind := self.rounding.kind):
             scale = largest / kind.largest
+            if kind.has_outer:  # it multiplies the scales of the blocks
+                scale /= torch.finfo(kind.block_scale_dtype).max
             if kind.dtype != torch.int8:  # a power of two also has an exact reciprocal
                 scale = 2.0 ** math.ceil(math.log2(scale * _HEADROOM))
             self.recipe = replace(self.recipe, activation_scale=max(scale, SMALLEST_SCALE))
