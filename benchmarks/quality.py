@@ -67,6 +67,7 @@ MAKERS: dict[tuple[str, str], Maker] = {
     **ours_with("--format int6 --head int6", "none"),
     **ours_with("--bits 6.15 --head auto", "none", "text"),
     ("llama.cpp Q4_K_M", "text"): partial(llama_cpp, "Q4_K_M"),
+    **ours_with("--bits 5.25 --head auto", "none"),
     ("llama.cpp IQ4_XS", "text"): partial(llama_cpp, "IQ4_XS"),
     **ours_with("--format int8", "none"),
 }
