@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, silu
 
 from packmul.epilogues.graph import Builder, Graph, matrix_output
 
-_LIMIT, _ALPHA = 7.0, 1.702  # gpt-oss's
+LIMIT, ALPHA = 7.0, 1.702  # gpt-oss's
 
 
 def swiglu(acc: Tensor) -> Tensor:
@@ -24,14 +24,18 @@ def geglu(acc: Tensor) -> Tensor:
 
 def clamped_swiglu(acc: Tensor) -> Tensor:
     """Computes gpt-oss's `gate * sigmoid(1.702 * gate) * (up + 1)`, with both clamped at 7."""
-    gate, up = acc[..., 0::2].clamp(max=_LIMIT), acc[..., 1::2].clamp(-_LIMIT, _LIMIT)
-    return gate * torch.sigmoid(gate * _ALPHA) * (up + 1)
+    gate, up = acc[..., 0::2].clamp(max=LIMIT), acc[..., 1::2].clamp(-LIMIT, LIMIT)
+    return gate * torch.sigmoid(gate * ALPHA) * (up + 1)
+
+
+def _clamp(b: Builder, gate: int, up: int) -> tuple[int, int]:
+    gate = b.add("minimum", gate, b.constant(LIMIT))
+    return gate, b.add("minimum", b.add("maximum", up, b.constant(-LIMIT)), b.constant(LIMIT))
 
 
 def _clamped(b: Builder, gate: int, up: int) -> int:
-    gate = b.add("minimum", gate, b.constant(_LIMIT))
-    up = b.add("minimum", b.add("maximum", up, b.constant(-_LIMIT)), b.constant(_LIMIT))
-    gated = b.add("mul", gate, b.add("sigmoid", b.add("mul", gate, b.constant(_ALPHA))))
+    gate, up = _clamp(b, gate, up)
+    gated = b.add("mul", gate, b.add("sigmoid", b.add("mul", gate, b.constant(ALPHA))))
     return b.add("mul", gated, b.add("add", up, b.constant(1)))
 
 
@@ -43,6 +47,7 @@ _FORMULAS: dict[object, Callable[[Builder, int, int], int]] = {
 
 
 _FIXED: list[Callable[[Tensor], Tensor]] = [swiglu, geglu, clamped_swiglu]
+_TRAINED = ("swiglu", "geglu", "clamped_swiglu", "tanh_geglu", "reglu")
 
 
 def fixed(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -53,6 +58,15 @@ def fixed(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 def is_fixed(function: object) -> bool:
     return any(function is each for each in _FIXED)
+
+
+def training_name(function: Callable[..., object]) -> str | None:
+    """Names a gate whose derivatives kernels/epilogue/gate_gradient.cuh has under that name."""
+    return function.__name__ if is_fixed(function) and function.__name__ in _TRAINED else None
+
+
+def named(name: str) -> Callable[[Tensor], Tensor]:
+    return next(each for each in _FIXED if each.__name__ == name)
 
 
 def is_gate(function: object) -> bool:
@@ -69,3 +83,24 @@ def gate_graph(function: Callable[..., object], n: int, operands: int) -> Graph:
     gate, up = (builder.add("pick", builder.add("acc"), numbers=(2, i)) for i in (0, 1))
     result = _FORMULAS[function](builder, gate, up)
     return builder.finish((), [matrix_output(result, n, span=2)], single=True)
+
+
+@functools.lru_cache(maxsize=256)
+def with_sums(graph: Graph, name: str, dtype: str) -> Graph:
+    """Gives a gate's graph a second output: the sums, in that dtype, for the backward pass."""
+    builder, (result,) = Builder(), graph.outputs
+    for op, inputs, numbers, _ in graph.nodes:  # which keep their places
+        builder.add(op, *inputs, numbers=numbers)
+    sums = builder.add("acc")
+    if named(name) is clamped_swiglu:
+        # Rounding could move a sum from beyond the limit onto it, where the slope is not zero.
+        # Out there its size does not matter, so it is doubled.
+        pair = [builder.add("pick", sums, numbers=(2, i)) for i in (0, 1)]
+        kept = [
+            builder.add("where", builder.add("eq", clamped, v), v, builder.add("add", v, v))
+            for v, clamped in zip(pair, _clamp(builder, *pair), strict=True)
+        ]
+        sums = builder.add("merge", *kept, numbers=(1,))
+    second = matrix_output(sums, 2 * result.shape[1], span=1)
+    second = second._replace(dtype=dtype, access=second.access._replace(tensor=1))
+    return builder.finish((), [result, second], single=False)

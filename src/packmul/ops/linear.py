@@ -6,6 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from packmul.epilogues.gates import training_name
 from packmul.formats import FLOAT_DTYPES
 from packmul.formats.activations import FP4
 from packmul.layouts.base import Layout
@@ -27,6 +28,7 @@ from packmul.ops.epilogue import (
     run_in_torch,
     trace,
 )
+from packmul.ops.gated import gated_linear
 from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import find, is_direct, is_traced, recall, remember
 from packmul.weight.checks import (
@@ -195,12 +197,14 @@ def multiply(
     if epilogue is not None:
         outline, readings, operands = trace(epilogue, layout.n, x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
-        graph, fuses = outline.text, on_gpu and not learns and x.numel() > 0
-        if not (fuses and direct):
+        graph, fuses = outline.text, on_gpu and x.numel() > 0
+        if learns or not (fuses and direct):
             matmul = x.reshape(-1, x.shape[-1]), data, text, bias
             tensors = [as_tensor(each, x) for each in operands]
-            if fuses:
+            if fuses and not learns:
                 results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
+            elif fuses and (gate := training_name(epilogue)) is not None:
+                results = [gated_linear(*matmul, out_dtype, *options, gate)[0]]
             else:
                 acc = product(*matmul, torch.float32, *options)
                 results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)

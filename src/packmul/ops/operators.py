@@ -137,15 +137,21 @@ def _(dy: Tensor, offsets: Tensor) -> Tensor:
     return dy.new_empty(offsets.shape[0], dy.shape[1], dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def save_matmul(ctx: Any, inputs: tuple[Any, ...], *more: Tensor) -> None:
+    """Takes the arguments of `linear`. `more` come first among the saved tensors."""
     x, data, ctx.layout, bias, *_, x_scales, offsets = inputs
-    ctx.save_for_backward(data, offsets, *((x, x_scales) if x.itemsize == 1 else ()))
+    ctx.save_for_backward(*more, data, offsets, *((x, x_scales) if x.itemsize == 1 else ()))
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """Rounding x counts as the identity."""
-    data, offsets, *quantized = ctx.saved_tensors
+def matmul_gradients(
+    ctx: Any, saved: Sequence[Any], dy: Tensor, units: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
+    """Returns one for each argument of `linear`. Rounding x counts as the identity.
+
+    For a float16 x, each row of `dy` may count in `units`.
+    """
+    data, offsets, *quantized = saved
     wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
     dx = dbias = dscales = None
     if quantized and (wanted[0] or wanted[7]):
@@ -154,11 +160,22 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         )
     elif wanted[0]:
         dx = input_gradient(dy, data, ctx.layout, ctx.x_dtype, offsets)
+        dx = dx if units is None else dx.mul_(units)
+    if wanted[3] and units is not None:
+        dy = dy * units
     if wanted[3] and offsets is not None:
         dbias = bias_gradient(dy, offsets).to(ctx.bias_dtype)
     elif wanted[3]:
         dbias = dy.reshape(-1, dy.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return dx, None, None, dbias, None, None, None, dscales, None
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    save_matmul(ctx, inputs)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return matmul_gradients(ctx, ctx.saved_tensors, dy)
 
 
 def _split(gradient: Tensor, codes: Tensor, scales: Tensor) -> tuple[Tensor | None, Tensor]:
