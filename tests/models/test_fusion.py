@@ -15,8 +15,10 @@ import packmul as pm
 from packmul.models import fusion
 from packmul.models.sites import find_sites
 from packmul.nn import joint
+from tests.epilogues.checking import one_architecture
 from tests.models import tiny
 from tests.models.families import with_trait
+from tests.reference import normal
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}
 
@@ -350,6 +352,35 @@ def test_gradients_are_those_of_the_unfused_model(training):
     for model in (make(), make(fuse=False)):
         model.train(training)(tiny.IDS, labels=tiny.IDS).loss.backward()
         gradients.append(model.model.embed_tokens.weight.grad)
+    torch.testing.assert_close(*gradients)
+
+
+@one_architecture
+def test_the_gate_stays_fused_in_training(target):
+    model = make(dtype=torch.bfloat16).to(target.device).train()
+    twin, ids = tiny.dequantized(model, torch.float64), tiny.IDS.to(target.device)
+    with mock.patch.object(joint, "linear", wraps=joint.linear) as spy:
+        model(ids, labels=ids).loss.backward()
+    epilogues = [call.kwargs["epilogue"] for call in spy.call_args_list]
+    assert epilogues == [None, None if target.gpu is None else pm.swiglu] * 2
+    twin(tiny.IDS, labels=tiny.IDS).loss.backward()
+    ours, exact = model.model.layers[0].mlp, twin.model.layers[0].mlp
+    for found, wanted in [
+        (model.model.embed_tokens.weight.grad, twin.model.embed_tokens.weight.grad),
+        (ours.up_proj.joint.bias.grad[0::2], exact.gate_proj.bias.grad),
+        (ours.up_proj.joint.bias.grad[1::2], exact.up_proj.bias.grad),
+    ]:
+        atol = 0.03 * wanted.abs().max().item()
+        torch.testing.assert_close(found.cpu().double(), wanted, rtol=0, atol=atol)
+
+
+def test_slices_give_their_gradients_back_in_one_piece(monkeypatch):
+    monkeypatch.setattr(fusion, "_gains_from_epilogues", lambda _: False)
+    gradients, x = [], normal(2, 3, 64, dtype=torch.float32).requires_grad_()
+    for model in (make(), make(fuse=False)):
+        with torch.profiler.profile() as profile:
+            gradients += torch.autograd.grad(model.model.layers[0].mlp(x).square().sum(), x)
+        assert "aten::slice_backward" not in {event.name for event in profile.events()}
     torch.testing.assert_close(*gradients)
 
 

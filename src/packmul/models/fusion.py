@@ -4,7 +4,6 @@ from collections import Counter
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -78,7 +77,7 @@ def is_fused_block(module: Module) -> bool:
 
 
 class Gated(Module):
-    """Comes before an MLP's own class, which takes over for hooks, adapters and training."""
+    """Comes before an MLP's own class, which takes over for hooks and adapters."""
 
     unfused: type[Module]
     function_class: type[Module]  # of the `act_fn` that the epilogue stands for
@@ -99,8 +98,6 @@ class Gated(Module):
             and gate.index < up.index
             and _gains_from_epilogues(gate.joint.weight)
             and not any(map(is_observed, (gate, up, function)))
-            # The gradient of an epilogue is float32, which takes twice the time and memory.
-            and not (self.training and torch.is_grad_enabled())
         )
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:

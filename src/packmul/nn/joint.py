@@ -50,6 +50,12 @@ class Joint(QuantizedModule):
         start = sum(self.sizes[:index])
         return slice(start, start + self.sizes[index])
 
+    def split(self, y: Tensor) -> Sequence[Tensor]:
+        """Cuts a product into each layer's channels, whose gradients one pass joins again."""
+        if self.epilogue is not None:
+            return y.view(*y.shape[:-1], self.sizes[0], 2).unbind(-1)
+        return torch.split(y, self.sizes, -1)
+
     def suits(self, state: dict[str, Any], prefix: str) -> bool:
         """Tells whether a layer's state agrees in what all rows share."""
         shared = {"columns": self.weight._columns, "x_scale": self.weight._x_scale}
@@ -150,8 +156,10 @@ class Part(Linear):
             return self.multiply(input)[..., rows].contiguous()
         shared: list[Any] = input._packmul_product  # type: ignore[attr-defined]
         if not shared or shared[0] is not joint:
-            shared[:] = joint, self.multiply(input)
-        y: Tensor = shared[1][..., rows]
+            whole = self.multiply(input)
+            # The gradient of each slice would be as large as the whole.
+            shared[:] = joint, whole, joint.split(whole) if whole.requires_grad else None
+        y: Tensor = shared[1][..., rows] if shared[2] is None else shared[2][self.index]
         # The block's own hooks may keep the input, and use it after it or the weights have changed.
         takers[:] = [taker for taker in takers if taker is not self]
         if not takers:

@@ -157,21 +157,22 @@ class MoE(QuantizedModule):
         count = self.down.shape[0]
         ids, weights = (t.reshape(-1, t.shape[-1]) for t in (expert_ids, expert_weights))
         rows, offsets, places = sort_rows(x.reshape(-1, x.shape[-1]), ids, count)
+        multiply = partial(grouped_linear, batch_invariant=self.batch_invariant)
 
-        def multiply(rows: Tensor, name: str) -> Tensor:
+        def updated(rows: Tensor, name: str) -> Tensor:
             w, bias = getattr(self, name), getattr(self, self._BIAS_OF[name])
-            sums = grouped_linear(
-                rows,
-                w,
-                offsets,
-                bias,
-                out_dtype=torch.float32,
-                batch_invariant=self.batch_invariant,
-            )
+            sums = multiply(rows, w, offsets, bias, out_dtype=torch.float32)
             return add_updates(sums, rows, offsets, [u for u in updates if u.name == name])
 
-        results = multiply(self.epilogue(multiply(rows, "gate_up")).to(x.dtype), "down")
-        results = results.index_select(0, places.flatten()).unflatten(0, places.shape)
+        if any(update.name == "gate_up" for update in updates):
+            hidden = self.epilogue(updated(rows, "gate_up")).to(x.dtype)
+        else:
+            hidden = multiply(
+                rows, self.gate_up, offsets, self.gate_up_bias, epilogue=self.epilogue
+            )
+        results = (
+            updated(hidden, "down").index_select(0, places.flatten()).unflatten(0, places.shape)
+        )
         return combine_rows(results, ids, weights, count).view(x.shape)
 
     def extra_repr(self) -> str:
