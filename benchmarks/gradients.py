@@ -2,6 +2,8 @@
 
 Times are chained, and summed over a block's four projections. Memory is the most that one of them
 takes in both passes, with its weight.
+
+Then come whole LoRA steps, with their peak memory, also with bitsandbytes' NF4 if it is installed.
 """
 
 import argparse
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import packmul as pm
+from benchmarks import lora_step
 from benchmarks.epilogues import swiglu_of_halves
 from benchmarks.harness import LLAMA_3_8B, Benchmark, figure, print_table, take_turns, text
 from benchmarks.weights import random_coded
@@ -70,13 +73,13 @@ def measure_layer(
             yield cell
 
 
-def measure(options: argparse.Namespace) -> Iterator[Cell]:
+def measure_projections(options: argparse.Namespace) -> Iterator[Cell]:
     generator = torch.Generator(options.device).manual_seed(0)
     for projection in options.projections:
         coded = random_coded("int4", LLAMA_3_8B[projection], generator)
         w, dense = coded.pack(), coded.dense()
         layers = {projection: ((pm.linear, w), (linear, dense))}
-        if projection == "gate_up":  # with an epilogue, whose gradient is float32
+        if projection == "gate_up":
             layers[GATED] = (
                 (partial(pm.linear, epilogue=pm.swiglu), w),
                 (lambda x, w: swiglu_of_halves(linear(x, w)), torch.cat([dense[::2], dense[1::2]])),
@@ -84,6 +87,13 @@ def measure(options: argparse.Namespace) -> Iterator[Cell]:
         for layer, pair in layers.items():
             for m in options.tokens:
                 yield from measure_layer({"layer": layer, "m": m}, *pair, options)
+
+
+def measure(options: argparse.Namespace) -> Iterator[Cell]:
+    if "projections" in options.parts:
+        yield from measure_projections(options)
+    if "step" in options.parts:
+        yield from lora_step.measure(options)
 
 
 def totals(results: Results, layers: list[str], name: str) -> tuple[float, float, float]:
@@ -96,7 +106,7 @@ def totals(results: Results, layers: list[str], name: str) -> tuple[float, float
     return forward, both, max(each("peak_bytes", "both"), default=math.nan) / 2**20
 
 
-def show(results: Results) -> None:
+def show_projections(results: Results) -> None:
     """Cells are int4 / bfloat16."""
     plain = [layer for layer in results.values("layer") if layer != GATED]
     groups = {"All four" if len(plain) == len(LLAMA_3_8B) else ", ".join(plain): plain}
@@ -114,10 +124,20 @@ def show(results: Results) -> None:
     print_table(titles, rows)
 
 
+def show(results: Results) -> None:
+    if results.values("layer"):
+        show_projections(results)
+    if steps := [cell for cell in results.cells if "adapters" in cell.case]:
+        lora_step.show(results._replace(cells=steps))
+
+
 def main() -> None:
     benchmark = Benchmark("gradients", __doc__)
     benchmark.add_device()
+    benchmark.add_choices("--parts", ["projections", "step"])
     benchmark.add_choices("--projections", LLAMA_3_8B)
+    benchmark.add_choices("--adapters", lora_step.TARGETS)
+    benchmark.add_counts("--blocks", 32, "of the model that takes LoRA steps")
     benchmark.add_counts("--tokens", [256, 2048, 8192])
     benchmark.add_counts("--rounds", 3)
     benchmark.run(measure, show)

@@ -88,7 +88,8 @@ def test_epilogues(script, small_projections, monkeypatch, device):
 
 @ON_BOTH
 def test_gradients(script, small_projections, device):
-    (_, four, gated), results = script("gradients --tokens 8 --rounds 1 --device", device)
+    line = "gradients --parts projections --tokens 8 --rounds 1 --device"
+    (_, four, gated), results = script(line, device)
     assert (four[0], gated[0]) == ("All four", "gate_up with SwiGLU")
     forward = results.where(**{"pass": "forward"}).cells
     ours = [c for c in forward if c.name == "packmul" and c.case["layer"] in harness.LLAMA_3_8B]
@@ -139,6 +140,21 @@ def small_models(monkeypatch):
     sizes |= {"intermediate_size": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
     for kind, own in llama.SIZES.items():
         monkeypatch.setitem(llama.SIZES, kind, own | sizes)
+
+
+@ON_BOTH
+def test_a_lora_step(script, small_models, monkeypatch, device):
+    """It includes bitsandbytes where that is installed."""
+    monkeypatch.setattr("benchmarks.lora_step.SEQUENCE", 8)
+    line = "gradients --parts step --blocks 2 --tokens 16 8 --rounds 1 --device"
+    (_, *rows), results = script(line, device)
+    assert [row[:3] for row in rows] == [
+        [x, "2", m] for x in ("attention", "all") for m in ("8", "16")
+    ]
+    ours, dense, *_ = (cell.figures for cell in results.where(adapters="all", tokens=16).cells)
+    assert rows[-1][4] == f"{dense['seconds'] / ours['seconds']:.2f}"
+    assert ours["first_loss"] == pytest.approx(dense["first_loss"], rel=0.02)
+    assert (rows[-1][5] == "-") == (device == "cpu")
 
 
 @ON_BOTH

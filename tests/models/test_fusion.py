@@ -378,7 +378,7 @@ def test_slices_give_their_gradients_back_in_one_piece(monkeypatch):
     monkeypatch.setattr(fusion, "_gains_from_epilogues", lambda _: False)
     gradients, x = [], normal(2, 3, 64, dtype=torch.float32).requires_grad_()
     for model in (make(), make(fuse=False)):
-        with torch.profiler.profile() as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             gradients += torch.autograd.grad(model.model.layers[0].mlp(x).square().sum(), x)
         assert "aten::slice_backward" not in {event.name for event in profile.events()}
     torch.testing.assert_close(*gradients)
