@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, silu
 from packmul.checkpoints.readers.common import ceil_div
 from packmul.epilogues import clamped_swiglu, geglu, swiglu
 from packmul.epilogues.matching import Function
-from packmul.integrations.vllm import internals, parameters, policy
+from packmul.integrations.vllm import internals, parameters, policy, slabs
 from packmul.integrations.vllm.expert_formats import FORMATS, Format
 from packmul.models import gating
 from packmul.nn import MoE
@@ -69,6 +69,7 @@ class PackmulExperts:
             names = [f"{stage}_bias" for stage in STAGES]
             self._biases = [name if internals.has_bias(layer, name) else None for name in names]
             self._warm_up(layer)
+            slabs.admit(layer, self._engine, *self._homes)
         if self._biases[0] is not None and self.interleaves:
             layer.w13_bias.data.copy_(interleave(*layer.w13_bias.data.chunk(2, -1), dim=-1))
 

@@ -47,9 +47,9 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp8Static,
     kNvfp4Dynamic,
 )
+from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.model_executor.parameter import (
     ChannelQuantScaleParameter,
@@ -121,6 +121,8 @@ _PARAMETERS = {
     ),
     (RoutedExperts, "_get_quant_method"): "self prefix quant_config moe_config",
     (DefaultModelLoader, "get_all_weights"): "self model_config model",
+    (loading, "finalize_model_weights"): "model target_device",
+    (loading, "get_model_cls"): "model_config",
     (modelopt, "init_nvfp4_linear_kernel"): "use_a16 act_dtype",
     (compressed_tensors_w4a4_nvfp4, "init_nvfp4_linear_kernel"): "use_a16 act_dtype",
 }
@@ -160,7 +162,7 @@ def capability() -> int | None:
 
 def reads_weights_itself(engine: Any) -> bool:
     """Says whether the model's own code may expect the layouts of vLLM's kernels."""
-    module: str = get_model_cls(engine.model_config).__module__
+    module: str = loading.get_model_cls(engine.model_config).__module__
     return module.startswith(_SPECIAL_PACKAGE) and module.split(".")[2] not in _ORDINARY_SPECIALS
 
 
@@ -172,6 +174,12 @@ def overrides_experts_activations(engine: Any) -> bool:
 def requantizes(engine: Any) -> bool:
     """Says whether `--quantization-config` may put one of vLLM's online methods over a layer."""
     return engine.quant_config.online_quantization_config is not None
+
+
+def offloads(engine: Any) -> bool:
+    """Says whether parameters may leave the GPU after they have loaded."""
+    settings = engine.offload_config
+    return bool(settings.prefetch.offload_group_size or settings.uva.cpu_offload_gb)
 
 
 def alters_result(layer: Any) -> bool:
@@ -253,6 +261,18 @@ def offer_experts(consider: Callable[[Any, Any], Any]) -> None:
         return consider(self, stock(self, prefix, quant_config, moe_config))
 
     RoutedExperts._get_quant_method = choose
+
+
+def after_packing(finish: Callable[[Module], None]) -> None:
+    """`finish` gets each model as soon as all of its layers have processed their weights."""
+    stock = loading.finalize_model_weights
+
+    @functools.wraps(stock)
+    def finalize(model: Module, target_device: torch.device | None = None) -> None:
+        finish(model)
+        stock(model, target_device)
+
+    loading.finalize_model_weights = finalize
 
 
 def offer_checkpoints(read: Callable[[Any, Module], Iterator[tuple[str, Tensor]] | None]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from packmul.epilogues.matching import Function
-from packmul.integrations.vllm import gating, internals, parameters, policy
+from packmul.integrations.vllm import gating, internals, parameters, policy, slabs
 from packmul.integrations.vllm.rows import Rows
 from packmul.ops.linear import multiply
 from packmul.tuning.warmup import warmup
@@ -48,6 +48,7 @@ class Projection:
     def store(self, layer: Module, weight: Weight) -> None:
         if self.home.cell is None:
             self._prepare(weight)
+            slabs.admit(layer, self._engine, self.home)
         self.home.store(layer, weight)
         internals.hide_weight(layer)
 

@@ -22,6 +22,7 @@ class Engine:
     max_tokens: int
     batch_invariant: bool
     has_lora: bool
+    offloads: bool
 
     @staticmethod
     def current() -> "Engine":
@@ -32,6 +33,7 @@ class Engine:
             config.scheduler_config.max_num_batched_tokens,
             bool(internals.envs.VLLM_BATCH_INVARIANT),
             config.lora_config is not None,
+            internals.offloads(config),
         )
 
 
