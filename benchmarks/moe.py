@@ -1,9 +1,10 @@
-"""Times a whole layer of experts: packmul, Humming, and bf16 `torch._grouped_mm`.
+"""Times a whole layer of experts: packmul, Humming or vLLM, and bf16 `torch._grouped_mm`.
 
 The layer runs from the tokens, the experts' ids and their weights to the combined output. The
 router is outside. Humming counts with the fastest of its indexed and grouped matmuls, with and
 without PDL, between the Triton kernels of moe_glue.py. "Humming's matmuls" are those two alone,
-which is a floor that no such kernels can move. The peers need Hopper or later.
+which is a floor that no such kernels can move. Block FP8 has vLLM's `fused_experts` in Humming's
+place, with the tiles that vLLM picks for the card. The peers need Hopper or later.
 
 Each call of a CUDA graph has a routing of its own and the next copy of the weights, so they are
 cold. Each token draws distinct experts. Under skewed routing the r-th most popular of the shuffled
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Benchmark, print_table, speed_up, take_turns, text
-from benchmarks.moe_contenders import CONTENDERS, Way
+from benchmarks.moe_contenders import CONTENDERS, Way, contenders_for
 from benchmarks.moe_data import (
     MODELS,
     ZIPF_EXPONENTS,
@@ -36,14 +37,16 @@ from packmul.tuning.timer import cold_copies
 
 # A peer rounds to bf16 after each matmul, and after each part of a split-K sum.
 TOLERANCES = {"most": 0.1, "rms": 0.02}
+# The reference rounds neither matmul's input to FP8, which leaves an RMS error of 0.043.
+FP8_TOLERANCES = {"most": 0.4, "rms": 0.08}
 # A graph has as many routings as take an H100 about a millisecond, within these limits.
 _BYTES_A_GRAPH, _FLOPS_A_GRAPH = 3e9, 8e11
 _FEWEST_ROUTINGS, _MOST_ROUTINGS = 2, 48
 
 
 def count_copies(model: Model, experts: int, device: torch.device) -> int:
-    """Returns how many copies stay cold, if each call reads this many experts of 4 bits."""
-    return cold_copies(experts * model.expert_size // 2, device) if device.type == "cuda" else 1
+    """Returns how many copies stay cold, if each call reads this many experts."""
+    return cold_copies(experts * model.expert_bytes, device) if device.type == "cuda" else 1
 
 
 def cold_batches(
@@ -53,23 +56,26 @@ def cold_batches(
     draw = partial(random_batch, model, tokens, routing, device)
     experts = len(draw(seed=0).ids.unique())
     copies = count_copies(model, experts, device)
-    nbytes, flops = experts * model.expert_size // 2, 2 * tokens * model.top_k * model.expert_size
+    nbytes, flops = experts * model.expert_bytes, 2 * tokens * model.top_k * model.expert_size
     wanted = min(_MOST_ROUTINGS, round(min(_BYTES_A_GRAPH / nbytes, _FLOPS_A_GRAPH / flops)))
     # Every copy has the same number of turns, so that a replay also starts cold.
     calls = copies * max(1, max(_FEWEST_ROUTINGS, wanted) // copies)
     return [(draw(seed=seed), seed % copies) for seed in range(calls)]
 
 
-def check_layer(expected: Tensor, finish: Callable[[Tensor], Tensor], y: Tensor) -> None:
-    check(expected, finish(y), **TOLERANCES)
+def check_layer(
+    model: Model, expected: Tensor, finish: Callable[[Tensor], Tensor], y: Tensor
+) -> None:
+    check(expected, finish(y), **FP8_TOLERANCES if model.is_block_fp8 else TOLERANCES)
 
 
 def measure_model(label: str, layer: Layer, options: argparse.Namespace) -> Iterator[Cell]:
     ways: dict[str, Way] = {}
     copies = count_copies(layer.model, layer.model.top_k, options.device)
-    for name in options.contenders:
-        with attempt(name, {"model": label}):
-            ways |= CONTENDERS[name](layer, copies)
+    for name in contenders_for(layer.model):
+        if name in options.contenders:
+            with attempt(name, {"model": label}):
+                ways |= CONTENDERS[name](layer, copies)
     for tokens in options.tokens:
         for routing in options.routings:
             case = {"model": label, "m": tokens, "routing": routing}
@@ -80,7 +86,7 @@ def measure_model(label: str, layer: Layer, options: argparse.Namespace) -> Iter
             for name, way in ways.items():
                 with attempt(name, case):
                     works = [way(*call) for call in batches]
-                    verify = partial(check_layer, expected, works[-1].finish)
+                    verify = partial(check_layer, layer.model, expected, works[-1].finish)
                     entries[name] = [work.timed for work in works], verify
             yield from take_turns(case, entries, options)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 import packmul as pm
-from benchmarks.moe_data import Batch, Layer, Model
+from benchmarks.moe_data import BLOCK, Batch, Layer, Model
 from benchmarks.moe_glue import Glue, Sorted
 from packmul.bench.peers import DENSE, OURS, Humming, Matmul
 
-HUMMING_MATMULS = "Humming's matmuls"
+HUMMING_MATMULS, VLLM = "Humming's matmuls", "vLLM"
 HUMMING_SETTINGS = {  # the kind of matmul, and whether it uses PDL
     "indexed": ("indexed", False),
     "indexed+pdl": ("indexed", True),
@@ -31,7 +31,9 @@ Way = Callable[[Batch, int], Work]
 
 
 def packmul(layer: Layer, copies: int) -> dict[str, Way]:
-    first = layer.gate_up.pack(), layer.down.pack()
+    rounding = {"activations": "fp8", "activation_scale": "group"}
+    packing = rounding if layer.model.is_block_fp8 else {}
+    first = layer.gate_up.pack(**packing), layer.down.pack(**packing)
     weights = [[w.clone() for w in first] for _ in range(copies)]
     options = {"gate_up_bias": layer.gate_up_bias, "down_bias": layer.down_bias}
     moe = partial(pm.moe, epilogue=layer.model.epilogue, **options)
@@ -60,6 +62,26 @@ def bf16(layer: Layer, copies: int) -> dict[str, Way]:
         return glue.combine(y, batch.ids, batch.weights, order, layer.down_bias)
 
     return {DENSE: lambda batch, copy: Work(partial(whole, batch, *weights[copy]))}
+
+
+def vllm(layer: Layer, copies: int) -> dict[str, Way]:
+    """Runs block FP8 in the Triton kernels that vLLM chooses for it on one Hopper card."""
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    def gate_then_up(rows: Tensor) -> Tensor:
+        return torch.cat([rows[:, 0::2], rows[:, 1::2]], 1)
+
+    codes = gate_then_up(layer.gate_up.codes), layer.down.codes
+    scales = gate_then_up(layer.gate_up.scales)[:, ::BLOCK].contiguous(), layer.down.scales
+    weights = [[w.clone().view(torch.float8_e4m3fn) for w in codes] for _ in range(copies)]
+    config = fp8_w8a8_moe_quant_config(*scales, block_shape=[BLOCK, BLOCK])
+
+    def way(batch: Batch, copy: int) -> Work:
+        routing = batch.weights, batch.ids.int()  # as its router gives them
+        return Work(partial(fused_experts, batch.x, *weights[copy], *routing, quant_config=config))
+
+    return {VLLM: way}
 
 
 def humming(whole: bool, layer: Layer, copies: int) -> dict[str, Way]:
@@ -135,5 +157,10 @@ CONTENDERS: dict[str, Callable[[Layer, int], dict[str, Way]]] = {
     OURS: packmul,
     "Humming": partial(humming, True),
     HUMMING_MATMULS: partial(humming, False),
+    VLLM: vllm,
     DENSE: bf16,
 }
+
+
+def contenders_for(model: Model) -> tuple[str, ...]:
+    return OURS, *((VLLM,) if model.is_block_fp8 else ("Humming", HUMMING_MATMULS)), DENSE

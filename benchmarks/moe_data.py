@@ -8,8 +8,10 @@ from torch import Tensor
 
 import packmul as pm
 from benchmarks.weights import Coded, random_coded
+from packmul.formats import FORMATS
 
 ZIPF_EXPONENTS = {"uniform": 0.0, "skewed": 1.0}
+BLOCK = 128  # the rows and the columns that share a scale in block FP8
 
 
 class Model(NamedTuple):
@@ -30,11 +32,21 @@ class Model(NamedTuple):
     def expert_size(self) -> int:
         return 3 * self.hidden * self.intermediate
 
+    @property
+    def expert_bytes(self) -> int:
+        return self.expert_size * FORMATS[self.format].bits // 8
+
+    @property
+    def is_block_fp8(self) -> bool:
+        """Its weights have a scale for each block, and it rounds their inputs to FP8."""
+        return self.format == "fp8"
+
 
 MODELS = {
     "qwen3": Model(128, 8, 2048, 768, "int4"),  # Qwen3-30B-A3B
     "gpt-oss": Model(32, 4, 2880, 2880, "mxfp4", pm.clamped_swiglu, biased=True),  # 20b
     "mixtral": Model(8, 2, 4096, 14336, "int4"),  # 8x7B
+    "qwen3-fp8": Model(128, 8, 2048, 768, "fp8"),  # Qwen3-30B-A3B-FP8
 }
 
 
@@ -54,7 +66,16 @@ class Batch(NamedTuple):
 
 def random_layer(model: Model, device: torch.device) -> Layer:
     generator = torch.Generator(device).manual_seed(0)
-    weights = [random_coded(model.format, (model.experts, *s), generator) for s in model.shapes]
+    options = ((BLOCK, BLOCK), torch.float32) if model.is_block_fp8 else ()
+    weights = [
+        random_coded(model.format, (model.experts, *shape), generator, *options)
+        for shape in model.shapes
+    ]
+    if model.is_block_fp8:  # gate and up have blocks of their own, whose rows then alternate
+        scales = weights[0].scales.repeat_interleave(BLOCK, 1)
+        weights[0] = weights[0]._replace(
+            scales=pm.interleave(*scales.chunk(2, 1)), group_size=BLOCK
+        )
     biases = [
         torch.randn(model.experts, n, generator=generator, device=device).div_(4).bfloat16()
         if model.biased

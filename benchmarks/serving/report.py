@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-import rich
+from rich.console import Console
 from rich.table import Table
 
 from benchmarks.serving.engine import SWITCHES
@@ -32,7 +32,7 @@ def show(results: Results) -> None:
             memory, start = results[name]["weight_bytes"] / 2**20, results[name]["start_s"]
             table.add_row(name, *_cells(name, medians, power), f"{memory:.0f}", f"{start:.0f}")
         if medians:
-            rich.print(table)
+            Console(width=160).print(table)  # a narrower one would cut the engines' names
 
 
 def _cells(name: str, medians: dict[str, list[float]], power: int) -> list[str]:

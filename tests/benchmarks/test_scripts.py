@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,9 @@ import torch
 from typer.testing import CliRunner
 
 from benchmarks import generation, harness, llama, moe_data
+from benchmarks.moe_contenders import CONTENDERS
+from packmul import runtime
+from packmul.bench import peers
 from packmul.bench.results import Cell, Results
 from packmul.cli import app
 from tests.models import tiny
@@ -106,6 +110,42 @@ def test_moe(script, monkeypatch, device):
     times = [cell.figures["chained"] for cell in results.cells]
     assert row[:2] == ["gpt-oss", "3"]
     assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
+
+
+@ON_BOTH
+def test_moe_in_block_fp8(script, monkeypatch, device):
+    small = moe_data.MODELS["qwen3-fp8"]._replace(experts=4, top_k=2, hidden=256, intermediate=128)
+    monkeypatch.setitem(moe_data.MODELS, "qwen3-fp8", small)
+    line = "moe --models qwen3-fp8 --contenders packmul Humming --tokens 3 --rounds 1 --device"
+    (_, row, *_), results = script(line, device)
+    assert (row[:2], results.names) == (["qwen3-fp8", "3"], ["packmul"])
+
+
+def test_the_experts_in_block_fp8_are_stored_in_blocks(simulate):
+    model = moe_data.MODELS["qwen3-fp8"]._replace(experts=2, hidden=256, intermediate=256)
+    layer = moe_data.random_layer(model, simulate("sm_90").device)
+    batch = moe_data.Batch(None, None, None)
+    _, *weights, _, _ = CONTENDERS["packmul"](layer, 1)["packmul"](batch, 0).timed.args
+    assert [w._layout.arrangement for w in weights] == ["blocks", "blocks"]
+
+
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_sm80(script, simulate, monkeypatch, device):
+    def installed(w):
+        seen.append(runtime.gpu_for(w.device).hardware.arch)
+        return {"Marlin": (found := peers.installed(w))[peers.DENSE]} | found
+
+    seen, device = [], simulate("sm_90").device if device == "sim" else device
+    monkeypatch.setattr("timeit.repeat", lambda call, **_: [timeit.timeit(call, number=1)])
+    for module in ("benchmarks.sm80", "packmul.bench.measure"):
+        monkeypatch.setattr(f"{module}.installed", installed)
+    (_, row), results = script("sm80 --shapes 64x128 64x256 --tokens 2 --device", device)
+    assert ({*seen}, {*results.names}) == ({"sm_80"}, {"packmul", "Marlin"})
+    ratios = [
+        harness.speed_up(results.where(shape=shape), "chained", "Marlin")
+        for shape in ("64x128", "64x256")
+    ]
+    assert row[3].startswith(f"{min(ratios):.2f}")
 
 
 def test_quality(script, tmp_path, monkeypatch):

@@ -80,13 +80,16 @@ def race(case: Case, entries: Mapping[str, Entry], device: torch.device) -> list
     return cells
 
 
-def measure(w: Weight, format: str, tokens: Sequence[int]) -> Iterator[Cell]:
-    """Races every installed contender on one weight."""
+def measure(
+    w: Weight, format: str, tokens: Sequence[int], only: Sequence[str] = ()
+) -> Iterator[Cell]:
+    """Races the installed contenders on one weight: all of them, or `only` these."""
     (n, k), dense, ready = w.shape, w.dequantize(torch.float32), {}
     case: Case = {"format": format, "shape": f"{n}x{k}"}
     for name, make in installed(w).items():
-        with attempt(name, case):
-            ready[name] = (matmul := make(w)), copies(matmul.tensors)
+        if name in only or not only:
+            with attempt(name, case):
+                ready[name] = (matmul := make(w)), copies(matmul.tensors)
     for m in tokens:
         x = normal(m, k, device=w.device, seed=m)
         verify = partial(check, x[checked_rows(m)].float() @ dense.T)
