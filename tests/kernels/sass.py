@@ -32,14 +32,14 @@ def disassemble(binary, folder):
 
 def loads_at_releases(instructions):
     """For each arrival on an mbarrier, how many loads from shared memory may still be in flight."""
-    in_flight, counts = [], []  # their scoreboards; they return in order
+    in_flight, counts = [], []  # they return in order, in one queue with shuffles
     for text, sets, awaits in instructions:
-        done = [i + 1 for i, scoreboard in enumerate(in_flight) if awaits >> scoreboard & 1]
+        done = [i + 1 for i, (scoreboard, _) in enumerate(in_flight) if awaits >> scoreboard & 1]
         del in_flight[: max(done, default=0)]
-        if re.match(r"LDS\S* R\d", text):
-            in_flight.append(sets)
+        if re.match(r"LDS\S* R\d|SHFL", text):
+            in_flight.append((sets, text.startswith("LDS")))
         elif text.startswith("SYNCS.ARRIVE"):
-            counts.append(len(in_flight))
+            counts.append(sum(is_load for _, is_load in in_flight))
     return counts
 
 

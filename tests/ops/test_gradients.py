@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import packmul as pm
-from packmul.ops import gradients, operators
+from packmul.ops import gradients, operators, scratch_gradients
 from tests.block_scaled import NAMES, Operand
 from tests.epilogues.checking import one_architecture
 from tests.experts import Experts, grouped_product, layer_product
@@ -16,12 +16,19 @@ from tests.weight.samples import assert_product
 from tests.weight.variants import BF16, E8M0, F16, F32, each_variant
 
 N, K = 40, 200
+CUBLAS = "cublas tokens=352 channels=128"
+each_route = pytest.mark.parametrize("config", [None, CUBLAS], ids=["kernel", "cublas"])
 
 
 def input_gradient(dy, w, dtype=None, offsets=None):
-    """Without a forward pass, whose kernels take far longer to compile and to simulate."""
+    """Without a forward pass. With so few tokens, the planner picks a kernel of ours."""
     dy, offsets = (each if each is None else each.to(w.device) for each in (dy, offsets))
     return operators.input_gradient(dy, w._packed, w._cell.text, dtype or dy.dtype, offsets).cpu()
+
+
+def with_config(config, dy, w, dtype=None, offsets=None):
+    dy, offsets = (each if each is None else each.to(w.device) for each in (dy, offsets))
+    return gradients.of_input(dy, w._packed, w._layout, dtype or dy.dtype, offsets, config).cpu()
 
 
 def leaves(tensors, device=None):
@@ -43,8 +50,8 @@ def assert_gradients(ours, exact, tolerance):
 def test_every_format(target, name, dtype):
     v, dy = variants.variant(name, N, K), normal(5, N, dtype=dtype)
     w = v.pack(target.device)
-    dx = input_gradient(dy, w)
-    assert_product(dx if w._order is None else dx[:, w._order.places().cpu()], dy, v.values.T)
+    for dx in input_gradient(dy, w), with_config(CUBLAS, dy, w):
+        assert_product(dx if w._order is None else dx[:, w._order.places().cpu()], dy, v.values.T)
 
 
 @pytest.mark.parametrize(
@@ -64,8 +71,23 @@ def test_every_format(target, name, dtype):
 def test_weights_with_8_bit_activations(target, activations, format, size, zeros):
     v = variants.build(N, K, format, size, zeros=zeros)
     w, dy = v.pack(target.device, activations=activations), normal(5, N, dtype=BF16)
-    for dtype in (BF16, F16, F32):  # the last is for an x that comes quantized
-        assert_product(input_gradient(dy, w, dtype), dy, v.values.T)
+    assert_product(input_gradient(dy, w, F32), dy, v.values.T)  # for an x that comes quantized
+    assert_product(with_config(CUBLAS, dy, w, F16), dy, v.values.T)
+
+
+@one_architecture
+def test_fp8_in_blocks_and_folded_mxfp4(target):
+    dense, dy = normal(N + 128, K, dtype=BF16), normal(5, N + 128, dtype=BF16)
+    codes = pm.quantize(dense, "fp8", group_size=128).unpack()
+    codes["scales"] = codes["scales"][::128].repeat_interleave(128, 0)[: len(dense)]
+    weights = {
+        "blocks": pm.pack(**codes | {"activations": "fp8", "activation_scale": "group"}),
+        "selectors": pm.quantize(dense, "mxfp4", activations="fp8"),
+    }
+    for arrangement, w in weights.items():
+        values, w = w.dequantize(F32).double(), w.to(target.device)
+        assert target.gpu is None or w._layout.arrangement == arrangement
+        assert_product(input_gradient(dy, w), dy, values.T)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_100", "sm_120"])
@@ -75,7 +97,8 @@ def test_weights_with_8_bit_activations(target, activations, format, size, zeros
 def test_weights_with_block_scaled_activations(simulate, architecture, name, activations):
     weight, dy = Operand(name, N, K), small_integers(5, N, dtype=F16)
     w = weight.as_weight(simulate(architecture).device, activations)
-    assert input_gradient(dy, w).equal((dy.double() @ weight.values).half())
+    for dx in input_gradient(dy, w), with_config(CUBLAS, dy, w):
+        assert dx.equal((dy.double() @ weight.values).half())
 
 
 @pytest.mark.parametrize("format", ["fp6", "fp8_e5m2"])
@@ -93,8 +116,9 @@ def test_rows_far_outside_fp16(target, dtype, group_size):
     sizes = 2.0 ** torch.arange(-60, 60, 3)
     codes.scales *= sizes[:, None]
     dy = torch.diag(1 / sizes)
-    dx = input_gradient(dy, codes.pack(target.device), dtype)
-    assert dx.equal((dy.double() @ codes.dense()).to(dtype))
+    for config in None, CUBLAS:
+        dx = with_config(config, dy, codes.pack(target.device), dtype)
+        assert dx.equal((dy.double() @ codes.dense()).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
@@ -146,18 +170,26 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-def test_the_scratch_is_bounded(kernel_target, monkeypatch, dtype):
-    monkeypatch.setattr(gradients, "_SCRATCH_BYTES", limit := 2 * 128 * 256)
+def test_the_scratch_is_bounded(kernel_target, dtype):
+    config, limit = "cublas tokens=64 channels=256", 2 * 128 * 256
     codes, dy = random_codes(128, 600, dtype, exact=True), small_integers(70, 128, dtype=dtype)
     w = codes.pack(kernel_target.device)
     for rows in (dy[:3], dy):
         with Allocations() as made:
-            dx = gradients.of_input(rows.to(w.device), w._packed, w._layout, dtype, None)
+            dx = gradients.of_input(rows.to(w.device), w._packed, w._layout, dtype, None, config)
         assert limit // 2 <= made.largest <= max(limit, dx.nbytes)
         assert dx.cpu().equal((rows.double() @ codes.dense()).to(dtype))
 
 
+def test_the_kernel_needs_no_scratch(kernel_target):
+    w, dy = random_codes(128, 256, BF16).pack(kernel_target.device), normal(3, 128, dtype=BF16)
+    with Allocations() as made:
+        dx = gradients.of_input(dy.to(w.device), w._packed, w._layout, BF16, None)
+    assert made.largest == dx.nbytes
+
+
 @one_architecture
+@each_route
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("offsets", "ends"),
@@ -165,42 +197,46 @@ def test_the_scratch_is_bounded(kernel_target, monkeypatch, dtype):
         ([1, 1, 1], [1, 1, 1]),
         ([0, 0, 0], [0, 0, 0]),
         ([0, 700, 700], [0, 700, 700]),
-        ([336, 337, 690], [336, 337, 690]),  # pieces have 352 rows
+        ([336, 337, 690], [336, 337, 690]),  # M-tiles have 352 rows
         ([352, 353, 700], [352, 353, 700]),
         ([-5, 2**40, 3], [0, 700, 700]),
         ([9, 4, 20], [9, 9, 20]),
     ],
 )
-def test_experts(target, monkeypatch, dtype, offsets, ends):
-    monkeypatch.setattr(gradients, "_SCRATCH_BYTES", 1 << 15)  # two pieces at a time
+def test_experts(target, monkeypatch, config, dtype, offsets, ends):
+    monkeypatch.setattr(scratch_gradients, "SCRATCH_BYTES", 2 * 4 * 352 * 128)  # two M-tiles
     m, experts = 1 if ends == [1, 1, 1] else 700, Experts(3, 24, 130, dtype)
+    if config is None and target.simulated and m > 1:  # a tenth of the rows is quicker
+        m, offsets, ends = 70, [each // 10 for each in offsets], [each // 10 for each in ends]
     dy, offsets = small_integers(m, 24, dtype=dtype), torch.tensor(offsets)
     wanted, sums = torch.zeros(m, 130, dtype=dtype), torch.zeros(3, 24)
     for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         wanted[start:end] = dy[start:end].double() @ experts.dense[e]
         sums[e] = dy[start:end].float().sum(0)
     dy[ends[-1] :] = torch.nan
-    assert input_gradient(dy, experts.pack(target.device), offsets=offsets).equal(wanted)
+    assert with_config(config, dy, experts.pack(target.device), offsets=offsets).equal(wanted)
     found = operators.bias_gradient(dy.to(target.device), offsets.to(target.device))
     assert found.cpu().equal(sums)
 
 
 @one_architecture
+@each_route
 @pytest.mark.parametrize("name", ["nvfp4", "codebook"])
-def test_each_expert_has_its_own_factors(target, name):
+def test_each_expert_has_its_own_factors(target, config, name):
     v, dy = variants.experts(name, 3, N, K), normal(9, N, dtype=F16)
-    dx = input_gradient(dy, v.pack(target.device), offsets=torch.tensor([3, 6, 9]).int())
+    dx = with_config(config, dy, v.pack(target.device), offsets=torch.tensor([3, 6, 9]).int())
     for e in range(3):
         assert_product(dx[3 * e : 3 * e + 3], dy[3 * e : 3 * e + 3], v.values[e].T)
 
 
+@each_route
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-def test_the_host_never_reads_the_offsets(simulate, monkeypatch, dtype):
+def test_the_host_never_reads_the_offsets(simulate, monkeypatch, config, dtype):
     w = Experts(3, N, K).pack(simulate("sm_90").device)
     dy, offsets = small_integers(9, N, dtype=dtype), torch.tensor([2, 2, 8])
     monkeypatch.delattr(gradients.cpu, "expert_rows")  # which would call `tolist`
     with Allocations() as made:
-        gradients.of_input(dy, w._packed, w._layout, dtype, offsets)
+        gradients.of_input(dy, w._packed, w._layout, dtype, offsets, config)
         gradients.of_biases(dy, offsets)
     assert made.largest
 
@@ -347,17 +383,17 @@ def test_second_derivatives_are_refused_where_x_is_rounded():
         dx.sum().backward()
 
 
+@pytest.mark.parametrize("config", [None, "cublas tokens=4096 channels=3328"])
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-def test_a_large_weight_repeats_its_bits(cuda, dtype):
-    """It takes two rounds of the scratch."""
+def test_a_large_weight_repeats_its_bits(cuda, dtype, config):
     generator = torch.Generator(cuda).manual_seed(0)
     dense, dy = (
         torch.randn(shape, generator=generator, device=cuda, dtype=dtype)
         for shape in [(20000, 4000), (300, 20000)]
     )
     w = pm.quantize(dense, "nf4")
-    dx = input_gradient(dy, w)
-    assert dx.equal(input_gradient(dy, w))
+    dx = with_config(config, dy, w)
+    assert dx.equal(with_config(config, dy, w))
     assert_product(dx[:, ::97], dy, w.dequantize(F32)[:, ::97].cpu().double().T)
 
 

@@ -12,7 +12,8 @@ from packmul.kernels import Epilogue
 from packmul.kernels.sources import whole_source
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.explain import DEFAULT_ARCH, rounding_steps
-from packmul.ops.matmul import request_for
+from packmul.ops.gradients import gradient_type
+from packmul.ops.matmul import backward_request, request_for
 from packmul.planner.report import report
 from packmul.selfcheck import verdicts
 
@@ -29,6 +30,9 @@ def explain(
         typer.Option(help=f"{', '.join(hardware.NAMED)}. Default: this GPU, or {DEFAULT_ARCH}."),
     ] = None,
     batch_invariant: options.BatchInvariant = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Explain the gradient of x, dy @ W.")
+    ] = False,
     config: Annotated[str | None, typer.Option(help="Explain this configuration.")] = None,
     source: Annotated[bool, typer.Option("--source", help="Print the CUDA source.")] = False,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX.")] = False,
@@ -36,6 +40,8 @@ def explain(
     """Show the kernel that a matmul would get, and why. Needs no GPU."""
     if source and ptx:
         raise ValueError("--source and --ptx are both given; choose one")
+    if backward and batch_invariant:
+        raise ValueError("--batch-invariant covers only the forward pass; omit it with --backward")
     shapes = options.parse_shapes("--shape", shape)
     counts = options.parse_counts("--tokens", tokens)
     if len(shapes) * len(counts) > 1:
@@ -47,13 +53,18 @@ def explain(
         verdicts.settle(gpu, scheme)  # as a weight would
     card = gpu.hardware if gpu else hardware.named(DEFAULT_ARCH if arch is None else arch)
 
-    epilogue = Epilogue.for_dense_rows(dtype, n)
+    epilogue = Epilogue.for_dense_rows(dtype, k if backward else n)
     layout = TiledLayout.on(card, scheme, n, k)
-    request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
+    if backward:
+        preface = "This is dy @ W, so N and K have traded places, and x stands for dy.\n"
+        request = backward_request(card, layout, m, gradient_type(layout, dtype), epilogue)
+    else:
+        preface = rounding_steps(layout, comes_quantized=False)
+        request = request_for(card, layout, m, dtype, None, epilogue, batch_invariant)
     plan = planner.plan(request, config)
     if source:
         typer.echo(whole_source(plan.kernel.program()))
     elif ptx:
         typer.echo(plan.kernel.binary().ptx)
     else:
-        typer.echo(rounding_steps(layout, comes_quantized=False) + report(request, plan))
+        typer.echo(preface + report(request, plan))

@@ -9,6 +9,7 @@ import functools
 
 from packmul.hardware import Hardware
 from packmul.kernels.epilogue import Epilogue
+from packmul.kernels.gemm.backward import BACKWARD_PIPELINES
 from packmul.kernels.gemm.base import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.cublas import UnpackKernel
@@ -49,6 +50,10 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
     if (config.paired or config.via_shared) and config.pipeline != "tcgen05":
         raise Infeasible("only the tcgen05 pipeline has paired and via_shared")
+    if types.backward and config.pipeline != "cublas":
+        if config.pipeline not in BACKWARD_PIPELINES or config.transposed:
+            raise Infeasible("the backward pass has only mma, plain wgmma and cublas")
+        return BACKWARD_PIPELINES[config.pipeline](config, types, hardware)
     if config.transposed:
         return TransposedKernel(config, types, hardware)
     if config.pipeline == "wgmma" and types.x_scales and not types.whole_sums:

@@ -95,6 +95,11 @@ def has_row_outer(scheme: Scheme) -> bool:
     return scheme.outer is not None and scheme.outer.group_size is None
 
 
+def are_powers(scheme: Scheme) -> bool:
+    """Whether every row scale is a power of two."""
+    return has_group_scales(scheme) and not has_row_outer(scheme)
+
+
 def row_multipliers(scheme: Scheme, rows: Quantized) -> Tensor:
     """Returns what each row scale holds beside its power of two, in float64."""
     unit = table_unit(scheme.format) * scale_unit(scheme)

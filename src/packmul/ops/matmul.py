@@ -12,8 +12,9 @@ from packmul.hardware import Hardware
 from packmul.kernels import Epilogue, Types, UnpackKernel
 from packmul.kernels.epilogue import ARGUMENTS, VECTOR_CHANNELS
 from packmul.kernels.epilogue.binding import Binding
+from packmul.kernels.gemm.backward import takes_row_scales
 from packmul.kernels.gemm.base import INPUT_SCALES, PROBLEM, InputScales
-from packmul.kernels.launch import Arguments, Buffer, Number, Recipe
+from packmul.kernels.launch import Arguments, Buffer, Number, Recipe, padded_columns
 from packmul.kernels.moe.routing import NO_ROUTING, Grouping, Routing, cut_rows, max_m_tiles
 from packmul.kernels.quantize.activations import matmul_input, padded_k
 from packmul.layouts.text import layout_from_text
@@ -55,6 +56,25 @@ def request_for(
     )
 
 
+def backward_request(
+    hardware: Hardware,
+    layout: TiledLayout,
+    m: int,
+    dy: torch.dtype,
+    epilogue: Epilogue,
+    grouping: Grouping | None = None,
+) -> planner.Request:
+    """Returns what to ask the planner for `dy @ W`, in which N and K trade places."""
+    types = Types(layout.weight_tile.scheme, dy, dy, epilogue, layout.wide_scales)._replace(
+        grouped=grouping is not None,
+        x_outer=not takes_row_scales(dy),
+        arrangement=layout.arrangement,
+        backward=True,
+    )
+    summed = padded_columns(layout.n, dy.itemsize)
+    return planner.Request(hardware, types, m, layout.k, summed, grouping=grouping)
+
+
 def plain_epilogue(y: Buffer) -> Epilogue:
     """Returns the epilogue that stores the sums into these dense rows."""
     misfit = y.shape[-1] | y.row_stride | y.skew // y.dtype.itemsize
@@ -69,6 +89,7 @@ class Weights(NamedTuple):
     bias: Buffer | None
     batch_invariant: bool
     config: str | None
+    backward: bool = False  # x is a gradient, which meets their transpose
 
     @property
     def layout(self) -> TiledLayout:
@@ -89,25 +110,30 @@ class Matmul:
         grouping: Grouping | None = None,
         x_groups: int | None = None,
     ) -> None:
-        _, self._data, bias, invariant, config = weights
+        _, self._data, bias, invariant, config, backward = weights
         self._recipe, self._layout, self._m = recipe, weights.layout, m
-        types = x, bias.dtype if bias else None, epilogue
-        request = request_for(
-            recipe.hardware, self._layout, m, *types, invariant, grouping, x_groups
-        )
-        self._kernel, self._bias = choose(request, config), bias and recipe.contiguous(bias)
-        self.tile_tokens = self._kernel.config.tokens
+        problem = recipe.hardware, self._layout, m, x
+        if backward:
+            self._request = backward_request(*problem, epilogue, grouping)
+        else:
+            types = bias.dtype if bias else None, epilogue
+            self._request = request_for(*problem, *types, invariant, grouping, x_groups)
+        self.kernel, self._bias = choose(self._request, config), bias and recipe.contiguous(bias)
+        self.tile_tokens = self.kernel.config.tokens
         self._m_tiles = max_m_tiles(m, self.tile_tokens, grouping)
 
     def read(self, x: Buffer, x_scales: Buffer | None) -> None:
         """Adds the steps that copy or quantize x, if it needs any."""
-        self._x, self._x_scales = matmul_input(self._recipe, self._layout, x, x_scales)
+        if self._request.types.backward:
+            self._x, self._x_scales = self._recipe.aligned_rows(x), x_scales
+        else:
+            self._x, self._x_scales = matmul_input(self._recipe, self._layout, x, x_scales)
 
     def launch(
         self, arguments: Arguments, routing: Routing | None = None, y: Buffer | None = None
     ) -> None:
         """Takes the epilogue's arguments, and the output of a plain one."""
-        kernel, layout, x, scales = self._kernel, self._layout, self._x, self._x_scales
+        kernel, layout, x, scales = self.kernel, self._layout, self._x, self._x_scales
         assert not isinstance(kernel, UnpackKernel)  # cuBLAS takes no epilogue
         token_pitch, word_pitch = (4 * step for step in scales.strides) if scales else (0, 0)
         problem = PROBLEM(
@@ -117,22 +143,22 @@ class Matmul:
             bias=self._bias,
             x_pitch=x.pitch,
             m=self._m,
-            n=layout.n,
-            k=padded_k(layout),
+            n=self._request.n,
+            k=self._request.k,
             x_scales=INPUT_SCALES(data=scales, word_pitch=word_pitch, token_pitch=token_pitch),
             routing=NO_ROUTING if routing is None else routing.pack(self._data),
             arguments=arguments,
         )
-        shape = kernel.launch_shape(self._m_tiles, layout.n)
+        shape = kernel.launch_shape(self._m_tiles, self._request.n)
         self._recipe.launch(kernel, shape, kernel.parameters(x, y, problem))
 
     def launch_fused(self, binding: Binding, routing: Routing | None) -> None:
-        arguments = binding.arguments(self._recipe, self._kernel.config, self._m_tiles)
+        arguments = binding.arguments(self._recipe, self.kernel.config, self._m_tiles)
         self.launch(arguments, routing)
         binding.finish(self._recipe, arguments)
 
     def launch_plain(self, y: Buffer, routing: Routing | None) -> None:
-        if not isinstance(kernel := self._kernel, UnpackKernel):
+        if not isinstance(kernel := self.kernel, UnpackKernel):
             self.launch(ARGUMENTS(y=y, y_stride=y.row_stride), routing, y)
             return
         recipe, layout, data = self._recipe, self._layout, self._data

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -11,19 +12,22 @@ import torch
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, UnpackKernel, describe
 from packmul.kernels.gemm import sm100
+from packmul.kernels.gemm.cublas import SCRATCH_BYTES
 from packmul.layouts.tiles import TILE_K
 from packmul.planner.request import Request
 
 Candidate = Kernel | UnpackKernel
 
-_SCRATCH_BYTES = 128 << 20  # for the decoded weights, and again for their sums
 _SCRATCH_CHANNELS = 8192
 _SCRATCH_MIN_TOKENS = 128
+# A decoded weight is 4.5 bytes of traffic, and a token 2 operations. At an H100's 3 TB/s and
+# 700 TFLOPS, a matrix takes as long to decode as to multiply by about this many tokens.
+_DECODING_TOKENS = 512
 _MIN_ROUNDS = 4
 
 TOKEN_TILES = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
 _GROUPED_TILES = (16, 32, 64, 96, 128, 160)  # longer ones gain little, and take 10 s to compile
-_LONG_TILES = (192, 256)  # tcgen05 has them for experts too, as one main loop serves all lengths
+_LONG_TILES = (192, 256)  # experts have them too, where a few main loops serve all lengths
 _OVERLAPPED_TOKENS = 192  # the most for which tensor memory holds two tiles and 16-bit operands
 
 
@@ -33,7 +37,8 @@ def _token_tiles(request: Request) -> list[int]:
         return [8]
     if grouping is not None:  # from an average expert's rows to a busy one's
         average = m / grouping.experts
-        tiles = _GROUPED_TILES + _LONG_TILES * request.hardware.offers(TCGEN05)
+        has_few_loops = request.types.backward or request.hardware.offers(TCGEN05)
+        tiles = _GROUPED_TILES + _LONG_TILES * has_few_loops
         fitting = [tile for tile in tiles if min(average, 64) <= tile < 2 * m + 16]
         return [tile for tile in fitting if tile <= max(16 * average, 32)]
     # For each number of M-tiles, the smallest tile that covers the tokens in so many.
@@ -71,12 +76,16 @@ def _transposed(request: Request) -> Iterator[Candidate]:
 
 
 def _scratch(request: Request) -> list[Candidate]:
-    fitting = _SCRATCH_BYTES // (2 * request.k_tiles * TILE_K)
+    fitting = SCRATCH_BYTES // (2 * request.k_tiles * TILE_K)
     channels = min(_SCRATCH_CHANNELS, fitting // 256 * 256)
+    tokens = SCRATCH_BYTES // (4 * _SCRATCH_CHANNELS)
+    if (grouping := request.grouping) is not None:
+        # About `experts + m / tokens` M-tiles each take the time of `_DECODING_TOKENS + tokens`.
+        best = math.sqrt(_DECODING_TOKENS * request.m / grouping.experts)
+        tokens = min(tokens, 8 * math.ceil(best / 8))
     if request.m >= _SCRATCH_MIN_TOKENS and channels:
         with contextlib.suppress(Infeasible):
-            config = Config("cublas", _SCRATCH_BYTES // (4 * _SCRATCH_CHANNELS), channels)
-            return [describe(config, request.types, request.hardware)]
+            return [describe(Config("cublas", tokens, channels), request.types, request.hardware)]
     return []
 
 
@@ -104,7 +113,7 @@ def _is_cramped(kernel: Candidate) -> bool:
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:
     # On an H100, wgmma is within 0.1% of the better pipeline on average, even for one token.
-    needs_scale_sums = types.wide_scales and not types.x_scales
+    needs_scale_sums = types.needs_scale_sums and not types.x_scales
     if hardware.has_wgmma and not needs_scale_sums and not types.is_block_scaled:
         return
     name = "mma_scaled" if types.is_block_scaled and hardware.has_block_scaled_mma else "mma"

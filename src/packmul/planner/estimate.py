@@ -12,9 +12,11 @@ import torch
 
 from packmul.hardware import Hardware
 from packmul.kernels import Kernel, Types, UnpackKernel
+from packmul.kernels.gemm.cublas import SCRATCH_BYTES
 from packmul.kernels.gemm.sm80 import MmaKernel
 from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
 from packmul.kernels.gemm.sm100 import DECODER_WARPS, Tcgen05Kernel
+from packmul.kernels.moe.routing import max_m_tiles
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K
 from packmul.planner.costs import COSTS, SCHEDULERS, Costs, soft_max
 from packmul.planner.request import Request
@@ -22,6 +24,8 @@ from packmul.planner.workload import Workload, workloads
 
 _MEMORY_SHARE = 0.94  # of the nominal bandwidth that a plain read reaches on an H100
 _TENSOR_SHARE = 0.77  # and of the nominal rate that cuBLAS reaches there, as the clock drops
+_LAUNCH_SECONDS = 3e-6
+_GROUPING_LAUNCHES = 25  # with which torch cuts experts' rows into M-tiles
 
 
 class Limit(NamedTuple):
@@ -202,9 +206,21 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
 
 
 def _scratch_seconds(kernel: UnpackKernel, request: Request) -> float:
-    config, (hardware, _, m, n, k, *_) = kernel.config, request
-    floor, bytes_per_s = limit(request), _MEMORY_SHARE * hardware.memory_bytes_per_s
+    config, (hardware, _, m, n, k, _, grouping) = kernel.config, request
+    bytes_per_s = _MEMORY_SHARE * hardware.memory_bytes_per_s
+    if grouping is not None:  # each M-tile is a matmul of its own, between two copies of its rows
+        m_tiles = max_m_tiles(m, config.tokens, grouping)
+        each = _scratch_traffic(request._replace(m=config.tokens, grouping=None))
+        copies = 4 * (config.tokens * k + m * n / m_tiles) / bytes_per_s
+        launches = _GROUPING_LAUNCHES + 4 * m_tiles * 2 * n * k / SCRATCH_BYTES
+        return _LAUNCH_SECONDS * launches + m_tiles * (each + copies)
     launches = -(-n // config.channels) * (1 + 2 * -(-m // config.tokens))
+    return _LAUNCH_SECONDS * launches + _scratch_traffic(request)
+
+
+def _scratch_traffic(request: Request) -> float:
+    """Decoding writes the dense weights and cuBLAS reads them. The sums also go out and back."""
+    (hardware, _, m, n, k, *_), floor = request, limit(request)
+    bytes_per_s = _MEMORY_SHARE * hardware.memory_bytes_per_s
     dense, sums = 2 * n * k / bytes_per_s, 4 * m * n / bytes_per_s
-    # Decoding writes the dense weights and cuBLAS reads them; the sums too go out and come back.
-    return 3e-6 * launches + floor.memory + dense + max(dense, floor.tensor_cores) + 2 * sums
+    return floor.memory + dense + max(dense, floor.tensor_cores) + 2 * sums

@@ -138,6 +138,8 @@ def entry_name(request: Request) -> str:
         words[-1] += ", gathered" if grouping.gathers else ""
     if type(types.epilogue) is not Epilogue:
         words.append(f"epilogue {_digest(types.epilogue)}")
+    if types.backward:
+        words.append("backward")
     if request.batch_invariant:
         words.append("batch-invariant")
     return "; ".join(words)

@@ -12,7 +12,6 @@ from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, WeightTile
 __all__ = ["FLOAT_TYPES", "Decoder", "decoder"]
 
 _TEMPLATE = """\
-{includes}
 constexpr int kMmaChannels = {channels}, kTileK = {tile_k}, kTileSteps = {steps}, kStepK = {step_k};
 constexpr u32 kWeightTileBytes = {nbytes};
 
@@ -47,32 +46,42 @@ struct Decoder {{
 
 
 class Decoder(NamedTuple):
-    source: str
+    includes: str
+    body: str
     table_bytes: int  # of shared memory, at `kTableOffset`
     registers: int  # which hold a lane's share of one weight tile
     instructions: int  # about how many a warp issues for one weight tile
+    group_instructions: int  # those of them that prepare one group
     sum_groups: int  # of a k-tile, if sums are scaled: each group's by themselves
+
+    @property
+    def source(self) -> str:
+        return f"{self.includes}\n{self.body}"
 
 
 @functools.cache
-def decoder(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool = False) -> Decoder:
+def decoder(
+    tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool = False, in_order: bool = True
+) -> Decoder:
     """With `scale_sums` or an 8-bit x, fragments lack the scale that `Decoder::scale` gives.
 
     With both, that is all of the scale, even where some of it could be folded into the fragments.
+    Without `in_order`, a step can be decoded by itself.
     """
     scheme = tile.scheme
     if scheme.activations is None:
         method = values.choose_method(tile, x_dtype, scale_sums)
     else:
         method = quads.choose_method(tile, x_dtype, scale_sums)
+    method.in_order = in_order
     arrays = [_codes(tile), *method.arrays()]
     decode = method.before_step()
     for step in range(tile.steps):
         fragments = (f"  a[{r}] = {method.weights(4 * step + r)};" for r in range(4))
         decode += [f"if (step == {step}) {{", *fragments, "}"]
     headers = ["ptx/bits.cuh", "ptx/memory.cuh", *method.headers]
-    source = _TEMPLATE.format(
-        includes="".join(f'#include "{header}"\n' for header in headers),
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    body = _TEMPLATE.format(
         input="" if scheme.activations else f"  using Input = {FLOAT_TYPES[x_dtype].cuda};\n",
         channels=MMA_CHANNELS,
         tile_k=TILE_K,
@@ -95,7 +104,8 @@ def decoder(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool = False) ->
     arithmetic = fragment_registers * method.operations + tile.groups * method.group_operations
     registers = sum(array.words for array in arrays)
     instructions = len(pieces) + len(shifts) + arithmetic
-    return Decoder(source, method.table_bytes, registers, instructions, method.sum_groups)
+    costs = method.table_bytes, registers, instructions, method.group_operations
+    return Decoder(includes, body, *costs, method.sum_groups)
 
 
 def _codes(tile: WeightTile) -> groups.Array:

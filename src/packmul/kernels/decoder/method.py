@@ -14,6 +14,7 @@ class Method(ABC):
     group_operations = 3
     headers: tuple[str, ...] = ()
     table_bytes = 0  # of shared memory
+    in_order = True  # a step may leave work for the next
 
     rebias = 0
     """Weights come out with this much too little exponent, which the finished sums get back."""

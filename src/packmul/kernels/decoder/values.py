@@ -169,7 +169,7 @@ class AffineIntegers(Integers):
             f"  current[{i}] = {self._shared(f'{name}[group % {self.own_groups}]')};"
             for i, name in enumerate(("pivots", "slopes", "intercepts"))
         ]
-        return ["if (step % kGroupSteps == 0) {", *fetches, "}"]
+        return ["if (step % kGroupSteps == 0) {", *fetches, "}"] if self.in_order else fetches
 
     def weights(self, register: int) -> str:
         codes = self.codes(register, self.ones[register % 2])
@@ -231,6 +231,8 @@ class Table(Pairs):
 
     def arrays(self) -> list[groups.Array]:
         column = groups.Array("column", 1, [f"column[0] = {_TABLE} + 4 * lane;"])
+        if not self.in_order:
+            return [*super().arrays(), column]
         first = [f"ahead[{i}] = {self._look_up(i)};" for i in range(_LOOK_AHEAD)]
         return [*super().arrays(), column, groups.Array("ahead", _LOOK_AHEAD, first)]
 
@@ -238,6 +240,8 @@ class Table(Pairs):
         return [] if self.fills_bytes else super().pieces(register)
 
     def weights(self, register: int) -> str:
+        if not self.in_order:
+            return self.times_scale(self._look_up(register), register)
         values = f"ahead[{register % _LOOK_AHEAD}]"
         if register + _LOOK_AHEAD < self.tile.placement.registers:
             values = f"exchange({values}, {self._look_up(register + _LOOK_AHEAD)})"

@@ -8,7 +8,7 @@ import torch
 
 from packmul.formats import Scheme
 from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
-from packmul.kernels.decoder import FLOAT_TYPES, decoder
+from packmul.kernels.decoder import FLOAT_TYPES, Decoder, decoder
 from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
 from packmul.kernels.gemm.config import Config
@@ -81,6 +81,7 @@ class Types(NamedTuple):
     x_outer: bool = False  # each token has a second level of scale, as in NVFP4
     arrangement: Arrangement = "fragments"
     whole_sums: bool = False  # no scale changes along K, and int32 holds the sum over all of it
+    backward: bool = False  # x is a gradient, which meets the transpose of the packed weight
 
     @property
     def weight_tile(self) -> WeightTile:
@@ -93,6 +94,10 @@ class Types(NamedTuple):
     @property
     def is_block_scaled(self) -> bool:
         return self.x_scales == "block_scaled"
+
+    @property
+    def needs_scale_sums(self) -> bool:
+        return self.wide_scales and not self.backward
 
     @property
     def has_token_scales(self) -> bool:
@@ -125,7 +130,7 @@ class Kernel(Compiled):
     def __init__(self, config: Config, types: Types, hardware: Hardware) -> None:
         super().__init__(config, types, hardware)
         self.weight_tile = types.weight_tile
-        self.decoder = decoder(self.weight_tile, types.x, config.scale_sums or types.wide_scales)
+        self.decoder = self._choose_decoder()
         rest = config.channels % (MMA_CHANNELS * config.strips)
         require(rest == 0, "channels must be a multiple of 16 * strips")
 
@@ -139,6 +144,8 @@ class Kernel(Compiled):
         self.box_tokens = config.tokens // config.cta_group
         self.copy_tokens = math.gcd(self.box_tokens, 32) if types.grouped else self.box_tokens
         self.stage_k = config.parts * TILE_K  # in a stage of x
+        self.part_bytes = config.channels // MMA_CHANNELS * self.weight_tile.nbytes  # of weights
+        self.is_dependent = hardware.has_tma  # it is launched with PDL
         self.token_step = 8  # an MMA's length is a multiple of it
         shorter = (8, *range(LENGTH_STEP, config.tokens, LENGTH_STEP)) if types.grouped else ()
         self.lengths = sorted({*shorter, config.tokens})
@@ -159,7 +166,7 @@ class Kernel(Compiled):
 
         if objection := types.epilogue.objection(config):
             raise Infeasible(objection)
-        require(self.scales_sums or not types.wide_scales, "these scales need scale_sums")
+        require(self.scales_sums or not types.needs_scale_sums, "these scales need scale_sums")
         require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
         require(config.split == 1 or not config.persistent, "a persistent CTA cannot be split")
         require(
@@ -188,11 +195,13 @@ class Kernel(Compiled):
 
     def launch_shape(self, m_tiles: int, n: int) -> LaunchShape:
         """Returns the grid for at most so many M-tiles."""
-        config, hardware = self.config, self.hardware
+        config = self.config
         ctas = self.tiles(m_tiles, n) * config.split
         if config.persistent:
             ctas = min(ctas, self.wave_ctas)
-        return LaunchShape(ctas, self.threads, self.memory.nbytes, config.cluster, hardware.has_tma)
+        return LaunchShape(
+            ctas, self.threads, self.memory.nbytes, config.cluster, self.is_dependent
+        )
 
     def parameters(self, x: Buffer, y: Buffer | None, problem: Arguments) -> Arguments:
         """Returns the kernel's parameter, for a `PROBLEM` with that x and a plain epilogue's y."""
@@ -204,6 +213,10 @@ class Kernel(Compiled):
             y_map = TensorMap(rows, (self.store_tokens, BOX_BYTES // y.dtype.itemsize))
         members = ("TensorMap", x_map), ("TensorMap", y_map), ("Problem", problem)
         return pack(members, TENSOR_MAP_ALIGNMENT)
+
+    def _choose_decoder(self) -> Decoder:
+        scale_sums = self.config.scale_sums or self.types.wide_scales
+        return decoder(self.weight_tile, self.types.x, scale_sums)
 
     def _plan_registers(self) -> None:
         """Math warps that want more than their share take the others' with `setmaxnreg`."""
@@ -275,6 +288,7 @@ class Kernel(Compiled):
             "kScaleSums": self.scales_sums,
             "kGathers": types.gathers,
             "GROUPED": int(types.grouped),
+            "BACKWARD": int(types.backward),
             "WIDENS_OPERANDS": int(self.widens_operands),
             "MmaSum": "int" if types.x == torch.int8 else "float",
             "Bias": FLOAT_TYPES[types.bias].cuda,
@@ -326,8 +340,7 @@ class Kernel(Compiled):
         x_bytes = self.box_tokens * stage_k * self.types.x_bits // 8
         scale_bytes = 4 * self.scale_tokens * config.parts * self.scale_words
         x = CircularBuffer(x_bytes, stage_k, scale_bytes=scale_bytes)
-        weight_tiles = config.parts * config.channels // MMA_CHANNELS
-        weights = CircularBuffer(weight_tiles * self.weight_tile.nbytes, config.parts * TILE_K)
+        weights = CircularBuffer(config.parts * self.part_bytes, config.parts * TILE_K)
         # Shared memory is handed out in units of 128 bytes.
         budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
         epilogue = self.types.epilogue.shared_bytes(config)

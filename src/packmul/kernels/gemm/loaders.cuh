@@ -71,9 +71,6 @@ using ActivationStages =
 // k-tile are adjacent in global memory too, so a part is one linear copy. Weight tiles past the
 // edge of w are not loaded. Whatever lies in their place reaches only channels that are not stored.
 
-constexpr u32 kPartBytes = kM16Tiles * kWeightTileBytes;
-static_assert(kWeightStageBytes == kParts * kPartBytes);
-
 // Bounds the stages that are requested but have not landed. The grid as a whole needs only enough
 // of them to cover the memory's latency. More would just queue, with the first activations behind
 // them: asking for all stages at once costs up to 3 us on an H100. CTAs with the same channels ask
@@ -99,6 +96,30 @@ class Throttle {
   }
 };
 
+// Weights that no other CTA wants should not push the activations out of the L2.
+DEVICE u64 tile_policy(const Tile& tile) {
+  return tile.reads_weights_once ? createpolicy_evict_first() : createpolicy_evict_normal();
+}
+
+// One lane asks TMA for up to kMost bytes, or else the whole warp copies them.
+template <u32 kMost>
+DEVICE void copy_weights(const WeightStages& stages, u32 to, const u8* from, u32 bytes, u64 policy,
+                         int lane) {
+  if constexpr (kTmaWeights) {
+    if (kCtaGroup == 1 || bytes) cp_async_bulk(to, from, bytes, stages.full(), policy);
+  } else {
+#pragma unroll
+    for (u32 at = 0; at < kMost; at += 16 * 32)
+      if (at + 16 * lane < bytes) cp_async(to + 16 * lane + at, from + 16 * lane + at);
+  }
+}
+
+#if BACKWARD
+#include "gemm/backward_loader.cuh"
+#else
+constexpr u32 kPartBytes = kM16Tiles * kWeightTileBytes;
+static_assert(kWeightStageBytes == kParts * kPartBytes);
+
 // The weight loader's warp. Unless it needs a new routing, it never waits for the previous kernel,
 // so its stages are already full when that kernel ends.
 DEVICE void load_weights(const Problem& problem, int lane) {
@@ -112,9 +133,7 @@ DEVICE void load_weights(const Problem& problem, int lane) {
     const i64 pitch = scheduler.k_tile_pitch();
     const u8* source = tile.of_expert(problem, problem.weights) + tile.k_begin * pitch +
                        i64(tile.first_m16) * kWeightTileBytes;
-    // Weights that no other CTA wants should not push the activations out of the L2.
-    const u64 policy =
-        tile.reads_weights_once ? createpolicy_evict_first() : createpolicy_evict_normal();
+    const u64 policy = tile_policy(tile);
 
 #pragma unroll 1
     for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile += kParts) {
@@ -126,15 +145,7 @@ DEVICE void load_weights(const Problem& problem, int lane) {
       for (int part = 0; part < kParts; ++part, source += pitch) {
         if (part > 0 && part >= parts) break;
         const u32 destination = stages.data() + part * kPartBytes;
-        if constexpr (kTmaWeights) {
-          if (kCtaGroup == 1 || bytes)
-            cp_async_bulk(destination, source, bytes, stages.full(), policy);
-        } else {
-#pragma unroll
-          for (u32 at = 0; at < kPartBytes; at += 16 * 32)
-            if (at + 16 * lane < bytes)
-              cp_async(destination + 16 * lane + at, source + 16 * lane + at);
-        }
+        copy_weights<kPartBytes>(stages, destination, source, bytes, policy, lane);
       }
       if constexpr (!kTmaWeights) cp_async_mbarrier_arrive(stages.full());
       stages.advance();
@@ -151,6 +162,7 @@ DEVICE void read_weights(Decoder (&decoders)[kWarpM16Tiles], const WeightStages&
   for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
     decoders[m16].load(first + m16 * kWeightTileBytes, me.lane);
 }
+#endif
 
 // ---- Activations --------------------------------------------------------------------------------
 //

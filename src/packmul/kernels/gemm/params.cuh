@@ -11,6 +11,9 @@
 //   m16, n8 tile  16 channels, 8 tokens: the rows and the columns of an accumulator fragment
 //   weight tile   the packed codes and scales of one m16 tile by one k-tile (layouts/tiles.py)
 //
+// The backward pass runs the same kernels, with dy for x and the transpose of W for w: see
+// decoder/backward.cuh.
+//
 // `Kernel.program` in base.py writes a short source file for each kernel, which `packmul explain
 // --source` prints. It defines GENERATED and the names below, in their order, and then includes one
 // of the entry files: sm80.cuh, sm90.cuh, sm90_transposed.cuh, sm100.cuh or sm120.cuh.
@@ -30,6 +33,7 @@ constexpr int kScaleWords = 0;        // 32-bit words of scales that a token has
 constexpr bool kScaleSums = false;    // group scales multiply sums, and not decoded weights
 constexpr bool kGathers = false;      // the routing says which row of x each token reads
 #define GROUPED 0                     // each M-tile has an expert, which the routing names
+#define BACKWARD 0                    // w is the transpose of the packed weight
 #define WIDENS_OPERANDS 0             // the GPU has no MMA for them, so 16-bit MMAs stand in
 using MmaSum = float;                 // what the MMA sums in: float or int
 using Bias = BF16;                    // a type of ptx/types.cuh

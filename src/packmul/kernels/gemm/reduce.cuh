@@ -185,7 +185,9 @@ class Reducer {
     const u32 channel = (tile.first_m16 + me.first_m16) * kMmaChannels + me.lane / 4 * 2;
 #pragma unroll
     for (int m16 = 0; m16 < kWarpM16Tiles; ++m16)
-      if (has_expert && me.first_m16 + m16 < tile.m16_tiles)
+      if constexpr (BACKWARD)  // they belong to K
+        row_scales[m16] = {1, 1};
+      else if (has_expert && me.first_m16 + m16 < tile.m16_tiles)
         ld_global(row_scales[m16],
                   tile.of_expert(problem, problem.row_scales) + channel + m16 * kMmaChannels);
 

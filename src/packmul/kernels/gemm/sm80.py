@@ -3,7 +3,6 @@
 import torch
 
 from packmul.kernels.gemm.base import Kernel, require
-from packmul.layouts.tiles import TILE_K
 
 _MMA_SYNC = """\
 DEVICE void mma_sync(MmaSum* d, const u32* a, const u32* b) {{
@@ -39,4 +38,4 @@ class MmaKernel(Kernel):
     def _instruction_source(self) -> str:
         if self.widens_operands:
             return mma_sync(16, "f32", "f16", "f16")
-        return mma_sync(TILE_K // self.weight_tile.steps, *self._operand_types())
+        return mma_sync(256 // self.types.x_bits, *self._operand_types())

@@ -104,7 +104,9 @@ def max_m_tiles(m: int, tile_tokens: int, grouping: Grouping | None) -> int:
     return (m + groups * (tile_tokens - 1)) // tile_tokens
 
 
-def cut_rows(recipe: Recipe, offsets: Buffer, rows: int, tile: int, fills_up: bool) -> Routing:
+def cut_rows(
+    recipe: Recipe, offsets: Buffer, rows: int, tile: int, fills_up: bool = False
+) -> Routing:
     """Lists the M-tiles of rows that are in the order of their experts already.
 
     With `fills_up` the list has as many as there could be, which a reduction over tokens needs.

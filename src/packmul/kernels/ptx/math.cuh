@@ -39,6 +39,11 @@ DEVICE u16 cvt_satfinite_e4m3x2(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
+DEVICE u32 cvt_f16x2_e4m3x2(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
 #endif
 
 // Only Blackwell's `a` targets have it. The first value goes in the lowest nibble. The result is a

@@ -97,9 +97,13 @@ class Dequantizer(NamedTuple):
             "kScales": backward,
         }
 
-    def decoder(self) -> Decoder:
+    @property
+    def has_e4m3_cells(self) -> bool:
+        return _cell_type(self.weight_tile, self.dtype) == "F8E4M3"
+
+    def decoder(self, in_order: bool = True) -> Decoder:
         if (activations := self.weight_tile.scheme.activations) is None:
-            return decoder(self.weight_tile, self.dtype, scale_sums=self.backward)
+            return decoder(self.weight_tile, self.dtype, self.backward, in_order)
         return decoder(self.weight_tile, activations.dtype, scale_sums=True)
 
 

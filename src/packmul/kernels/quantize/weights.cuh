@@ -21,7 +21,19 @@ DEVICE float scale_of(const Decoder& decoder, u32 tile, int lane, int step, int 
   return BF16::widen(scale_to_bf16<kE4M3>(both >> 8 * channel));
 }
 
-DEVICE float weight_in(u32 fragment, int cell) {
+template <class Type>
+DEVICE float widen_cell(u32 fragment, int cell) {
   const u32 bits = fragment >> kInputBits * cell;
-  return Cell::widen(kCells == 8 ? SmallFloat<4, 1>::to_bf16(bits & 15) : bits) * Decoder::kRebias;
+  return Type::widen(kCells == 8 ? SmallFloat<4, 1>::to_bf16(bits & 15) : bits);
+}
+
+#if __CUDA_ARCH__ >= 890
+template <>
+DEVICE float widen_cell<F8E4M3>(u32 fragment, int cell) {  // neighbours share the conversion
+  return F16::widen(cvt_f16x2_e4m3x2(fragment >> cell / 2 * 16) >> cell % 2 * 16);
+}
+#endif
+
+DEVICE float weight_in(u32 fragment, int cell) {
+  return widen_cell<Cell>(fragment, cell) * Decoder::kRebias;
 }
