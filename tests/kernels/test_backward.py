@@ -25,7 +25,7 @@ CONFIGS = [
     ("sm_90", "wgmma tokens=16 channels=128 persistent", BF16),
     ("sm_90", "wgmma tokens=16 channels=128 persistent", F16),
     ("sm_90", "mma tokens=24 channels=128", BF16),
-    ("sm_80", "mma tokens=24 channels=128", F16),
+    ("sm_80", "mma tokens=24 channels=128 split=2 workspace", F16),
     ("sm_80", "mma tokens=8 channels=256 strips=2", BF16),
     ("sm_80", "mma tokens=24 channels=128 strips=2 parts=2", BF16),
 ]

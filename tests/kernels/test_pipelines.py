@@ -20,6 +20,7 @@ CONFIGS = [
     "mma tokens=8 channels=64 parts=2 scale_sums",
     "mma tokens=8 channels=64 split=3",
     "mma tokens=16 channels=64 strips=2 parts=2 split=2",
+    "mma tokens=16 channels=48 parts=2 split=3 occupancy=2 workspace",
     "mma tokens=24 channels=112",
     "mma tokens=32 channels=64 persistent",
     "mma tokens=16 channels=32 parts=2 persistent scale_sums",
@@ -27,6 +28,7 @@ CONFIGS = [
     "wgmma tokens=8 channels=64 parts=2 split=2 occupancy=2",
     "wgmma tokens=16 channels=192 split=3 occupancy=2",
     "wgmma tokens=24 channels=128 parts=2",
+    "wgmma tokens=16 channels=64 split=2 workspace",
     "wgmma tokens=32 channels=448",
     "wgmma tokens=64 channels=128 split=2 occupancy=2",
     "wgmma tokens=48 channels=64 persistent",
@@ -39,7 +41,7 @@ CONFIGS = [
 def skip_unless_possible(config, hardware):
     if config.pipeline == "wgmma" and not hardware.has_wgmma:
         pytest.skip("wgmma needs sm_90")
-    if config.split > 1 and not hardware.has_tma:
+    if config.cluster > 1 and not hardware.has_tma:
         pytest.skip("clusters need sm_90")
 
 

@@ -21,6 +21,7 @@ MMA_SM80 = "sm_80", "mma tokens=8 channels=32 persistent"
 MMA_SM90 = "sm_90", "mma tokens=8 channels=32 persistent"
 WGMMA = "sm_90", "wgmma tokens=16 channels=64 persistent"
 CLUSTER = "sm_90", "mma tokens=8 channels=32 split=2"
+WORKSPACE = "sm_80", "mma tokens=8 channels=32 split=2 workspace"
 # Its stages hold less than K, and its second part has no k-tile in the last of them.
 PARTS = "sm_90", "mma tokens=48 channels=32 parts=2 occupancy=2"
 M, N, K = 5, 132, 1152
@@ -50,6 +51,12 @@ PLANTS = {
         "",
         (ptxsim.Race, ptxsim.OutOfBounds),
         r"of CTA \d",
+    ),
+    "an arrival at a workspace that orders nothing": Plant(
+        WORKSPACE, r"atom\.acq_rel", "atom.relaxed", ptxsim.Race, "workspace.cuh"
+    ),
+    "an arrival at a workspace before all warps have written": Plant(
+        WORKSPACE, r"sync_math_warps\(\);(\s+const bool last)", r"\1", ptxsim.Race, "workspace.cuh"
     ),
     "missing wait for the previous kernel": Plant(
         WGMMA,

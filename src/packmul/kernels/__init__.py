@@ -50,6 +50,8 @@ def describe(config: Config, types: Types, hardware: Hardware) -> Kernel | Unpac
         raise Infeasible(f"the pipeline must be one of {', '.join(PIPELINES)}")
     if (config.paired or config.via_shared) and config.pipeline != "tcgen05":
         raise Infeasible("only the tcgen05 pipeline has paired and via_shared")
+    if config.workspace and (config.pipeline not in ("mma", "wgmma") or config.transposed):
+        raise Infeasible("only mma and plain wgmma have a workspace")
     if types.backward and config.pipeline != "cublas":
         if config.pipeline not in BACKWARD_PIPELINES or config.transposed:
             raise Infeasible("the backward pass has only mma, plain wgmma and cublas")

@@ -136,6 +136,7 @@ class Matmul:
         kernel, layout, x, scales = self.kernel, self._layout, self._x, self._x_scales
         assert not isinstance(kernel, UnpackKernel)  # cuBLAS takes no epilogue
         token_pitch, word_pitch = (4 * step for step in scales.strides) if scales else (0, 0)
+        room = kernel.workspace_bytes(self._m_tiles, self._request.n)
         problem = PROBLEM(
             weights=self._data,
             row_scales=self._data.at(layout.row_scales_offset),
@@ -148,6 +149,7 @@ class Matmul:
             x_scales=INPUT_SCALES(data=scales, word_pitch=word_pitch, token_pitch=token_pitch),
             routing=NO_ROUTING if routing is None else routing.pack(self._data),
             arguments=arguments,
+            workspace=self._recipe.temporary((room,), torch.uint8) if room else None,
         )
         shape = kernel.launch_shape(self._m_tiles, self._request.n)
         self._recipe.launch(kernel, shape, kernel.parameters(x, y, problem))

@@ -13,6 +13,7 @@ from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels import Config, Infeasible, Kernel, Types, UnpackKernel, describe
 from packmul.kernels.gemm import sm100
 from packmul.kernels.gemm.cublas import SCRATCH_BYTES
+from packmul.kernels.moe.routing import max_m_tiles
 from packmul.layouts.tiles import TILE_K
 from packmul.planner.request import Request
 
@@ -52,7 +53,7 @@ def candidates(request: Request) -> list[Candidate]:
         kernel
         for tokens in _token_tiles(request)
         for kernel in _feasible(request.hardware, request.types, tokens)
-        if _suits_k(kernel.config, request)
+        if _suits_k(kernel.config, request) and _suits_tiles(kernel, request)
     ] + [*_transposed(request), *_scratch(request)]
 
 
@@ -62,6 +63,15 @@ def _suits_k(config: Config, request: Request) -> bool:
     if request.grouping is not None and config.pipeline == "wgmma" and ways > 1:
         return _MIN_ROUNDS * ways <= request.k_tiles
     return config.split <= request.k_tiles
+
+
+def _suits_tiles(kernel: Candidate, request: Request) -> bool:
+    """A workspace is for filling the GPU once or twice, which also keeps it small."""
+    config = kernel.config
+    if not config.workspace or isinstance(kernel, UnpackKernel):
+        return True
+    m_tiles = max_m_tiles(request.m, config.tokens, request.grouping)
+    return kernel.tiles(m_tiles, request.n) * config.split <= 2 * kernel.wave_ctas
 
 
 def _transposed(request: Request) -> Iterator[Candidate]:
@@ -120,13 +130,15 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
     # In bf16 a weight's scale comes free with its decoding.
     may_gain = tokens == 8 and types.x == torch.float16
     ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)
+    splits = (1, 2, 4) if hardware.has_tma else (1, 2, 3, 4, 6, 8)
     for warps, strips, parts, split, occupancy, scale_sums in product(
-        (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4), (1, 2), ways
+        (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), splits, (1, 2), ways
     ):
-        if 4 <= warps * parts <= 16:
-            channels = 16 * warps * strips
+        channels, workspace = 16 * warps * strips, split > 1 and not hardware.has_tma
+        # Narrower tiles fill the GPU by themselves, unless the weight is tiny.
+        if 4 <= warps * parts <= 16 and (channels >= 32 or not workspace):
             config = Config(name, tokens, channels, strips, parts, split, occupancy)
-            yield replace(config, scale_sums=scale_sums)
+            yield replace(config, scale_sums=scale_sums, workspace=workspace)
             if name == "mma_scaled" and parts == split == 1 and (tokens > 64 or types.grouped):
                 yield replace(config, persistent=True)
 

@@ -35,10 +35,11 @@ class Arithmetic(NamedTuple):
     parts: int
     split: int
     scale_sums: bool
+    workspace: bool
 
     @staticmethod
     def of(config: Config) -> "Arithmetic":
-        return Arithmetic(config.pipeline, config.parts, config.split, config.scale_sums)
+        return Arithmetic(*(getattr(config, name) for name in Arithmetic._fields))
 
 
 def plan(request: Request, config: str | None = None) -> Plan:
@@ -100,7 +101,8 @@ def _best_compromise(request: Request) -> Arithmetic:
         case = request._replace(m=m)
         seconds: dict[Arithmetic, float] = {}
         for kernel in reversed(ranking(case)):
-            if kernel.config.pipeline != "cublas":  # which chooses its own arithmetic
+            # cuBLAS chooses its own arithmetic, and a workspace would grow with the tokens.
+            if kernel.config.pipeline != "cublas" and not kernel.config.workspace:
                 seconds[Arithmetic.of(kernel.config)] = estimate(kernel, case)
         for arithmetic, own in seconds.items():
             losses[arithmetic].append(own / min(seconds.values()))

@@ -43,6 +43,9 @@ class Costs:
     staged: float = 0.023  # for each sum that is rounded into shared memory for that
     warp: float = 16  # for each math warp of an SM, once a tile
     cluster: float = 160  # for meeting the other CTAs
+    # These two are not measured: four trips to the L2, which moves 32 bytes a clock to an SM.
+    workspace: float = 2800  # for meeting them in a workspace instead
+    through_workspace: float = 0.125  # for each sum that is written there, or read
     partial: float = 0.1  # for each sum that is written to shared memory
     stored: float = 0.056  # for each that is stored
     stored_directly: float = 0.062  # for each byte of y, if sums skip shared memory

@@ -66,9 +66,12 @@ def _call_clocks(kernel: Kernel, request: Request, work: Workload, costs: Costs)
     config, room, sms = kernel.config, kernel.wave_ctas, kernel.hardware.sms
     ctas = kernel.tiles(work.m_tiles, request.n) * config.split
     rounds = -(-request.k_tiles // (config.split * config.parts))
-    per_sum = costs.partial * config.parts + costs.stored / config.split
-    per_sum += costs.shared_across * config.parts * (1 - 1 / config.split)
-    start, overlaps = costs.start + costs.cluster * (config.split > 1), False
+    per_sum = costs.partial * config.parts + costs.stored / config.storing_ctas
+    per_sum += costs.shared_across * config.parts * (1 - 1 / config.storing_ctas)
+    start, overlaps = costs.start + costs.cluster * (config.storing_ctas > 1), False
+    if config.workspace:  # the last CTA reads the sums of all
+        per_sum += costs.through_workspace * (1 + config.split)
+        start += costs.workspace
     if isinstance(kernel, Tcgen05Kernel):
         start, overlaps = start + costs.allocation * config.cta_group, kernel.overlaps_tiles
 

@@ -112,6 +112,8 @@ def _launch(kernel: Kernel, request: Request) -> list[str]:
     m_tiles = max_m_tiles(request.m, kernel.config.tokens, request.grouping)
     shape = kernel.launch_shape(m_tiles, request.n)
     clusters = f", in clusters of {shape.cluster}" if shape.cluster > 1 else ""
+    if room := kernel.workspace_bytes(m_tiles, request.n):
+        clusters = f", with a workspace of {room} bytes"
     return [
         f"{shape.blocks} CTAs of {shape.threads} threads{clusters}, "
         f"for {'at most ' if request.grouping else ''}{kernel.tiles(m_tiles, request.n)} tiles",

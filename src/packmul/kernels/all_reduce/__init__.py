@@ -48,6 +48,10 @@ class SendingEpilogue(Epilogue):
     out: torch.dtype = torch.float32
     ranks: int = field(kw_only=True)
 
+    def objection(self, config: Config) -> str | None:
+        """The first CTA ends the rank's turn, and with a workspace it may store nothing."""
+        return "the fused all-reduce takes no workspace" if config.workspace else None
+
     def takes_fragments(self) -> bool:
         """Staged sums leave in whole cache lines, which suit a link between GPUs."""
         return False

@@ -40,6 +40,7 @@ PROBLEM = Struct(
     x_scales="InputScales",
     routing="Routing",
     arguments="Arguments",
+    workspace="u8*",
 )
 """These two follow params.cuh, which explains their fields."""
 
@@ -56,6 +57,7 @@ INPUT_TYPES = {
 
 _NO_TENSOR_MAP = Arguments((bytes(TENSOR_MAP_BYTES),), TENSOR_MAP_BYTES)
 _PARTITION_REGISTERS = 512  # for each lane, in each of an SM's four partitions
+_COUNTER_BYTES, _MAX_ARRIVALS = 128, 16  # as in workspace.cuh
 _MEMORY_LATENCY_SECONDS = 1.3e-6  # under load; on an H100, 1.2 to 1.5 do equally well
 
 InputScales = Literal["token", "block", "block_scaled"]
@@ -170,8 +172,12 @@ class Kernel(Compiled):
         require(not (config.scale_sums and types.x_scales), "8-bit activations imply scale_sums")
         require(config.split == 1 or not config.persistent, "a persistent CTA cannot be split")
         require(
+            not config.workspace or 1 < config.split <= _MAX_ARRIVALS,
+            f"workspace needs a split of 2 to {_MAX_ARRIVALS}",
+        )
+        require(
             config.cluster <= MAX_CLUSTER and hardware.clusters(config.cluster) > 0,
-            f"{hardware.name} has no clusters of {config.cluster} CTAs",
+            f"{hardware.name} has no clusters of {config.cluster} CTAs; add workspace to a split",
         )
         self.wave_ctas = hardware.clusters(config.cluster) * config.cluster * config.occupancy
         self._plan_registers()
@@ -202,6 +208,11 @@ class Kernel(Compiled):
         return LaunchShape(
             ctas, self.threads, self.memory.nbytes, config.cluster, self.is_dependent
         )
+
+    def workspace_bytes(self, m_tiles: int, n: int) -> int:
+        config = self.config
+        tile_bytes = _COUNTER_BYTES + config.split * 4 * config.tokens * config.channels
+        return config.workspace * self.tiles(m_tiles, n) * tile_bytes
 
     def parameters(self, x: Buffer, y: Buffer | None, problem: Arguments) -> Arguments:
         """Returns the kernel's parameter, for a `PROBLEM` with that x and a plain epilogue's y."""
@@ -297,6 +308,7 @@ class Kernel(Compiled):
             "kWarpM16Tiles": config.strips,
             "kParts": config.parts,
             "kSplit": config.split,
+            "WORKSPACE": int(config.workspace),
             "kCtaGroup": config.cta_group,
             "kPersistent": config.persistent,
             "kOccupancy": config.occupancy,

@@ -14,13 +14,14 @@ class Config:
     channels: int  # of a tile
     strips: int = 1  # m16 tiles, of 16 channels each, for each math warp
     parts: int = 1  # split-K within a CTA, between sets of math warps
-    split: int = 1  # split-K across the CTAs of a cluster
+    split: int = 1  # split-K across CTAs, which are a cluster unless they have a workspace
     occupancy: int = 1  # CTAs that fit an SM; at 2, the next kernel can start beside this one
     persistent: bool = False  # a CTA takes many tiles
     scale_sums: bool = False  # group scales multiply fp32 sums, not weights
     paired: bool = False  # a 2-CTA MMA: two CTAs with adjacent channels share their tokens
     via_shared: bool = False  # weights are decoded into shared memory, and not into tensor memory
     transposed: bool = False  # tokens are the MMA's operand A, and weights operand B
+    workspace: bool = False  # the CTAs of a split meet in global memory, where the last adds up
 
     @property
     def math_warps(self) -> int:
@@ -35,12 +36,12 @@ class Config:
 
     @property
     def cluster(self) -> int:
-        return self.split * self.cta_group
+        return self.storing_ctas * self.cta_group
 
     @property
     def storing_ctas(self) -> int:
         """The number of CTAs that each store some of a tile's tokens: `OwnTokens` in reduce.cuh."""
-        return self.split
+        return 1 if self.workspace else self.split
 
     def __str__(self) -> str:
         """Leaves out the defaults, as in `mma tokens=8 channels=32 parts=8 scale_sums`."""

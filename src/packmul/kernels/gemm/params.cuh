@@ -43,7 +43,8 @@ constexpr int kTileTokens = 128;    // "tokens"
 constexpr int kTileChannels = 128;  // "channels"
 constexpr int kWarpM16Tiles = 2;    // "strips": the m16 tiles of one math warp
 constexpr int kParts = 1;           // "parts": split-K within a CTA, between sets of math warps
-constexpr int kSplit = 1;           // "split": split-K across the CTAs of a cluster
+constexpr int kSplit = 1;           // "split": split-K across CTAs
+#define WORKSPACE 0                 // "workspace": they meet in global memory, and are no cluster
 constexpr int kCtaGroup = 1;        // 2 if "paired": CTAs with adjacent channels of one M-tile
 constexpr bool kPersistent = true;  // "persistent": a CTA takes many tiles
 constexpr int kOccupancy = 1;       // "occupancy": the CTAs that fit an SM
@@ -187,6 +188,7 @@ struct Problem {
   InputScales x_scales;
   Routing routing;
   Arguments arguments;  // the epilogue's
+  u8* workspace;        // with WORKSPACE: see workspace.cuh
 };
 
 struct Parameters {
@@ -197,6 +199,7 @@ struct Parameters {
 
 // What follows from the parameters.
 constexpr bool kGrouped = GROUPED;
+constexpr int kClusterSplit = WORKSPACE ? 1 : kSplit;
 constexpr int kStepBytes = 32;
 constexpr int kM16Tiles = kTileChannels / kMmaChannels, kN8Tiles = kTileTokens / 8;
 constexpr int kPartWarps = kTransposed ? kTileTokens / 16 : kM16Tiles / kWarpM16Tiles;

@@ -4,8 +4,9 @@
 //   groups of K       their sums times their scales           in a thread's registers (`promote`)
 //   kParts parts      the accumulators of sets of math warps  in the CTA's shared memory
 //   kSplit CTAs       the same, across a cluster              in distributed shared memory
+//                     or, with WORKSPACE, across any CTAs     in global memory (workspace.cuh)
 //
-// The order is always the same, and there is no atomic, so a call's bits repeat.
+// The order is always the same, and no float is added atomically, so a call's bits repeat.
 //
 // The last two levels are one trip through shared memory, a chunk of tokens at a time, as
 // [part][token][channel]. That trip also turns MMA fragments into vectors of adjacent channels,
@@ -15,7 +16,7 @@
 // rounded at once and left to TMA (kTmaStores).
 //
 // Only this file knows how the partial sums meet, and which thread of which CTA then stores which
-// token. Epilogues ask it, so another way to split K changes this file and scheduler.cuh alone.
+// token. Epilogues ask it, so they work with every way to split K.
 #pragma once
 #include "gemm/scheduler.cuh"
 #include "ptx/memory.cuh"
@@ -47,15 +48,17 @@ DEVICE void promote(float* acc, const MmaSum* sums, const Decoder& decoder, int 
 
 // The tokens of a tile that this CTA stores. The CTAs of a cluster take them in turn.
 struct OwnTokens {
+  static DEVICE int rank() { return blockIdx.x % kClusterSplit; }
+
   // The `i`-th of them, counted from the start of the tile or of a chunk.
-  static DEVICE int at(auto i) { return i * kSplit + split_rank(); }
+  static DEVICE int at(auto i) { return i * kClusterSplit + rank(); }
 
   // The most that there are among so many tokens, and the tokens that so many of them span.
-  static DEVICE constexpr int among(int tokens) { return ceil_div(tokens, kSplit); }
-  static DEVICE constexpr int span(int own) { return own * kSplit; }
+  static DEVICE constexpr int among(int tokens) { return ceil_div(tokens, kClusterSplit); }
+  static DEVICE constexpr int span(int own) { return own * kClusterSplit; }
 
   // Numbers all the sets of tokens that CTAs store, for results that reduce over tokens.
-  static DEVICE int set_index(const Tile& tile) { return tile.m_tile * kSplit + split_rank(); }
+  static DEVICE int set_index(const Tile& tile) { return tile.m_tile * kClusterSplit + rank(); }
 };
 
 // The math threads take a chunk's vectors in rounds. If they cover whole tokens, a thread keeps its
@@ -115,7 +118,7 @@ DEVICE void for_each_vector(const Problem& problem, const Tile& tile, int first_
 // With rows 16 bytes past a multiple of 64, a half-warp's fragments fall in 32 different banks. So
 // do the vectors of a quarter-warp in sm90_transposed.cuh, if they are 64 past a multiple of 128.
 static_assert(kSumsRowBytes == 4 * kTileChannels + (kTransposed ? 64 : 16));
-static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "a cluster meets only once");
+static_assert(kSplit == 1 || kChunkTokens == kTileTokens, "CTAs meet only once");
 static_assert(!(kDirectStores || kTmaStores) || kParts * kSplit == 1);
 
 DEVICE u32 partial_at(int part, int token, int channel) {
@@ -126,10 +129,10 @@ DEVICE u32 partial_at(int part, int token, int channel) {
 DEVICE float4 add_partials(int token, int channel) {
   float4 sum;
 #pragma unroll
-  for (int i = 0; i < kSplit * kParts; ++i) {
+  for (int i = 0; i < kClusterSplit * kParts; ++i) {
     const u32 at = partial_at(i % kParts, token, channel);
     float4 term;
-    if constexpr (kSplit == 1) term = ld_shared_f32x4(at);
+    if constexpr (kClusterSplit == 1) term = ld_shared_f32x4(at);
     else term = ld_shared_cluster_f32x4(mapa(at, i / kParts));
     sum = i == 0 ? term : float4{sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
   }
@@ -137,8 +140,12 @@ DEVICE float4 add_partials(int token, int channel) {
 }
 
 // `write_partials(first_token)` puts this thread's sums for a chunk at `partial_at`.
+#if WORKSPACE
+#include "gemm/workspace.cuh"
+#else
 template <class Epilogue, class Write>
-DEVICE void store_via_shared(Epilogue& epilogue, const Tile& tile, Write write_partials) {
+DEVICE void store_via_shared(const Problem&, const Tile& tile, Epilogue& epilogue,
+                             Write write_partials) {
   epilogue.begin_stores();
 #pragma unroll
   for (int token = 0; token < kTileTokens; token += kChunkTokens) {
@@ -160,6 +167,7 @@ DEVICE void store_via_shared(Epilogue& epilogue, const Tile& tile, Write write_p
     barrier_cluster_wait();
   }
 }
+#endif
 
 // Each math thread makes one for each tile, before its main loop, and hands it the accumulators
 // afterwards. It applies the scales of rows and tokens, adds the bias and the other partial sums,
@@ -210,7 +218,8 @@ class Reducer {
   DEVICE void reduce_and_store(const Accumulators& acc, Fetch... fetch) {
     if constexpr (!kEarlyScales) load_token_scales();
     if constexpr (!kDirectStores)
-      store_via_shared(epilogue, tile, [&](int token) { write_partials(acc, token, fetch...); });
+      store_via_shared(problem, tile, epilogue,
+                       [&](int token) { write_partials(acc, token, fetch...); });
     else if constexpr (Epilogue::kStoresFragments) store_fragments(acc);
     else store_via_shuffles(acc);
   }

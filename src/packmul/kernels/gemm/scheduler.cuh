@@ -3,10 +3,10 @@
 // Tiles form a grid of M-tiles by ranges of channels. A dense matmul cuts its rows evenly. A
 // grouped one finds its M-tiles on the device, each with an expert and a length of its own.
 //
-// A persistent CTA takes every gridDim-th tile, and any other takes one, if there are enough. The
-// kSplit CTAs of a cluster take the same tile and divide K. The kCtaGroup CTAs of a group take
-// adjacent channels of the same M-tile. Each warp role walks the same sequence on its own, so no
-// tile is ever passed between warps.
+// A persistent CTA takes every gridDim-th tile, and any other takes one, if there are enough. Each
+// kSplit CTAs take the same tile and divide K. The kCtaGroup CTAs of a group take adjacent channels
+// of the same M-tile. Each warp role walks the same sequence on its own, so no tile is ever passed
+// between warps.
 #pragma once
 #include "gemm/params.cuh"
 

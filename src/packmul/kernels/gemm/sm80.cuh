@@ -32,6 +32,8 @@
 //   both empty     each math thread, once it has used what it read           the loaders
 //   math           the math warps, before and after they write their sums    the math warps
 //   cluster        with kSplit, the same across CTAs; and before one exits   the math warps
+//
+// Before sm90 there are no clusters, so CTAs that divide K meet in workspace.cuh, without a wait.
 #include "gemm/mma_sync.cuh"
 #include "ptx/bits.cuh"
 

@@ -172,7 +172,7 @@ class TransposedReducer {
       });
       staging.store(y_map, tile.first_token + me.warp / 4 * 64, tile.first_channel());
     } else {
-      store_via_shared(epilogue, tile, [&](int first_token) {
+      store_via_shared(problem, tile, epilogue, [&](int first_token) {
         if (16 * me.warp / kChunkTokens * kChunkTokens != first_token) return;
         const u32 corner = partial_at(0, token_of(me, 0) - first_token, me.lane % 4 * 4);
         for_each_own(acc, [&](int half, int m16, float4 sums) {

@@ -59,6 +59,18 @@ template <int kThreads>
 DEVICE void bar_sync(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
+// Like `bar_sync`, and tells every thread whether any of them voted yes.
+template <int kThreads>
+DEVICE bool bar_red_or(int id, bool vote) {
+  u32 any;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\n"
+      "selp.u32 %0, 1, 0, p;\n}"
+      : "=r"(any)
+      : "r"(id), "n"(kThreads), "r"(u32(vote))
+      : "memory");
+  return any;
+}
 template <int kThreads>
 DEVICE void bar_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
