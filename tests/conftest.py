@@ -1,19 +1,18 @@
 """Where tests run: on the CPU path, in ptxsim, or on a GPU."""
 
 import contextlib
-import copy
 import gc
 import hashlib
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from unittest import mock
+from dataclasses import dataclass
 
 import pytest
 import torch
 
+from benchmarks.sm80 import as_sm80
 from packmul import runtime
 from packmul.hardware import Hardware
 from tests.simulated import SimulatedGpu, card, favouring_tcgen05, simulating
@@ -162,25 +161,8 @@ def _open(name: str, config: pytest.Config) -> Iterator[Target]:
             yield Target(torch.device("cpu"), gpu)
     else:
         device = torch.device("cuda", torch.cuda.current_device())
-        with _as_sm80(device) if name == "gpu-sm80" else contextlib.nullcontext():
+        with as_sm80(device) if name == "gpu-sm80" else contextlib.nullcontext():
             yield Target(device, runtime.gpu_for(device))
-
-
-@contextlib.contextmanager
-def _as_sm80(device: torch.device) -> Iterator[None]:
-    """Runs the sm_80 code on a later card, whose driver translates the PTX."""
-    gpu_for = runtime.gpu_for
-    real = gpu_for(device)
-    assert real is not None
-    older = copy.copy(real)  # another object, since plans are cached by GPU
-    shared_bytes = min(real.hardware.shared_bytes, card("sm_80").shared_bytes)
-    older.hardware = replace(
-        real.hardware, capability=(8, 0), shared_bytes=shared_bytes, cluster_capacity=()
-    )
-    with mock.patch.object(
-        runtime, "gpu_for", lambda d: older if gpu_for(d) is real else gpu_for(d)
-    ):
-        yield
 
 
 @pytest.fixture

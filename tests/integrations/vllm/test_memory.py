@@ -101,3 +101,11 @@ def test_weights_that_may_be_offloaded_stay_apart(tmp_path):
         assert move.call_count == 0
         engine.Served(folder)
         assert move.call_count == 2
+
+
+def test_the_pool_of_sleep_mode_never_holds_a_weight_twice(tmp_path, monkeypatch):
+    allows = "vllm.platforms.interface.Platform.is_cumem_allocator_available"
+    monkeypatch.setattr(allows, lambda *_: True)
+    with mock.patch.object(slabs, "_move") as move:
+        engine.Served(folders.quantized(tmp_path, "w4"), enable_cumem_allocator=True)
+    assert move.call_count == 0

@@ -176,10 +176,11 @@ def requantizes(engine: Any) -> bool:
     return engine.quant_config.online_quantization_config is not None
 
 
-def offloads(engine: Any) -> bool:
-    """Says whether parameters may leave the GPU after they have loaded."""
+def manages_memory(engine: Any) -> bool:
+    """Says whether vLLM offloads parameters, or loads them into the pool of its sleep mode."""
     settings = engine.offload_config
-    return bool(settings.prefetch.offload_group_size or settings.uva.cpu_offload_gb)
+    offloads = settings.prefetch.offload_group_size or settings.uva.cpu_offload_gb
+    return bool(offloads or engine.model_config.enable_cumem_allocator)
 
 
 def alters_result(layer: Any) -> bool:

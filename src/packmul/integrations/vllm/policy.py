@@ -22,7 +22,7 @@ class Engine:
     max_tokens: int
     batch_invariant: bool
     has_lora: bool
-    offloads: bool
+    manages_memory: bool
 
     @staticmethod
     def current() -> "Engine":
@@ -33,7 +33,7 @@ class Engine:
             config.scheduler_config.max_num_batched_tokens,
             bool(internals.envs.VLLM_BATCH_INVARIANT),
             config.lora_config is not None,
-            internals.offloads(config),
+            internals.manages_memory(config),
         )
 
 

@@ -32,7 +32,9 @@ _loose: weakref.WeakKeyDictionary[Module, list[Home]] = weakref.WeakKeyDictionar
 
 def admit(layer: Module, engine: Engine, *homes: Home) -> None:
     """These move when the layer's model has loaded, and never again: graphs know addresses."""
-    if not engine.offloads:  # a weight that left its slab would free nothing
+    # An offloaded weight would leave its slab and free nothing. The pool of sleep mode frees
+    # nothing until loading has ended, so it would hold the whole model twice.
+    if not engine.manages_memory:
         _watch()
         _loose[layer] = [*homes]
 
