@@ -25,6 +25,13 @@ class QuantizedModule(torch.nn.Module):
     _BIAS_OF: ClassVar[dict[str, str]]  # for the name of each weight, that of its bias
     under_fsdp = False  # then, between calls, a flat shard of its bytes replaces each weight
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle cannot name a class from inside a function, so a copy cannot return to one."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if ORIGIN in state and "<locals>" in state[ORIGIN].kind.__qualname__:
+            del state[ORIGIN]
+        return state
+
     def _weights(self) -> dict[str, Weight]:
         """Leaves out any that FSDP has replaced with its shard, which is a plain parameter."""
         held = {name: self._parameters[name] for name in self._BIAS_OF}

@@ -24,7 +24,7 @@ class PackedEmbedding(QuantizedModule):
         return f"{super().extra_repr()}, {self.weight._describe()}"
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        return new_embedding, (self.dense_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return new_embedding, (self.dense_class,), self.__getstate__()
 
 
 def convert_embedding(embedding: torch.nn.Embedding, weight: Tensor) -> None:
