@@ -88,6 +88,7 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
         ("sm_90", "int4", "fp8", 64, 0),
         ("sm_90", "int4", "fp8", 4096, 0),
         ("sm_90", "fp8", "fp8", 64, 0),
+        ("sm_90", "fp8", "fp8", 128, 0),
         ("sm_90", "fp8", "fp8", 4096, 0),
         ("sm_90", "mxfp4", "fp8", 4096, 0),
         ("sm_90", "int8", "int8", 4096, 0),
@@ -151,6 +152,16 @@ def test_a_cta_whose_threads_have_all_registers_is_offered_no_reallocation():
     types = types_for("sm_90", "int4", "fp8")
     with pytest.raises(Infeasible, match="more registers than a thread can have"):
         describe(Config.parse("wgmma tokens=256 channels=64"), types, NAMED["sm_90"])
+
+
+@pytest.mark.parametrize(("tokens", "grouped"), [(144, False), (160, True)])
+def test_slices_of_unequal_length_are_known_to_spill(tokens, grouped):
+    types = types_for("sm_90", "fp8", "fp8")._replace(grouped=grouped)
+    kernel = describe(Config("wgmma", tokens, 192, persistent=True), types, NAMED["sm_90"])
+    assert kernel.may_spill
+    assert not kernel.binary().is_clean
+    request = planner.Request(NAMED["sm_90"], types, 8192, 4096, 4096, False, Grouping(8))
+    assert kernel not in planner.ranking(request if grouped else request._replace(grouping=None))
 
 
 def test_a_load_over_a_wgmma_in_flight_is_noticed():

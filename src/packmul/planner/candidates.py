@@ -114,11 +114,10 @@ def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate,
 
 def _is_cramped(kernel: Candidate) -> bool:
     """Room for a second CTA is not worth so few stages that loading and waiting alternate."""
-    return (
-        isinstance(kernel, Kernel)
-        and kernel.config.occupancy > 1
-        and min(kernel.memory.weights.stages, kernel.memory.activations.stages) < 3
-    )
+    if not isinstance(kernel, Kernel):
+        return False
+    stages = min(kernel.memory.weights.stages, kernel.memory.activations.stages)
+    return kernel.may_spill or (kernel.config.occupancy > 1 and stages < 3)
 
 
 def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Config]:

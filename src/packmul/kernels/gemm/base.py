@@ -156,6 +156,7 @@ class Kernel(Compiled):
         if types.is_block_scaled:
             self.scale_words = self.weight_tile.groups // 4
         self.widens_operands = False
+        self.may_spill = False  # it runs if a config names it, but the planner does not offer it
         self.own_shared_bytes = 0
         # On an H100, direct stores gain up to 9% where a main loop is short: experts, and 8 bits.
         is_short = types.grouped or types.x_scales is not None

@@ -151,13 +151,16 @@ class Wgmma8Kernel(WarpgroupKernel):
 
     def _loop_registers(self, slice_tokens: int = 0, ahead: bool = False) -> int:
         groups, bits = self.decoder.sum_groups, self.weight_tile.scheme.format.bits
+        types, tokens, size = self.types, self.config.tokens, slice_tokens or min(self._slicings)
         buffers = min(2, groups)  # ptxas scales one group's sums under the next one's wgmma
-        sums = (self.config.tokens + buffers * (slice_tokens or min(self._slicings))) // 2
+        sums = (tokens + buffers * size) // 2
         # Codes that have been decoded leave their registers to the next ones.
         fragments = 16 * (ahead or bits < 8)
-        scales = 4 * (groups - 1) + 6 * (self.types.x_scales == "block")
+        if ahead and bits == 8:  # the loop is unrolled twice, as codes alternate between two sets
+            fragments += 14 * types.grouped if size < tokens else 2 * (types.x_scales == "token")
+        scales = 4 * (groups - 1) + 6 * (types.x_scales == "block")
         # A long tile's bookkeeping fits the uniform registers, and a short one's does not.
-        others = (8 if bits == 8 else 13) + 6 * (self.config.tokens <= 32)
+        others = (8 if bits == 8 else 13) + 6 * (tokens <= 32)
         return sums + self.decoder.registers + fragments + scales + others
 
     def _registers_wanted(self) -> int:
@@ -170,6 +173,9 @@ class Wgmma8Kernel(WarpgroupKernel):
         self.slice_tokens = max(fitting)
         self.reads_ahead = self._has_room(self._loop_registers(self.slice_tokens, ahead=True))
         self._check_length()
+        if (size := self.slice_tokens) > 64:  # ptxas then lays no shorter slice over the first
+            rest = max((n % size for n in self.lengths if n > size), default=0)
+            self.may_spill = not self._has_room(self._loop_registers(size) + rest // 2)
 
 
 class TransposedKernel(WarpgroupKernel):
