@@ -112,3 +112,8 @@ def test_no_epilogue_knows_how_k_is_split():
     knowing = {name for name, text in headers() if re.search("kSplit|split_rank|kParts", text)}
     assert {"gemm/reduce.cuh", "gemm/scheduler.cuh"} <= knowing
     assert [name for name in knowing if not name.startswith("gemm/")] == []
+
+
+def test_no_kernel_has_static_shared_memory():
+    """Loading a kernel allows it all shared memory as dynamic, which the driver would refuse."""
+    assert [name for name, text in headers() if re.search("(?<!extern )__shared__", text)] == []

@@ -5,7 +5,9 @@
 // finds its unit: 1, or else the power of two that leaves every element under 2**15.
 #pragma once
 #include "epilogue/functions.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
+#include "ptx/warp.cuh"
 
 // Each function has the name of a gate, and returns its derivatives by gate and by up. At a
 // kink they are torch's.
@@ -61,29 +63,22 @@ DEVICE void differentiate(const GateGradient& job, i64 at, float (&gradients)[2 
   }
 }
 
-DEVICE float largest_in_warp(float value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
-
 // An infinite gradient gives an infinite unit, so a loss scaler still sees it.
 DEVICE float unit_of_row(const GateGradient& job, i64 row) {
   constexpr float kTop = 0x1p14f;  // numbers under twice this round to a finite float16
-  __shared__ float of_warps[32];
   float largest = kTop, gradients[2 * kPairs];
   for (u32 packet = threadIdx.x; packet < job.row_packets; packet += blockDim.x) {
     differentiate(job, row + packet, gradients);
 #pragma unroll
     for (float gradient : gradients) largest = fmaxf(largest, fabsf(gradient));
   }
-  largest = largest_in_warp(largest);
-  const u32 lane = threadIdx.x % 32;
-  if (lane == 0) of_warps[threadIdx.x / 32] = largest;
+  // As bits, positive floats compare like integers.
+  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
+  const u32 lane = threadIdx.x % 32, of_warp = redux_max(__float_as_uint(largest));
+  if (lane == 0) of_warps[threadIdx.x / 32] = of_warp;
   __syncthreads();
-  largest = largest_in_warp(lane < blockDim.x / 32 ? of_warps[lane] : kTop);
-  return __uint_as_float(__float_as_uint(largest) & 0x7f800000) / kTop;  // drops the mantissa
+  const u32 of_row = redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
+  return __uint_as_float(of_row & 0x7f800000) / kTop;  // drops the mantissa
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads)

@@ -35,8 +35,9 @@ def differentiate(
     constants = f"constexpr float kLimit = {LIMIT}f, kAlpha = {ALPHA}f;\n"
     source = "ptx/types.cuh", parameters, constants, _JOB, "epilogue/gate_gradient.cuh"
     packets = row_pairs // pairs
+    warps = -(-min(_MAX_THREADS, packets) // 32)
     recipe.launch(
         small_kernel(hardware, "gate_gradient", *source),
-        LaunchShape(m, min(_MAX_THREADS, packets + -packets % 32), dependent=hardware.has_tma),
+        LaunchShape(m, 32 * warps, shared_bytes=4 * warps, dependent=hardware.has_tma),
         _JOB(dy=dy, sums=sums, dsums=dsums, units=units, row_packets=packets),
     )
