@@ -170,6 +170,8 @@ def test_a_load_over_a_wgmma_in_flight_is_noticed():
     multiply, load, wait = (Instruction(text, 7, 0) for text in texts)
     assert overwritten_operands([multiply, load, wait]) == [load.text]
     assert not overwritten_operands([multiply, wait, load])
+    again = Instruction("BRA 0x0", 7, 0, is_predicated=True)
+    assert overwritten_operands([load, wait, multiply, again]) == [load.text]
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
