@@ -46,19 +46,22 @@ def test_each_way_to_divide_the_work(simulate, arch, config, dtype):
     check_config(simulate(arch, sms=4).device, config, dtype)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize(
-    "config",
+    ("kernel_target", "config"),
     [
-        *dict.fromkeys(config for _, config, _ in CONFIGS),
-        "wgmma tokens=256 channels=128 persistent",
-        "wgmma tokens=128 channels=128 split=2",
+        *dict.fromkeys(("gpu", config) for _, config, _ in CONFIGS),
+        *(("gpu-sm80", config) for arch, config, _ in CONFIGS if arch == "sm_80"),
+        ("gpu", "wgmma tokens=256 channels=128 persistent"),
+        ("gpu", "wgmma tokens=128 channels=128 split=2"),
     ],
+    indirect=["kernel_target"],
 )
-def test_each_way_on_a_gpu(cuda, config, dtype):
-    if torch.cuda.get_device_capability(cuda) != (9, 0) and config.startswith("wgmma"):
+def test_each_way_on_a_gpu(kernel_target, config, dtype):
+    if config.startswith("wgmma") and not kernel_target.hardware.has_wgmma:
         pytest.skip("needs Hopper")
-    check_config(cuda, config, dtype, m=15001)
+    check_config(kernel_target.device, config, dtype, m=15001)
 
 
 @pytest.mark.parametrize(

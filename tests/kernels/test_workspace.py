@@ -72,21 +72,30 @@ def test_experts(kernel_target):
     assert y.cpu().equal(grouped_product(x, experts, offsets.tolist()).to(BF16))
 
 
-def test_graphs_on_two_streams(cuda):
-    w, x = random_codes(4096, 4096, BF16).pack(cuda), normal(2, 16, 4096, dtype=BF16).to(cuda)
-    config, runs = "mma tokens=16 channels=64 split=6 occupancy=2 workspace", []
-    wanted = [pm.linear(each, w, config=config) for each in x]
-    for each in x:
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel_target", ["gpu", "gpu-sm80"], indirect=True)
+def test_graphs_on_two_streams(kernel_target):
+    """No call or replay repeats the one before it, so sums that are read too early show."""
+    config, device = "mma tokens=16 channels=64 split=6 occupancy=2 workspace", kernel_target.device
+    codes, runs = random_codes(4096, 4096, BF16, exact=True), []
+    w, dense = codes.pack(device), codes.dense().to(device)
+
+    def count_errors(x, wanted, errors):
+        results = [pm.linear(each, w, out_dtype=torch.float32, config=config) for each in x.neg_()]
+        errors += (torch.stack(results) != wanted.neg_()).sum()
+
+    for x in small_integers(2, 50, 16, 4096, dtype=BF16).to(device):
+        state = x, (x.double() @ dense.T).float(), torch.zeros((), device=device)
+        count_errors(*state)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            results = [pm.linear(each, w, config=config) for _ in range(50)]
-        runs.append((graph, torch.cuda.Stream(), results))
+            count_errors(*state)
+        runs.append((graph, torch.cuda.Stream(), state))
     torch.cuda.synchronize()
     for graph, stream, _ in runs * 20:
         with torch.cuda.stream(stream):
             graph.replay()
     torch.cuda.synchronize()
-    for (_, _, results), y in zip(runs, wanted, strict=True):
-        assert all(each.equal(y) for each in results)
+    assert [errors.item() for *_, (_, _, errors) in runs] == [0, 0]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89"])

@@ -39,7 +39,8 @@ struct Decoder {
 
   static DEVICE void prepare(int thread, int threads) { stored::Decoder::prepare(thread, threads); }
 
-  // Where codes lie is known only at compile time, so each slab has its own branch. It is uniform.
+  // The stored decoder needs its step at compile time, so each slab has its own branch. All lanes
+  // of a warp take the same one, as that decoder may shuffle.
   template <int kFirst = 0, int kEnd = kSlabs>
   DEVICE void load(u32 block, u32 row_scales, int slab, int lane) {
     constexpr int kMiddle = (kFirst + kEnd) / 2;
@@ -57,7 +58,7 @@ struct Decoder {
 
   DEVICE void decode(int step, u32 (&a)[4]) const {
     const int lane = threadIdx.x % 32, columns = lane / 4, rows = lane % 4;  // pairs of each
-    // A lane's two pairs of columns lie 8 apart in a layout for 16 bits, and else side by side.
+    // A lane's two pairs of columns lie 8 apart if W is laid out for a 16-bit x, and else adjoin.
     const int holder = stored::kCells == 2 ? columns % 4 : columns / 2;
     const bool half = stored::kCells == 2 ? columns / 4 : columns % 2, is_upper = lane >= 16;
     const int source = 16 * half + 4 * rows + holder;
@@ -74,12 +75,14 @@ struct Decoder {
   DEVICE float scale(int step, int channel) const { return 1; }
 
  private:
+  // Decodes the slab of one stored tile, with all its scales.
   template <int kSlab>
   static DEVICE void load_step(u32 (&words)[2][2], u32 tile, u32 row_scales, int lane) {
     using namespace stored;
     constexpr int kColumn = kSlab * ::kMmaChannels, kStep = kColumn / stored::kStepK;
     constexpr int kRegister = kColumn % stored::kStepK / (stored::kStepK / 2) * 2;
-    // With 4 bits, two lanes of four hold all of the slab, and each shares with a neighbour.
+    // Laid out for a 4-bit x, a slab belongs to two lanes of four. So pairs of lanes read the same
+    // codes, and each takes half.
     const int owner = kCells == 8 ? lane / 4 * 4 + kSlab % 2 * 2 + lane / 2 % 2 : lane;
     stored::Decoder decoder;
     u32 a[4], scales[2] = {F32::narrow(1), F32::narrow(1)};
@@ -102,7 +105,7 @@ struct Decoder {
 #pragma unroll
       for (int i = 0; i < 4; ++i) words[i / 2][i % 2] = BF16::pack(weights[0][i], weights[1][i]);
     } else {
-      const u32 powers = prmt(scales[0], scales[1], 0x7632);
+      const u32 powers = prmt(scales[0], scales[1], 0x7632);  // upper halves: both, as bf16
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 rows = prmt(a[i / 2 * 2], a[i / 2 * 2 + 1], i % 2 ? 0x7632 : 0x5410);

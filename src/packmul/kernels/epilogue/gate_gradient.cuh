@@ -44,7 +44,8 @@ DEVICE float2 clamped_swiglu(float gate, float up) {
 
 }  // namespace slopes
 
-// Unless kPairs is 1, it is aligned so that instructions move up to 16 bytes of it at once.
+// What a thread loads or stores at a time, in accesses of up to 16 bytes. If kPairs is 1, only its
+// elements need be aligned.
 template <class Type, int kCount, int kBytes = kCount * sizeof(typename Type::Bits)>
 struct alignas(kPairs == 1 ? kBytes / kCount : kBytes < 16 ? kBytes : 16) Packet {
   typename Type::Bits bits[kCount];

@@ -20,8 +20,8 @@ constexpr u32 kCounterBytes = 128;  // a line of the L2
 // own, and counters that outlive a call could not serve two streams. So a word counts only if it
 // carries a tag, which the first CTA puts there and the last takes away again.
 //
-// The tag's 16-bit parts are NaNs in every float type, of a kind that no arithmetic makes. Random
-// bits would match its 60 once in 10**18 times.
+// Read as fp16, bf16 or fp32, the tag is all NaNs, of a kind that no arithmetic makes. Random bits
+// would match its 60 once in 10**18 times.
 class Arrivals {
   static constexpr u64 kTag = 0x7fd5'7fe3'7fc9'7fb0, kCountMask = 15;
   static_assert(kSplit - 1 <= kCountMask);
@@ -36,6 +36,7 @@ class Arrivals {
   DEVICE bool is_last() const {
     // This fails only if another CTA has tagged the word, which then stays so until we have come.
     if (threadIdx.x == 0 && (seen & ~kCountMask) != kTag) atom_cas_relaxed_gpu(word, seen, kTag);
+    // One thread's release and acquire serve all, since a barrier comes before and after them.
     sync_math_warps();
     const bool last = threadIdx.x == 0 && atom_add_acq_rel_gpu(word, 1) == kTag + kSplit - 1;
     if (last) st_relaxed_gpu(word, 0);
