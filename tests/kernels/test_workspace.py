@@ -105,6 +105,18 @@ def test_the_planner_fills_an_older_gpu_with_it(arch):
     assert kernel.binary().is_clean, kernel.binary().log
 
 
+def test_adding_the_slots_of_a_large_tile_does_not_spill():
+    config = Config.parse("mma tokens=64 channels=128 strips=2 split=8 occupancy=2 workspace")
+    binary = describe(config, USUAL, NAMED["sm_80"]).binary()
+    assert binary.is_clean, binary.log
+
+
+def test_a_large_tile_adds_its_slots_in_batches(kernel_target):
+    problem = Problem(kernel_target.device, 29, 120, 384)
+    y = problem.run(None, config="mma tokens=32 channels=128 strips=2 split=3 workspace")
+    assert y.cpu().equal(problem.acc.to(BF16))
+
+
 @pytest.mark.parametrize("grouping", [None, Grouping(64)])
 @pytest.mark.parametrize("m", [1, 100, 10**5])
 def test_no_candidate_has_a_large_one(m, grouping):

@@ -44,6 +44,41 @@ class Arrivals {
   }
 };
 
+// Leaves the tile's finished sums in shared memory, as part 0. A thread has about 16 loads in
+// flight. If the epilogue asked for the slots itself, a large tile's would all be, and spill.
+template <class Address>
+DEVICE void add_slots(const Problem& problem, const Tile& tile, Address at) {
+  constexpr int kRowVectors = kTileChannels / 4;
+  constexpr int kRounds = ceil_div(kTileTokens * kRowVectors, kMathThreads);
+  constexpr int kBatch = ceil_div(kRounds, ceil_div(kRounds * kSplit, 16));
+#pragma unroll 1
+  for (int first = threadIdx.x; first < tile.tokens * kRowVectors; first += kBatch * kMathThreads) {
+    const auto token = [&](int i) { return (first + i * kMathThreads) / kRowVectors; };
+    const auto channel = [&](int i) { return (first + i * kMathThreads) % kRowVectors * 4; };
+    u32 terms[kBatch][kSplit][4] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool is_written =
+          token(i) < tile.tokens && u32(tile.first_channel() + channel(i)) < problem.n;
+#pragma unroll
+      for (int slot = 0; slot < kSplit; ++slot)
+        ld_global_if<16, true>(is_written, terms[i][slot], at(slot, token(i), channel(i)));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      float sums[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        sums[j] = F32::widen(terms[i][0][j]);
+#pragma unroll
+        for (int slot = 1; slot < kSplit; ++slot) sums[j] += F32::widen(terms[i][slot][j]);
+      }
+      if (token(i) < tile.tokens)
+        st_shared_f32x4(partial_at(0, token(i), channel(i)), {sums[0], sums[1], sums[2], sums[3]});
+    }
+  }
+}
+
 template <class Epilogue, class Write>
 DEVICE void store_via_shared(const Problem& problem, const Tile& tile, Epilogue& epilogue,
                              Write write_partials) {
@@ -65,18 +100,10 @@ DEVICE void store_via_shared(const Problem& problem, const Tile& tile, Epilogue&
   if (!arrivals.is_last()) return;
 
   epilogue.begin_stores();
-  epilogue.store(0, [&](int, int token, int channel) {
-    const bool is_written = token < tile.tokens && u32(tile.first_channel() + channel) < problem.n;
-    float sums[4];
-#pragma unroll
-    for (int slot = 0; slot < kSplit; ++slot) {
-      u32 words[4] = {};
-      ld_global_if<16, true>(is_written, words, at(slot, token, channel));
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums[i] = slot == 0 ? F32::widen(words[i]) : sums[i] + F32::widen(words[i]);
-    }
-    return float4{sums[0], sums[1], sums[2], sums[3]};
+  add_slots(problem, tile, at);
+  sync_math_warps();
+  epilogue.store(0, [](int, int token, int channel) {
+    return ld_shared_f32x4(partial_at(0, token, channel));
   });
   epilogue.end_tile();
 }
