@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul import cli
+from packmul import cli, hardware
 from packmul.bench.results import Cell, Results
 from packmul.formats import Quantized
 from packmul.layouts import pictures
@@ -48,6 +48,17 @@ def test_explain(packmul):
         assert part in summary
     assert "packmul_mma(" in packmul(line, "--source")
     assert ".target sm_89" in packmul(line, "--ptx")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_explain_shows_the_kernel_of_the_backward_pass(packmul, simulate, arch):
+    gpu = simulate(hardware.named(arch)).gpu
+    x = torch.ones(3, 256, dtype=torch.bfloat16, requires_grad=True)
+    y = pm.linear(x, pm.quantize(torch.ones(128, 256, dtype=torch.bfloat16), "int4"))
+    y.backward(torch.ones_like(y))
+    line = f"explain --shape 128x256 --tokens 3 --arch {arch} --backward"
+    assert "N = 256, padded K = 128" in packmul(line)
+    assert packmul(line, "--ptx") == f"{gpu.launches[-1].binary.ptx}\n"
 
 
 @pytest.mark.parametrize(
@@ -193,6 +204,7 @@ def test_tune(packmul, monkeypatch, tmp_path):
         ("explain --shape 8x8 --format int9", "format is 'int9'"),
         ("explain --shape 8x8 --activations fp4", "--activations is 'fp4'"),
         ("explain --shape 8x8 --arch sm_70", "arch is 'sm_70'"),
+        ("explain --shape 8x8 --backward --batch-invariant", "covers only the forward pass"),
         ("explain --shape 8x8 --source --ptx", "choose one"),
         ("layout --group-size 7", "--group-size is '7'"),
         ("layout --format nf4 --zeros", "--zeros is given"),

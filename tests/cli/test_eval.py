@@ -111,6 +111,16 @@ def test_a_model_agrees_with_itself(report):
     assert (found["kl_divergence"], found["top_token_agreement"]) == (0, 1)
 
 
+def test_a_perplexity_that_overflows_is_null(report, tmp_path):
+    model = tiny.build()
+    model.lm_head.weight.data *= 1e5
+    model.save_pretrained(tmp_path)
+    tiny.save_tokenizer(tmp_path)
+    found = report(f"{tmp_path} --against dense --text text")
+    assert found["perplexity"] is found["perplexity_error"] is found["perplexity_ratio"] is None
+    assert found["kl_divergence"] > 1000
+
+
 def test_without_a_reference_it_shows_the_perplexity(packmul, report):
     found = report("dense --text text")
     assert "kl_divergence" not in found

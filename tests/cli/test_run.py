@@ -139,6 +139,14 @@ def test_other_families_are_not_compiled(run, tmp_path):
     assert "cannot compile a GPT2LMHeadModel" in run("--compile")[2]
 
 
+def test_other_adapters_than_lora_run_but_are_not_compiled(run, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[])
+    peft.get_peft_model(save(tmp_path), config).save_pretrained(tmp_path)
+    assert "(transformers' generate)" in run()[2]
+    assert "holds an adapter of type IA3" in run("--compile")[2]
+
+
 def torchrun(ranks, folder, *options):
     """Chats for two turns."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -160,7 +168,9 @@ def test_ranks_chat_as_one_process_does(run, tmp_path):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
     save(tmp_path, "llama", CHAT, initializer_range=0.3, dtype=torch.float32, **heads)
     sampling = "--temperature", "0.8", "--seed", "3"
-    out, err = torchrun(2, tmp_path, "--device", "cpu", *sampling)
+    out, err = torchrun(2, tmp_path, "--device", "cpu", "--format", "int4,up_proj=int8", *sampling)
+    assert "warning: format holds 'up_proj' to no effect" in err
+    assert "Loading weights" not in err  # as it is no terminal
     assert out == run(*sampling, typed="w1 w2\nw3\n")[1]
     assert err.count("on cpu, the first of 2 ranks") == 1
 

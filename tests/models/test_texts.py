@@ -31,6 +31,12 @@ def test_a_bad_file_is_refused(tmp_path, content, problem):
         read_text("--text", tmp_path / "text")
 
 
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "notes").write_text("w1")
+    assert read_text("--text", "~/notes") == "w1"
+
+
 def test_windows_start_as_the_tokenizer_starts_a_text(tmp_path):
     tiny.save_tokenizer(tmp_path)
     tokenizer, text = AutoTokenizer.from_pretrained(tmp_path), "w0 w1 w2 w3 w4"

@@ -70,10 +70,26 @@ def test_it_follows_linear_in_odd_cases(simulate):
         assert pm.explain(x.float(), w).config == pm.explain(x, w).config
     with pytest.raises(ValueError, match="batch_invariant is True"):
         pm.explain(x, w, epilogue=lambda acc: acc.sum(0), batch_invariant=True)
-    explanation = pm.explain(x.requires_grad_(), w, epilogue=pm.swiglu)
-    pm.linear(x, w, epilogue=pm.swiglu)
+    explanation = pm.explain(x.requires_grad_(), w, epilogue=lambda acc: acc.tanh())
+    pm.linear(x, w, epilogue=lambda acc: acc.tanh())
     assert "the epilogue runs in torch" in explanation
     assert gpu.launches[-1].binary.ptx == explanation.ptx
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "gate"),
+    [("sm_90", DTYPE, pm.swiglu), ("sm_80", torch.float16, pm.clamped_swiglu)],
+)
+def test_a_built_in_gate_stays_fused_in_training(simulate, arch, dtype, gate):
+    gpu = simulate(arch).gpu
+    x, w = problem(dtype=dtype)
+    inference = pm.explain(x, w, epilogue=gate)
+    explanation = pm.explain(x.requires_grad_(), w, epilogue=gate)
+    pm.linear(x, w, epilogue=gate)
+    assert "also stores the sums" in explanation.summary
+    assert "the fastest by estimate" in explanation.summary
+    assert explanation.config == inference.config
+    assert [launch.binary.ptx for launch in gpu.launches] == [explanation.ptx]
 
 
 @pytest.mark.parametrize(("group_size", "spread"), [((128, 128), 1), (128, 1), ((128, 128), 0)])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import typer
 
@@ -27,6 +28,10 @@ for command in (run, serve, quantize, eval, bench, tune, explain, layout, doctor
 
 
 def main() -> None:
+    if not sys.stderr.isatty():  # transformers' bars follow this too, and would fill a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not os.environ.get("PACKMUL_TRACEBACK"):
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="packmul")
     except Exception as error:

@@ -1,6 +1,7 @@
 """`packmul eval`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -132,7 +133,7 @@ def eval(
     if layers:
         report["layers"] = _layers(scored, reference, windows)
     if as_json:
-        typer.echo(json.dumps(report, indent=2))
+        typer.echo(_as_json(report))
     else:
         _show(report)
 
@@ -200,7 +201,7 @@ def _layers(model: Any, reference: Any, windows: list[Tensor]) -> list[dict[str,
     weights = ((name, cast(Weight, sensitivity.counterpart(model, name))) for name in costs)
     rows = [
         {
-            "name": name.removesuffix(".weight"),
+            "name": name.removesuffix(".weight").replace(".base_layer", ""),  # under an adapter
             "format": w._layout.scheme.format.name,
             "bytes": w.nbytes,
             "kl_divergence": costs[name],
@@ -208,6 +209,12 @@ def _layers(model: Any, reference: Any, windows: list[Tensor]) -> list[dict[str,
         for name, w in weights
     ]
     return sorted(rows, key=lambda row: row["kl_divergence"], reverse=True)
+
+
+def _as_json(report: dict[str, Any]) -> str:
+    """JSON has no infinity, which a broken model's perplexity may reach, so that becomes null."""
+    lost = [key for key, v in report.items() if isinstance(v, float) and not math.isfinite(v)]
+    return json.dumps(report | dict.fromkeys(lost), indent=2, allow_nan=False)
 
 
 def _show(report: dict[str, Any]) -> None:

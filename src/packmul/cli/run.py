@@ -71,6 +71,8 @@ def run(
         label, keywords = quantization.settle(checkpoint)
         sharing: dict[str, Any] = {"group": team.group, "fused_all_reduce": fused_all_reduce}
         loaded = load(checkpoint.source, team.device, **keywords, **sharing)
+        if compile:
+            _check_adapters(loaded, checkpoint)
         memory = loading.describe_memory(loaded, checkpoint, label, team)
         writer = generation.Writer(loaded, prompter.tokenizer, compile, **sampling)
         team.seed(seed)
@@ -94,6 +96,15 @@ def _sampling(temperature: float | None, top_p: float | None, seed: int | None) 
         raise ValueError(f"--seed is {seed}; it must be from 0 to 2**64 - 1")
     given = {"temperature": temperature, "top_p": top_p}
     return {} if temperature == 0 else {k: v for k, v in given.items() if v is not None}
+
+
+def _check_adapters(model: Any, checkpoint: Checkpoint) -> None:
+    for config in getattr(model, "peft_config", {}).values():
+        if (kind := config.peft_type.value) != "LORA":
+            raise ValueError(
+                f"{checkpoint.source} holds an adapter of type {kind}, and packmul compiles only "
+                "LoRA; omit --compile"
+            )
 
 
 def _chat(team: Team, prompter: "Prompter", writer: "Writer") -> None:

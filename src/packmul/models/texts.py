@@ -16,7 +16,7 @@ def read_text(name: str, path: str | os.PathLike[str]) -> str:
     """Reads a UTF-8 file that the argument `name` gave."""
     situation = f"{name} is '{path}', which"
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{situation} is not UTF-8: see byte {error.start}") from None
     except OSError as error:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from packmul import hardware, planner, runtime
+from packmul.epilogues.gates import named, training_name, with_sums
 from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function, Operand
+from packmul.formats import dtype_name
 from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.launch import Buffer, Recipe
@@ -20,6 +22,7 @@ from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
 from packmul.ops.activations import XScales, autocast, check_scales, check_width
 from packmul.ops.epilogue import check_epilogue, check_invariance, trace
+from packmul.ops.gated import Precision
 from packmul.ops.matmul import request_for
 from packmul.ops.prepared import describe
 from packmul.planner.report import report
@@ -90,7 +93,11 @@ def explain(
     preface += rounding_steps(_layout_on(card, w), x.itemsize == 1)
     if w.dim() == 3:
         preface += "A kernel before it cuts each expert's rows into M-tiles.\n"
-    if unfused := epilogue is not None and checks.needs_grad(x, bias, *operands):
+    learns = epilogue is not None and checks.needs_grad(x, bias, *operands)
+    gate = training_name(epilogue) if epilogue and learns else None
+    if gate is not None:
+        preface += "An argument requires grad, so this kernel also stores the sums of the gate.\n"
+    elif learns:
         preface += "An argument requires grad, so the epilogue runs in torch, after this kernel.\n"
     if gpu is None and w.device.type == "cpu":
         sums = torch.float32 if epilogue else out_dtype or x.dtype
@@ -102,9 +109,12 @@ def explain(
 
     groups = x_scales.shape[1] if x_scales is not None and x.itemsize == 1 else None
     request = request_of(card, x, w, bias, epilogue, operands, out_dtype, batch_invariant, groups)
-    if unfused:
+    if learns and gate is None:
         request = request_of(card, x, w, bias, None, (), torch.float32, batch_invariant, groups)
     plan = planner.plan(request, config)
+    if gate is not None:  # which keeps the configuration of inference
+        request = _storing_sums(request, gate, x, w, _out_dtype(x, w, out_dtype))
+        plan = planner.plan(request, str(plan.kernel.config))._replace(basis=plan.basis)
     summary, program = preface + report(request, plan), plan.kernel.program()
     text = Explanation(f"{summary}\n\n{program.source}")
     text.summary, text.config = summary, str(plan.kernel.config)
@@ -121,6 +131,21 @@ def rounding_steps(layout: TiledLayout, comes_quantized: bool) -> str:
         how = "that kernel writes" if text else "a kernel before it writes"
         text += f"This GPU offers no block-scaled MMA, so {how} x's values in bfloat16.\n"
     return text
+
+
+def _storing_sums(
+    request: planner.Request, gate: str, x: Tensor, w: Weight, out_dtype: torch.dtype
+) -> planner.Request:
+    """Returns what `gated_linear` asks for in place of this request of inference."""
+    n, lead = w.shape[-2], (request.m,)
+    kept = dtype_name(Precision.of(x.dtype, w._cell.text, out_dtype).sums)
+    graph = with_sums(parse(trace(named(gate), n, lead, ())[0].text), gate, kept)
+    store = Binding(graph, lead, n, (), out_dtype, Recipe(request.hardware, 0).temporary).epilogue
+    return request._replace(types=request.types._replace(epilogue=store))
+
+
+def _out_dtype(x: Tensor, w: Weight, given: torch.dtype | None) -> torch.dtype:
+    return given or (x.dtype if x.itemsize > 1 else w.dtype)
 
 
 def _layout_on(card: hardware.Hardware, w: Weight) -> TiledLayout:
@@ -158,7 +183,7 @@ def request_of(
 ) -> planner.Request:
     """Returns what this call would ask the planner on that GPU, wherever the tensors are now."""
     layout = _layout_on(card, w)
-    out_dtype = out_dtype or (x.dtype if x.itemsize > 1 else w.dtype)
+    out_dtype = _out_dtype(x, w, out_dtype)
     checks.check_float("out_dtype", out_dtype)
     store = Epilogue.for_dense_rows(out_dtype, layout.n)
     if epilogue is not None:
