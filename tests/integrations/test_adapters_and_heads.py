@@ -142,6 +142,54 @@ def test_a_packed_head_takes_the_dense_model_s_adapter(options, tmp_path):
     assert_trains_like(model, dense)
 
 
+def with_packed_head(tied=True):
+    return pm.quantize_model(tiny.build(dtype=F32, tie_word_embeddings=tied), "int8", head="int4")
+
+
+def through_transformers(model, folder):
+    model.load_adapter(str(folder))
+    return model
+
+
+@pytest.mark.parametrize("load", [peft.PeftModel.from_pretrained, through_transformers])
+@pytest.mark.parametrize(("tied", "target"), [(True, "embed_tokens"), (False, "lm_head")])
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings", "ignore:Setting `save_embedding")
+def test_an_adapter_s_file_holds_a_packed_head_as_a_dense_one(tied, target, load, tmp_path):
+    ours, theirs = (
+        adapt(model, peft.LoraConfig(target_modules=[target]))
+        for model in (with_packed_head(tied), tiny.dequantized(with_packed_head(tied)))
+    )
+    ours.save_pretrained(tmp_path)
+    torch.testing.assert_close(*map(peft.get_peft_model_state_dict, (ours, theirs)))
+    load(model := with_packed_head(tied), tmp_path)
+    assert tiny.logits(model).equal(tiny.logits(ours))
+    assert isinstance(model.lm_head.weight, pm.Weight)
+
+    theirs.get_submodule(f"model.{'model.' * tied}{target}").weight.data *= 2  # as training may
+    theirs.save_pretrained(tmp_path)
+    found, wanted = (
+        load(m, tmp_path) for m in (with_packed_head(tied), ours.unload().dequantize())
+    )
+    torch.testing.assert_close(tiny.logits(found), tiny.logits(wanted))
+
+
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["embed_tokens", "lm_head"]], ids=str)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_a_merge_unties_a_packed_head_for_good(targets):
+    model = adapt(with_packed_head(), peft.LoraConfig(target_modules=targets))
+    wanted = tiny.logits(model)
+    model.merge_adapter()
+    (model := model.unload()).tie_weights()
+    model.resize_token_embeddings(wanted.shape[-1] + 2, mean_resizing=False)
+    torch.testing.assert_close(tiny.logits(model)[..., :-2], wanted)
+
+
+def test_a_layer_that_ln_tuning_names_becomes_dense():
+    config, model = peft.LNTuningConfig(**TARGETS), with_packed_head()
+    dense = adapt(tiny.dequantized(model), copy.deepcopy(config))
+    assert_trains_like(adapt(model, config), dense)
+
+
 class Bottleneck(nn.Module):
     def __init__(self, names):
         super().__init__()

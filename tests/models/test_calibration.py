@@ -328,6 +328,7 @@ def test_training_mode_and_the_batches_are_left_alone():
         (["a", X], TypeError, "calibration holds texts and a Tensor"),
         ("self", ValueError, "a Sequential is no language model"),
         (__file__, ValueError, "to read that file, give a Path"),
+        ([__file__] * 2, ValueError, "calibration holds names of files"),
         ([X] * 1025, ValueError, "calibration has over 1024 batches"),
         ([X, (X, X)], ValueError, "cannot run batch 1 of calibration: TypeError"),
         ([X, X[:, :32]], ValueError, r"0\.weight takes 64 columns, but .* gives it \[256, 32\]"),

@@ -104,6 +104,8 @@ def test_transformers_opens_it_through_compressed_tensors(tmp_path, format):
             dense.get_parameter(name).copy_(w.dequantize() if isinstance(w, pm.Weight) else w)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(tiny.logits(theirs), tiny.logits(dense), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="has the layers of transformers' CompressedTensors"):
+        pm.save(theirs, tmp_path / "again")
 
 
 @pytest.mark.parametrize("format", ["int3", "nf4"])

@@ -19,6 +19,7 @@ from torch.nn import Module
 
 from packmul.checkpoints.engines import GUARD
 from packmul.checkpoints.readers.native import METHOD, SETTINGS
+from packmul.integrations import adapter_files
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models import generating
 from packmul.models.hf import editing
@@ -126,6 +127,9 @@ def _loading(
 
     if hasattr(model, "hf_device_map") and _is_packed(model):  # so this is an adapter
         load_config = _without_offloading(model, load_config)
+    if getattr(model, "_hf_peft_config_loaded", False) and adapter_files.packed_ends(model):
+        state_dict = _read(checkpoint_files) if state_dict is None else state_dict
+        state_dict = adapter_files.make_room(model, state_dict, prefix="base_model.model.")
     quantizer: Any = getattr(load_config, "hf_quantizer", None)
     if hasattr(quantizer, "load_with_packmul"):
         result = quantizer.load_with_packmul(run, state_dict, load_config)
@@ -134,6 +138,12 @@ def _loading(
     report = result[0] if isinstance(result, tuple) else result
     _check_unused(getattr(report, "unexpected_keys", ()))
     return result
+
+
+def _read(files: Collection[str]) -> dict[str, Any]:
+    from transformers.modeling_utils import load_state_dict
+
+    return {name: values for file in files for name, values in load_state_dict(file).items()}
 
 
 def _is_packed(model: Module) -> bool:

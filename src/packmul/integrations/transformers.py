@@ -34,7 +34,10 @@ _STORED_METHOD = "packmul-stored"
 @register_quantization_config(METHOD)
 @dataclass
 class PackmulConfig(QuantizationConfigMixin):
-    """Makes `from_pretrained` quantize a dense checkpoint. It takes `quantize_model`'s options."""
+    """Makes `from_pretrained` quantize a dense checkpoint.
+
+    It takes the options of `quantize_model`, except `calibration`.
+    """
 
     quant_method: Any = field(init=False, repr=False)
     format: Formats = "int4"

@@ -14,14 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Embedding, Module
+from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from packmul.integrations import adapter_files
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.conversion.dense import dense_outline, make_dense, settle, was_quantized
 from packmul.models.conversion.experts import Arrangement
-from packmul.models.conversion.head import holders_of
-from packmul.models.conversion.spared import language_heads
+from packmul.models.conversion.head import untie_parted
 from packmul.models.hf.editing import forget_quantizer
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule
@@ -32,6 +32,7 @@ from packmul.weight import Weight
 
 # These wrappers train a weight itself, or rows of it. Each holds its module under such a name.
 _TRAINED_IN_PLACE = {
+    "LNTuningLayer": "base_layer",
     "ModulesToSaveWrapper": "original_module",
     "TrainableTokensLayer": "base_layer",
 }
@@ -102,24 +103,15 @@ def _starting_dora(init: Function, module: Any, *more: Any, **rest: Any) -> Any:
 
 
 def _saving(collect: Function, model: Module, *more: Any, **rest: Any) -> Any:
-    """Under FSDP a packed head is bytes that no other model could load, and the base has it."""
-    state = collect(model, *more, **rest)
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, QuantizedModule) and layer.under_fsdp:
-            state.pop(f"{name}.weight", None)
+    adapter_files.make_portable(model, state := collect(model, *more, **rest))
     return state
 
 
 def _loading(
     load: Function, model: Any, peft_model_state_dict: Any, *more: Any, **rest: Any
 ) -> Any:
-    """PEFT saves a head or an embedding whole if it has an adapter, or has been resized."""
-    if was_quantized(model):
-        ends = [*language_heads(model), *(m for m in model.modules() if isinstance(m, Embedding))]
-        tables = {id(w) for end in ends for w in end.parameters() if isinstance(w, Weight)}
-        for name, w in [*model.named_parameters(remove_duplicate=False)]:
-            if id(w) in tables and name in peft_model_state_dict:
-                make_dense(model, [*holders_of(model, w)])
+    if adapter_files.packed_ends(model):
+        peft_model_state_dict = adapter_files.make_room(model, peft_model_state_dict)
     return load(model, peft_model_state_dict, *more, **rest)
 
 
@@ -136,6 +128,7 @@ def _settling(method: Function, tuner: Any, *arguments: Any, **options: Any) -> 
     result = method(tuner, *arguments, **options)
     if was_quantized(tuner.model):
         settle(tuner.model)
+        untie_parted(tuner.model)
         forget_quantizer(tuner.model)
     return result
 

@@ -141,6 +141,10 @@ def _parse(data: object) -> Calibration:
         texts = [*items, *(rest if isinstance(data, Sized) else islice(rest, _STREAMED_TEXTS))]
         if other := next((type(text) for text in texts if not isinstance(text, str)), None):
             raise TypeError(f"calibration holds texts and a {other.__name__}; all must be texts")
+        if all(map(os.path.isfile, texts)):
+            raise ValueError(
+                f"calibration holds names of files, such as {texts[0]!r}; give their texts"
+            )
         return Calibration("the calibration text", "\n\n".join(texts))
     given = [_batch(index, item) for index, item in enumerate(items)]
     if len(given) > _MOST_BATCHES:

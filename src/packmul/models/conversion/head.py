@@ -106,6 +106,15 @@ def share(modules: Iterable[Module], weight: Tensor, batch_invariant: bool) -> N
             cast(Linear, module)._adopt(shared, batch_invariant)
 
 
+def untie_parted(model: Any) -> None:
+    """Follows a merge, which gives a tied head or embedding a weight of its own."""
+    weights = model.named_parameters(remove_duplicate=False)
+    held = {name.replace(".base_layer", ""): weight for name, weight in weights}
+    for name, source in [*getattr(model, "all_tied_weights_keys", {}).items()]:
+        if name in held and source in held and held[name] is not held[source]:
+            _untie(model, name)
+
+
 def _untie(model: Any, name: str) -> None:
     """Keeps transformers' `tie_weights` from giving the head the dense weight again."""
     # The setting ties an encoder's embedding to a decoder's too, which must stay so.

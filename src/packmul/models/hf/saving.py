@@ -57,6 +57,7 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
     model = unwrapped(model)
     if getattr(model, "peft_config", None):
         raise ValueError("model has PEFT adapters; save them with PEFT, and the model without them")
+    _check_quantizer(model)
     check_whole(model, "saved")
     check_gathered(model, "saved")
     tensors, modules = state_of(model), dict(modules_of(model))
@@ -81,3 +82,14 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
     others = {path.name for folder in (stage, target) for path in folder.glob("*.safetensors")}
     others -= {str(name) for name in outdated(target, tokenizer=False, settings=False)}
     return write_checkpoint(stage, listing, needs_index=bool(others))
+
+
+def _check_quantizer(model: Any) -> None:
+    """Another library's codes would be saved without the settings that say what they mean."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if not (quantizer is None or settings is None or hasattr(quantizer, "load_with_packmul")):
+        raise ValueError(
+            f"model has the layers of transformers' {type(quantizer).__name__}, and not packmul's; "
+            "save it with save_pretrained, or open its checkpoint with packmul.load"
+        )
