@@ -263,8 +263,8 @@ def test_sound_kernels_pass_with_bounded_waits(planting):
         (
             TMA_MMA,
             "gemm/loaders.cuh",
-            "source, bytes, stages",
-            "problem.weights, bytes, stages",
+            "source, bytes, policy",
+            "problem.weights, bytes, policy",
             "differs",
         ),
     ],
