@@ -40,14 +40,24 @@ SIZES = {
 
 
 def build(variant: str, layers: int | None, device: torch.device) -> Any:
+    kind, convert = VARIANTS[variant]
+
+    def prepare(model: Any) -> None:
+        # With small embeddings, a random model gives all tokens much the same state and experts.
+        model.model.embed_tokens.weight.normal_(std=10)
+        convert(model)
+
+    return build_with(kind, prepare, layers, device)
+
+
+def build_with(
+    kind: str, convert: Callable[[Any], object], layers: int | None, device: torch.device
+) -> Any:
     """Converts one layer and copies it, which is quick, and lets all variants fit one card."""
     torch.manual_seed(0)
-    kind, convert = VARIANTS[variant]
     config = AutoConfig.for_model(kind, **SIZES[kind] | {"num_hidden_layers": 1}, eos_token_id=None)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-    # With small embeddings, a random model gives all tokens much the same state, and so experts.
-    model.model.embed_tokens.weight.normal_(std=10)
     convert(model)
     config, stack = model.config, model.model.layers
     config.num_hidden_layers = layers or SIZES[kind]["num_hidden_layers"]

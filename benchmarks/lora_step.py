@@ -5,7 +5,6 @@ host's clock. Every contender has PEFT's adapters in bfloat16, and a dense head 
 """
 
 import argparse
-import copy
 import gc
 import importlib.util
 import statistics
@@ -15,11 +14,10 @@ from typing import Any
 
 import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import packmul as pm
 from benchmarks.harness import figure, print_table, text
-from benchmarks.llama import SIZES
+from benchmarks.llama import build_with
 from packmul.bench.measure import attempt
 from packmul.bench.peers import DENSE, OURS
 from packmul.bench.results import Cell, Results
@@ -57,17 +55,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
 
 
 def build(name: str, targets: str, blocks: int, device: torch.device) -> Any:
-    """Converts one block and copies it, which is quick."""
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", **SIZES["llama"] | {"num_hidden_layers": 1})
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-    CONTENDERS[name](model)
-    config, stack = model.config, model.model.layers
-    config.num_hidden_layers = blocks
-    for index in range(1, blocks):
-        stack.append(copy.deepcopy(stack[0], {id(config): config}))
-        stack[index].self_attn.layer_idx = index
+    model = build_with("llama", CONTENDERS[name], blocks, device)
     model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=TARGETS[targets]))
     for parameter in _trained(model):
         parameter.data = parameter.data.bfloat16()

@@ -15,6 +15,7 @@ from packmul.ops import gated, prepared
 from packmul.ops.matmul import LinearCall
 from tests.epilogues.checking import one_architecture
 from tests.experts import Experts, grouped_product, layer_product
+from tests.ops.test_gradients import assert_gradients, leaves
 from tests.reference import HALF_DTYPES, Codes, normal, random_codes, small_integers
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -33,19 +34,6 @@ one_kernel_architecture = pytest.mark.parametrize(
     [pytest.param("sim-sm90", marks=pytest.mark.sim), pytest.param("gpu", marks=pytest.mark.gpu)],
     indirect=True,
 )
-
-
-def leaves(tensors, device=None):
-    """They are on the device, or else in float64."""
-    return [t.detach().to(device or torch.float64, copy=True).requires_grad_() for t in tensors]
-
-
-def assert_gradients(ours, exact, tolerance):
-    """The tolerance is relative to the largest element of each."""
-    for found, wanted in zip(ours, exact, strict=True):
-        atol = tolerance * wanted.grad.abs().max().item()
-        assert atol > 0
-        torch.testing.assert_close(found.grad.cpu().double(), wanted.grad, rtol=0, atol=atol)
 
 
 class Layer:

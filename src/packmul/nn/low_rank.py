@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.ops.gradients import experts_of_rows
+from packmul.ops.offsets import experts_of_rows
 
 
 class Update(NamedTuple):

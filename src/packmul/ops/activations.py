@@ -11,7 +11,7 @@ from packmul.formats import ACTIVATION_GROUP, FLOAT_DTYPES, Activations
 from packmul.formats.activations import FP4
 from packmul.formats.block_scaled import with_outer
 from packmul.layouts.tiles import TiledLayout
-from packmul.ops.gradients import experts_of_rows
+from packmul.ops.offsets import experts_of_rows
 from packmul.ops.prepared import autocast_dtype
 from packmul.weight.checks import HALF_DTYPES, check_dense, check_operand
 from packmul.weight.order import gather

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from packmul import hardware, planner, runtime
-from packmul.epilogues.gates import named, training_name, with_sums
+from packmul.epilogues.gates import training_name
 from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function, Operand
-from packmul.formats import dtype_name
 from packmul.kernels import Compiled, Epilogue
 from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.launch import Buffer, Recipe
@@ -22,7 +21,7 @@ from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu
 from packmul.ops.activations import XScales, autocast, check_scales, check_width
 from packmul.ops.epilogue import check_epilogue, check_invariance, trace
-from packmul.ops.gated import Precision
+from packmul.ops.gated import graphs_of
 from packmul.ops.matmul import request_for
 from packmul.ops.prepared import describe
 from packmul.planner.report import report
@@ -138,8 +137,7 @@ def _storing_sums(
 ) -> planner.Request:
     """Returns what `gated_linear` asks for in place of this request of inference."""
     n, lead = w.shape[-2], (request.m,)
-    kept = dtype_name(Precision.of(x.dtype, w._cell.text, out_dtype).sums)
-    graph = with_sums(parse(trace(named(gate), n, lead, ())[0].text), gate, kept)
+    _, graph = graphs_of(gate, x.dtype, w._cell.text, out_dtype)
     store = Binding(graph, lead, n, (), out_dtype, Recipe(request.hardware, 0).temporary).epilogue
     return request._replace(types=request.types._replace(epilogue=store))
 

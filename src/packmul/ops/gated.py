@@ -18,6 +18,7 @@ from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.epilogue.gate_gradient import differentiate
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
+from packmul.ops.gradients import gradient_type
 from packmul.ops.matmul import LinearCall
 from packmul.ops.operators import matmul_gradients, save_matmul
 from packmul.ops.prepared import Choose, run
@@ -34,9 +35,18 @@ class Precision(NamedTuple):
         if out_dtype == torch.float32:
             return Precision(torch.float32, torch.float32)
         # A sum may lie beyond float16 although the result does not, and bfloat16 is too coarse.
-        if x == torch.float16 and layout_from_text(layout).scheme.activations is None:
+        if gradient_type(layout_from_text(layout), x) == torch.float16:
             return Precision(torch.float32, torch.float16)
         return Precision(torch.bfloat16, torch.bfloat16)
+
+
+def graphs_of(
+    gate: str, x: torch.dtype, layout: str, out_dtype: torch.dtype
+) -> tuple[Graph, Graph]:
+    """Returns the gate's graph for inference, and the one that also stores the sums."""
+    alone = find_graph(named(gate), layout_from_text(layout).n, (), ())
+    assert isinstance(alone, Graph)  # the caller has traced it
+    return alone, with_sums(alone, gate, dtype_name(Precision.of(x, layout, out_dtype).sums))
 
 
 @torch.library.custom_op("packmul::gated_linear", mutates_args=())
@@ -53,10 +63,8 @@ def gated_linear(
     gate: str,
 ) -> tuple[Tensor, Tensor]:
     """Takes the arguments of `linear` with an `[M, K]` x. Returns the result and the sums."""
-    graph = find_graph(named(gate), layout_from_text(layout).n, (), ())
-    assert isinstance(graph, Graph)  # the caller has traced it
-    both = with_sums(graph, gate, dtype_name(Precision.of(x.dtype, layout, out_dtype).sums))
-    call = GatedCall(LinearCall(layout, both.text, out_dtype, batch_invariant, config), graph.text)
+    alone, both = graphs_of(gate, x.dtype, layout, out_dtype)
+    call = GatedCall(LinearCall(layout, both.text, out_dtype, batch_invariant, config), alone.text)
     y, sums = run(call, (x, data, bias, x_scales, offsets))
     return y, sums
 

@@ -25,6 +25,7 @@ from packmul.layouts.text import layout_to_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu, scratch_gradients
 from packmul.ops.matmul import Matmul, Weights, plain_epilogue
+from packmul.ops.offsets import experts_of_rows, row_ends
 from packmul.ops.prepared import Choose, run
 
 _FP16_TOP = 2.0**14  # numbers under twice this round to a finite float16
@@ -73,14 +74,8 @@ def gradient_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
 
 def of_biases(dy: Tensor, offsets: Tensor) -> Tensor:
     """Returns the float32 sum of each expert's rows, in their order."""
-    bounds = pad(scratch_gradients.row_ends(offsets, len(dy)), (1, 0))
+    bounds = pad(row_ends(offsets, len(dy)), (1, 0))
     return torch.segment_reduce(dy.float(), "sum", offsets=bounds, unsafe=True, initial=0)
-
-
-def experts_of_rows(offsets: Tensor, m: int) -> Tensor:
-    """Returns each row's expert. The rows after the last one's get the number of experts."""
-    rows = torch.arange(m, device=offsets.device)
-    return torch.searchsorted(offsets.long().cummax(0).values, rows, right=True)
 
 
 class BackwardCall(NamedTuple):

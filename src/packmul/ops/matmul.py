@@ -65,7 +65,12 @@ def backward_request(
     grouping: Grouping | None = None,
 ) -> planner.Request:
     """Returns what to ask the planner for `dy @ W`, in which N and K trade places."""
-    types = Types(layout.weight_tile.scheme, dy, dy, epilogue, layout.wide_scales)._replace(
+    types = Types(
+        layout.weight_tile.scheme,
+        x=dy,
+        bias=dy,
+        epilogue=epilogue,
+        wide_scales=layout.wide_scales,
         grouped=grouping is not None,
         x_outer=not takes_row_scales(dy),
         arrangement=layout.arrangement,

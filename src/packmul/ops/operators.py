@@ -23,8 +23,8 @@ from packmul.kernels.epilogue.binding import output_form
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu, gradients
-from packmul.ops.gradients import experts_of_rows
 from packmul.ops.matmul import LinearCall, check_tokens
+from packmul.ops.offsets import experts_of_rows
 from packmul.ops.prepared import run
 
 

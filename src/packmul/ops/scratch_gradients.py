@@ -22,6 +22,7 @@ from packmul.kernels.launch import Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping, max_m_tiles
 from packmul.kernels.quantize.dequantize import Dequantizer
 from packmul.layouts.tiles import MMA_CHANNELS, TILE_K, TiledLayout
+from packmul.ops.offsets import experts_of_rows, row_ends
 from packmul.ops.prepared import Choose, run
 
 
@@ -69,14 +70,9 @@ def of_experts(
         rows = sources[some]
         scales = None if units is None else units[rows]
         _multiply(layout, config, dy[rows], data, tiles[some], scales, experts[some])
-    owners = torch.searchsorted(ends, padded[:m], right=True)
+    owners = experts_of_rows(offsets, m)
     places = (padded[:m] + shifts[owners]).masked_fill_(owners == count, len(padded))
     torch.index_select(results, 0, places, out=dx)
-
-
-def row_ends(offsets: Tensor, m: int) -> Tensor:
-    """Keeps the offsets within the rows, and from going backwards."""
-    return offsets.long().clamp(0, m).cummax(0).values
 
 
 def _multiply(

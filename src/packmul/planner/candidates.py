@@ -113,7 +113,7 @@ def _feasible(hardware: Hardware, types: Types, tokens: int) -> tuple[Candidate,
 
 
 def _is_cramped(kernel: Candidate) -> bool:
-    """Room for a second CTA is not worth so few stages that loading and waiting alternate."""
+    """Tells whether it may spill, or pays for a second CTA with too few stages to hide a load."""
     if not isinstance(kernel, Kernel):
         return False
     stages = min(kernel.memory.weights.stages, kernel.memory.activations.stages)

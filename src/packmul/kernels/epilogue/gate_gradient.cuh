@@ -5,7 +5,6 @@
 // finds its unit: 1, or else the power of two that leaves every element under 2**15.
 #pragma once
 #include "epilogue/functions.cuh"
-#include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/warp.cuh"
 
@@ -74,11 +73,7 @@ DEVICE float unit_of_row(const GateGradient& job, i64 row) {
     for (float gradient : gradients) largest = fmaxf(largest, fabsf(gradient));
   }
   // As bits, positive floats compare like integers.
-  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
-  const u32 lane = threadIdx.x % 32, of_warp = redux_max(__float_as_uint(largest));
-  if (lane == 0) of_warps[threadIdx.x / 32] = of_warp;
-  __syncthreads();
-  const u32 of_row = redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
+  const u32 of_row = largest_in_cta(__float_as_uint(largest));
   return __uint_as_float(of_row & 0x7f800000) / kTop;  // drops the mantissa
 }
 

@@ -28,15 +28,6 @@ struct Vector {
 
 DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
 
-DEVICE u32 largest_in_cta(u32 size) {
-  u32* of_warps = reinterpret_cast<u32*>(dynamic_shared);
-  const int lane = threadIdx.x % 32;
-  size = redux_max(size);
-  if (lane == 0) of_warps[threadIdx.x / 32] = size;
-  __syncthreads();
-  return redux_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
-}
-
 // Among so many adjacent lanes.
 template <int kLanes>
 DEVICE u32 largest_in_lanes(u32 size) {
