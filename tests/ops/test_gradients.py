@@ -72,7 +72,8 @@ def test_weights_with_8_bit_activations(target, activations, format, size, zeros
     v = variants.build(N, K, format, size, zeros=zeros)
     w, dy = v.pack(target.device, activations=activations), normal(5, N, dtype=BF16)
     assert_product(input_gradient(dy, w, F32), dy, v.values.T)  # for an x that comes quantized
-    assert_product(with_config(CUBLAS, dy, w, F16), dy, v.values.T)
+    for dtype in (BF16, F16, F32):
+        assert_product(with_config(CUBLAS, dy, w, dtype), dy, v.values.T)
 
 
 @one_architecture
@@ -87,7 +88,8 @@ def test_fp8_in_blocks_and_folded_mxfp4(target):
     for arrangement, w in weights.items():
         values, w = w.dequantize(F32).double(), w.to(target.device)
         assert target.gpu is None or w._layout.arrangement == arrangement
-        assert_product(input_gradient(dy, w), dy, values.T)
+        for dx in input_gradient(dy, w), with_config(CUBLAS, dy, w):
+            assert_product(dx, dy, values.T)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_100", "sm_120"])
@@ -105,7 +107,8 @@ def test_weights_with_block_scaled_activations(simulate, architecture, name, act
 def test_other_floats_with_mxfp8_activations(simulate, format):
     v, dy = variants.build(N, K, format, 32, E8M0), normal(5, N, dtype=BF16)
     w = v.pack(simulate("sm_100").device, activations="mxfp8")
-    assert_product(input_gradient(dy, w), dy, v.values.T)
+    for dx in input_gradient(dy, w), with_config(CUBLAS, dy, w):
+        assert_product(dx, dy, v.values.T)
 
 
 @pytest.mark.parametrize("group_size", [32, None])
@@ -127,14 +130,16 @@ def test_scales_that_span_more_than_fp16(target, dtype):
     codes.scales *= torch.tensor([2.0**-10, 2.0**30])
     w, dy = codes.pack(target.device), torch.eye(N) * torch.tensor([2.0**-30, 1]).repeat(N // 2)
     assert w._layout.wide_scales == (target.gpu is not None)
-    assert input_gradient(dy, w, dtype).equal((dy.double() @ codes.dense()).to(dtype))
+    for dx in input_gradient(dy, w, dtype), with_config(CUBLAS, dy, w, dtype):
+        assert dx.equal((dy.double() @ codes.dense()).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_a_float32_gradient_keeps_its_precision(target, dtype):
     weight = Codes(torch.full((2, 1), 9, dtype=torch.uint8), torch.ones(2, 1))
     dy = torch.tensor([[1 + 2.0**-13, -1]])
-    assert input_gradient(dy, weight.pack(target.device), dtype).item() == 2.0**-13
+    for config in None, CUBLAS:
+        assert with_config(config, dy, weight.pack(target.device), dtype).item() == 2.0**-13
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
@@ -142,9 +147,10 @@ def test_an_overflow_shows_in_its_own_token_alone(target, dtype):
     """A loss scaler looks for it."""
     codes, dy = random_codes(N, K, dtype, exact=True), small_integers(4, N, dtype=dtype)
     dy[0, 3], dy[1, 5], dy[2] = torch.inf, torch.nan, 0
-    dx = input_gradient(dy, codes.pack(target.device))
-    assert not dx[:2].isfinite().any()
-    assert dx[2:].equal((dy[2:].double() @ codes.dense()).to(dtype))
+    for config in None, CUBLAS:
+        dx = with_config(config, dy, codes.pack(target.device))
+        assert not dx[:2].isfinite().any()
+        assert dx[2:].equal((dy[2:].double() @ codes.dense()).to(dtype))
 
 
 def test_any_shape_and_strides(target):
@@ -153,6 +159,7 @@ def test_any_shape_and_strides(target):
         w, dy = codes.pack(target.device), small_integers(n, 3, dtype=BF16).to(target.device).T
         for each in (dy, dy[0], dy[:0], dy[:1, :1].expand(2, 3, n)):
             assert input_gradient(each, w).equal((each.cpu().double() @ codes.dense()).to(BF16))
+        assert with_config(CUBLAS, dy, w).equal((dy.cpu().double() @ codes.dense()).to(BF16))
 
 
 class Allocations(TorchDispatchMode):
