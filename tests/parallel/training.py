@@ -123,6 +123,18 @@ def an_adapter_on_a_sharded_head():
     ]
 
 
+def a_resized_head_that_is_packed_is_refused():
+    """An adapter's file would lack its new rows, whenever the model was first quantized."""
+    for first in (None, "int8"):
+        model = tiny.build("qwen2", F32, tie_word_embeddings=first is None)
+        if first:
+            pm.quantize_model(model, "int4", group_size=32, head=first)
+        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+        pm.quantize_model(model, "int4", group_size=32, head="int8")
+        with pytest.raises(ValueError, match="was resized and then packed"):
+            fully_shard(model.requires_grad_(False))
+
+
 def what_fused_layers_cannot_do():
     layer = build("qwen2", bias="all").get_base_model().model.layers[0]
     with pytest.raises(ValueError, match="apart from its block; load or quantize the model with"):
@@ -256,6 +268,7 @@ CASES = {
             fsdp_in_mixed_precision,
             a_sharded_model,
             an_adapter_on_a_sharded_head,
+            a_resized_head_that_is_packed_is_refused,
             what_fused_layers_cannot_do,
             a_state_in_another_layout_is_refused,
             different_layouts_are_refused,

@@ -21,6 +21,7 @@ from torch.nn.functional import pad
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.integrations.training.ddp import broadcast
 from packmul.models.fusion import is_fused_block
+from packmul.models.hf.editing import RESIZED
 from packmul.nn.base import QuantizedModule
 from packmul.nn.joint import Part
 from packmul.weight import Weight
@@ -109,6 +110,11 @@ def _check(root: Module, ignored: set[Tensor]) -> None:
         if isinstance(layer, QuantizedModule) and any(w.is_meta for w in layer._weights().values()):
             raise ValueError(
                 f"{name or 'the layer'} is on the meta device; load it before sharding"
+            )
+        if isinstance(layer, QuantizedModule) and RESIZED in vars(layer):
+            raise ValueError(
+                f"{name or 'the layer'} was resized and then packed, and under FSDP an adapter's "
+                "file would lose its rows; leave it dense, or save the model and load it anew"
             )
         if not isinstance(layer, Part) or layer.joint.weight in ignored:
             continue

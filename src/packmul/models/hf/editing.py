@@ -15,6 +15,9 @@ from packmul.nn.base import QuantizedModule, check_gathered
 from packmul.weight import Weight
 from packmul.weight.tensor import check_dtype
 
+RESIZED = "_packmul_resized"
+"""This attribute marks a head or an embedding whose rows are no longer those of its checkpoint."""
+
 
 def resizing(
     resize: Callable[..., Any],
@@ -38,7 +41,16 @@ def resizing(
                 if int(rows) + -int(rows) % (pad_to_multiple_of or 1) != len(weight):
                     layers += holders_of(model, weight)
         make_dense(model, layers, trains=not _has_adapters(model))
-    return resize(model, new_num_tokens, pad_to_multiple_of, *arguments, **options)
+    before = _vocabulary(model)
+    result = resize(model, new_num_tokens, pad_to_multiple_of, *arguments, **options)
+    if _vocabulary(model) != before:
+        for end in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+            vars(end)[RESIZED] = True
+    return result
+
+
+def _vocabulary(model: Any) -> int | None:
+    return getattr(model.get_input_embeddings(), "num_embeddings", None)
 
 
 def dequantizing(
