@@ -14,7 +14,8 @@ from packmul.kernels.gemm.base import Compiled, Infeasible, Kernel, Types
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.gemm.cublas import UnpackKernel
 from packmul.kernels.gemm.sm80 import MmaKernel
-from packmul.kernels.gemm.sm90 import TransposedKernel, Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm90 import Wgmma8Kernel, WgmmaKernel
+from packmul.kernels.gemm.sm90_transposed import TransposedKernel
 from packmul.kernels.gemm.sm100 import Tcgen05Kernel
 from packmul.kernels.gemm.sm120 import ScaledMmaKernel, WideningMmaKernel
 
