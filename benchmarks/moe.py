@@ -5,6 +5,7 @@ router is outside. Humming counts with the fastest of its indexed and grouped ma
 without PDL, between the Triton kernels of moe_glue.py. "Humming's matmuls" are those two alone,
 which is a floor that no such kernels can move. Block FP8 has vLLM's `fused_experts` in Humming's
 place, with the tiles that vLLM picks for the card. The peers need Hopper or later.
+They all round each expert's product to 16 bits, and so does "packmul-rounded".
 
 Each call of a CUDA graph has a routing of its own and the next copy of the weights, so they are
 cold. Each token draws distinct experts. Under skewed routing the r-th most popular of the shuffled
@@ -14,12 +15,13 @@ experts is drawn with a weight of 1 / r.
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from benchmarks.harness import Benchmark, print_table, speed_up, take_turns, text
-from benchmarks.moe_contenders import CONTENDERS, Way, contenders_for
+from benchmarks.moe_contenders import CONTENDERS, ROUNDED, Way, contenders_for
 from benchmarks.moe_data import (
     MODELS,
     ZIPF_EXPONENTS,
@@ -98,19 +100,26 @@ def measure(options: argparse.Namespace) -> Iterator[Cell]:
 
 
 def show(results: Results) -> None:
-    peers, routings = [name for name in results.names if name != OURS], results.values("routing")
-    for mode in results.modes:
-        rows = []
-        for label in results.values("model"):
-            own = results.where(model=label)
-            for m in own.values("m"):
-                points = [own.where(m=m, routing=routing) for routing in routings]
-                ratios = [text(*(speed_up(each, mode, peer) for each in points)) for peer in peers]
-                times = text(*(each.mean(mode, OURS) for each in points), digits=1)
-                rows.append([label, m, times, *ratios])
-            rows.append([label, "Mean", "", *(text(speed_up(own, mode, peer)) for peer in peers)])
-        print(f"\n{mode.capitalize()}, {' / '.join(routings)}")
-        print_table(["Model", "Tokens", "packmul, us", *(f"Over {peer}" for peer in peers)], rows)
+    """Prints a table for each of our two contenders."""
+    ours = [name for name in (OURS, ROUNDED) if name in results.names] or [OURS]
+    peers = [name for name in results.names if name not in ours]
+    for mode, name in product(results.modes, ours):
+        show_one(results, mode, name, peers)
+
+
+def show_one(results: Results, mode: str, name: str, peers: list[str]) -> None:
+    routings, rows = results.values("routing"), []
+    over = partial(speed_up, mode=mode, name=name)
+    for label in results.values("model"):
+        own = results.where(model=label)
+        for m in own.values("m"):
+            points = [own.where(m=m, routing=routing) for routing in routings]
+            ratios = [text(*(over(each, rival=peer) for each in points)) for peer in peers]
+            times = text(*(each.mean(mode, name) for each in points), digits=1)
+            rows.append([label, m, times, *ratios])
+        rows.append([label, "Mean", "", *(text(over(own, rival=peer)) for peer in peers)])
+    print(f"\n{mode.capitalize()}, {' / '.join(routings)}")
+    print_table(["Model", "Tokens", f"{name}, us", *(f"Over {peer}" for peer in peers)], rows)
 
 
 def main() -> None:

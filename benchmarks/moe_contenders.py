@@ -12,7 +12,7 @@ from benchmarks.moe_data import BLOCK, Batch, Layer, Model
 from benchmarks.moe_glue import Glue, Sorted
 from packmul.bench.peers import DENSE, OURS, Humming, Matmul
 
-HUMMING_MATMULS, VLLM = "Humming's matmuls", "vLLM"
+HUMMING_MATMULS, VLLM, ROUNDED = "Humming's matmuls", "vLLM", f"{OURS}-rounded"
 HUMMING_SETTINGS = {  # the kind of matmul, and whether it uses PDL
     "indexed": ("indexed", False),
     "indexed+pdl": ("indexed", True),
@@ -30,18 +30,18 @@ Way = Callable[[Batch, int], Work]
 """A way prepares a batch for one copy of the weights."""
 
 
-def packmul(layer: Layer, copies: int) -> dict[str, Way]:
+def packmul(layer: Layer, copies: int, round_products: bool = False) -> dict[str, Way]:
     rounding = {"activations": "fp8", "activation_scale": "group"}
     packing = rounding if layer.model.is_block_fp8 else {}
     first = layer.gate_up.pack(**packing), layer.down.pack(**packing)
     weights = [[w.clone() for w in first] for _ in range(copies)]
     options = {"gate_up_bias": layer.gate_up_bias, "down_bias": layer.down_bias}
-    moe = partial(pm.moe, epilogue=layer.model.epilogue, **options)
+    moe = partial(pm.moe, epilogue=layer.model.epilogue, round_products=round_products, **options)
 
     def way(batch: Batch, copy: int) -> Work:
         return Work(partial(moe, batch.x, *weights[copy], batch.ids, batch.weights))
 
-    return {OURS: way}
+    return {ROUNDED if round_products else OURS: way}
 
 
 def bf16(layer: Layer, copies: int) -> dict[str, Way]:
@@ -155,6 +155,7 @@ class _HummingSteps:
 
 CONTENDERS: dict[str, Callable[[Layer, int], dict[str, Way]]] = {
     OURS: packmul,
+    ROUNDED: partial(packmul, round_products=True),
     "Humming": partial(humming, True),
     HUMMING_MATMULS: partial(humming, False),
     VLLM: vllm,
@@ -163,4 +164,5 @@ CONTENDERS: dict[str, Callable[[Layer, int], dict[str, Way]]] = {
 
 
 def contenders_for(model: Model) -> tuple[str, ...]:
-    return OURS, *((VLLM,) if model.is_block_fp8 else ("Humming", HUMMING_MATMULS)), DENSE
+    peers = (VLLM,) if model.is_block_fp8 else ("Humming", HUMMING_MATMULS)
+    return OURS, ROUNDED, *peers, DENSE

@@ -39,7 +39,7 @@ def grouped_product(x, experts, ends):
     return y
 
 
-def layer_product(x, gate_up, down, ids, weights, gate):
+def layer_product(x, gate_up, down, ids, weights, gate, round_products=False):
     """The result, and the sum of the sizes of its terms. Hidden rows are rounded to x's dtype."""
     y = torch.zeros(len(x), down.n, dtype=torch.float64)
     sizes = torch.zeros_like(y)
@@ -47,7 +47,8 @@ def layer_product(x, gate_up, down, ids, weights, gate):
         tokens, slots = (ids == expert).nonzero().T
         hidden = gate(gate_up.product(x[tokens], expert)).to(x.dtype)
         weight = weights[tokens, slots, None].double()
-        y = y.index_add(0, tokens, weight * down.product(hidden, expert))
+        product = down.product(hidden, expert)
+        y = y.index_add(0, tokens, weight * (product.to(x.dtype) if round_products else product))
         sizes.index_add_(
             0, tokens, weight.abs() * (hidden.double().abs() @ down.dense[expert].abs().T + 4)
         )

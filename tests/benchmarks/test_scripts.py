@@ -105,11 +105,12 @@ def test_gradients(script, small_projections, device):
 def test_moe(script, monkeypatch, device):
     small = moe_data.MODELS["gpt-oss"]._replace(experts=4, top_k=2, hidden=128, intermediate=64)
     monkeypatch.setitem(moe_data.MODELS, "gpt-oss", small)
-    line = "moe --models gpt-oss --contenders packmul --tokens 3 --rounds 1 --device"
-    (_, row, *_), results = script(line, device)
-    times = [cell.figures["chained"] for cell in results.cells]
-    assert row[:2] == ["gpt-oss", "3"]
-    assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
+    line = "moe --models gpt-oss --contenders packmul packmul-rounded --tokens 3 --rounds 1"
+    rows, results = script(line, "--device", device)
+    for name, (titles, row) in {"packmul": rows[:2], "packmul-rounded": rows[3:5]}.items():
+        times = [cell.figures["chained"] for cell in results.cells if cell.name == name]
+        assert (titles[2], row[:2]) == (f"{name}, us", ["gpt-oss", "3"])
+        assert [*map(float, row[2].split("/"))] == pytest.approx(times, abs=0.06)
 
 
 @ON_BOTH

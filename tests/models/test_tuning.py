@@ -62,13 +62,16 @@ def small_layer(device, **options):
     return pm.MoE(*weights, gate_up.bias.to(device), top_k=2)
 
 
-def test_nothing_compiles_for_experts_after_warmup(simulate, empty_cache):
-    simulate(replace(NAMED["sm_90"], name="a card that has seen no experts"))
+@pytest.mark.parametrize("rounds", [False, True])
+def test_nothing_compiles_for_experts_after_warmup(simulate, empty_cache, rounds):
+    simulate(replace(NAMED["sm_90"], name=f"a card that has seen no experts, {rounds}"))
     layer, x = small_layer("cpu", activations="int8"), normal(2, 128, dtype=DTYPE)
+    layer.round_products = rounds
     pm.warmup(layer, max_tokens=2)
     pm.warmup(layer.down, max_tokens=2)
     with mock.patch.object(compiler, "_compile", side_effect=AssertionError), torch.no_grad():
-        assert layer(x, torch.tensor([[0, 1], [2, 1]]), torch.ones(2, 2)).shape == (2, 128)
+        for weights in torch.ones(2, 2), torch.ones(2, 2, dtype=DTYPE):
+            assert layer(x, torch.tensor([[0, 1], [2, 1]]), weights).shape == (2, 128)
         assert pm.grouped_linear(x[:, :32], layer.down, torch.tensor([1, 1, 2])).shape == (2, 128)
     layer.top_k = None
     with pytest.raises(ValueError, match="top_k is None"):
@@ -182,7 +185,7 @@ def test_each_matmul_of_a_layer_of_experts_is_tuned(simulate, empty_cache, scrip
         first, second = pm.tune(layer, tokens=[1])
         layer(normal(1, 128, dtype=DTYPE), torch.tensor([[0, 1]]), torch.ones(1, 2))
     assert (first.shape, second.shape) == ((64, 128), (128, 32))
-    for result, launch in zip((first, second), gpu.launches[-3:-1], strict=True):
+    for result, launch in zip((first, second), gpu.launches[-2:], strict=True):
         assert result.config != result.estimated_config
         config = Config.parse(result.config)
         assert launch.shape.threads // 32 - 2 == config.channels * config.parts // 16

@@ -54,6 +54,17 @@ def addresses(layer):
     return [getattr(p, "_packed", p).data_ptr() for p in layer.parameters()]
 
 
+def test_it_may_round_products():
+    layer, (x, *routing) = copy.deepcopy(layer_of(round_products=True)), inputs()
+    biases = {"gate_up_bias": layer.gate_up_bias, "down_bias": layer.down_bias}
+    y = pm.moe(x, layer.gate_up, layer.down, *routing, **biases, round_products=True)
+    assert layer(x, *routing).equal(y)
+    assert not layer_of()(x, *routing).equal(y)
+    assert "round_products=True" in repr(layer)
+    with pytest.raises(TypeError, match="round_products is 1"):
+        layer_of(round_products=1)
+
+
 @on_each_device
 def test_loading_keeps_addresses_and_the_next_call_sees_it(target):
     layer, new = layer_of().to(target.device), layer_of(seed=1)

@@ -1,9 +1,12 @@
 """`moe`, against a loop over the experts."""
 
+import functools
+
 import pytest
 import torch
 
 import packmul as pm
+from packmul.hardware import TCGEN05
 from packmul.ops import moe, prepared
 from tests.experts import Experts, layer_product
 from tests.reference import HALF_DTYPES, normal, seeded, small_integers
@@ -36,22 +39,33 @@ class Layer:
         weights = small_integers(tokens, top_k, dtype=F32, seed=seed) / 4
         return small_integers(tokens, self.hidden, dtype=self.dtype, seed=seed + 1), ids, weights
 
-    def expected(self, x, ids, weights, gate=product_gate):
-        return layer_product(x, self.gate_up, self.down, ids, weights, gate)
+    def expected(self, x, ids, weights, gate=product_gate, round_products=False):
+        return layer_product(x, self.gate_up, self.down, ids, weights, gate, round_products)
 
     def check_exact(self, x, ids, weights, **options):
         y = self(x, ids, weights, **options)
-        wanted = self.expected(x, ids, weights)[0].to(y.dtype)
+        rounds = options.get("round_products", False)
+        wanted = self.expected(x, ids, weights, round_products=rounds)[0].to(y.dtype)
         torch.testing.assert_close(y.cpu(), wanted, rtol=0, atol=0)
         return y
 
 
-@pytest.fixture(params=["sorted", "unsorted"])
-def either_routing(request, monkeypatch):
-    monkeypatch.setattr(moe, "_SORT_SECONDS", -1 if request.param == "sorted" else 1e9)
+@pytest.fixture
+def route(monkeypatch):
+    """Returns a function that forces a way through the layer. Only "fused" has no last kernel."""
+
+    def force(name):
+        monkeypatch.setattr(moe, "_SORT_SECONDS", -1 if name == "sorted" else 1e9)
+        monkeypatch.setattr(moe, "_FUSED_COMBINE_ROWS", 1 << 20 if name == "fused" else 0)
+        prepared.forget()
+
+    yield force
     prepared.forget()
-    yield
-    prepared.forget()
+
+
+@pytest.fixture(params=["sorted", "unsorted", "fused"])
+def either_routing(request, route):
+    route(request.param)
 
 
 @pytest.mark.usefixtures("either_routing")
@@ -113,6 +127,116 @@ class TestSorted:
         layer = Layer(kernel_target.device, 2)
         config = "mma tokens=8 channels=32 parts=4", "mma tokens=32 channels=32 persistent"
         layer.check_exact(*layer.inputs(13, 2), config=config)
+
+
+@pytest.mark.parametrize("either_routing", ["fused"], indirect=True)
+@pytest.mark.usefixtures("either_routing")
+class TestFusedCombine:
+    @pytest.mark.parametrize(
+        "config",
+        [
+            "mma tokens=8 channels=32 persistent",
+            "mma tokens=16 channels=128 strips=8",
+            "mma tokens=8 channels=48 parts=2 split=2 workspace",
+            "wgmma tokens=8 channels=192",
+            "wgmma tokens=8 channels=64 split=2",
+            "tcgen05 tokens=32 channels=128 strips=2 persistent paired",
+        ],
+    )
+    def test_it_follows_any_division_of_the_work(self, kernel_target, config):
+        hardware = kernel_target.hardware
+        offered = {"mma": True, "wgmma": hardware.has_wgmma, "tcgen05": hardware.offers(TCGEN05)}
+        if not offered[config.split()[0]]:
+            pytest.skip("this GPU lacks the pipeline")
+        layer = Layer(kernel_target.device, 2, hidden=136, inner=136)
+        x, ids, weights = layer.inputs(2, 2)
+        ids[0, 0] = -1
+        layer.check_exact(x, ids, weights, config=(None, config))
+
+    @pytest.mark.parametrize(("top_k", "rounds"), [(3, False), (11, True)])
+    def test_it_gives_the_bits_of_the_kernel(self, kernel_target, route, top_k, rounds):
+        layer = Layer(kernel_target.device, size=1 / 8)
+        x, ids = normal(1, layer.hidden, dtype=BF16), layer.inputs(1, top_k)[1]
+        options = {"out_dtype": F32, "round_products": rounds, "batch_invariant": True}
+        run = functools.partial(layer, x, ids, normal(1, top_k, dtype=F32), pm.swiglu, **options)
+        fused = run()
+        route("sorted")
+        assert run().equal(fused)
+
+    @pytest.mark.parametrize(("top_k", "launches"), [(1, 2), (16, 2), (17, 3)])
+    def test_it_saves_a_launch_up_to_16_ids(self, simulate, top_k, launches):
+        gpu, layer = simulate("sm_80").gpu, Layer("cpu", hidden=16, inner=8)
+        x, ids, weights = layer.inputs(1, top_k)
+        gpu.launches.clear()
+        layer.check_exact(x, ids.masked_fill(weights < 0.5, -1), weights)
+        assert len(gpu.launches) == launches
+
+    @pytest.mark.parametrize("word", [1, -1])
+    def test_its_counters_need_no_clearing(self, kernel_target, monkeypatch, word):
+        """The second call finds what the first has left."""
+        allocator = prepared.workspace_allocator
+
+        def one_workspace(recipe, device):
+            workspace = allocator(recipe, device)()
+            workspace.view(torch.int64).fill_(word)
+            return lambda: workspace
+
+        monkeypatch.setattr(prepared, "workspace_allocator", one_workspace)
+        layer = Layer(kernel_target.device)
+        for seed in range(2):
+            layer.check_exact(*layer.inputs(1, 2, seed))
+
+    def test_graphs_on_two_streams(self, cuda):
+        """No call or replay repeats the one before it, so products that are read early show."""
+        layer, runs = Layer(cuda, 16, hidden=2048, inner=128), []
+
+        def count_errors(x, ids, weights, wanted, errors):
+            calls = zip(x.split(2), ids.split(2), weights.neg_().split(2), strict=True)
+            y = torch.cat([layer(*each, out_dtype=F32) for each in calls])
+            errors += (y != wanted.neg_()).sum()
+
+        for seed in range(2):
+            inputs = layer.inputs(60, 8, seed)
+            state = [t.to(cuda) for t in (*inputs, layer.expected(*inputs)[0].float())]
+            state.append(torch.zeros((), device=cuda))
+            count_errors(*state)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                count_errors(*state)
+            runs.append((graph, torch.cuda.Stream(), state))
+        torch.cuda.synchronize()
+        for graph, stream, _ in runs * 20:
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        assert [state[-1].item() for *_, state in runs] == [0, 0]
+
+
+@pytest.mark.usefixtures("either_routing")
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "out_dtype"), [(BF16, 40, BF16), (torch.float16, 37, F32)]
+)
+def test_rounded_products(target, dtype, hidden, out_dtype):
+    layer = Layer(target.device, hidden=hidden, dtype=dtype)
+    layer.down.bias = layer.down.bias.float() + 1000.125  # so that neither type holds a product
+    x, ids, weights = layer.inputs(2, 2)
+    options = {"out_dtype": out_dtype, "down_bias": layer.down.bias.to(target.device)}
+    y = layer.check_exact(x, ids, weights, round_products=True, **options)
+    assert not y.cpu().equal(layer.expected(x, ids, weights)[0].to(out_dtype))
+
+
+def test_autograd_and_the_operator_round_products_alike(target):
+    target.allow_unfenced_weights()
+    layer, options = Layer(target.device), {"round_products": True, "out_dtype": F32}
+    x, ids, weights = layer.inputs(2, 2)
+    y = layer.check_exact(x, ids, weights, **options)
+    assert not y.cpu().equal(layer.expected(x, ids, weights)[0].float())
+    torch.compiler.reset()
+    compiled = torch.compile(layer.__call__, fullgraph=True, backend="eager")
+    assert compiled(x, ids, weights, **options).equal(y)
+    learning = layer(x, ids, weights.requires_grad_(), **options)
+    assert learning.equal(y)
+    wanted = layer.expected(x, ids, weights, round_products=True)[0]
+    assert torch.equal(*(torch.autograd.grad(t.sum(), weights)[0] for t in (learning, wanted)))
 
 
 @pytest.mark.parametrize("gate", [pm.swiglu, pm.geglu, pm.clamped_swiglu])
@@ -287,6 +411,7 @@ def test_bad_arguments_are_named():
         ({"epilogue": lambda acc: acc[:, ::2].half()}, TypeError, "epilogue returns float16"),
         ({"config": "mma tokens=8 channels=16"}, ValueError, "on a CPU it must be None"),
         ({"batch_invariant": 1}, TypeError, "batch_invariant is 1"),
+        ({"round_products": None}, TypeError, "round_products is None"),
     ]:
         with pytest.raises(error, match=message):
             pm.moe(**good | change)

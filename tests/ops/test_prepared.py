@@ -125,6 +125,7 @@ def test_a_warm_call_is_not_checked_again_and_keeps_no_tensor(idle_gpu, name):
         ("grouped", lambda: {"experts": weight(3, N, K)}, r"it must be \[3\]"),
         ("moe", lambda: {"down": weight(3, K, N)}, "down has 3 experts"),
         ("moe", lambda: {"batch_invariant": 0}, "batch_invariant is 0"),
+        ("moe", lambda: {"round_products": 0}, "round_products is 0"),
     ],
 )
 def test_a_bad_call_is_refused_after_a_good_one(idle_gpu, name, change, message):
@@ -210,7 +211,7 @@ def test_a_layer_of_experts_allocates_its_result_and_one_workspace(idle_gpu):
 
     with Watch():
         call(arguments)
-    assert len(idle_gpu.launches) >= 5
+    assert len(idle_gpu.launches) == 4
     assert [name for name in names if name.startswith("empty")] == ["empty_strided", "empty"]
 
 

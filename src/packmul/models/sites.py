@@ -30,6 +30,7 @@ class Needs(NamedTuple):
 
     request: planner.Request
     kernels: list[Compilable]
+    requests: list[planner.Request]  # of every matmul in the call
 
 
 class MatmulSite(NamedTuple):
@@ -96,7 +97,8 @@ class LayerSite(NamedTuple):
         layouts = gate_up._cell.text, down._cell.text
         graph = gate_graph(layer.epilogue, (), gate_up, down, dtype)
         out_dtype = torch.float32 if isinstance(layer, MoEShard) else dtype
-        return MoECall(layouts, (None, None), graph, out_dtype, invariant), describe(inputs), stage
+        call = MoECall(layouts, (None, None), graph, out_dtype, invariant, layer.round_products)
+        return call, describe(inputs), stage
 
 
 Site = MatmulSite | LayerSite
@@ -112,7 +114,8 @@ def needs(site: Site, m: int) -> Needs:
         return planner.favourite(request)
 
     steps = record(call, gpu.hardware, choose, inputs).steps
-    return Needs(requests[index], [step.kernel for step in steps if isinstance(step, Launch)])
+    kernels = [step.kernel for step in steps if isinstance(step, Launch)]
+    return Needs(requests[index], kernels, requests)
 
 
 def all_needs(site: Site, max_tokens: int) -> Iterator[Needs]:

@@ -15,7 +15,7 @@ from packmul.nn.base import QuantizedModule, bias_for, copy_of
 from packmul.nn.low_rank import Update, add_updates
 from packmul.ops.activations import autocast
 from packmul.ops.linear import grouped_linear
-from packmul.ops.moe import combine_rows, moe, sort_rows
+from packmul.ops.moe import combine_rows, moe, product_dtype, sort_rows
 from packmul.weight import Weight, quantize
 from packmul.weight.checks import check_dense, check_flag, check_weight
 
@@ -29,6 +29,7 @@ class MoE(QuantizedModule):
         gate_up_bias: `[E, 2I]`, in the order of those rows.
         down_bias: `[E, H]`.
         epilogue: Makes the I inputs of `down` from the result of `gate_up`.
+        round_products: Rounds each expert's result to x's dtype, before the weighted sum.
         batch_invariant: Gives a token the same bits in any batch.
         top_k: How many experts a token usually has, for `warmup` and `tune`. Calls may differ.
     """
@@ -37,6 +38,7 @@ class MoE(QuantizedModule):
     down: Weight
     gate_up_bias: Parameter | None
     down_bias: Parameter | None
+    round_products: bool = False
     _BIAS_OF: ClassVar = {"gate_up": "gate_up_bias", "down": "down_bias"}
 
     def __init__(
@@ -47,6 +49,7 @@ class MoE(QuantizedModule):
         down_bias: Tensor | None = None,
         *,
         epilogue: Function = swiglu,
+        round_products: bool = False,
         batch_invariant: bool = False,
         top_k: int | None = None,
     ) -> None:
@@ -55,6 +58,7 @@ class MoE(QuantizedModule):
         _check_pair(gate_up, down)
         if not callable(epilogue):
             raise TypeError(f"epilogue is {epilogue!r}; it must be a function, such as swiglu")
+        check_flag("round_products", round_products)
         check_flag("batch_invariant", batch_invariant)
         if top_k is not None and (type(top_k) is not int or top_k < 1):
             raise ValueError(f"top_k is {top_k!r}; it must be a positive whole number, or None")
@@ -64,6 +68,7 @@ class MoE(QuantizedModule):
         )
         super().__init__()
         self._adopt((gate_up, down), biases, epilogue, batch_invariant, top_k)
+        self.round_products = round_products
 
     @classmethod
     def from_dense(
@@ -81,6 +86,7 @@ class MoE(QuantizedModule):
         activations: str | None = None,
         activation_scale: ActivationScale = "token",
         epilogue: Function = swiglu,
+        round_products: bool = False,
         batch_invariant: bool = False,
         top_k: int | None = None,
     ) -> Self:
@@ -105,6 +111,7 @@ class MoE(QuantizedModule):
             pack(down),
             *biases,
             epilogue=epilogue,
+            round_products=round_products,
             batch_invariant=batch_invariant,
             top_k=top_k,
         )
@@ -147,6 +154,7 @@ class MoE(QuantizedModule):
             gate_up_bias=own["gate_up_bias"],
             down_bias=own["down_bias"],
             out_dtype=out_dtype,
+            round_products=self.round_products,
             batch_invariant=self.batch_invariant,
         )
 
@@ -170,9 +178,8 @@ class MoE(QuantizedModule):
             hidden = multiply(
                 rows, self.gate_up, offsets, self.gate_up_bias, epilogue=self.epilogue
             )
-        results = (
-            updated(hidden, "down").index_select(0, places.flatten()).unflatten(0, places.shape)
-        )
+        products = updated(hidden, "down").to(product_dtype(x.dtype, self.round_products))
+        results = products.index_select(0, places.flatten()).unflatten(0, places.shape)
         return combine_rows(results, ids, weights, count).view(x.shape)
 
     def extra_repr(self) -> str:
@@ -185,7 +192,8 @@ class MoE(QuantizedModule):
             f"epilogue={getattr(function, '__name__', type(function).__name__)}",
             "; down: ".join(kinds),
         ]
-        return ", ".join([*parts, "batch_invariant=True"] if self.batch_invariant else parts)
+        flags = [name for name in ("round_products", "batch_invariant") if getattr(self, name)]
+        return ", ".join([*parts, *(f"{name}=True" for name in flags)])
 
     def _adopt(
         self,

@@ -12,10 +12,9 @@ from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function, Operand
 from packmul.formats import dtype_name
 from packmul.hardware import TCGEN05, Hardware
-from packmul.kernels.epilogue import VECTOR_CHANNELS
 from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.launch import Buffer, Number, Recipe
-from packmul.kernels.moe.combine import combine
+from packmul.kernels.moe.combine import MAX_FUSED_TOP_K, Combine
 from packmul.kernels.moe.routing import Grouping, permute, sort_ids
 from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text
@@ -35,6 +34,7 @@ from packmul.weight import Weight
 from packmul.weight.checks import (
     MAX_DIMENSION,
     check_dense,
+    check_flag,
     check_float,
     check_operand,
     check_weight,
@@ -46,6 +46,9 @@ Configs = str | tuple[str | None, str | None] | None
 _SORT_SECONDS = 2.5e-6  # that sort.cuh adds to a short layer on an H100
 # There, gathering costs a busy matmul about 12%. Copying x first costs as much with fewer channels.
 _PERMUTE_CHANNELS, _PERMUTE_ROWS = 4096, 96
+# Up to so many unsorted rows, the down matmul also combines. With 0 it never does. Past 32 it must
+# end a `row_bucket`, as `warmup` tries only the two ends of each.
+_FUSED_COMBINE_ROWS = 32
 
 
 def moe(
@@ -60,13 +63,14 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    round_products: bool = False,
     batch_invariant: bool = False,
     config: Configs = None,
 ) -> Tensor:
     """Sends each token through its experts, and adds up their weighted results.
 
-    For expert `e` that is `linear(linear(x, gate_up[e], epilogue=epilogue), down[e])`. The results
-    stay in float32, are added in the order of the ids, and are rounded once.
+    For expert `e` that is `linear(linear(x, gate_up[e], epilogue=epilogue), down[e])`. These
+    products are weighted and added in float32, in the order of the ids, and the sum is rounded.
 
     Args:
         x: `[..., H]`.
@@ -79,6 +83,8 @@ def moe(
         gate_up_bias: `[E, 2 * I]`, interleaved like the weight.
         down_bias: `[E, H]`.
         out_dtype: The default is x's dtype.
+        round_products: Rounds each product to x's dtype before it is weighted, which halves their
+            bytes in memory. By default they stay in float32.
         batch_invariant: Gives a token the same bits in any batch, however the others are routed.
         config: Forces a GPU kernel configuration on both matmuls, or one on each.
     """
@@ -89,7 +95,7 @@ def moe(
     rest = gate_up._packed, gate_up_bias, gate_up._x_scale, down._packed, down_bias, down._x_scale
     if gate_up._columns is None and down._columns is None and type(operands) in SEQUENCES:
         given = x, *rest, expert_ids, expert_weights, *operands
-        facts = layouts, out_dtype, config
+        facts = layouts, out_dtype, config, round_products, type(round_products)  # as 1 == True
         signature, known = recall(given, None, epilogue, batch_invariant, facts)
         if known is not None:
             y: Tensor = known.run(given)
@@ -101,12 +107,14 @@ def moe(
     is_pair = isinstance(config, tuple | list) and len(config) == 2
     configs: Any = tuple(config or ()) if is_pair else (config, config)
     check_options(gate_up._cell.layout, out_dtype, batch_invariant, *configs)
+    check_flag("round_products", round_products)
     graph = gate_graph(epilogue, operands, gate_up, down, x.dtype)
     inputs = x, *rest, expert_ids, expert_weights, *operands
     on_gpu = type(gate_up._cell.layout) is TiledLayout
     is_chain = not on_gpu or needs_grad(*inputs) or has_act_order(gate_up, down)
     if not is_chain and is_direct(inputs):
-        prepared = find(MoECall(layouts, configs, graph, out_dtype, batch_invariant), inputs)
+        call = MoECall(layouts, configs, graph, out_dtype, batch_invariant, round_products)
+        prepared = find(call, inputs)
         if signature is not None:
             remember(signature, prepared, given, inputs, epilogue)
         return cast(Tensor, prepared.run(inputs))
@@ -119,13 +127,15 @@ def moe(
         gated = functools.partial(multiply, epilogue=epilogue, operands=operands)
         h = gated(rows, gate_up, offsets, gate_up_bias, config=configs[0])
         results = multiply(h, down, offsets, down_bias, out_dtype=torch.float32, config=configs[1])
+        # Asked for bfloat16, a CPU would round before it adds the bias too.
+        results = results.to(product_dtype(x.dtype, round_products))
         results = results.index_select(0, places.flatten()).unflatten(0, places.shape)
         y = combine_rows(results, ids, weights, len(gate_up._packed)).to(out_dtype)
     else:
         first = gate_up._packed, layouts[0], gate_up_bias, gate_up._x_scale, configs[0]
         second = down._packed, layouts[1], down_bias, down._x_scale, configs[1]
         options = graph, [as_tensor(each, x) for each in operands], out_dtype, batch_invariant
-        y = operator(tokens, ids, weights, *first, *second, *options)
+        y = operator(tokens, ids, weights, *first, *second, *options, round_products)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -137,6 +147,7 @@ class MoECall(NamedTuple):
     graph: str  # of the first matmul's epilogue
     out_dtype: torch.dtype
     batch_invariant: bool
+    round_products: bool
 
     def record(
         self,
@@ -153,7 +164,7 @@ class MoECall(NamedTuple):
         weights: Buffer,
         *operands: Buffer | Number,
     ) -> None:
-        layouts, configs, graph, out_dtype, invariant = self
+        layouts, configs, graph, out_dtype, invariant, round_products = self
         first = Weights(layouts[0], gate_up, gate_up_bias, invariant, configs[0])
         second = Weights(layouts[1], down, down_bias, invariant, configs[1])
         top_k, experts, n = ids.shape[-1], gate_up.shape[0], second.layout.n
@@ -165,14 +176,15 @@ class MoECall(NamedTuple):
             return
 
         gate = Binding(parse(graph), (rows,), first.layout.n, operands, x.dtype, recipe.temporary)
-        padded = recipe.temporary((rows, n + -n % VECTOR_CHANNELS), torch.float32)
-        results = padded._replace(shape=(rows, n))
+        ids, weights = recipe.contiguous(ids), recipe.contiguous(weights)
+        combine = Combine(recipe, product_dtype(x.dtype, round_products), ids, weights, y, experts)
         grouping = _grouping(recipe.hardware, x.rows, top_k, experts, first.layout, second.layout)
         in_order = grouping._replace(gathers=False)
+        is_fused = not grouping.sorted and rows <= _FUSED_COMBINE_ROWS and top_k <= MAX_FUSED_TOP_K
+        store = combine.epilogue() if is_fused else plain_epilogue(combine.products)
         upward = Matmul(recipe, choose, first, rows, x.dtype, gate.epilogue, grouping)
-        downward = Matmul(recipe, choose, second, rows, x.dtype, plain_epilogue(results), in_order)
+        downward = Matmul(recipe, choose, second, rows, x.dtype, store, in_order)
 
-        ids, weights = recipe.contiguous(ids), recipe.contiguous(weights)
         tiles = upward.tile_tokens, downward.tile_tokens
         up_routing, down_routing, places = sort_ids(recipe, ids, grouping, tiles)
         if places and not grouping.gathers:
@@ -180,8 +192,11 @@ class MoECall(NamedTuple):
         upward.read(x, gate_up_x_scale)
         upward.launch_fused(gate, up_routing)
         downward.read(gate.outputs[0], down_x_scale)
-        downward.launch_plain(results, down_routing)
-        combine(recipe, padded, places, ids, weights, y, experts)
+        if is_fused:
+            downward.launch(combine.epilogue_arguments(), down_routing)
+        else:
+            downward.launch_plain(combine.products, down_routing)
+            combine.launch(places)
 
 
 def _grouping(
@@ -217,23 +232,29 @@ def operator(
     operands: Sequence[Tensor],
     out_dtype: torch.dtype,
     batch_invariant: bool,
+    round_products: bool = False,
 ) -> Tensor:
     layouts, configs = (gate_up_layout, down_layout), (gate_up_config, down_config)
     matmuls = gate_up, gate_up_bias, gate_up_x_scale, down, down_bias, down_x_scale
-    call = MoECall(layouts, configs, graph, out_dtype, batch_invariant)
+    call = MoECall(layouts, configs, graph, out_dtype, batch_invariant, round_products)
     y: Tensor = run(call, (x, *matmuls, ids, weights, *operands))
     return y
 
 
 @operator.register_fake
 def _(x: Tensor, *arguments: Any) -> Tensor:
-    down_layout, out_dtype = arguments[8], arguments[-2]
+    down_layout, out_dtype = arguments[8], arguments[14]
     return x.new_empty(x.shape[0], layout_from_text(down_layout).n, dtype=out_dtype)
 
 
 def has_act_order(gate_up: Weight, down: Weight) -> bool:
     """With it, torch must gather x's columns for each matmul, and the layer is a chain of them."""
     return gate_up._columns is not None or down._columns is not None
+
+
+def product_dtype(x: torch.dtype, round_products: bool) -> torch.dtype:
+    """Returns the type in which the down matmul hands its products to the weighted sum."""
+    return x if round_products else torch.float32
 
 
 def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -247,9 +268,9 @@ def sort_rows(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Ten
 
 
 def combine_rows(results: Tensor, ids: Tensor, weights: Tensor, experts: int) -> Tensor:
-    """Adds `[T, top_k, H]` up to `[T, H]`. The results of ids out of range must be zero."""
+    """Adds `[T, top_k, H]` up to a float32 `[T, H]`. Ids out of range must have results of zero."""
     weights = weights.float().masked_fill((ids < 0) | (ids >= experts), 0)
-    y = results.new_zeros(results.shape[0], results.shape[2])
+    y = results.new_zeros(results.shape[0], results.shape[2], dtype=torch.float32)
     # The gradient of each `results[:, i]` would be as large as all of them.
     for result, weight in zip(results.unbind(1), weights.unbind(1), strict=True):
         y = y + result * weight[:, None]

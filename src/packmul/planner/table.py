@@ -19,6 +19,7 @@ from filelock import FileLock
 from packmul.formats.scheme import dtype_name
 from packmul.hardware import Hardware
 from packmul.kernels import KERNEL_VERSION, Config, Epilogue
+from packmul.kernels.moe.combine import CombiningEpilogue
 from packmul.planner.request import Request
 from packmul.runtime.cache import cache_dir, make_writable
 
@@ -127,7 +128,7 @@ def gpu_name(hardware: Hardware) -> str:
 
 
 def entry_name(request: Request) -> str:
-    """Leaves out what hardly affects speed: the bias, and a plain output's type and alignment."""
+    """Leaves out what hardly affects speed: the bias, a plain output's form, and a combine."""
     types = request.types
     words = [f"{request.n}x{request.k}", f"{request.m} tokens of {dtype_name(types.x)}"]
     words.append(str(types.scheme) + (", wide" if types.wide_scales else ""))
@@ -136,7 +137,7 @@ def entry_name(request: Request) -> str:
     if (grouping := request.grouping) is not None:
         words.append(f"{grouping.experts} experts" + ("" if grouping.sorted else ", unsorted"))
         words[-1] += ", gathered" if grouping.gathers else ""
-    if type(types.epilogue) is not Epilogue:
+    if type(types.epilogue) not in (Epilogue, CombiningEpilogue):
         words.append(f"epilogue {_digest(types.epilogue)}")
     if types.backward:
         words.append("backward")

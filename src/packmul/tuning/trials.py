@@ -75,6 +75,7 @@ def _layer_trial(site: LayerSite, m: int, generator: torch.Generator) -> Trial:
             *(x, gate_up, down, ids, weights, layer.epilogue),
             gate_up_bias=layer.gate_up_bias,
             down_bias=layer.down_bias,
+            round_products=layer.round_products,
             batch_invariant=site.batch_invariant,
             config=(None, config) if site.stage else (config, None),
         )

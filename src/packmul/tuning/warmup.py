@@ -43,7 +43,7 @@ def warmup(
     def kernels() -> Iterator[Compilable]:
         for site in sites:
             for needs in all_needs(site, max_tokens):
-                requests.add(needs.request)
+                requests.update(needs.requests)
                 yield from needs.kernels
 
     compile_all(kernels())

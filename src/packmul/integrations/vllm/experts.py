@@ -88,6 +88,7 @@ class PackmulExperts:
             self._epilogue,
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
+            round_products=True,  # vLLM's own experts also keep them in 16 bits
             batch_invariant=self._engine.batch_invariant,
         )
 
@@ -101,7 +102,7 @@ class PackmulExperts:
         policy.log("%s serves %s", NAME, parts[0]._describe())
         kinds = [(w._cell.text, len(w), w.device) for w in parts[:2]]
         if (key := (*kinds, *self._biases, self._config.activation, top_k, engine)) not in _warm:
-            module = MoE(*parts, epilogue=self._epilogue, top_k=top_k)
+            module = MoE(*parts, epilogue=self._epilogue, round_products=True, top_k=top_k)
             warmup(module, engine.max_tokens, batch_invariant=engine.batch_invariant)
             _warm.add(key)
 

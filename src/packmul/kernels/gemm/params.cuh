@@ -144,7 +144,8 @@ __device__ void mma_block_scale(float* d, const u32* a, const u32* b, u32 a_scal
                                 u32 b_scales, u16 b_byte, u16 b_lane);
 
 // The epilogue. The source defines these two and `Arguments`, and includes the header of the class:
-// epilogue/plain.cuh, epilogue/traced.cuh or all_reduce/send.cuh. The first explains the members.
+// epilogue/plain.cuh, epilogue/traced.cuh, all_reduce/send.cuh or moe/combining_epilogue.cuh. The
+// first explains the members.
 using Output = BF16;                   // a type of ptx/types.cuh; only plain.cuh has it
 constexpr bool kAlignedOutput = true;  // only plain.cuh: each vector of y is whole and aligned
 constexpr int kVectorChannels = 4;     // only traced.cuh: the channels that a thread takes at once

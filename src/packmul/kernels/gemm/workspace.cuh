@@ -8,41 +8,13 @@
 // The workspace belongs to one call, and holds for each tile:
 //
 //   offset          contents
-//   0               the counter
+//   0               the counter (arrivals.cuh)
 //   kCounterBytes   fp32 sums: [slot][token][channel]
 #pragma once
-#include "ptx/atomic.cuh"
+#include "gemm/arrivals.cuh"
 #include "ptx/global.cuh"
 
 constexpr u32 kCounterBytes = 128;  // a line of the L2
-
-// Counts the CTAs of a tile, in memory that nobody has cleared: that would take a launch of its
-// own, and counters that outlive a call could not serve two streams. So a word counts only if it
-// carries a tag, which the first CTA puts there and the last takes away again.
-//
-// Read as fp16, bf16 or fp32, the tag is all NaNs, of a kind that no arithmetic makes. Random bits
-// would match its 60 once in 10**18 times.
-class Arrivals {
-  static constexpr u64 kTag = 0x7fd5'7fe3'7fc9'7fb0, kCountMask = 15;
-  static_assert(kSplit - 1 <= kCountMask);
-
-  u64* const word;
-  const u64 seen = threadIdx.x == 0 ? ld_relaxed_gpu(word) : 0;  // early, to hide its latency
-
- public:
-  DEVICE explicit Arrivals(u8* counter) : word(reinterpret_cast<u64*>(counter)) {}
-
-  // Publishes what the math warps have written. If it returns true, they can read what all have.
-  DEVICE bool is_last() const {
-    // This fails only if another CTA has tagged the word, which then stays so until we have come.
-    if (threadIdx.x == 0 && (seen & ~kCountMask) != kTag) atom_cas_relaxed_gpu(word, seen, kTag);
-    // One thread's release and acquire serve all, since a barrier comes before and after them.
-    sync_math_warps();
-    const bool last = threadIdx.x == 0 && atom_add_acq_rel_gpu(word, 1) == kTag + kSplit - 1;
-    if (last) st_relaxed_gpu(word, 0);
-    return bar_red_or<kMathThreads>(kMathBarrier, last);
-  }
-};
 
 // Leaves the tile's finished sums in shared memory, as part 0. A thread has about 16 loads in
 // flight. If the epilogue asked for the slots itself, a large tile's would all be, and spill.
@@ -88,7 +60,9 @@ DEVICE void store_via_shared(const Problem& problem, const Tile& tile, Epilogue&
   const auto at = [&](int slot, int token, int channel) {
     return meeting + kCounterBytes + slot * kSlotBytes + token * kRowBytes + 4 * channel;
   };
-  const Arrivals arrivals(meeting);
+  u64* const counter = reinterpret_cast<u64*>(meeting);
+  Arrivals<kSplit> arrivals;
+  arrivals.look_at(counter);
 
   sync_math_warps();  // nobody still reads the stages
   write_partials(0);
@@ -97,7 +71,7 @@ DEVICE void store_via_shared(const Problem& problem, const Tile& tile, Epilogue&
   for_each_vector(problem, tile, 0, own_sums, [&](int token, u32 channel, float4 sums) {
     *reinterpret_cast<float4*>(at(split_rank(), token, channel - tile.first_channel())) = sums;
   });
-  if (!arrivals.is_last()) return;
+  if (!arrivals.is_last(counter)) return;
 
   epilogue.begin_stores();
   add_slots(problem, tile, at);
