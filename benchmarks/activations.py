@@ -31,7 +31,7 @@ from packmul.bench.peers import DENSE, OURS, Humming, Matmul
 from packmul.bench.results import Cell, Results
 
 UNROUNDED, SCALED_MM, FAST_MM = "packmul in 16 bits", "scaled_mm", "scaled_mm with use_fast_accum"
-DEEP_GEMM, CUBLAS_BLOCKS = "DeepGEMM", "cuBLAS block FP8"
+DEEP_GEMM, CUBLAS_BLOCKS, UNFOLDED = "DeepGEMM", "cuBLAS block FP8", "packmul without folding"
 
 
 class Mode(NamedTuple):
@@ -46,6 +46,7 @@ class Mode(NamedTuple):
 MODES = {  # each is named after its weights and its activations
     "int4-fp8": Mode("int4", 128, "fp8", peers=("Humming", DENSE, UNROUNDED)),
     "fp8-fp8": Mode("fp8", None, "fp8", peers=(SCALED_MM, FAST_MM), tokens=(1, 16, 64, 4096)),
+    "int4-folded": Mode("int4", 128, "fp8_folded", peers=(DENSE, UNFOLDED)),
     "int4-int8": Mode("int4", 128, "int8"),
     "int8-int8": Mode("int8", None, "int8"),
     "ternary-int8": Mode("ternary", 128, "int8"),
@@ -60,6 +61,7 @@ HUMMING_SETTINGS = {  # whether its quantizer uses PDL, and whether its matmul d
 }
 # The reference never rounds the tokens. Rounding them to e4m3 alone leaves an RMS error of 0.027.
 TOLERANCES = {"int8": 0.1, "fp8": 0.2, DENSE: 0.05, UNROUNDED: 0.05, FAST_MM: 0.5}
+TOLERANCES["fp8_folded"] = 0.3  # nor does it round the weights, which adds almost as much
 
 
 def packmul(w: Coded, mode: Mode) -> dict[str, Matmul]:
@@ -69,6 +71,10 @@ def packmul(w: Coded, mode: Mode) -> dict[str, Matmul]:
 
 def unrounded(w: Coded, mode: Mode) -> dict[str, Matmul]:
     return {UNROUNDED: Matmul(pm.linear, [w.pack()])}
+
+
+def unfolded(w: Coded, mode: Mode) -> dict[str, Matmul]:
+    return {UNFOLDED: Matmul(pm.linear, [w.pack(activations="fp8")])}
 
 
 def cublas(w: Coded, mode: Mode) -> dict[str, Matmul]:
@@ -112,6 +118,7 @@ CONTENDERS: dict[str, Callable[[Coded, Mode], dict[str, Matmul]]] = {
     CUBLAS_BLOCKS: partial(in_blocks, CUBLAS_BLOCKS),
     DENSE: cublas,
     UNROUNDED: unrounded,
+    UNFOLDED: unfolded,
 }
 
 

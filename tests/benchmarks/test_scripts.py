@@ -66,6 +66,13 @@ def test_activations(script, device):
 
 
 @ON_BOTH
+def test_folded_activations(script, device):
+    line = "activations --modes int4-folded --shapes 128x256 --tokens 3 --rounds 1 --device"
+    (titles, _), _ = script(line, device)
+    assert titles == ["M", "us", "Over dense bf16", "Over packmul without folding"]
+
+
+@ON_BOTH
 def test_host_time(script, device):
     line = "host_time --size 128 --burst 1 --rounds 1 --device"
     (_, dense, plain, *_), results = script(line, device)

@@ -87,6 +87,7 @@ def test_activations_must_suit_the_format(packmul, command):
     [
         *((format, None) for format in ("int3", "int4", "fp4", "nf4", "int8")),
         ("int4", "fp8"),
+        ("int4", "fp8_folded"),
         ("mxfp4", "fp8"),
         ("mxfp4", "mxfp8"),
         ("nvfp4", "nvfp4"),
@@ -102,7 +103,9 @@ def test_the_picture_shows_where_the_packer_puts_a_code(format, activations):
     assert len(set(where.values())) == 16 * 128
     for position in list(where)[::97]:
         codes, data = torch.zeros(16, 128).byte(), torch.zeros(layout.nbytes).byte()
-        codes[position] = 1
+        if scheme.folds:  # whose nibbles are 0 for +2, and 1 for +4
+            codes += 10
+        codes[position] += 1 + scheme.folds
         layout.write(data, 0, Quantized(codes, ones[0], None, *ones[1:]))
         lane, word, bit = where[position]
         chunks = data[: layout.weight_tile.code_bytes].view(torch.int32).split(128)

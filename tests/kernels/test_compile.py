@@ -87,6 +87,8 @@ def test_too_few_registers_are_noticed(text, old, new, complaint):
     [
         ("sm_90", "int4", "fp8", 64, 0),
         ("sm_90", "int4", "fp8", 4096, 0),
+        ("sm_90", "int4", "fp8_folded", 1, 0),
+        ("sm_90", "int4", "fp8_folded", 4096, 0),
         ("sm_90", "fp8", "fp8", 64, 0),
         ("sm_90", "fp8", "fp8", 128, 0),
         ("sm_90", "fp8", "fp8", 4096, 0),

@@ -178,7 +178,7 @@ def test_int8_with_a_scale_a_row_stays_in_int32(hopper, text):
     w, dense = int8_by_row(config.channels + 24, k := 5 * 128 - 40, device)
     check(w, dense, config.tokens + 3, text, BF16, 1, "int8")
     x = torch.zeros(1, k, dtype=BF16, device=device)
-    assert "kScaleSums = false" in pm.explain(x, w, config=text).source
+    assert "kScaleSums = true" not in pm.explain(x, w, config=text).source
 
 
 def test_experts_of_int8_stay_in_int32_at_each_length(hopper):
@@ -206,11 +206,11 @@ def test_a_tile_without_room_for_whole_sums_promotes_them():
         pm.explain(x, w, config=text, batch_invariant=True)
 
 
-@pytest.mark.parametrize(("k", "scales_sums"), [(2**17 - 1, "false"), (2**17, "true")])
+@pytest.mark.parametrize(("k", "scales_sums"), [(2**17 - 1, False), (2**17, True)])
 def test_int32_is_not_trusted_with_a_sum_that_could_overflow(k, scales_sums):
     w = pm.quantize(torch.empty(64, k, device="meta"), "int8", group_size=None, activations="int8")
     x = torch.empty(8, k, dtype=BF16, device="meta")
-    assert f"kScaleSums = {scales_sums}" in pm.explain(x, w, arch="sm_90").source
+    assert ("kScaleSums = true" in pm.explain(x, w, arch="sm_90").source) == scales_sums
 
 
 @pytest.mark.parametrize("k", [2**17 - 1, 2**17 + 128])

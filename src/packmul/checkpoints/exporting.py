@@ -53,10 +53,10 @@ def traits_of(w: Weight) -> Traits | None:
     scheme, k = replace(w._layout.scheme, activations=None), w.shape[-1]
     if w._order is not None or (_has_outer_activations(w) and not _has_input_divisor(w)):
         return None
-    # It has no field for clipping, or for the rule that makes a scale a power of two. For MXFP4,
-    # its readers do not even agree on a rule: the library rounds to even, and vLLM up.
+    # It has no field for folding, for clipping, or for the rule that makes a scale a power of two.
+    # For MXFP4, its readers do not even agree on a rule: the library rounds to even, and vLLM up.
     kind = w._layout.scheme.activations
-    if kind and (kind.bound is not None or kind.rounding or kind.name == "mxfp4"):
+    if kind and (kind.folds or kind.bound is not None or kind.rounding or kind.name == "mxfp4"):
         return None
     tensor_scale = _tensor_scale(w) if scheme == _NVFP4 or _is_fp8_by_row(scheme) else None
     if scheme in _FIXED_LAYOUTS:

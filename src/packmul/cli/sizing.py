@@ -61,6 +61,8 @@ def choose_widths(
 
 def _widths(activations: str | None, symmetric: bool) -> range:
     """Returns the widths of the integers that an MMA with these activations holds exactly."""
+    if activations == "fp8_folded":
+        raise ValueError("--bits mixes integer formats, and fp8_folded activations take only int4")
     if activations not in ("auto", None, "fp8", "int8"):
         raise ValueError(f"--bits chooses integer formats, which take no {activations} activations")
     widest = 4 if activations == "fp8" else 7 if activations == "int8" and not symmetric else 8

@@ -13,13 +13,14 @@ ACTIVATION_GROUP = 128
 
 FP4 = torch.float4_e2m1fn_x2
 ACTIVATION_KINDS = {
-    "fp8": (torch.float8_e4m3fn, 0),
-    "int8": (torch.int8, 0),
-    "mxfp8": (torch.float8_e4m3fn, 32),
-    "mxfp4": (FP4, 32),
-    "nvfp4": (FP4, 16),
+    "fp8": (torch.float8_e4m3fn, 0, False),
+    "int8": (torch.int8, 0, False),
+    "mxfp8": (torch.float8_e4m3fn, 32, False),
+    "mxfp4": (FP4, 32, False),
+    "nvfp4": (FP4, 16, False),
+    "fp8_folded": (torch.float8_e4m3fn, 0, True),
 }
-"""The dtype of their codes, and their `block`."""
+"""The dtype of their codes, their `block`, and their `folds`."""
 
 _NAMES = {kind: name for name, kind in ACTIVATION_KINDS.items()}
 _LARGEST = {torch.float8_e4m3fn: 448, torch.int8: 127, FP4: 6}
@@ -43,12 +44,13 @@ class Activations(NamedTuple):
     block: int = 0  # columns under each of the one-byte scales that a block-scaled MMA applies
     rounding: Rounding | None = None  # None means "rceil" for MX, and float scales for the others
     bound: float | None = None  # at which x is clipped, so that an outlier cannot set its scale
+    folds: bool = False  # the weights include their scales when they meet x, and are rounded too
 
     @staticmethod
     def named(
         name: str, scaling: Scaling, rounding: Rounding | None = None, bound: float | None = None
     ) -> "Activations":
-        dtype, block = ACTIVATION_KINDS[name]
+        dtype, block, folds = ACTIVATION_KINDS[name]
         if bound is not None:
             bound = get_static_scale("the bound of activations", bound, "a number").item()
             if block or scaling == "static":
@@ -57,14 +59,14 @@ class Activations(NamedTuple):
             rounding = None if rounding == "rceil" else rounding
         elif rounding and ((name, rounding) != ("fp8", "rceil") or scaling == "static"):
             raise ValueError(f"rounding is {rounding!r}, which these {name} activations lack")
-        activations = Activations(dtype, scaling, block, rounding, bound)
-        if block and (scaling == "group") == activations.has_outer:
+        activations = Activations(dtype, scaling, block, rounding, bound, folds)
+        if (block or folds) and (scaling == "group") != name.startswith("mx"):
             raise ValueError(f"scaling is {scaling!r}, which {name} activations do not have")
         return activations
 
     @property
     def name(self) -> str:
-        return _NAMES[self.dtype, self.block]
+        return _NAMES[self.dtype, self.block, self.folds]
 
     @property
     def has_outer(self) -> bool:
@@ -141,7 +143,8 @@ def get_activations(
                 "its blocks, so it must be left out"
             )
         return Activations.named(activations, "group"), None
-    scalings: tuple[Scaling, ...] = ("token",) if activations == "nvfp4" else ("token", "group")
+    takes_groups = activations in ("fp8", "int8")
+    scalings: tuple[Scaling, ...] = ("token", "group") if takes_groups else ("token",)
     for scaling in scalings:
         if named == scaling:
             return Activations.named(activations, scaling), None

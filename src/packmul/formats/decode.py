@@ -14,6 +14,8 @@ def decode(scheme: Scheme, rows: Quantized, dtype: torch.dtype = torch.float32) 
 
     The two levels of scales are combined first, as the producers of checkpoints do.
     """
+    if scheme.folds:
+        return _decode_folded(scheme, rows, dtype)
     format = scheme.format
     if isinstance(format, IntegerFormat):
         values = rows.codes.to(dtype, memory_format=torch.contiguous_format)
@@ -49,6 +51,22 @@ def group_zeros(scheme: Scheme, rows: Quantized, dtype: torch.dtype) -> Tensor |
     if rows.outer_offsets is None:
         return zeros
     return zeros * _for_each_group(scheme, rows.outer_offsets.to(dtype), zeros.shape[1])
+
+
+def _decode_folded(scheme: Scheme, rows: Quantized, dtype: torch.dtype) -> Tensor:
+    """Only a scale's mantissa goes through e4m3, so a weight depends on no other group's scale."""
+    assert isinstance(scheme.format, IntegerFormat)
+    levels = rows.codes.to(torch.float32, memory_format=torch.contiguous_format)
+    levels -= scheme.format.default_zero
+    scales = rows.scales.float()
+    mantissas = 2 * scales.frexp().mantissa  # their sizes are from 1 to 2, or 0
+    for part, groups in _by_group(levels, scheme.group_size):
+        part *= mantissas[:, groups, None]
+    values = levels.to(torch.float8_e4m3fn).to(dtype)
+    powers = (scales / mantissas).nan_to_num(0).to(dtype)
+    for part, groups in _by_group(values, scheme.group_size):
+        part *= powers[:, groups, None]
+    return values
 
 
 def _for_each_group(scheme: Scheme, outer: Tensor, groups: int) -> Tensor:

@@ -1,7 +1,7 @@
 """How a matrix is quantized, and its contents in a form that no kernel has touched."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packmul.formats.activations import FP4, Activations
-from packmul.formats.numbers import FloatFormat, Format, IntegerFormat
+from packmul.formats.numbers import FORMATS, FloatFormat, Format, IntegerFormat
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8)
@@ -44,6 +44,8 @@ class Scheme:
         format.values[code] * s    without zeros
         (code - z) * s             with integer or float zero points
         code * s + z               with offsets; outer offsets multiply z
+
+    If its activations fold the scales, that is then rounded to the four significant bits of e4m3.
     """
 
     format: Format
@@ -71,6 +73,7 @@ class Scheme:
         if self.activations is not None and self.activations.block:
             self._check_block_scaled(self.activations)
         elif self.activations is not None:
+            self._check_folding()
             self._check_activations(self.activations)
 
     def _check_zeros(self) -> None:
@@ -109,6 +112,16 @@ class Scheme:
         if self.group_size is None or size % self.group_size:
             raise ValueError(
                 f"group_size is {self.group_size}; with int8 scales it must divide {size}"
+            )
+
+    def _check_folding(self) -> None:
+        is_int4 = self.format == FORMATS["int4"] and not self.has_zeros
+        has_plain_scales = self.scale_dtype in FLOAT_DTYPES and self.outer is None
+        if self.folds and not (is_int4 and has_plain_scales and self.group_size):
+            weight = replace(self, activations=None)
+            raise ValueError(
+                f"activations is 'fp8_folded', but the weight is {weight}; it must be symmetric "
+                "int4 in groups, with one level of 16- or 32-bit scales"
             )
 
     def _check_activations(self, activations: Activations) -> None:
@@ -158,6 +171,11 @@ class Scheme:
     def is_block_scaled(self) -> bool:
         """Says whether x is rounded to a format with the same groups and scales as the weight's."""
         return self.activations is not None and self.activations.block > 0
+
+    @property
+    def folds(self) -> bool:
+        """Says whether each weight is rounded, so that FP8 can hold it with its scale."""
+        return self.activations is not None and self.activations.folds
 
     @property
     def group_multiple(self) -> int:

@@ -9,7 +9,7 @@ from packmul.formats import Format
 from packmul.layouts.placement import Placement
 from packmul.layouts.row_scales import is_table
 
-Arrangement = Literal["fragments", "blocks", "selectors"]
+Arrangement = Literal["fragments", "blocks", "selectors", "folded"]
 
 # Each order starts from `[m16, pair, channel, k-tile, step, r / 2, c, byte or cell]`.
 _AS_FRAGMENTS = 3, 0, 4, 1, 6, 5, 2, 7  # [k-tile, m16, step, lane, r, byte]
@@ -27,10 +27,13 @@ def deal(codes: Tensor, placement: Placement, arrangement: Arrangement) -> Tenso
     by_k = codes.reshape(m16_tiles, 8, 2, k_tiles, steps, 2, 4, cells)
     if arrangement == "blocks":
         return by_k.permute(_AS_CORE_MATRICES).flatten(2)
-    if arrangement == "selectors":
+    if arrangement in ("selectors", "folded"):
         by_step = by_k.permute(_BY_STEP)
-        first, second = (by_step & 8).unbind(-2)
-        words = _join_nibbles((by_step & 7).flatten(-2)) | first << 4 | second
+        if arrangement == "folded":
+            words = _join_nibbles(_to_folded(by_step).flatten(-2))
+        else:
+            first, second = (by_step & 8).unbind(-2)
+            words = _join_nibbles((by_step & 7).flatten(-2)) | first << 4 | second
         words = words.flatten(4, 6).flatten(2, 3).unflatten(3, (-1, 4))
     else:
         registers = by_k.permute(_by_cell(placement.format))
@@ -57,6 +60,8 @@ def gather(dealt: Tensor, placement: Placement, arrangement: Arrangement) -> Ten
     if arrangement == "selectors":
         signs = torch.cat([words >> 4, words], -1) & 8
         return undo(_split_nibbles(words) & 7 | signs, _BY_STEP)
+    if arrangement == "folded":
+        return undo(_from_folded(_split_nibbles(words)), _BY_STEP)
     by_cell = words.unflatten(4, (cells, -1)).transpose(3, 4).flatten(4)
     return undo(placement.to_codes(by_cell), _by_cell(placement.format))
 
@@ -65,6 +70,17 @@ def _by_cell(format: Format) -> tuple[int, ...]:
     """Returns the order `[k-tile, m16, lane, cell, register]`."""
     cell, parity = (2, 7) if is_table(format) else (7, 2)
     return 3, 0, 1, 6, cell, 4, 5, parity
+
+
+def _to_folded(codes: Tensor) -> Tensor:
+    is_negative = codes < 8
+    less_one = torch.where(is_negative, 7 - codes, codes - 1 & 7)  # than its size, modulo 8
+    return (codes & 1) << 3 | is_negative.to(torch.uint8) << 2 | less_one >> 1
+
+
+def _from_folded(nibbles: Tensor) -> Tensor:
+    sizes = 2 * (nibbles & 3) + 2 - (nibbles >> 3)
+    return torch.where((nibbles & 4).bool(), 8 - sizes, 8 | sizes)
 
 
 def _join_nibbles(codes: Tensor) -> Tensor:

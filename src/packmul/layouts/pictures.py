@@ -42,7 +42,7 @@ def places(scheme: Scheme) -> dict[tuple[int, int], Place]:
         channel, offset = (cell, register % 2) if is_table(scheme.format) else (register % 2, cell)
         k = (register // 2 * 4 + lane % 4) * placement.cells + offset
         word, bit = bits[0][0], placement.cell_bits * cell + bits[0][1]
-        if usual_arrangement(scheme) == "selectors":
+        if usual_arrangement(scheme) in ("selectors", "folded"):
             word, bit = register // 4 * 2 + channel, 16 * (register // 2 % 2) + 4 * cell
         found[lane // 4 * 2 + channel, k] = Place(lane, word, bit)
     return found

@@ -34,6 +34,9 @@ _E4M3_EXPONENT = 9  # it ends at 448
 # `split_scales` makes 2**11, multiplies them by 2**6, so that 6 becomes 384. Its smallest may be
 # 2**0, under which 0.5 becomes 2**-6, the least normal e4m3.
 FOLD_EXPONENT = 5
+# int4's scales are folded as they are stored. The largest lies under 2**5, so that 8 times it is at
+# most 256. The smallest may be that least normal e4m3.
+_SMALLEST_FOLDED_SCALE = 2.0**-6
 _TABLE_EXPONENT = 8  # leaves a table's values and its scales each a range of 2**21
 
 
@@ -122,10 +125,11 @@ def scaled(scheme: Scheme, rows: Quantized, powers: Tensor) -> Quantized:
 def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     room, (size, reach) = headroom(scheme.format), _sizes(scheme, rows)
     # frexp gives the e with 2**(e - 1) <= size < 2**e.
-    needed = torch.frexp(reach.amax(1)).exponent - TOP_EXPONENT
+    top = _E4M3_EXPONENT if scheme.folds else TOP_EXPONENT
+    needed = torch.frexp(reach.amax(1)).exponent - top
     if scheme.scale_dtype == torch.float8_e4m3fn:  # see `scale_unit`
         shift = torch.zeros_like(needed)
-    elif isinstance(scheme.format, IntegerFormat) and not has_row_outer(scheme):
+    elif isinstance(scheme.format, IntegerFormat) and not (has_row_outer(scheme) or scheme.folds):
         # The smallest shift that does the job; where both ends cannot fit, the top wins.
         bottom = torch.frexp(size.masked_fill(size == 0, 1).amin(1)).exponent - 1
         shift = (bottom - _FP16_MIN_EXPONENT).clamp(max=0).maximum(needed)
@@ -147,6 +151,8 @@ def split_scales(scheme: Scheme, rows: Quantized) -> SplitScales:
     accurate &= (size == 0) | (size / power >= _SMALLEST_SCALE)
     if may_fold(scheme):
         accurate &= (size / power >= 1) | _is_blank(scheme, rows)
+    if scheme.folds:  # these weights never pass through 16 bits
+        accurate = (size / power >= _SMALLEST_FOLDED_SCALE) | (size == 0) | _is_blank(scheme, rows)
     wide = ~(lossless & accurate.all(1)) | (needed > shift.clamp(max=127))
     powers = powers.where(lossless, 1.0)
     return SplitScales(scaled(scheme, rows, powers.double().reciprocal()), powers, wide)
@@ -173,9 +179,13 @@ def _carriers(scheme: Scheme, rows: Quantized) -> dict[str, Tensor]:
 
 
 def _is_blank(scheme: Scheme, rows: Quantized) -> Tensor:
-    """Tells for each group of floats whether all of them are zero."""
-    magnitudes, group_size = rows.codes & scheme.format.max_code >> 1, scheme.group_size
+    """Tells for each group of floats or symmetric integers whether all of them are zero."""
+    format, group_size = scheme.format, scheme.group_size
     assert group_size is not None
+    if isinstance(format, IntegerFormat):
+        magnitudes = rows.codes ^ format.default_zero
+    else:
+        magnitudes = rows.codes & format.max_code >> 1
     padded = pad(magnitudes, (0, -magnitudes.shape[1] % group_size))
     return torch.unflatten(padded, 1, (-1, group_size)).amax(2).eq(0)
 

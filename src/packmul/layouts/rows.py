@@ -50,7 +50,7 @@ class RowLayout(Layout):
 def may_overflow_float32(scheme: Scheme, rows: Quantized) -> bool:
     """This is what `wide_scales` means on the CPU, which otherwise decodes to float32."""
     scale = float(group_scales(scheme, rows, torch.float64).abs().max())
-    largest = scale * max(scheme.format.largest, 1)
+    largest = scale * max(scheme.format.largest, 1) * (17 / 16 if scheme.folds else 1)
     if (zeros := group_zeros(scheme, rows, torch.float64)) is not None:
         zero = float(zeros.abs().max()) * (1 if scheme.zero_kind == "offset" else scale)
         largest = scale * scheme.format.max_code + zero

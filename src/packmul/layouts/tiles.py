@@ -24,7 +24,7 @@ fragment register `r` of step `s` holds channel `r % 2` at `k = 16 s + 8 (r / 2)
 ones at eight. placement.py says where in the lane's words a register's codes lie. For a table
 format, the channel and `k % 2` trade places, which brings a register's two codes into one byte.
 
-That is the *arrangement* `fragments`. Two kinds of weights for FP8 activations have their own:
+That is the *arrangement* `fragments`. Three kinds of weights for FP8 activations have their own:
 
     blocks      FP8 whose rows share their scales (blocks.py). Codes are `[step][r][lane]`, in
                 words. So each register is a *core matrix* of 8 rows by 16 bytes, which ldmatrix
@@ -32,6 +32,10 @@ That is the *arrangement* `fragments`. Two kinds of weights for FP8 activations 
     selectors   MXFP4. A lane's word `2 s + channel` holds the two registers of that step and
                 channel. Bits 0 to 2 of nibble `i` are the size of their `i`-th code, by which
                 `prmt` looks it up. Bits 7 and 3 of byte `i` are the signs of codes `i` and `4 + i`.
+    folded      int4 whose scales are folded. Its words are those of `selectors`, and nibble `i` is
+                all of their `i`-th code. Bit 3 says that the code's number is odd, and bit 2 that
+                it is negative. Bits 0 and 1 choose among the sizes 1, 3, 5, 7 or 2, 4, 6, 8. In
+                place of +8, which int4 lacks, stands 0.
 """
 
 import math
@@ -124,6 +128,8 @@ class WeightTile:
 
 def usual_arrangement(scheme: Scheme) -> Arrangement:
     """Whether a weight comes in blocks is known only once its scales have been seen."""
+    if scheme.folds:
+        return "folded"
     return "selectors" if row_scales.may_fold(scheme) else "fragments"
 
 

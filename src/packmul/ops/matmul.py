@@ -51,6 +51,8 @@ def request_for(
     types = Types(scheme, x, bias, epilogue, wide, x_scales, *grouped, x_outer, layout.arrangement)
     if x == torch.int8 and x_scales == "token" and scheme.group_size is None:
         types = types._replace(whole_sums=layout.k <= _MAX_INT32_TERMS)
+    elif scheme.folds:
+        types = types._replace(whole_sums=x_scales == "token" and not wide)
     return planner.Request(
         hardware, types, m, layout.n, padded_k(layout), batch_invariant, grouping
     )

@@ -64,6 +64,9 @@ def report(request: Request, plan: Plan) -> str:
 def _arrangement(types: Types) -> list[str]:
     if types.arrangement == "blocks":
         return ["its rows share their scales in blocks"]
+    if types.arrangement == "folded":
+        slower = "a row's scales span more than 2**10, so sums are still scaled, which is slower"
+        return ["its weights are rounded to FP8 with their scales", *[slower] * types.wide_scales]
     if types.arrangement != "selectors":
         return []
     if types.wide_scales:

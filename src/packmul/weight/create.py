@@ -74,7 +74,7 @@ def quantize(
         scale_dtype: The default is the format's own, or else that of `dense`. float8_e4m3fn and
             int8 bring a second level of scales.
         activations: `"fp8"`, `"int8"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"` makes every product round
-            `x` to that type first.
+            `x` to that type first. `"fp8_folded"` also rounds int4 weights to FP8, which is lossy.
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
     """

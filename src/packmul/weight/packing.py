@@ -86,7 +86,7 @@ def pack(
         g_idx: `[K]`, the group of each column, where groups are not runs of adjacent ones. Experts
             may share it.
         activations: `"fp8"`, `"int8"`, `"mxfp8"`, `"mxfp4"` or `"nvfp4"` makes every product round
-            `x` to that type first.
+            `x` to that type first. `"fp8_folded"` also rounds int4 weights to FP8, which is lossy.
         activation_scale: One for each `"token"`, one for each `"group"` of 128 columns, or a
             positive number that serves all of `x`. For nvfp4 it is the second level; MX has none.
         activation_rounding: A producer's rule for scales of `x` that are powers of two.

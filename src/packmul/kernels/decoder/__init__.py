@@ -102,7 +102,7 @@ def decoder(
     pieces = [piece for register in range(fragment_registers) for piece in method.pieces(register)]
     shifts = {(piece.word, piece.shift) for piece in pieces if piece.shift}
     arithmetic = fragment_registers * method.operations + tile.groups * method.group_operations
-    registers = sum(array.words for array in arrays)
+    registers = sum(array.words for array in arrays) + method.table_registers
     instructions = len(pieces) + len(shifts) + arithmetic
     costs = method.table_bytes, registers, instructions, method.group_operations
     return Decoder(includes, body, *costs, method.sum_groups)

@@ -14,6 +14,7 @@ class Method(ABC):
     group_operations = 3
     headers: tuple[str, ...] = ()
     table_bytes = 0  # of shared memory
+    table_registers = 0  # that stay alive from one step to the next
     in_order = True  # a step may leave work for the next
 
     rebias = 0

@@ -1,7 +1,7 @@
 """Generates the CUDA that turns codes into 8-bit weights, four at a time, or leaves them in 4 bits.
 
 The weights are exact. So they lack their scales, which go to the sums or to a block-scaled MMA,
-unless those are powers of two that can be folded in.
+unless those are powers of two that can be folded in, or the scheme asks for rounded weights.
 """
 
 import torch
@@ -137,6 +137,39 @@ class Fp8Integers(Quads):
         return f"signed_distances({self.codes(register)}, {self.zero(register)})"
 
 
+class FoldedIntegers(Quads):
+    """Each group has a table of int4's numbers times its scale, rounded to e4m3: see folded.cuh.
+
+    With `scale_sums`, it takes only the scale's mantissa. That rounds alike, and suits any range.
+    """
+
+    operations, group_operations = 4, 32  # a register takes 4.5, and the two tables 24
+    headers = ("decoder/folded.cuh",)
+    table_registers = 8
+
+    def __init__(self, tile: WeightTile, scale_sums: bool) -> None:
+        super().__init__(tile)
+        self.scale_sums = scale_sums
+        if not scale_sums:
+            self.sum_groups = 1
+
+    def pieces(self, register: int) -> list[Piece]:
+        return []
+
+    def scale(self) -> str:
+        return f"power_of({super().scale()})" if self.scale_sums else "1"
+
+    def before_step(self) -> list[str]:
+        group = f"(step / {self.tile.steps // self.tile.groups})"
+        scale = groups.widened("scales", self.tile.sections["scales"], group)
+        factor = f"mantissa_of({scale})" if self.scale_sums else scale
+        return [f"const auto table = [&](int channel) {{ return FoldedTable({factor}); }};"]
+
+    def weights(self, register: int) -> str:
+        step, (half, channel) = register // 4, divmod(register % 4, 2)
+        return f"table({channel}).look_up(codes[{2 * step + channel}], {half})"
+
+
 class Int8Differences(Quads):
     """Codes of up to 7 bits give `code - zero`. Adding 128 keeps a borrow inside its byte."""
 
@@ -164,6 +197,8 @@ def choose_method(tile: WeightTile, x_dtype: torch.dtype, scale_sums: bool) -> M
         return BlockScaledFloats(tile)
     if tile.arrangement == "selectors":
         return Selectors(tile) if scale_sums else FoldedSelectors(tile)
+    if scheme.folds:
+        return FoldedIntegers(tile, scale_sums)
     if not isinstance(format, IntegerFormat):
         return Floats(tile)
     if x_dtype != torch.int8:

@@ -82,7 +82,7 @@ class Types(NamedTuple):
     gathers: bool = False  # the routing says which row of x each row reads
     x_outer: bool = False  # each token has a second level of scale, as in NVFP4
     arrangement: Arrangement = "fragments"
-    whole_sums: bool = False  # no scale changes along K, and int32 holds the sum over all of it
+    whole_sums: bool = False  # no scale changes along K, so sums may stay in the tensor cores
     backward: bool = False  # x is a gradient, which meets the transpose of the packed weight
 
     @property

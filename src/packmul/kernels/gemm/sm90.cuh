@@ -37,8 +37,9 @@
 //   cluster        with kSplit, the same across CTAs; and before one exits   the math warps
 //
 // There are two main loops. With 16-bit activations, the decoder scales the weights, and sums stay
-// in their accumulators. So do sums of int8 if no scale changes along K. Other 8-bit activations
-// have kScaleSums: each group's sums are scaled instead.
+// in their accumulators. If no scale changes along K, so do sums of int8, and those of FP8 whose
+// weight asks for folded scales. Other 8-bit activations have kScaleSums: each group's sums are
+// scaled instead.
 #include "gemm/loaders.cuh"
 #include "gemm/reduce.cuh"
 #include "ptx/wgmma.cuh"
@@ -237,7 +238,7 @@ struct MainLoop {
   }
 };
 
-// Whole sums are exact in int32, and are rounded once. That follows the choice of a length, since
+// Whole sums of int8 are exact, and are rounded once. That follows the choice of a length, since
 // ptxas would otherwise give each loop's sums registers of their own.
 DEVICE void multiply(Accumulators& acc, auto&... state) {
   if constexpr (kScaleSums || kInputBits == 16) {

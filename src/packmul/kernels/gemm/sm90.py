@@ -94,7 +94,7 @@ class WarpgroupKernel(Kernel):
 
 
 class WgmmaKernel(WarpgroupKernel):
-    """The kernel for 16-bit activations and for whole int32 sums, which it never promotes."""
+    """The kernel for 16-bit activations and for whole sums of 8 bits, which it never promotes."""
 
     def _configure(self) -> None:
         config = self.config

@@ -65,7 +65,7 @@ class Calibration:
         is_static = isinstance(scale, str) and scale == "static"
         if is_static and data is None:
             raise ValueError("activation_scale is 'static', which needs calibration to measure it")
-        if is_static and activations not in ("fp8", "int8", "nvfp4"):
+        if is_static and activations not in ("fp8", "fp8_folded", "int8", "nvfp4"):
             raise ValueError(
                 "activation_scale is 'static', which needs activations='fp8', 'int8' or 'nvfp4'"
             )
