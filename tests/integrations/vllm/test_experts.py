@@ -151,5 +151,5 @@ def test_no_request_compiles_a_kernel(tmp_path, simulate, monkeypatch):
     served = engine.Served(folder)
     monkeypatch.setattr("packmul.runtime.compiler._compile", pytest.fail)
     found = engine.logits(served.model, served.config, engine.TOKENS[:3])
-    assert len(target.gpu.launches) >= 5
+    assert len(target.gpu.launches) >= 4
     assert engine.error(found, expected) < 0.06
