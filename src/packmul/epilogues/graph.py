@@ -184,6 +184,13 @@ class Graph:
         """Counts the adjacent channels that a thread takes at once."""
         return max(MIN_VECTOR_CHANNELS, self.group_span // 32)
 
+    def is_gate(self, n: int) -> bool:
+        """Tells whether all it does is to make one value of each two adjacent sums, out of `n`."""
+        output, *others = self.outputs
+        is_matrix = output._replace(dtype=None) == matrix_output(output.node, n, span=2)
+        is_local = all(op == "constant" or not numbers or (op, numbers[0]) == ("pick", 2) for op, _, numbers, _ in self.nodes)
+        return is_matrix and is_local and self.keeps_tokens_apart and not (others or self.loads)
+
     def vector_count(self, span: int) -> int:
         """Counts the elements in a vector of a value with this span."""
         return self.vector_channels // math.gcd(self.vector_channels, span)

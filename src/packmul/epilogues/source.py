@@ -126,6 +126,13 @@ class Formula:
             close=_block(f"v{i}.close(a.v{i}, place);" for i in graph.reductions),
         )
 
+    def gate_source(self) -> str:
+        """Writes a graph that `is_gate` as a function, for rounded_gate.cuh."""
+        lines = ["const Vector<2> acc = {even, odd};"]
+        lines += map(self._tile_statement, self.graph.tile_nodes)
+        lines.append(f"return v{self.graph.outputs[0].node}.values[0];")
+        return f"DEVICE float gate(float even, float odd) {{{_block(lines, depth=0)}}}\n"
+
     def totals_source(self) -> str:
         """Writes what totals.cuh runs once the reductions' partials are in."""
         outputs = enumerate(self.graph.outputs)

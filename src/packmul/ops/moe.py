@@ -29,6 +29,7 @@ from packmul.ops.linear import (
     grouped_linear,
 )
 from packmul.ops.matmul import Matmul, Weights, plain_epilogue
+from packmul.ops.mlp import GatedMatmul
 from packmul.ops.prepared import Choose, find, is_direct, recall, remember, run
 from packmul.weight import Weight
 from packmul.weight.checks import (
@@ -182,7 +183,7 @@ class MoECall(NamedTuple):
         in_order = grouping._replace(gathers=False)
         is_fused = not grouping.sorted and rows <= _FUSED_COMBINE_ROWS and top_k <= MAX_FUSED_TOP_K
         store = combine.epilogue() if is_fused else plain_epilogue(combine.products)
-        upward = Matmul(recipe, choose, first, rows, x.dtype, gate.epilogue, grouping)
+        upward = GatedMatmul(recipe, choose, first, second.layout, rows, gate, grouping)
         downward = Matmul(recipe, choose, second, rows, x.dtype, store, in_order)
 
         tiles = upward.tile_tokens, downward.tile_tokens
@@ -190,8 +191,7 @@ class MoECall(NamedTuple):
         if places and not grouping.gathers:
             x = permute(recipe, x, places, top_k)
         upward.read(x, gate_up_x_scale)
-        upward.launch_fused(gate, up_routing)
-        downward.read(gate.outputs[0], down_x_scale)
+        downward.read(*upward.launch_gate(up_routing, down_x_scale))
         if is_fused:
             downward.launch(combine.epilogue_arguments(), down_routing)
         else:

@@ -58,8 +58,10 @@ def plan(request: Request, config: str | None = None) -> Plan:
     return Plan(next(sound, best[0]), "estimate")
 
 
-def favourite(request: Request) -> Candidate:
+def favourite(request: Request, config: str | None = None) -> Candidate:
     """Returns what `plan` tries first, without compiling anything."""
+    if config is not None:
+        return plan(request, config).kernel
     request = request.bucketed()
     return _tuned(request) or ranking(request)[0]
 

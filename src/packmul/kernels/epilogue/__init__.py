@@ -34,6 +34,10 @@ class Epilogue:
         """Tells whether it can take sums from registers, with no trip through shared memory."""
         return self.aligned
 
+    def takes_tokens(self) -> bool:
+        """Tells whether it can also take them a token at a time, as a transposed tile has them."""
+        return type(self) is Epilogue
+
     def takes_tma_stores(self) -> bool:
         """Tells whether TMA could store its tile as it lies, once that is rounded."""
         is_plain = type(self) is Epilogue and self.out.itemsize == 2

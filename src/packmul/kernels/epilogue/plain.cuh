@@ -71,6 +71,20 @@ class Epilogue {
     asm("" : "+l"(cursor.address));  // or every address is worked out in advance, and spills
   }
 
+  // With kTransposed, this does so instead. It takes one of the tile's tokens, of which
+  // `sums(m16)` gives this thread's vector in each m16 tile.
+  template <class Sums>
+  DEVICE void store_token(int token, Sums sums) const {
+    const auto& [y, y_stride] = problem.arguments;
+    const u32 first = tile.first_channel() + threadIdx.x % 4 * 4;
+    const int channels = token < tile.tokens ? problem.n - first : 0;
+    auto* const row = y + (tile.first_token + token) * y_stride + first;
+#pragma unroll
+    for (int m16 = 0; m16 < kM16Tiles; ++m16)
+      if (const int at = m16 * kMmaChannels; at < channels)
+        st_global_rounded<Output, kAlignedOutput>(row + at, sums(m16), channels - at);
+  }
+
   // With kTmaStores, this takes the place of all that. An SM writes only about 32 bytes a clock, so
   // TMA should do it while the next tile is multiplied. Each warpgroup makes one for each tile, and
   // fills kBoxes boxes of kTokens tokens by 64 channels, which have the 128-byte swizzle.

@@ -171,6 +171,10 @@ class TransposedReducer {
         staging.write(staging.at(m16 / 4, n8, me.lane / 4, channel), sums);
       });
       staging.store(y_map, tile.first_token + me.warp / 4 * 64, tile.first_channel());
+    } else if constexpr (kDirectStores) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        epilogue.store_token(token_of(me, half), [&](int m16) { return vector(acc, half, m16); });
     } else {
       store_via_shared(problem, tile, epilogue, [&](int first_token) {
         if (16 * me.warp / kChunkTokens * kChunkTokens != first_token) return;
@@ -208,12 +212,16 @@ class TransposedReducer {
       }
   }
 
+  static DEVICE float4 vector(const Sums& acc, int half, int m16) {
+    const int i = 4 * m16 + 2 * half;
+    return {acc[0][i], acc[1][i], acc[0][i + 1], acc[1][i + 1]};
+  }
+
   // Calls `take(half, m16, vector)` for all of this thread's sums.
   template <class Take>
   static DEVICE void for_each_own(const Sums& acc, Take take) {
 #pragma unroll
-    for (int i = 0; i < kParityChannels / 2; i += 2)
-      take(i / 2 % 2, i / 4, float4{acc[0][i], acc[1][i], acc[0][i + 1], acc[1][i + 1]});
+    for (int i = 0; i < 2 * kM16Tiles; ++i) take(i % 2, i / 2, vector(acc, i % 2, i / 2));
   }
 };
 

@@ -88,19 +88,33 @@ def matmul_input(
     return values, x_scales if activations.has_outer else None
 
 
+def scale_parameters(x: torch.dtype, activations: Activations) -> Parameters:
+    """Returns what scale.cuh needs, to round to 8 bits."""
+    return {
+        **_rounding(x, activations),
+        "Code": INPUT_TYPES[activations.dtype][0],
+        "kPowerOfTwo": activations.rounding is not None,
+        "kBoundBits": struct.unpack("i", struct.pack("f", activations.bound or 0))[0],
+    }
+
+
+def _rounding(x: torch.dtype, activations: Activations) -> Parameters:
+    return {
+        "Input": INPUT_TYPES[x][0],
+        "kLargestCode": activations.largest,
+        "kStatic": activations.scaling == "static",
+    }
+
+
 def _quantize(
     recipe: Recipe, layout: TiledLayout, activations: Activations, x: Buffer, static: Buffer | None
 ) -> tuple[Buffer, Buffer | None]:
     hardware, m, values = recipe.hardware, x.rows, padded_k(layout)
-    parameters: Parameters = {
-        "Input": INPUT_TYPES[x.dtype][0],
-        "kLargestCode": activations.largest,
-        "kHeld": _HELD_VECTORS,
-        "kStatic": activations.scaling == "static",
-    }
+    parameters: Parameters = {"kHeld": _HELD_VECTORS}
     if activations.block:
         name, header = "quantize_blocks", "quantize/blocks.cuh"
         parameters |= {
+            **_rounding(x.dtype, activations),
             **_block_format(activations),
             "kExponentOffset": activations.exponent_offset,
             "kClips": activations.has_outer or activations.rounding is not None,
@@ -112,12 +126,8 @@ def _quantize(
         )
     else:
         name, header, words = "quantize", "quantize/rows.cuh", activations.groups(layout.k)
-        parameters |= {
-            "Code": INPUT_TYPES[activations.dtype][0],
-            "kBlockScales": activations.scaling == "group",
-            "kPowerOfTwo": activations.rounding is not None,
-            "kBoundBits": struct.unpack("i", struct.pack("f", activations.bound or 0))[0],
-        }
+        parameters |= scale_parameters(x.dtype, activations)
+        parameters["kBlockScales"] = activations.scaling == "group"
     dtype = torch.bfloat16 if layout.widens_x else activations.dtype
     form = ((m, values // 2), torch.uint8) if dtype == FP4 else ((m, values), dtype)
     codes = recipe.temporary(*form)

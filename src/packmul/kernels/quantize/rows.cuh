@@ -1,49 +1,12 @@
-// Rounds 16-bit activations to 8 bits, with the same bits as formats/activations.py.
+// Rounds 16-bit activations to 8 bits.
 //
 // A CTA takes one token, and a thread eight values at a time. It keeps its first kHeld vectors in
 // registers while the token's largest value is found, and reads any others twice.
 #pragma once
-#include "numbers/bytes.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
+#include "quantize/scale.cuh"
 #include "quantize/vectors.cuh"
-
-class Scale {
-  float reciprocal;
-
- public:
-  float value;
-
-  DEVICE Scale(u32 largest_size, const float* static_scale) {
-    float size = Input::widen(largest_size);
-    if (const float bound = __uint_as_float(kBoundBits); kBoundBits && size > bound) size = bound;
-    if constexpr (kStatic) value = size != size ? size : *static_scale;
-    else value = max_nan(__fdiv_rn(size, kLargest), 0x1p-126f);
-    if constexpr (kPowerOfTwo) {  // any bit of the mantissa carries into the exponent
-      if (value < 0x1p127f) value = __uint_as_float(__float_as_uint(value) + 0x7fffff & ~0x7fffff);
-    }
-    reciprocal = __frcp_rn(value);
-  }
-
-  DEVICE void encode(const Vector& vector, u32 (&codes)[2]) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float quad[] = {quotient(vector[4 * i]), quotient(vector[4 * i + 1]),
-                           quotient(vector[4 * i + 2]), quotient(vector[4 * i + 3])};
-      codes[i] = reciprocal > 0 ? Code::pack_nearest(quad) : 0;  // not if it is NaN or infinite
-    }
-  }
-
- private:
-  // One correction with the exact remainder makes it the correctly rounded one.
-  DEVICE float quotient(float x) const {
-    float rough = x * reciprocal;
-    if constexpr (kStatic || kBoundBits) {
-      if (fabsf(rough) >= kLargest) return copysignf(kLargest, x);
-    }
-    return fmaf(fmaf(rough, -value, x), reciprocal, rough);
-  }
-};
 
 extern "C" __global__ void __launch_bounds__(1024)
     packmul_quantize(const __grid_constant__ Quantizing job) {
@@ -82,8 +45,8 @@ extern "C" __global__ void __launch_bounds__(1024)
         if (at % 16 == 0 && at < job.vectors)
           job.scales[u64(at / 16) * gridDim.x + token] = scale.value;
       }
-      u32 codes[2];
-      scale.encode(vectors[i], codes);
+      const auto& pairs = vectors[i].pairs;
+      const u32 codes[] = {scale.encode(pairs[0], pairs[1]), scale.encode(pairs[2], pairs[3])};
       st_global_if<8>(at < job.code_vectors, job.codes + token * job.code_pitch + 8ll * at, codes);
     }
   }

@@ -3,8 +3,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/warp.cuh"
-
-constexpr float kLargest = kLargestCode;
+#include "quantize/sizes.cuh"
 
 // Lets the matmul start, if its CTAs fit beside ours: 512 threads take at most half of the
 // registers. Otherwise they would land in pairs on the SMs that we leave free. On an H100 that
@@ -18,21 +17,9 @@ struct Vector {
 
   DEVICE float operator[](int i) const { return Input::widen(pairs[i / 2] >> 16 * (i % 2)); }
 
-  // As bits, sizes compare like integers, and a NaN is the largest.
   DEVICE u32 largest_sizes(u32 so_far) const {
 #pragma unroll
-    for (u32 pair : pairs) so_far = Input::max_nan(so_far, pair & 0x7fff7fff);
+    for (u32 pair : pairs) so_far = larger_sizes(so_far, pair);
     return so_far;
   }
 };
-
-DEVICE u32 larger_half(u32 pair) { return max(pair >> 16, pair & 0xffff); }
-
-// Among so many adjacent lanes.
-template <int kLanes>
-DEVICE u32 largest_in_lanes(u32 size) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    size = max(size, __shfl_xor_sync(~0u, size, distance));
-  return size;
-}
