@@ -93,7 +93,7 @@ def test_a_warm_call_is_not_checked_again_and_keeps_no_tensor(idle_gpu, name):
     call(CALLS[name]())
     arguments, count = CALLS[name](), len(idle_gpu.launches)
     with (
-        mock.patch.object(linear, "_check_tensors", side_effect=AssertionError),
+        mock.patch.object(linear, "check_tensors", side_effect=AssertionError),
         mock.patch.object(moe, "_check_tensors", side_effect=AssertionError),
     ):
         call(arguments)

@@ -188,7 +188,10 @@ class Graph:
         """Tells whether all it does is to make one value of each two adjacent sums, out of `n`."""
         output, *others = self.outputs
         is_matrix = output._replace(dtype=None) == matrix_output(output.node, n, span=2)
-        is_local = all(op == "constant" or not numbers or (op, numbers[0]) == ("pick", 2) for op, _, numbers, _ in self.nodes)
+        moves = {
+            (op, numbers[0]) for op, _, numbers, _ in self.nodes if numbers and op != "constant"
+        }
+        is_local = moves == {("pick", 2)}
         return is_matrix and is_local and self.keeps_tokens_apart and not (others or self.loads)
 
     def vector_count(self, span: int) -> int:

@@ -15,6 +15,8 @@ from packmul.models.families import family_of
 from packmul.models.gating import find_gate
 from packmul.nn.base import change_class, is_observed
 from packmul.nn.joint import Part, can_join, join, sharing
+from packmul.nn.linear import Linear
+from packmul.ops.mlp import hands_over, mlp
 from packmul.weight import Weight
 
 _MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
@@ -86,8 +88,23 @@ class Gated(Module):
         if not self.uses_epilogue():
             return super().forward(shared_input(self, x))
         parts: dict[str, Any] = self._modules
-        gate = parts["gate_proj"]
-        return parts["down_proj"](gate.multiply(x, gate.joint.epilogue))
+        gate, down = parts["gate_proj"], parts["down_proj"]
+        if not self.is_one_call():
+            return down(gate.multiply(x, gate.joint.epilogue))
+        first, second = (gate.joint.weight, gate.joint.bias), (down.weight, down.bias)
+        return mlp(x, *first, *second, gate.joint.epilogue, gate.batch_invariant)
+
+    def is_one_call(self) -> bool:
+        """Tells whether an MLP that `uses_epilogue` also does the work of `down_proj` itself."""
+        parts: dict[str, Any] = self._modules
+        gate, down = parts["gate_proj"], parts["down_proj"]
+        return (
+            type(down) is Linear
+            and type(weight := down._parameters["weight"]) is Weight
+            and hands_over(gate.joint.weight, weight)
+            and gate.batch_invariant == down.batch_invariant
+            and not is_observed(down)
+        )
 
     def uses_epilogue(self) -> bool:
         parts: dict[str, Any] = self._modules

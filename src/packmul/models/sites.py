@@ -16,6 +16,7 @@ from packmul.nn.joint import Joint, Part
 from packmul.nn.parallel import MoEShard, QuantizedRowShard
 from packmul.ops.epilogue import check_epilogue, check_invariance, trace
 from packmul.ops.matmul import LinearCall
+from packmul.ops.mlp import MlpCall
 from packmul.ops.moe import MoECall, gate_graph, has_act_order
 from packmul.ops.prepared import Call, Input, describe, record
 from packmul.weight import Weight
@@ -43,6 +44,8 @@ class MatmulSite(NamedTuple):
     epilogue: Function | None = None
     operands: Sequence[Operand] = ()
     out_dtype: torch.dtype | None = None
+    down: Weight | None = None  # with it the call is of `mlp`, and the site its first matmul
+    down_bias: Tensor | None = None
 
     def operands_for(self, m: int, device: torch.device | str) -> Sequence[Operand]:
         if self.epilogue is None:
@@ -56,6 +59,9 @@ class MatmulSite(NamedTuple):
             check_invariance(outline, self.batch_invariant)
             graph = outline.text
         x, out_dtype = _like(self.dtype, m, w._layout.k), self.out_dtype or self.dtype
+        if graph is not None and (down := self.down) is not None:
+            inputs = describe((x, w._packed, self.bias, down._packed, self.down_bias))
+            return MlpCall((w._cell.text, down._cell.text), graph, self.batch_invariant), inputs, 0
         offsets = _like(torch.int64, len(w)) if w.dim() == 3 else None
         inputs = describe((x, w._packed, self.bias, w._x_scale, offsets, *operands))
         return LinearCall(w._cell.text, graph, out_dtype, self.batch_invariant, None), inputs, 0
@@ -171,11 +177,11 @@ def _of_layers(
     target: torch.nn.Module, dtype: torch.dtype | None, batch_invariant: bool
 ) -> list[Site]:
     mlps = [m for m in target.modules() if isinstance(m, Gated) and m.uses_epilogue()]
-    gated = {module for mlp in mlps for module in mlp.children()}
+    owners = {module: mlp for mlp in mlps for module in mlp.children()}
     return [
         site
         for layer in target.modules()
-        for site in _of(layer, dtype, batch_invariant, layer in gated)
+        for site in _of(layer, dtype, batch_invariant, owners.get(layer))
     ]
 
 
@@ -197,7 +203,8 @@ def check_tokens(name: str, m: object) -> None:
         raise ValueError(f"{name} is {m!r}; it must be a whole number from 1 to {MAX_DIMENSION}")
 
 
-def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: bool) -> list[Site]:
+def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, mlp: Any) -> list[Site]:
+    """`mlp` is the `Gated` that the layer belongs to, if that uses its epilogue."""
     invariant = batch_invariant or getattr(layer, "batch_invariant", False)
     if isinstance(layer, MoE):
         return [LayerSite(layer, stage, dtype or layer.down.dtype, invariant) for stage in (0, 1)]
@@ -206,8 +213,12 @@ def _of(layer: Any, dtype: torch.dtype | None, batch_invariant: bool, is_gated: 
         return [MatmulSite(w, layer.bias, dtype or w.dtype, invariant, out_dtype=torch.float32)]
     if isinstance(layer, Part):
         whole, bias = layer.joint.weight, layer.joint.bias
-        epilogue = layer.joint.epilogue if is_gated else None
-        return [MatmulSite(whole, bias, dtype or whole.dtype, invariant, epilogue)]
+        site = MatmulSite(
+            whole, bias, dtype or whole.dtype, invariant, mlp and layer.joint.epilogue
+        )
+        if mlp and mlp.is_one_call():
+            site = site._replace(down=mlp.down_proj.weight, down_bias=mlp.down_proj.bias)
+        return [site]
     return [
         MatmulSite(weight, getattr(layer, "bias", None), dtype or weight.dtype, invariant)
         for weight in layer.parameters(recurse=False)

@@ -176,7 +176,7 @@ def multiply(
             return known.run(given, out)
 
     x = autocast(check_dense("x", x)) if out is None else check_dense("x", x)
-    scales, layout = _check_tensors(x, w, bias, x_scales, offsets), w._cell.layout
+    scales, layout = check_tensors(x, w, bias, x_scales, offsets), w._cell.layout
     if out_dtype is None and x.itemsize == 1:
         out_dtype = w.dtype if w.dtype in FLOAT_DTYPES else torch.float32
         signature = None if x_scales is None else signature  # without them, it lacks w's dtype
@@ -223,7 +223,7 @@ def multiply(
     return prepared.run(inputs, out)
 
 
-def _check_tensors(
+def check_tensors(
     x: Tensor, w: Packed, bias: Tensor | None, x_scales: XScales, offsets: Tensor | None
 ) -> Tensor | None:
     """Returns x's scales as the operators take them."""

@@ -1,20 +1,26 @@
 """A gated MLP as one call, so that its first matmul can round x for the second."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from packmul import planner
 from packmul.epilogues.graph import parse
+from packmul.epilogues.matching import Function
 from packmul.formats import ACTIVATION_GROUP
 from packmul.kernels.epilogue.binding import Binding
-from packmul.kernels.epilogue.rounded_gate import ARGUMENTS, RoundedGate, rounded_gate
+from packmul.kernels.epilogue.rounded_gate import ARGUMENTS, RoundedGate, can_round, has_groups
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping, Routing
+from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
+from packmul.ops.activations import Packed, autocast
+from packmul.ops.epilogue import trace
+from packmul.ops.linear import check_tensors, multiply
 from packmul.ops.matmul import Matmul, Weights, check_tokens, plain_epilogue
-from packmul.ops.prepared import Choose
+from packmul.ops.prepared import Choose, is_direct, run
+from packmul.weight.checks import HALF_DTYPES, check_operand, needs_grad
 
 
 class GatedMatmul(Matmul):
@@ -33,7 +39,13 @@ class GatedMatmul(Matmul):
         gate: Binding,
         grouping: Grouping | None = None,
     ) -> None:
-        rounded = rounded_gate(gate.epilogue, weights.layout.n, down.scheme.activations)
+        x, formula, n, rounded = gate.epilogue.out, gate.epilogue.formula, weights.layout.n, None
+        if (
+            (wanted := down.scheme.activations)
+            and can_round(n, wanted)
+            and formula.graph.is_gate(n)
+        ):
+            rounded = RoundedGate(x, formula=formula, activations=wanted)
 
         def choose_either(request: planner.Request, config: str | None) -> planner.Candidate:
             if rounded and not rounded.objection(planner.favourite(request, config).config):
@@ -41,7 +53,7 @@ class GatedMatmul(Matmul):
             return choose(request, config)
 
         self._gate = gate
-        super().__init__(recipe, choose_either, weights, m, gate.epilogue.out, gate.epilogue, grouping)
+        super().__init__(recipe, choose_either, weights, m, x, gate.epilogue, grouping)
 
     def launch_gate(
         self, routing: Routing | None, static_scale: Buffer | None
@@ -87,3 +99,66 @@ class MlpCall(NamedTuple):
         upward.read(x, None)
         downward.read(*upward.launch_gate(None, None))
         downward.launch_plain(y, None)
+
+
+def hands_over(gate_up: Packed, down: Packed) -> bool:
+    """Tells whether a gate on the first weight may round for the second, so that `mlp` gains."""
+    first, second = gate_up._cell.layout, down._cell.layout
+    return (
+        type(first) is TiledLayout
+        and first.arrangement == "blocks"
+        and has_groups(first.scheme.activations)
+        and can_round(first.n, second.scheme.activations)
+        and first.n == 2 * second.k
+        and gate_up._columns is down._columns is None
+        and gate_up._packed.device == down._packed.device
+    )
+
+
+def mlp(
+    x: Tensor,
+    gate_up: Packed,
+    gate_up_bias: Tensor | None,
+    down: Packed,
+    down_bias: Tensor | None,
+    gate: Function,
+    batch_invariant: bool,
+) -> Tensor:
+    """Gives the bits of two calls of `linear`, for weights of which `hands_over` is true."""
+    biases, invariant = (gate_up_bias, down_bias), batch_invariant
+    if x.dtype not in HALF_DTYPES or autocast(x) is not x or needs_grad(x, *biases):
+        h = multiply(x, gate_up, gate_up_bias, epilogue=gate, batch_invariant=invariant)
+        return cast(Tensor, multiply(h, down, down_bias, batch_invariant=invariant))
+
+    check_tensors(x, gate_up, gate_up_bias, None, None)
+    if down_bias is not None:
+        check_operand("bias", down_bias, [down._cell.layout.n], x.device)
+    outline, _, _ = trace(gate, gate_up._cell.layout.n, None, ())
+    inputs = x, gate_up._packed, gate_up_bias, down._packed, down_bias
+    call = _run if is_direct(inputs) else _operator
+    return call(*inputs, gate_up._cell.text, down._cell.text, outline.text, invariant)
+
+
+def _run(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_bias: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    gate_up_layout: str,
+    down_layout: str,
+    graph: str,
+    batch_invariant: bool,
+) -> Tensor:
+    call = MlpCall((gate_up_layout, down_layout), graph, batch_invariant)
+    y: Tensor = run(call, (x, gate_up, gate_up_bias, down, down_bias))
+    return y
+
+
+_operator: Any = torch.library.custom_op("packmul::mlp", _run, mutates_args=())
+
+
+@_operator.register_fake
+def _(x: Tensor, *arguments: Any) -> Tensor:
+    down_layout = arguments[5]
+    return x.new_empty(*x.shape[:-1], layout_from_text(down_layout).n)

@@ -9,7 +9,7 @@ import torch
 from packmul import planner
 from packmul.epilogues.matching import Function, Operand
 from packmul.kernels.launch import Compilable
-from packmul.models.sites import all_needs, check_tokens, find_sites
+from packmul.models.sites import Site, all_needs, check_tokens, find_sites
 from packmul.progress import track
 from packmul.weight import Weight
 
@@ -37,7 +37,10 @@ def warmup(
         batch_invariant: As in `linear`. A layer's own setting counts too.
     """
     check_tokens("max_tokens", max_tokens)
-    sites = find_sites(target, dtype, epilogue, operands, batch_invariant)
+    compile_sites(find_sites(target, dtype, epilogue, operands, batch_invariant), max_tokens)
+
+
+def compile_sites(sites: Sequence[Site], max_tokens: int) -> None:
     requests: set[planner.Request] = set()
 
     def kernels() -> Iterator[Compilable]:

@@ -19,9 +19,10 @@ from packmul.epilogues.matching import Function
 from packmul.integrations.vllm import internals
 from packmul.models.gating import tanh_geglu
 
-_PROJECTION = "gate_up_proj"
+_PROJECTION, _DOWN = "gate_up_proj", "down_proj"
 
 _owners: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
+_downs: weakref.WeakKeyDictionary[Module, Module] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -45,11 +46,19 @@ def take_activation(layer: Any) -> Function | None:
         return None
     if len(layer.output_sizes) != 2 or layer.output_sizes[0] != layer.output_sizes[1]:
         return None
-    name = _sole_consumer(mlp)
-    if name is None or (gate := _epilogue(mlp.get_submodule(name))) is None:
+    call = _sole_consumer(mlp)
+    if call is None or (gate := _epilogue(mlp.get_submodule(name := str(call.target)))) is None:
         return None
     mlp.set_submodule(name, Identity())
+    if (user := _only_call([*call.users])) is not None and user.target == _DOWN:
+        _downs[layer] = mlp.get_submodule(_DOWN)
     return gate
+
+
+def down_projection(layer: Module) -> Module | None:
+    """Returns the layer whose kernel gets the result of a gate that was taken, and no other x."""
+    down = _downs.get(layer)
+    return down if down is not None and internals.passes_input_on(down) else None
 
 
 def _epilogue(activation: Any) -> Function | None:
@@ -76,8 +85,8 @@ class _Call(Module):
         return self._forward(x)
 
 
-def _sole_consumer(mlp: Module) -> str | None:
-    """Returns the module that takes the projection's result, and is called for nothing else."""
+def _sole_consumer(mlp: Module) -> fx.Node | None:
+    """Returns the call that takes the projection's result, if it is an `_only_call`."""
     if len(inspect.signature(mlp.forward).parameters) != 1:  # others could choose another branch
         return None
     try:
@@ -91,7 +100,12 @@ def _sole_consumer(mlp: Module) -> str | None:
     users = [user for user in result.users if user.users]
     if len(users) == 1 and users[0].target is operator.getitem and users[0].args[1] == 0:
         users = list(users[0].users)  # it was a pair, of which the bias goes unused
+    return _only_call(users)
+
+
+def _only_call(users: list[fx.Node]) -> fx.Node | None:
+    """Returns a value's one user, if that is a module which is called with nothing else."""
     if len(users) != 1 or users[0].op != "call_module" or len(users[0].all_input_nodes) != 1:
         return None
-    name = str(users[0].target)
-    return name if [node.target for node in calls].count(name) == 1 else None
+    calls = [node.target for node in users[0].graph.find_nodes(op="call_module")]
+    return users[0] if calls.count(users[0].target) == 1 else None

@@ -26,6 +26,7 @@ from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     MergedColumnParallelLinear,
     ReplicatedLinear,
+    RowParallelLinear,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
@@ -187,6 +188,13 @@ def alters_result(layer: Any) -> bool:
     """Says whether the layer's method rotates, rounds or trims what its kernel returns."""
     rotates = bool(getattr(layer.quant_method, "output_tfms", None))
     return rotates or hasattr(layer, "output_scale") or hasattr(layer, "_pbwo_logical_out")
+
+
+def passes_input_on(layer: Any) -> bool:
+    """Says whether the layer gives its kernel the very x that it gets, whatever its width."""
+    if type(layer) is not RowParallelLinear or not layer.input_is_parallel:
+        return False
+    return not getattr(layer.quant_method, "input_tfms", None) and not alters_result(layer)
 
 
 def swaps_loader(layer: Any) -> bool:

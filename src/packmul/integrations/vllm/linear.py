@@ -1,7 +1,8 @@
 """What all our linear kernels do once they have read a layer's parameters."""
 
+import weakref
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,16 @@ from torch.nn import Module
 from packmul.epilogues.matching import Function
 from packmul.integrations.vllm import gating, internals, parameters, policy, slabs
 from packmul.integrations.vllm.rows import Rows
+from packmul.models.sites import MatmulSite
 from packmul.ops.linear import multiply
-from packmul.tuning.warmup import warmup
+from packmul.ops.mlp import hands_over, mlp
+from packmul.tuning.warmup import compile_sites, warmup
 from packmul.weight import Weight
 
 Verdict = tuple[bool, str | None]
 
 _warm: set[tuple[object, ...]] = set()
+_gates: weakref.WeakKeyDictionary[Module, "_Gate"] = weakref.WeakKeyDictionary()  # by down_proj
 
 
 class _Parts:
@@ -31,12 +35,26 @@ class _Parts:
         self._columns, self._x_scale = parts.get("_columns"), parts.get("_x_scale")
 
 
+class _Gate(NamedTuple):
+    """An MLP's `gate_up_proj`, with the activation inside."""
+
+    layer: Module
+    projection: "Projection"
+    function: Function
+
+
 class Projection:
-    """Runs one linear layer, with its MLP's activation if it can."""
+    """Runs one linear layer, with its MLP's activation if it can.
+
+    If that can round x for `down_proj`, the two layers are one call. The second makes it, and the
+    first only passes its input on.
+    """
 
     def __init__(self, name: str, home: parameters.Home) -> None:
         self._name, self.home, self._engine = name, home, policy.Engine.current()
         self.gate: Function | None = None
+        self._passes_on = False
+        self._first: _Gate | None = None
         gating.watch()
 
     def find_gate(self, layer: Module) -> bool:
@@ -48,14 +66,37 @@ class Projection:
     def store(self, layer: Module, weight: Weight) -> None:
         if self.home.cell is None:
             self._prepare(weight)
+            self._link(layer, weight)
             slabs.admit(layer, self._engine, self.home)
         self.home.store(layer, weight)
         internals.hide_weight(layer)
 
     def __call__(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        w, invariant = _Parts(layer, self.home, self._engine.dtype), self._engine.batch_invariant
+        if self._passes_on:
+            return x
+        dtype, invariant = self._engine.dtype, self._engine.batch_invariant
+        w = _Parts(layer, self.home, dtype)
+        if (first := self._first) is not None:
+            gate_up = _Parts(first.layer, first.projection.home, dtype)
+            return mlp(x, gate_up, None, w, bias, first.function, invariant)
         y: Tensor = multiply(x, w, bias, epilogue=self.gate, batch_invariant=invariant)
         return y
+
+    def _link(self, layer: Module, weight: Weight) -> None:
+        engine = self._engine
+        if self.gate is not None and (down := gating.down_projection(layer)) is not None:
+            _gates[down] = _Gate(layer, self, self.gate)
+        if (first := _gates.pop(layer, None)) is None:
+            return
+        gate_up = first.projection.home.weight(first.layer, engine.dtype)
+        if not hands_over(gate_up, weight):
+            return
+        first.projection._passes_on, self._first = True, first
+        policy.log("%s rounds x for down_proj inside the gate", self._name)
+        parameters.declare("one call")
+        if _is_new(gate_up._cell.text, weight._cell.text, first.function, weight.device, engine):
+            site = gate_up, None, engine.dtype, engine.batch_invariant, first.function
+            compile_sites([MatmulSite(*site, down=weight)], engine.max_tokens)
 
     def _prepare(self, weight: Weight) -> None:
         engine = self._engine
@@ -63,13 +104,18 @@ class Projection:
         policy.log("%s serves %s%s", self._name, weight._describe(), fused)
         parameters.declare(fused)
         # vLLM warms up only the token counts that it captures. Others would compile mid-request.
-        if (key := (weight._cell.text, self.gate, weight.device, engine)) not in _warm:
+        if _is_new(weight._cell.text, self.gate, weight.device, engine):
             options: dict[str, Any] = {
                 "epilogue": self.gate,
                 "batch_invariant": engine.batch_invariant,
             }
             warmup(weight, engine.max_tokens, dtype=engine.dtype, **options)
-            _warm.add(key)
+
+
+def _is_new(*key: object) -> bool:
+    is_new = key not in _warm
+    _warm.add(key)
+    return is_new
 
 
 class Kernel(internals.LinearKernel):

@@ -1,33 +1,6 @@
-// The decoder of the backward pass, dx = dy @ W, which makes fragments of the transpose of W.
-//
-// To the pipelines, W's transpose is just another weight: its channels are W's columns, and its K
-// runs over W's rows. The packed weight stays as it is. Eight stored weight tiles with the same
-// columns make a *block* of 128 by 128, which is one k-tile of eight m16 tiles here:
-//
-//                       128 columns of W
-//                   +------+------+-----+------+
-//   stored tile 0   |      |      |     |      |   step 0
-//   ...             | slab | slab | ... | slab |   ...
-//   stored tile 7   |  0   |  1   |     |  7   |   step 7
-//                   +------+------+-----+------+
-//
-// A warp's m16 tile is a *slab* of 16 columns. So it takes an eighth of each stored tile, with the
-// format's own decoder (`stored::Decoder`), and every weight of the block is still decoded once.
-//
-// Sums run over W's rows here, so row scales cannot wait for them as they do in the forward pass:
-//
-//   kRowScales  stored::kScales
-//   no          no               float16 lacks the range, so the host has put them into dy.
-//   yes         no               They are powers of two, which multiply decoded pairs exactly.
-//   yes         yes              All scales meet each weight in fp32, which is then rounded once.
+// The backward decoder for any format. slabs.cuh has the terms.
 #pragma once
-#include "ptx/bits.cuh"
-#include "ptx/memory.cuh"
-
-constexpr int kMmaChannels = 16, kTileK = 128, kTileSteps = 8, kStepK = 16;
-constexpr u32 kWeightTileBytes = stored::kWeightTileBytes;
-constexpr u32 kStepRowScaleBytes = 4 * kStepK;
-constexpr int kSlabs = kTileK / kMmaChannels;
+#include "decoder/slabs.cuh"
 
 // Of a slab, a lane first holds two rows of W at two pairs of adjacent columns: `words[half][i]`
 // has both rows at the `i`-th column of a pair. Operand A wants a lane to hold one pair of columns,
@@ -105,11 +78,10 @@ struct Decoder {
 #pragma unroll
       for (int i = 0; i < 4; ++i) words[i / 2][i % 2] = BF16::pack(weights[0][i], weights[1][i]);
     } else {
-      const u32 powers = prmt(scales[0], scales[1], 0x7632);  // upper halves: both, as bf16
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const u32 rows = prmt(a[i / 2 * 2], a[i / 2 * 2 + 1], i % 2 ? 0x7632 : 0x5410);
-        words[i / 2][i % 2] = kRowScales ? BF16::mul(rows, powers) : rows;
+        words[i / 2][i % 2] = kRowScales ? BF16::mul(rows, as_pair(scales)) : rows;
       }
     }
   }

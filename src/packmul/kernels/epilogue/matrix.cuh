@@ -50,7 +50,7 @@ struct Matrix {
   // Returns the cursor as it was, and moves it on to the thread's next vector.
   DEVICE Cursor next(Cursor& cursor, const Place& place) const {
     const Cursor present = cursor;
-    cursor += (place.stride * steps[0] + offset(place.channel_stride)) * sizeof(Bits);
+    cursor += place.stride * steps[0] * sizeof(Bits);
     asm("" : "+l"(cursor));  // hides that it could be had by a multiplication
     return present;
   }

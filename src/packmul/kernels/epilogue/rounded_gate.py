@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from packmul.epilogues.source import Formula
 from packmul.formats import ACTIVATION_GROUP, Activations
 from packmul.kernels.epilogue import Epilogue
-from packmul.kernels.epilogue.traced import FusedEpilogue
 from packmul.kernels.gemm.config import Config
 from packmul.kernels.launch import Struct
 from packmul.kernels.quantize.activations import scale_parameters
@@ -47,10 +46,11 @@ class RoundedGate(Epilogue):
         return f"{self.formula.graph}\nThe output is rounded to {self.activations}."
 
 
-def rounded_gate(gate: FusedEpilogue, n: int, activations: Activations | None) -> RoundedGate | None:
-    """Returns what does both the work of a gate on `n` channels and that rounding, if anything."""
-    if activations is None or activations.scaling != "group" or activations.block:
-        return None
-    if n % _CHANNELS or not gate.formula.graph.is_gate(n):
-        return None
-    return RoundedGate(gate.out, formula=gate.formula, activations=activations)
+def has_groups(activations: Activations | None) -> bool:
+    """Tells whether they have a float32 scale for each `ACTIVATION_GROUP` values."""
+    return activations is not None and activations.scaling == "group" and not activations.block
+
+
+def can_round(n: int, activations: Activations | None) -> bool:
+    """Tells whether a gate on `n` channels can round to these."""
+    return has_groups(activations) and n % _CHANNELS == 0

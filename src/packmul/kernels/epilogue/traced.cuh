@@ -87,21 +87,6 @@ class Epilogue {
     }
   }
 
-  // Only for a formula that loads nothing, and whose outputs have evenly spaced channels.
-  template <class Sums>
-  DEVICE void store_token(int token, Sums sums) {
-    Place at = in_tile(problem, tile, token, threadIdx.x % 4 * 4);
-    const int channels = at.wanted ? at.n - at.channel : 0;
-    at.channel_stride = kMmaChannels;
-    formula.open(problem.arguments, at);
-#pragma unroll
-    for (int m16 = 0; m16 < kM16Tiles; ++m16, at.channel += kMmaChannels) {
-      const float4 four = sums(m16);
-      at.wanted = m16 * kMmaChannels < channels;
-      formula.apply(problem.arguments, problem.m, at, {four.x, four.y, four.z, four.w}, {});
-    }
-  }
-
   // Reductions over tokens store their partials, even if the tile is empty.
   DEVICE void end_tile() {
     Place set = in_tile(problem, tile, 0, Round::channel());

@@ -54,12 +54,6 @@ class FusedEpilogue(Epilogue):
         reduces = graph.reductions or graph.tile_rows
         return is_local and not reduces and not self.formula.load_registers(by_token=True)
 
-    def takes_tokens(self) -> bool:
-        """A thread's channels then change with each vector, so their operands would not be early."""
-        terms = [term for y in self.formula.graph.outputs for term in y.access.channel_terms]
-        is_even = all(not term.size and MMA_CHANNELS % term.span == 0 for term in terms)
-        return is_even and not self.formula.load_registers(by_token=False)
-
     def needs_empty_tiles(self) -> bool:
         return any(extent.over_tokens for extent in self._extents)
 

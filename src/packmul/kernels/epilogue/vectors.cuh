@@ -31,7 +31,6 @@ struct Place {
   u32 channel, n;  // the first one, and how many there are in all
   bool wanted;  // its first element exists, and is this thread's
   int stride;  // in tokens, to the thread's next vector
-  u32 channel_stride;  // the same in channels
 
   DEVICE u32 channel_of(int i, int count) const { return channel + i * (kVectorChannels / count); }
   DEVICE bool inside(int i, int count) const {

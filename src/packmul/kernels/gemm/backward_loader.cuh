@@ -1,5 +1,5 @@
 // The weight loader of the backward pass, which loaders.cuh includes in the place of its own.
-// decoder/backward.cuh explains the terms.
+// decoder/slabs.cuh explains the terms.
 //
 // A stage is [part][block], and each part ends with the row scales of its 128 rows of W. The stored
 // tiles of a block are adjacent in global memory, so a block is one linear copy.

@@ -12,7 +12,7 @@
 //   weight tile   the packed codes and scales of one m16 tile by one k-tile (layouts/tiles.py)
 //
 // The backward pass runs the same kernels, with dy for x and the transpose of W for w: see
-// decoder/backward.cuh.
+// decoder/slabs.cuh.
 //
 // `Kernel.program` in base.py writes a short source file for each kernel, which `packmul explain
 // --source` prints. It defines GENERATED and the names below, in their order, and then includes one

@@ -1,6 +1,5 @@
 """Describes sm90_transposed.cuh: the `wgmma` pipeline with `transposed`."""
 
-from packmul.kernels.epilogue.traced import FusedEpilogue
 from packmul.kernels.gemm.base import require
 from packmul.kernels.gemm.sm90 import WarpgroupKernel
 
@@ -20,11 +19,9 @@ class TransposedKernel(WarpgroupKernel):
         require(config.channels <= 256, "transposed takes up to 256 channels")
         require(config.parts == config.strips == 1, "transposed has no parts and no strips")
         super()._configure()
-        # The warps that gather take the registers which a traced function would need for that.
-        is_cramped = self.types.gathers and isinstance(self.types.epilogue, FusedEpilogue)
         if self._may_store_by_tma():
             self.stores = "tma"
-        elif is_cramped or not self.types.epilogue.takes_tokens():
+        elif not self.types.epilogue.takes_tokens():
             self.stores = "sums"
         self.token_step, self.store_tokens = 16, 64
         self.chunk_bytes = 68 << 10  # a warpgroup's sums, so that all its warps write at once
