@@ -5,11 +5,12 @@ import torch
 from torch.nn import Module
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
 from packmul.integrations.vllm import gating
+from tests import simulated
 from tests.checkpoints.folders import normal
 from tests.integrations.vllm import engine, folders
 from tests.integrations.vllm.schemes import FP8, SCHEMES, Scheme
@@ -148,3 +149,44 @@ def test_only_a_result_that_goes_straight_to_a_known_gate(forward, activation, g
         mlp.act_fn = activation()
     assert gating.take_activation(mlp.gate_up_proj) is gate
     assert isinstance(mlp.act_fn, torch.nn.Identity) == (gate is not None)
+
+
+def through_down(mlp, x):
+    return mlp.down_proj(usual(mlp, x))[0]
+
+
+def scaled_before_down(mlp, x):
+    return mlp.down_proj(2 * usual(mlp, x))[0]
+
+
+def kept_beside_down(mlp, x):
+    return mlp.down_proj(h := usual(mlp, x))[0], h
+
+
+def down_shared(mlp, x):
+    return through_down(mlp, x) + mlp.down_proj(x)[0]
+
+
+@pytest.mark.parametrize(
+    "forward", [through_down, scaled_before_down, kept_beside_down, down_shared]
+)
+def test_only_a_gate_that_goes_straight_to_down_proj_may_round_for_it(forward, tmp_path):
+    gating.watch()
+    mlp = type("Mlp", (Module,), {"forward": forward})()
+    with set_current_vllm_config(engine.configure(folders.dense(tmp_path))):
+        mlp.gate_up_proj = MergedColumnParallelLinear(8, [8, 8], bias=False)
+        mlp.act_fn, mlp.down_proj = SiluAndMul(), RowParallelLinear(8, 8)
+    assert gating.take_activation(mlp.gate_up_proj) is pm.swiglu
+    assert (gating.down_projection(mlp.gate_up_proj) is mlp.down_proj) == (forward is through_down)
+
+
+def test_a_block_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged):
+    folder, tokens = folders.quantized(tmp_path, "plain-fp8-block", "Qwen3"), engine.TOKENS[:3]
+    with torch.inference_mode():
+        expected = pm.load(folder, device="cpu")(tokens[None]).logits[0]
+    target, is_real = simulate("sm_90"), simulated._is_real
+    target.allow_unfenced_weights()  # the simulator knows packed storage only in a Weight
+    monkeypatch.setattr(simulated, "_is_real", lambda t: is_real(t) or hasattr(t, "weight_loader"))
+    served = engine.Served(folder)
+    assert "PackmulFp8BlockKernel rounds x for down_proj inside the gate" in logged
+    assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
