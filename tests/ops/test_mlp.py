@@ -34,7 +34,7 @@ def layers(device, inner=256, down_activations=None, dtype=BF16):
         pm.quantize(normal(inner, 256, dtype=dtype, seed=i) / 16, "fp8", **BLOCKS) for i in (1, 2)
     )
     kind = down_activations or Activations.named("fp8", "group")
-    with mock.patch.object(create, "get_activations", lambda *_: (kind, None)):
+    with mock.patch.object(create, "get_activations", return_value=(kind, None)):
         down = pm.quantize(
             normal(24, inner, dtype=dtype, seed=3) / 16, "int4", activations=kind.name
         )

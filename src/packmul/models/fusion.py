@@ -98,9 +98,9 @@ class Gated(Module):
         """Tells whether an MLP that `uses_epilogue` also does the work of `down_proj` itself."""
         parts: dict[str, Any] = self._modules
         gate, down = parts["gate_proj"], parts["down_proj"]
+        weight = down._parameters.get("weight")
         return (
-            type(down) is Linear
-            and type(weight := down._parameters["weight"]) is Weight
+            (type(down), type(weight)) == (Linear, Weight)
             and hands_over(gate.joint.weight, weight)
             and gate.batch_invariant == down.batch_invariant
             and not is_observed(down)

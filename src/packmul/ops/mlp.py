@@ -1,5 +1,6 @@
 """A gated MLP as one call, so that its first matmul can round x for the second."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -66,8 +67,7 @@ class GatedMatmul(Matmul):
         # The codes take half of the room that the 16-bit result has, and their scales follow.
         m, k = h.rows, h.shape[-1]
         codes = h._replace(shape=(m, k), strides=(k, 1), dtype=epilogue.activations.dtype)
-        form = {"shape": (m, k // ACTIVATION_GROUP), "strides": (1, m), "dtype": torch.float32}
-        scales = h.at(codes.nbytes)._replace(**form)
+        scales = Buffer((m, k // ACTIVATION_GROUP), (1, m), torch.float32, offset=h.offset + m * k)
         self.launch(ARGUMENTS(codes=codes, scales=scales), routing)
         return codes, scales
 
@@ -135,7 +135,7 @@ def mlp(
         check_operand("bias", down_bias, [down._cell.layout.n], x.device)
     outline, _, _ = trace(gate, gate_up._cell.layout.n, None, ())
     inputs = x, gate_up._packed, gate_up_bias, down._packed, down_bias
-    call = _run if is_direct(inputs) else _operator
+    call: Callable[..., Tensor] = _run if is_direct(inputs) else _operator
     return call(*inputs, gate_up._cell.text, down._cell.text, outline.text, invariant)
 
 
@@ -155,7 +155,7 @@ def _run(
     return y
 
 
-_operator: Any = torch.library.custom_op("packmul::mlp", _run, mutates_args=())
+_operator = torch.library.custom_op("packmul::mlp", _run, mutates_args=())
 
 
 @_operator.register_fake

@@ -129,7 +129,7 @@ def test_the_routers_weight_may_go_on_the_input(tmp_path):
         ("w4", {"enable_lora": True}, {}, "our experts lack LoRA"),
         ("w4", {"moe_backend": "marlin"}, {}, "--moe-backend is marlin"),
         ("w4", {}, {"VLLM_DISABLED_KERNELS": "PackmulExperts"}, "VLLM_DISABLED_KERNELS"),
-        ("fp8-block", {}, {"PACKMUL_VLLM": "1"}, "slower on long prompts"),
+        ("fp8", {}, {"PACKMUL_VLLM": "1"}, "slower on long prompts"),
         ("nvfp4-a16", {"sm": 100}, {}, "on Blackwell"),
     ],
 )

@@ -142,7 +142,8 @@ class PackmulFp8BlockKernel(PackmulFp8A16Kernel):
     def objection(cls, config: Any) -> str | None:
         if (size := config.activation_quant_key.scale.group_shape.col) != ACTIVATION_GROUP:
             return f"the activations are in groups of {size}; it must be {ACTIVATION_GROUP}"
-        return super().objection(config) or policy.for_speed()
+        block = tuple(config.weight_quant_key.scale.group_shape)
+        return super().objection(config) or policy.for_speed(block)
 
     def _rounding(self, layer: Any) -> dict[str, Any]:
         return {"activations": "fp8", "activation_scale": "group"}

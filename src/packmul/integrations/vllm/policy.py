@@ -53,9 +53,12 @@ def has_sm(oldest: int) -> bool:
     return (internals.capability() or 0) >= oldest
 
 
-def for_speed() -> str | None:
-    """Returns the objection to a layer whose input vLLM would round to 8 bits."""
-    if internals.capability() != HOPPER_SM or setting() == "all":
+def for_speed(fp8_block: tuple[int | None, ...] = ()) -> str | None:
+    """Returns the objection to a layer whose input vLLM would round to 8 bits.
+
+    Of those, only FP8 in the usual blocks has been measured in the engine, and is no slower.
+    """
+    if internals.capability() != HOPPER_SM or setting() == "all" or fp8_block == (128, 128):
         return None
     return (
         "on Hopper, ours for 8-bit activations may be slower on long prompts "
