@@ -190,3 +190,8 @@ def test_a_block_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged):
     served = engine.Served(folder)
     assert "PackmulFp8BlockKernel rounds x for down_proj inside the gate" in logged
     assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
+    mlp, x = served.model.model.layers[0].mlp, normal(3, 256, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        assert torch.compile(mlp, backend="aot_eager", fullgraph=True, dynamic=True)(x).equal(
+            mlp(x)
+        )
