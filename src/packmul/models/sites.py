@@ -60,8 +60,9 @@ class MatmulSite(NamedTuple):
             graph = outline.text
         x, out_dtype = _like(self.dtype, m, w._layout.k), self.out_dtype or self.dtype
         if graph is not None and (down := self.down) is not None:
-            inputs = describe((x, w._packed, self.bias, down._packed, self.down_bias))
-            return MlpCall((w._cell.text, down._cell.text), graph, self.batch_invariant), inputs, 0
+            call = MlpCall((w._cell.text, down._cell.text), graph, self.dtype, self.batch_invariant)
+            second = down._packed, self.down_bias, down._x_scale
+            return call, describe((x, w._packed, self.bias, w._x_scale, *second)), 0
         offsets = _like(torch.int64, len(w)) if w.dim() == 3 else None
         inputs = describe((x, w._packed, self.bias, w._x_scale, offsets, *operands))
         return LinearCall(w._cell.text, graph, out_dtype, self.batch_invariant, None), inputs, 0

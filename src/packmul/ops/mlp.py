@@ -73,8 +73,11 @@ class GatedMatmul(Matmul):
 
 
 class MlpCall(NamedTuple):
+    """Takes x and its scales as a `LinearCall` does. `dtype` is that of the gate and the result."""
+
     layouts: tuple[str, str]
     graph: str
+    dtype: torch.dtype
     batch_invariant: bool
 
     def record(
@@ -84,20 +87,22 @@ class MlpCall(NamedTuple):
         x: Buffer,
         gate_up: Buffer,
         gate_up_bias: Buffer | None,
+        x_scales: Buffer | None,
         down: Buffer,
         down_bias: Buffer | None,
+        down_x_scale: Buffer | None,
     ) -> None:
         first = Weights(self.layouts[0], gate_up, gate_up_bias, self.batch_invariant, None)
         second = Weights(self.layouts[1], down, down_bias, self.batch_invariant, None)
-        m, y = x.rows, recipe.output((*x.shape[:-1], second.layout.n), x.dtype)
+        m, y = x.rows, recipe.output((*x.shape[:-1], second.layout.n), self.dtype)
         check_tokens(x.shape, m)
         if m == 0:
             return
-        gate = Binding(parse(self.graph), (m,), first.layout.n, (), x.dtype, recipe.temporary)
+        gate = Binding(parse(self.graph), (m,), first.layout.n, (), self.dtype, recipe.temporary)
         upward = GatedMatmul(recipe, choose, first, second.layout, m, gate)
-        downward = Matmul(recipe, choose, second, m, x.dtype, plain_epilogue(y))
-        upward.read(x, None)
-        downward.read(*upward.launch_gate(None, None))
+        downward = Matmul(recipe, choose, second, m, self.dtype, plain_epilogue(y))
+        upward.read(x, x_scales)
+        downward.read(*upward.launch_gate(None, down_x_scale))
         downward.launch_plain(y, None)
 
 
@@ -134,7 +139,8 @@ def mlp(
     if down_bias is not None:
         check_operand("bias", down_bias, [down._cell.layout.n], x.device)
     outline, _, _ = trace(gate, gate_up._cell.layout.n, None, ())
-    inputs = x, gate_up._packed, gate_up_bias, down._packed, down_bias
+    first = gate_up._packed, gate_up_bias, gate_up._x_scale
+    inputs = x, *first, down._packed, down_bias, down._x_scale
     call: Callable[..., Tensor] = _run if is_direct(inputs) else _operator
     return call(*inputs, gate_up._cell.text, down._cell.text, outline.text, invariant)
 
@@ -143,15 +149,19 @@ def _run(
     x: Tensor,
     gate_up: Tensor,
     gate_up_bias: Tensor | None,
+    gate_up_x_scale: Tensor | None,
     down: Tensor,
     down_bias: Tensor | None,
+    down_x_scale: Tensor | None,
     gate_up_layout: str,
     down_layout: str,
     graph: str,
     batch_invariant: bool,
 ) -> Tensor:
-    call = MlpCall((gate_up_layout, down_layout), graph, batch_invariant)
-    y: Tensor = run(call, (x, gate_up, gate_up_bias, down, down_bias))
+    call = MlpCall((gate_up_layout, down_layout), graph, x.dtype, batch_invariant)
+    y: Tensor = run(
+        call, (x, gate_up, gate_up_bias, gate_up_x_scale, down, down_bias, down_x_scale)
+    )
     return y
 
 
@@ -160,5 +170,5 @@ _operator = torch.library.custom_op("packmul::mlp", _run, mutates_args=())
 
 @_operator.register_fake
 def _(x: Tensor, *arguments: Any) -> Tensor:
-    down_layout = arguments[5]
+    down_layout = arguments[7]
     return x.new_empty(*x.shape[:-1], layout_from_text(down_layout).n)

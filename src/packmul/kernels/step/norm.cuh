@@ -2,6 +2,7 @@
 // epilogue can. With a router it also computes each expert's logit. norm.py declares `Normalizing`.
 //
 // A CTA takes one token. With a router, several do, each for kExperts experts; the first stores.
+// With ROUNDS_X there is no router, and x leaves in 8 bits.
 #pragma once
 #include "ptx/memory.cuh"
 #include "ptx/sync.cuh"
@@ -47,6 +48,37 @@ DEVICE float inverse_rms(const Normalizing& job, float squares) {
   return rsqrtf(squares * (1.f / kWidth) + job.epsilon);
 }
 
+#ifdef ROUNDS_X
+#include "ptx/warp.cuh"
+#include "quantize/scale.cuh"
+
+// Gives the bits that quantize/rows.cuh would. A warp's vectors are one group of 128.
+DEVICE void store_codes(const Normalizing& job, u32 token, const Row& x, float static_scale) {
+  const auto sizes_in = [&](int i, u32 so_far) {
+    const auto& [first, second] = x.vectors[i].words;
+    return Row::channel(i) < kWidth ? larger_sizes(larger_sizes(so_far, first), second) : so_far;
+  };
+  u32 sizes = 0;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) sizes = sizes_in(i, sizes);
+  // This reuses slot 0 of shared memory, which all warps had read before they met for slot 1.
+  Scale scale(kGroupScales ? 0 : largest_in_cta(larger_half(sizes)), &static_scale);
+  if (!kGroupScales && threadIdx.x == 0) job.scales[token] = scale.value;
+
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    const int channel = Row::channel(i);
+    if constexpr (kGroupScales) {
+      scale = Scale(redux_max(larger_half(sizes_in(i, 0))), nullptr);
+      if (channel % 128 == 0 && channel < kWidth)
+        job.scales[u64(channel / 128) * gridDim.x + token] = scale.value;
+    }
+    const u32 codes = scale.encode(x.vectors[i].words[0], x.vectors[i].words[1]);
+    st_global_if<4>(channel < kWidth, job.codes + i64(token) * kWidth + channel, &codes);
+  }
+}
+#endif
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     packmul_norm(const __grid_constant__ Normalizing job) {
   const u32 token = blockIdx.x / job.token_ctas;
@@ -61,6 +93,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int expert = first_expert + threadIdx.x;
   const bool has_expert = int(threadIdx.x) < kExperts && expert < job.experts;
   ld_global_if<2, false>(has_expert && job.router_bias, &bias, job.router_bias + expert);
+#ifdef ROUNDS_X
+  u32 static_scale = 0;
+  ld_global_if<4, false>(kStatic, &static_scale, job.static_scale);
+#endif
 
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
@@ -95,8 +131,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   sum_over_cta(sums, 1);
 
   scale = inverse_rms(job, sums[0]);
+#ifdef ROUNDS_X
+  Row x;
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) x.vectors[i] = rounded(scaled[i] * splat(scale));
+  store_codes(job, token, x, F32::widen(static_scale));
+#else
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) store(rounded(scaled[i] * splat(scale)), job.x, i);
+#endif
 #pragma unroll
   for (int e = 0; e < kExperts; ++e)
     if (has_expert && threadIdx.x == e)

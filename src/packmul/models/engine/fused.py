@@ -4,6 +4,7 @@ A Llama layer is five: q, k and v; attention; o; gate and up; down. Its norms ha
 matmul before a norm adds the residual, and stores the result, its product with the norm's gain, and
 sums of its squares. The matmul after it finishes the mean, and scales its own sums. Where that
 cannot be, as before a module or after a norm of a block's result, one small kernel does it all.
+It also comes before a matmul with 8-bit activations, for which it rounds x.
 """
 
 import functools
@@ -20,7 +21,7 @@ from packmul.epilogues.matching import Function
 from packmul.kernels.step.attention import AttentionCall
 from packmul.kernels.step.norm import NormCall
 from packmul.models.engine.attention import KVCache, applies_softcap
-from packmul.models.engine.launching import Launcher, Packed, Rehearsal, compile_together
+from packmul.models.engine.launching import Launcher, Packed, Rehearsal, Rounded, compile_together
 from packmul.models.engine.structure import (
     Attention,
     Block,
@@ -41,6 +42,7 @@ class _Input(NamedTuple):
     # If x still lacks the norm's scale: the sums of squares, and the numbers that make it of them.
     unscaled: tuple[Tensor, float, float] | None = None
     routing: tuple[Tensor, ...] = ()  # for experts: their ids and weights
+    rounded: Rounded | None = None  # if the block's matmuls want 8 bits; x is then its codes
 
 
 def _before_norm(
@@ -115,7 +117,10 @@ class FusedStep(Module):
             if isinstance(body, Attention):
                 y, writer = self._attend(launcher, body, given, i // 2), body.writer
             elif isinstance(body, GatedMlp):
-                y, writer = self._read(launcher, given, body.reader, body.gate), body.writer
+                y, writer = (
+                    self._read(launcher, given, body.reader, body.gate, body.down),
+                    body.writer,
+                )
             elif isinstance(body, Experts):
                 y = launcher.module(body.module, self._width, given.x, *given.routing)
             else:
@@ -124,8 +129,15 @@ class FusedStep(Module):
         return given.x
 
     def _read(
-        self, launcher: Launcher, given: _Input, layer: Packed, gate: Function | None = None
+        self,
+        launcher: Launcher,
+        given: _Input,
+        layer: Packed,
+        gate: Function | None = None,
+        down: Packed | None = None,
     ) -> Any:
+        if given.rounded is not None:
+            return launcher.multiply_rounded(given.rounded, layer, gate, down)
         if given.unscaled is None:
             return launcher.multiply(given.x, layer, gate)
         operands = given.unscaled if layer.bias is None else (*given.unscaled, layer.bias)
@@ -173,6 +185,10 @@ class FusedStep(Module):
         if gain is None and residual is None:  # OLMo 2's blocks read the residual as it is
             return _Input(y, y)
         inputs = y.contiguous(), result_gain if gain is None else gain, residual, result_gain
+        if (reader := following.reader) and reader.activations:
+            call = call._replace(activations=reader.activations)
+            hidden, codes, scales = launcher.call(call, *inputs, *router, reader.weight._x_scale)
+            return _Input(hidden, codes, rounded=Rounded(codes, scales, y.dtype))
         hidden, x, *routing = launcher.call(call, *inputs, *router)
         return _Input(hidden, hidden if gain is None else x, routing=tuple(routing))
 

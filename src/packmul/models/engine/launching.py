@@ -11,12 +11,14 @@ from torch.nn import Module
 
 from packmul import planner, runtime
 from packmul.epilogues.matching import Function, Operand
+from packmul.formats import Activations
 from packmul.kernels.launch import Buffer, Compilable, Launch
 from packmul.models.sites import Site, module_sites, needs
 from packmul.ops import prepared
 from packmul.ops.chained import ChainedCall
 from packmul.ops.epilogue import trace
 from packmul.ops.matmul import LinearCall
+from packmul.ops.mlp import MlpCall
 from packmul.weight import Weight
 
 
@@ -26,6 +28,18 @@ class Packed(NamedTuple):
     weight: Weight
     bias: Tensor | None
     batch_invariant: bool
+
+    @property
+    def activations(self) -> Activations | None:
+        return self.weight._layout.scheme.activations
+
+
+class Rounded(NamedTuple):
+    """This is x in 8 bits. `dtype` is the one that it had, and that its products get."""
+
+    codes: Tensor
+    scales: Tensor
+    dtype: torch.dtype
 
 
 class Launcher:
@@ -41,6 +55,18 @@ class Launcher:
             graph, operands = outline.text, tuple(folded)
         call = ChainedCall(LinearCall(w._cell.text, graph, x.dtype, invariant, None))
         return self.call(call, x, w._packed, bias, None, None, *operands)
+
+    def multiply_rounded(
+        self, x: Rounded, layer: Packed, gate: Function | None, down: Packed | None = None
+    ) -> Any:
+        """Runs the matmuls that the modules would. With `down`, that is a whole MLP."""
+        w, bias, invariant = layer
+        inputs, text = (x.codes, w._packed, bias, x.scales), w._cell.text
+        graph = None if gate is None else trace(gate, w.shape[0], None, ())[0].text
+        if graph is None or down is None:
+            return self.call(LinearCall(text, graph, x.dtype, invariant, None), *inputs, None)
+        call = MlpCall((text, down.weight._cell.text), graph, x.dtype, invariant)
+        return self.call(call, *inputs, down.weight._packed, down.bias, down.weight._x_scale)
 
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:
         """Returns its result in x's dtype, with rows of `width` that our kernels can read."""

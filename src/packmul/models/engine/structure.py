@@ -3,6 +3,7 @@
 The step never calls a layer, its attention or its norms, so those must be the family's own, with
 nothing attached. Below them it takes whatever it finds: a plain quantized layer is `Packed`, and
 anything else, such as a dense layer, an adapter or a layer with a hook, is called as a module.
+So is a layer that rounds x, unless the norm before it can do that.
 """
 
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ class Attention(NamedTuple):
 class GatedMlp(NamedTuple):
     reader: Packed
     gate: Function
-    writer: Packed | Module
+    writer: Packed | Module | None
+    down: Packed | None = None  # in place of a writer, if both matmuls are one call
 
 
 class Experts(NamedTuple):
@@ -51,11 +53,17 @@ class Block(NamedTuple):
     multiplier: float
 
     @property
+    def reader(self) -> Packed | None:
+        """Returns one of its first matmuls, which all take x alike, unless they are modules."""
+        if isinstance(self.body, Attention):
+            return next(iter(self.body.readers), None)
+        return self.body.reader if isinstance(self.body, GatedMlp) else None
+
+    @property
     def folds_norm(self) -> bool:
         """Tells whether its first matmuls can apply the scale of its norm."""
-        body = self.body
-        reads = isinstance(body, GatedMlp) or (isinstance(body, Attention) and bool(body.readers))
-        return reads and self.norm is not None
+        reader = self.reader
+        return reader is not None and reader.activations is None and self.norm is not None
 
 
 _NORMS = {  # before and after the attention, and before and after the MLP
@@ -77,7 +85,7 @@ def find_blocks(model: Any) -> list[Block]:
     for layer in layers_of(model):
         norms = [name and getattr(layer, name) for name in _NORMS[kind.norms]]
         multiplier = getattr(layer, "residual_multiplier", 1.0)
-        blocks.append(Block(norms[0], _attention(layer.self_attn), norms[1], multiplier))
+        blocks.append(Block(norms[0], _attention(layer.self_attn, kind), norms[1], multiplier))
         blocks.append(Block(norms[2], _mlp(layer.mlp, kind, model.dtype), norms[3], multiplier))
     return blocks
 
@@ -141,7 +149,7 @@ def _can_skip(module: Module) -> bool:
     return all(is_idle) and "forward" not in vars(module) and not module.training
 
 
-def _attention(module: Any) -> Attention:
+def _attention(module: Any, kind: Layer) -> Attention:
     layers = module.q_proj, module.k_proj, module.v_proj
     is_joined = all(
         type(layer) is Part
@@ -151,9 +159,7 @@ def _attention(module: Any) -> Attention:
         for i, layer in enumerate(layers)
     )
     readers = [_joint(layers[0])] if is_joined else [_single(layer) for layer in layers]
-    packed = [reader for reader in readers if reader is not None]
-    writer = _single(module.o_proj) or module.o_proj
-    return Attention(module, packed if len(packed) == len(readers) else [], writer)
+    return Attention(module, _readers(readers, kind), _writer(module.o_proj))
 
 
 def _mlp(module: Module, kind: Layer, dtype: torch.dtype) -> GatedMlp | Experts | Module:
@@ -162,14 +168,34 @@ def _mlp(module: Module, kind: Layer, dtype: torch.dtype) -> GatedMlp | Experts 
     parts: dict[str, Any] = module._modules
     if isinstance(module, Gated) and module.uses_epilogue():
         gate, down = parts["gate_proj"], parts["down_proj"]
-        if reader := _joint(gate):
-            return GatedMlp(reader, gate.joint.epilogue, _single(down) or down)
+        for reader in _readers([_joint(gate)], kind):
+            if reader.activations and module.is_one_call():
+                return GatedMlp(reader, gate.joint.epilogue, None, _single(down))
+            return GatedMlp(reader, gate.joint.epilogue, _writer(down))
     elif kind.experts and _is_own(module, kind.experts, kind, dtype):
         router = parts.get("gate") or parts["router"]
         is_own = _is_own(router, "TopKRouter", kind, dtype) and router.top_k <= norm.MAX_TOP_K
         if is_own and type(experts := parts["experts"]) is MoE and not is_observed(experts):
             return Experts(router, experts)
     return module
+
+
+def _readers(layers: list[Packed | None], kind: Layer) -> list[Packed]:
+    """Returns them all if one x can serve them, and otherwise none."""
+    packed = [layer for layer in layers if layer is not None]
+    if len(packed) < len(layers) or len({layer.activations for layer in packed}) > 1:
+        return []
+    if (activations := packed[0].activations) is None:
+        return packed
+    # Separate static scales may agree now, but a state can be loaded into them under a graph.
+    agree = len(packed) == 1 or activations.scaling != "static"
+    can_round = kind.norms != "after" and norm.can_round(packed[0].weight.shape[1], activations)
+    return packed if agree and can_round else []
+
+
+def _writer(layer: Module) -> Packed | Module:
+    packed = _single(layer)
+    return layer if packed is None or packed.activations else packed
 
 
 def _joint(part: Part) -> Packed | None:
@@ -183,6 +209,5 @@ def _single(layer: Module) -> Packed | None:
 
 
 def _packed(layer: Packed) -> Packed | None:
-    """Rounded activations need the finished norm, and act-order has torch between the kernels."""
-    w = layer.weight
-    return layer if w._layout.scheme.activations is None and w._columns is None else None
+    """Act-order has torch between the kernels."""
+    return layer if layer.weight._columns is None else None
