@@ -125,16 +125,31 @@ class WgmmaKernel(WarpgroupKernel):
         m16_tile = self.config.tokens // 2 + self.decoder.registers + fragments
         return self.config.strips * m16_tile + (18 if self.waits_each_k_tile else 25)
 
+    def _decodes_ahead(self, batch_steps: int) -> bool:
+        """Where a stage of x takes four batches, ptxas keeps more sets of fragments than two."""
+        is_four = self.stage_k // self.config.parts == 4 * 16 * batch_steps
+        return is_four and self.waits_each_k_tile and self.types.x_bits == 16
+
+    def _fits(self, batch_steps: int) -> bool:
+        """Tells whether batches of so many steps compile cleanly."""
+        # Decoding ahead takes 8, and ptxas puts no operand in the first 24 registers or the last 2.
+        operands = self.config.strips * (self.config.tokens // 2 + 8 * batch_steps + 8)
+        is_tight = self._decodes_ahead(batch_steps) and operands + 26 > self.registers_available
+        return not is_tight and self._has_room(self._loop_registers(batch_steps))
+
     def _registers_wanted(self) -> int:
-        # The largest tiles should not be left with batches of one step.
-        steps = 2 if self.config.tokens > 192 else 1
-        return self.registers_needed + self._loop_registers(steps) - self._loop_registers()
+        # The largest tiles should not be left with batches of one step, nor long ones of experts.
+        is_ahead = self._decodes_ahead(2) and self.config.tokens > 64
+        steps = 2 if is_ahead or self.config.tokens > 192 else 1
+        more = self._loop_registers(steps) - self._loop_registers() + 8 * is_ahead
+        return self.registers_needed + more
 
     def _plan_registers(self) -> None:
         super()._plan_registers()
         # On an H100, 2 steps gain 3% over 1, and 4 another 2% at 64 tokens, but nothing below that.
         wanted = (1, 2, 4) if self.config.tokens > 32 and self.types.x_bits == 16 else (1, 2)
-        self.batch_steps = max(n for n in wanted if self._has_room(self._loop_registers(n)))
+        fitting = [n for n in wanted if self._fits(n)]
+        self.batch_steps, self.may_spill = max(fitting, default=1), not fitting
         self._check_length()
 
 
