@@ -51,16 +51,16 @@ def test_codes_and_scales(kernel_target, dtype, width, kind):
 
 @one_architecture
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "options", "quantizers"),
     [
-        ("Qwen2", {"format": "int4", "activations": "fp8"}),
-        ("Llama", {"format": "int8", "activations": "int8", "activation_scale": 0.05}),
-        ("Llama", {"format": "fp8", "activations": "fp8", "activation_scale": "group"}),
+        ("Qwen2", {"format": "int4", "activations": "fp8"}, 2),
+        ("Llama", {"format": "int4", "activations": "fp8", "activation_scale": 0.05}, 1),
+        ("Llama", {"format": "fp8", "activations": "fp8", "activation_scale": "group"}, 2),
     ],
 )
-def test_a_step_has_the_bits_of_the_modules(kernel_target, family, options):
+def test_a_step_has_the_bits_of_the_modules(kernel_target, family, options, quantizers):
     sizes = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 128}
-    if options["format"] == "fp8":  # its MLP is one call
+    if options["format"] == "fp8":
         options = options | {"group_size": (128, 128)}
     model = pm.quantize_model(build(family, BF16, **sizes).to(kernel_target.device), **options)
     tokens = IDS[:, 0].contiguous().to(kernel_target.device)
@@ -69,14 +69,17 @@ def test_a_step_has_the_bits_of_the_modules(kernel_target, family, options):
     logits = stepper.step(tokens)
     if kernel_target.simulated:
         counts, gpu = launches(kernel_target.gpu), kernel_target.gpu
-        assert (counts["quantize"], counts.total()) == (2, 10)  # with the final norm
+        assert (counts["quantize"], counts.total()) == (
+            quantizers,
+            8 + quantizers,
+        )  # with the final norm
         rehearsed = pool().__enter__().map.call_args.args[1]
         assert {each.binary for each in gpu.launches} == {each.binary() for each in rehearsed}
 
     with mock.patch.object(norm, "can_round", return_value=False):
         assert Stepper(model, 2, 16).step(tokens).equal(logits)
     if kernel_target.simulated:
-        assert launches(kernel_target.gpu)["quantize"] == 2 + 4
+        assert launches(kernel_target.gpu)["quantize"] == 2 * quantizers + 2
 
 
 @pytest.mark.parametrize(

@@ -101,10 +101,8 @@ def test_gradients_and_bad_input_go_the_usual_way(busy):
         mlp(x.detach()[:, 1:], *weights, pm.swiglu, False)
 
 
-@pytest.mark.parametrize("scale", ["token", 0.1])
-def test_other_scales_are_not_handed_over(busy, scale):
-    options = {"activations": "fp8", "activation_scale": scale}
-    down = pm.quantize(normal(24, 128, dtype=BF16), "fp8", **options).to(busy[0])
+def test_a_scale_for_each_token_is_not_handed_over(busy):
+    down = pm.quantize(normal(24, 128, dtype=BF16), "fp8", activations="fp8").to(busy[0])
     assert not hands_over(layers(busy[0], 128)[0], down)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from packmul.epilogues.graph import Builder, Graph, matrix_output
+from packmul.epilogues.graph import Access, Builder, Graph, matrix_output
 
 LIMIT, ALPHA = 7.0, 1.702  # gpt-oss's
 
@@ -83,6 +83,20 @@ def gate_graph(function: Callable[..., object], n: int, operands: int) -> Graph:
     gate, up = (builder.add("pick", builder.add("acc"), numbers=(2, i)) for i in (0, 1))
     result = _FORMULAS[function](builder, gate, up)
     return builder.finish((), [matrix_output(result, n, span=2)], single=True)
+
+
+@functools.lru_cache(maxsize=256)
+def with_static_scale(graph: Graph, dtype: str) -> Graph:
+    """Makes a gate round to that dtype, and then to FP8. Its one operand is the scale, `[1]`."""
+    builder, (result,) = Builder(), graph.outputs
+    for op, inputs, numbers, _ in graph.nodes:  # which keep their places
+        builder.add(op, *inputs, numbers=numbers)
+    x, scale = (
+        builder.add(f"to_{dtype}", result.node),
+        builder.add("load", access=Access(0, (0,), ())),
+    )
+    codes = result._replace(node=builder.add("e4m3_quotient", x, scale), dtype="float8_e4m3fn")
+    return builder.finish([(1,)], [codes], single=True)
 
 
 @functools.lru_cache(maxsize=256)

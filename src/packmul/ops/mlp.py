@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from packmul import planner
+from packmul.epilogues.gates import with_static_scale
 from packmul.epilogues.graph import parse
 from packmul.epilogues.matching import Function
-from packmul.formats import ACTIVATION_GROUP
+from packmul.formats import ACTIVATION_GROUP, dtype_name
 from packmul.kernels.epilogue.binding import Binding
 from packmul.kernels.epilogue.rounded_gate import ARGUMENTS, RoundedGate, can_round, has_groups
-from packmul.kernels.launch import Buffer, Recipe
+from packmul.kernels.launch import COPY_BYTES, Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping, Routing
+from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.activations import Packed, autocast
@@ -27,7 +29,8 @@ from packmul.weight.checks import HALF_DTYPES, check_operand, needs_grad
 class GatedMatmul(Matmul):
     """The first matmul of an MLP, or of a layer of experts. `down` is the layout of the second.
 
-    If the tile that it would have anyway can round the gate's result, it does.
+    It rounds the gate's result for a static FP8 scale. For a scale in each group it does so if the
+    tile that it would have anyway can.
     """
 
     def __init__(
@@ -53,7 +56,9 @@ class GatedMatmul(Matmul):
                 request = request._replace(types=request.types._replace(epilogue=rounded))
             return choose(request, config)
 
-        self._gate = gate
+        self._gate, self._is_static = gate, _has_static_fp8(down) and formula.graph.is_gate(n)
+        if self._is_static:  # where the scale lies makes no difference to the kernel
+            gate = self._static_gate(n, Buffer((1,), (1,), torch.float32))
         super().__init__(recipe, choose_either, weights, m, x, gate.epilogue, grouping)
 
     def launch_gate(
@@ -61,6 +66,10 @@ class GatedMatmul(Matmul):
     ) -> tuple[Buffer, Buffer | None]:
         """Returns what the second matmul should `read`, given that one's static scale."""
         epilogue, (h,) = self.kernel.types.epilogue, self._gate.outputs
+        if self._is_static:
+            assert static_scale is not None
+            self.launch_fused(gate := self._static_gate(self._layout.n, static_scale), routing)
+            return gate.outputs[0], static_scale._replace(shape=(h.rows, 1), strides=(0, 0))
         if not isinstance(epilogue, RoundedGate):
             self.launch_fused(self._gate, routing)
             return h, static_scale
@@ -70,6 +79,20 @@ class GatedMatmul(Matmul):
         scales = Buffer((m, k // ACTIVATION_GROUP), (1, m), torch.float32, offset=h.offset + m * k)
         self.launch(ARGUMENTS(codes=codes, scales=scales), routing)
         return codes, scales
+
+    def _static_gate(self, n: int, scale: Buffer) -> Binding:
+        """Its codes take the room of the 16-bit result."""
+        epilogue, (h,) = self._gate.epilogue, self._gate.outputs
+        graph = with_static_scale(epilogue.formula.graph, dtype_name(epilogue.out))
+        codes = h._replace(dtype=torch.float8_e4m3fn)
+        return Binding(graph, (h.rows,), n, [scale], epilogue.out, lambda *_: codes)
+
+
+def _has_static_fp8(down: Layout) -> bool:
+    """int8 has no NaN, which only the quantizer can pass on, as a token's scale."""
+    kind = down.scheme.activations
+    is_static = kind is not None and (kind.dtype, kind.scaling) == (torch.float8_e4m3fn, "static")
+    return is_static and down.k % COPY_BYTES == 0
 
 
 class MlpCall(NamedTuple):
@@ -109,11 +132,12 @@ class MlpCall(NamedTuple):
 def hands_over(gate_up: Packed, down: Packed) -> bool:
     """Tells whether a gate on the first weight may round for the second, so that `mlp` gains."""
     first, second = gate_up._cell.layout, down._cell.layout
+    if type(first) is not TiledLayout:
+        return False
+    is_block_fp8 = first.arrangement == "blocks" and has_groups(first.scheme.activations)
+    by_groups = is_block_fp8 and can_round(first.n, second.scheme.activations)
     return (
-        type(first) is TiledLayout
-        and first.arrangement == "blocks"
-        and has_groups(first.scheme.activations)
-        and can_round(first.n, second.scheme.activations)
+        (by_groups or _has_static_fp8(second))
         and first.n == 2 * second.k
         and gate_up._columns is down._columns is None
         and gate_up._packed.device == down._packed.device

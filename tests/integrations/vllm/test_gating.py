@@ -180,15 +180,16 @@ def test_only_a_gate_that_goes_straight_to_down_proj_may_round_for_it(forward, t
     assert (gating.down_projection(mlp.gate_up_proj) is mlp.down_proj) == (forward is through_down)
 
 
-def test_a_block_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged):
-    folder, tokens = folders.quantized(tmp_path, "plain-fp8-block", "Qwen3"), engine.TOKENS[:3]
+@pytest.mark.parametrize(("name", "kernel"), [("block", "Fp8Block"), ("static", "Fp8")])
+def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, name, kernel):
+    folder, tokens = folders.quantized(tmp_path, f"plain-fp8-{name}", "Qwen3"), engine.TOKENS[:3]
     with torch.inference_mode():
         expected = pm.load(folder, device="cpu")(tokens[None]).logits[0]
     target, is_real = simulate("sm_90"), simulated._is_real
     target.allow_unfenced_weights()  # the simulator knows packed storage only in a Weight
     monkeypatch.setattr(simulated, "_is_real", lambda t: is_real(t) or hasattr(t, "weight_loader"))
     served = engine.Served(folder)
-    assert "PackmulFp8BlockKernel rounds x for down_proj inside the gate" in logged
+    assert f"Packmul{kernel}Kernel rounds x for down_proj inside the gate" in logged
     assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
     mlp, x = served.model.model.layers[0].mlp, normal(3, 256, dtype=torch.bfloat16)
     with torch.inference_mode():

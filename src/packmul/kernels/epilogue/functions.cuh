@@ -63,6 +63,13 @@ DEVICE float gelu_tanh(float x) {
 }
 DEVICE float hardswish(float x) { return mul(x, __saturatef(mul(add(x, 3), 1.f / 6))); }
 
+// What a store as e4m3 turns into x's code under a static scale, by the steps of quantize/scale.cuh.
+// All elements share the reciprocal. A NaN stays one, and so reaches the token's sums.
+DEVICE float e4m3_quotient(float x, float scale) {
+  const float reciprocal = __frcp_rn(scale), rough = mul(x, reciprocal);
+  return fabsf(rough) >= 448 ? rough : fmaf(fmaf(rough, -scale, x), reciprocal, rough);
+}
+
 template <class Type>
 DEVICE float to(float x) {
   return Type::widen(Type::narrow(x));
