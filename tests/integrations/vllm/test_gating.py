@@ -1,5 +1,8 @@
 """An MLP's activation, inside its `gate_up_proj`."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch.nn import Module
@@ -196,3 +199,8 @@ def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, name, k
         assert torch.compile(mlp, backend="aot_eager", fullgraph=True, dynamic=True)(x).equal(
             mlp(x)
         )
+    layers = [weakref.ref(layer) for layer in (mlp.gate_up_proj, mlp.down_proj)]
+    del served, mlp
+    torch.compiler.reset()
+    gc.collect()
+    assert [layer() for layer in layers] == [None, None]

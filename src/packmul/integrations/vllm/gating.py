@@ -21,8 +21,9 @@ from packmul.models.gating import tanh_geglu
 
 _PROJECTION, _DOWN = "gate_up_proj", "down_proj"
 
+# Both values lead back to their key. If they were strong, no model would ever be freed.
 _owners: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
-_downs: weakref.WeakKeyDictionary[Module, Module] = weakref.WeakKeyDictionary()
+_downs: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -51,13 +52,13 @@ def take_activation(layer: Any) -> Function | None:
         return None
     mlp.set_submodule(name, Identity())
     if (user := _only_call([*call.users])) is not None and user.target == _DOWN:
-        _downs[layer] = mlp.get_submodule(_DOWN)
+        _downs[layer] = weakref.ref(mlp.get_submodule(_DOWN))
     return gate
 
 
 def down_projection(layer: Module) -> Module | None:
     """Returns the layer whose kernel gets the result of a gate that was taken, and no other x."""
-    down = _downs.get(layer)
+    down = _downs[layer]() if layer in _downs else None
     return down if down is not None and internals.passes_input_on(down) else None
 
 
