@@ -99,6 +99,8 @@ def test_gradients_and_bad_input_go_the_usual_way(busy):
     assert_same(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, usual)))
     with pytest.raises(ValueError, match=r"x has shape \[3, 255\]"):
         mlp(x.detach()[:, 1:], *weights, pm.swiglu, False)
+    with pytest.raises(TypeError, match="x is sparse or nested"):
+        mlp(x.detach().to_sparse(), *weights, pm.swiglu, False)
 
 
 def test_a_scale_for_each_token_is_not_handed_over(busy):

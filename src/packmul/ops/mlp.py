@@ -23,7 +23,7 @@ from packmul.ops.epilogue import trace
 from packmul.ops.linear import check_tensors, multiply
 from packmul.ops.matmul import Matmul, Weights, check_tokens, plain_epilogue
 from packmul.ops.prepared import Choose, is_direct, run
-from packmul.weight.checks import HALF_DTYPES, check_operand, needs_grad
+from packmul.weight.checks import HALF_DTYPES, check_dense, check_operand, needs_grad
 
 
 class GatedMatmul(Matmul):
@@ -154,6 +154,7 @@ def mlp(
     batch_invariant: bool,
 ) -> Tensor:
     """Gives the bits of two calls of `linear`, for weights of which `hands_over` is true."""
+    check_dense("x", x)
     biases, invariant = (gate_up_bias, down_bias), batch_invariant
     if x.dtype not in HALF_DTYPES or autocast(x) is not x or needs_grad(x, *biases):
         h = multiply(x, gate_up, gate_up_bias, epilogue=gate, batch_invariant=invariant)
