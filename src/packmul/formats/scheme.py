@@ -149,7 +149,7 @@ class Scheme:
         if (self.group_size or 0) % BYTE_GROUP_MULTIPLE:
             raise ValueError(
                 f"{situation} and group_size is {self.group_size}; with 8-bit activations it must "
-                f"be a multiple of {BYTE_GROUP_MULTIPLE}, or None"
+                f"be a multiple of {BYTE_GROUP_MULTIPLE}{'' if self.folds else ', or None'}"
             )
 
     def _check_block_scaled(self, activations: Activations) -> None:
