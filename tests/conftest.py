@@ -110,8 +110,9 @@ def pytest_terminal_summary(terminalreporter, config: pytest.Config) -> None:
 
 def pytest_collection_finish() -> None:
     # ptxsim makes many small objects. By default, collecting them takes 45% of decoding a kernel.
+    # A full collection walks every kernel that is kept, though they hold no cycles. So it is rare.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000, 10, 100)
 
 
 @pytest.fixture(params=["cpu", *_KERNEL_TARGETS])

@@ -226,7 +226,10 @@ def simulating(hardware: Hardware, seed: int = 0) -> Iterator[SimulatedGpu]:
         mock.patch.object(Weight, "__init__", note_weight),
         mock.patch.object(prepared, "workspace_allocator", _noting_temporaries),
     ):
-        yield gpu
+        try:
+            yield gpu
+        finally:  # or this GPU's calls would keep their decoded kernels, at megabytes each
+            prepared.forget()
 
 
 def _noting_temporaries(recipe: Recipe, device: torch.device) -> Callable[[], Tensor]:

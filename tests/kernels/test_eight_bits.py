@@ -16,6 +16,7 @@ from tests.reference import (
     seeded,
     small_integers,
 )
+from tests.targets import kernel_targets
 
 BF16, F32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 TRANSPOSED = [
@@ -256,6 +257,7 @@ def test_mxfp4_scales_are_folded_just_where_that_is_exact(kernel_target, binades
 
 
 @pytest.mark.parametrize("kind", ["blocks", "selectors"])
+@kernel_targets("sm90")
 def test_gradients_read_both_arrangements(kernel_target, kind):
     device = kernel_target.device
     w, dense = block_fp8(24, 384, device=device) if kind == "blocks" else mxfp4(11, device)

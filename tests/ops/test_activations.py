@@ -13,6 +13,7 @@ from tests.experts import Experts, grouped_product
 from tests.kernels.test_pipelines import skip_unless_possible
 from tests.recipes import quantized_input
 from tests.reference import HALF_DTYPES, guarded_linear, normal, seeded, small_integers
+from tests.targets import targets
 
 BF16, F32 = torch.bfloat16, torch.float32
 CODES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -174,6 +175,7 @@ def test_a_nan_code_gives_nan(target):
     assert y.isnan().all(1).tolist() == y.isnan().any(1).tolist() == [False, True]
 
 
+@targets("sm90")
 def test_an_epilogue_feeds_the_next_matmul(target):
     def gate_to_fp8(acc):
         groups = pm.swiglu(acc).unflatten(-1, (-1, 128))
@@ -201,6 +203,7 @@ def test_experts(target, activations, groups):
 
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize(("activations", "scale"), [("fp8", "token"), ("int8", "group")])
+@targets("sm90")
 def test_a_layer_of_experts_is_its_chain_of_matmuls(target, activations, scale, tokens):
     device, options = target.device, {"activations": activations, "activation_scale": scale}
     gate_up = Experts(2, 48, 136, size=1 / 8).pack(device, **options)
@@ -213,6 +216,7 @@ def test_a_layer_of_experts_is_its_chain_of_matmuls(target, activations, scale, 
         torch.testing.assert_close(y[expert::2], expected, rtol=0, atol=expected.abs().max() / 30)
 
 
+@targets("sm90")
 def test_act_order(target):
     experts, device = Experts(1, N, 256, ordered=True), target.device
     w, (codes, scales, values) = (
@@ -227,6 +231,7 @@ def test_act_order(target):
         pm.linear(codes.to(device), w, x_scales=torch.ones(3, 2, device=device))
 
 
+@targets("sm90")
 def test_compiled_calls_match(target):
     target.allow_unfenced_weights()
     w = Experts(1, N, K).pack(target.device, activations="int8", activation_scale=0.02)[0]

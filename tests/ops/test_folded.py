@@ -15,6 +15,7 @@ from tests.models import tiny
 from tests.models.test_load import assert_same_model
 from tests.ops.test_activations import prequantized, rounded
 from tests.reference import guarded_linear, normal, seeded
+from tests.targets import targets
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 FOLDED = {"activations": "fp8_folded"}
@@ -88,6 +89,7 @@ def test_scales_of_any_range_round_alike(kernel_target, binades, group_size):
 
 
 @pytest.mark.parametrize("smallest", [0.0, -0.0, 3 * 2.0**-131])
+@targets("sm90")
 def test_scales_of_zero_and_subnormal_ones(target, smallest):
     codes = torch.arange(96).byte().repeat(2, 1) % 16
     codes[:, 64:] = 8  # the scale of a group of zeros does not count
@@ -119,6 +121,7 @@ def test_ragged_edges_in_each_pipeline(kernel_target, text):
     assert_close(y, rounded(x, "fp8"), dense)
 
 
+@targets("sm90")
 def test_a_static_scale_and_scales_that_come_with_x(target):
     device, x = target.device, normal(5, 300, dtype=BF16)
     w, dense = folded(40, 300, device=device, activation_scale=0.013)
@@ -128,6 +131,7 @@ def test_a_static_scale_and_scales_that_come_with_x(target):
     assert_close(y, values.double(), dense)
 
 
+@targets("sm80", "sm90")
 def test_experts(target):
     device, x = target.device, normal(43, 256, dtype=BF16)
     w, dense = folded(3, 72, 256, device=device)
@@ -147,6 +151,7 @@ def test_a_token_has_the_same_bits_in_any_batch(target):
 
 
 @pytest.mark.parametrize("binades", [2, 20])
+@targets("sm90")
 def test_gradients_meet_the_rounded_weights(target, binades):
     w, dense = folded(24, 384, device=target.device, binades=binades)
     x = torch.zeros(24, 384, dtype=BF16, device=target.device, requires_grad=True)
@@ -219,6 +224,7 @@ def test_a_model_is_saved_in_a_form_that_no_other_reader_takes_for_int4(tmp_path
     assert_same_model(pm.load(tmp_path / "exact", "cpu", **FOLDED), model)
 
 
+@targets("sm90")
 def test_act_order(target):
     codes = torch.randint(16, (16, 256), generator=seeded(), dtype=torch.uint8)
     scales, g_idx = normal(16, 2, dtype=F16), torch.randperm(256, generator=seeded()) // 160

@@ -11,6 +11,7 @@ from tests.block_scaled import NAMES, Operand
 from tests.epilogues.checking import one_architecture
 from tests.experts import Experts, grouped_product, layer_product
 from tests.reference import HALF_DTYPES, Codes, normal, random_codes, small_integers
+from tests.targets import kernel_targets, targets
 from tests.weight import variants
 from tests.weight.samples import assert_product
 from tests.weight.variants import BF16, E8M0, F16, F32, each_variant
@@ -44,9 +45,24 @@ def assert_gradients(ours, exact, tolerance):
         torch.testing.assert_close(found.grad.cpu().double(), wanted.grad, rtol=0, atol=atol)
 
 
-@one_architecture
-@each_variant
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+# The simulator takes one dtype for most formats. Each kind meets both: groups, rows, zeros,
+# offsets, two levels of scales, and floats.
+IN_FP16 = {"int2-float-zeros", "int4-96", "int5-offsets", "q6_k", "ternary-tensor", "fp6", "mxfp4"}
+IN_BOTH = {"act-order", "nvfp4"}
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "dtype"),
+    [
+        pytest.param(target, name, dtype, marks=marks)
+        for target, marks in [("cpu", ()), ("sim-sm90", pytest.mark.sim), ("gpu", pytest.mark.gpu)]
+        for name in each_variant.args[1]
+        for dtype in HALF_DTYPES
+        if target != "sim-sm90" or name in IN_BOTH or (name in IN_FP16) == (dtype == F16)
+    ],
+    indirect=["target"],
+    ids=str,
+)
 def test_every_format(target, name, dtype):
     v, dy = variants.variant(name, N, K), normal(5, N, dtype=dtype)
     w = v.pack(target.device)
@@ -92,9 +108,12 @@ def test_fp8_in_blocks_and_folded_mxfp4(target):
             assert_product(dx, dy, values.T)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_100", "sm_120"])
 @pytest.mark.parametrize(
-    ("name", "activations"), [*zip(NAMES, NAMES, strict=True), ("mxfp4", "mxfp8")]
+    ("architecture", "name", "activations"),
+    [
+        *((architecture, name, name) for architecture in ("sm_80", "sm_120") for name in NAMES),
+        ("sm_100", "mxfp4", "mxfp8"),  # its layouts and its backward pipeline are those of sm_120
+    ],
 )
 def test_weights_with_block_scaled_activations(simulate, architecture, name, activations):
     weight, dy = Operand(name, N, K), small_integers(5, N, dtype=F16)
@@ -113,6 +132,7 @@ def test_other_floats_with_mxfp8_activations(simulate, format):
 
 @pytest.mark.parametrize("group_size", [32, None])
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@targets("sm90")
 def test_rows_far_outside_fp16(target, dtype, group_size):
     """Each token meets one row, with a float32 gradient that undoes the row's size."""
     codes = random_codes(N, K, F32, group_size=group_size, exact=True)
@@ -125,6 +145,7 @@ def test_rows_far_outside_fp16(target, dtype, group_size):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@targets("sm80", "sm90")
 def test_scales_that_span_more_than_fp16(target, dtype):
     codes = random_codes(N, 256, F32, exact=True)
     codes.scales *= torch.tensor([2.0**-10, 2.0**30])
@@ -135,6 +156,7 @@ def test_scales_that_span_more_than_fp16(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@targets("sm90")
 def test_a_float32_gradient_keeps_its_precision(target, dtype):
     weight = Codes(torch.full((2, 1), 9, dtype=torch.uint8), torch.ones(2, 1))
     dy = torch.tensor([[1 + 2.0**-13, -1]])
@@ -143,6 +165,7 @@ def test_a_float32_gradient_keeps_its_precision(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@targets("sm90")
 def test_an_overflow_shows_in_its_own_token_alone(target, dtype):
     """A loss scaler looks for it."""
     codes, dy = random_codes(N, K, dtype, exact=True), small_integers(4, N, dtype=dtype)
@@ -177,6 +200,7 @@ class Allocations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@kernel_targets("sm90")
 def test_the_scratch_is_bounded(kernel_target, dtype):
     config, limit = "cublas tokens=64 channels=256", 2 * 128 * 256
     codes, dy = random_codes(128, 600, dtype, exact=True), small_integers(70, 128, dtype=dtype)

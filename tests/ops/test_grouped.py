@@ -10,6 +10,7 @@ from packmul.kernels import Config
 from tests.experts import Experts, grouped_product
 from tests.kernels.test_pipelines import skip_unless_possible
 from tests.reference import HALF_DTYPES, small_integers
+from tests.targets import targets
 
 BF16, F32 = torch.bfloat16, torch.float32
 N, K = 40, 136
@@ -115,6 +116,7 @@ def test_epilogues_see_one_matrix(target):
 
 
 @pytest.mark.parametrize("format", ["int3", "fp8", "mxfp4", "nvfp4", "nf4"])
+@targets("sm90")
 def test_other_formats_match_their_matrices(target, format):
     dense = torch.randn(3, N, K + 24, generator=torch.Generator().manual_seed(0))
     w = pm.quantize(dense.to(target.device, BF16), format)

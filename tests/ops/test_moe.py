@@ -9,9 +9,10 @@ import packmul as pm
 from packmul.hardware import TCGEN05
 from packmul.ops import moe, prepared
 from tests.experts import Experts, layer_product
-from tests.reference import HALF_DTYPES, normal, seeded, small_integers
+from tests.reference import normal, seeded, small_integers
+from tests.targets import kernel_targets, on_gpus, simulated, targets
 
-BF16, F32 = torch.bfloat16, torch.float32
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 
 def product_gate(acc):
@@ -88,9 +89,9 @@ def test_unusual_ids(target, ids):
     assert not y[absent.all(1)].any()
 
 
-@pytest.mark.usefixtures("either_routing")
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
-def test_ragged_sizes_and_narrow_routing(target, dtype):
+@pytest.mark.parametrize(("way", "dtype"), [("sorted", F16), ("unsorted", BF16), ("fused", F16)])
+def test_ragged_sizes_and_narrow_routing(target, route, way, dtype):
+    route(way)
     layer = Layer(target.device, 3, hidden=133, inner=19, dtype=dtype)
     x, ids, weights = layer.inputs(3, 2)
     strided = ids.int().T.contiguous().T
@@ -105,17 +106,20 @@ class TestSorted:
         x, ids, weights = layer.inputs(70, 1)
         layer.check_exact(x, ids.fill_(2), weights)
 
+    @targets("sm90")
     def test_512_experts(self, target):
         layer = Layer(target.device, 512, hidden=16, inner=8)
         x, ids, weights = layer.inputs(3, 3)
         ids[0] = torch.tensor([511, 0, 511])
         layer.check_exact(x, ids, weights)
 
+    @targets("sm90")
     def test_more_ids_than_the_sort_has_threads(self, target):
         layer = Layer(target.device, 3, hidden=16, inner=8)
         x, ids, weights = layer.inputs(12, 100)
         layer.check_exact(x, ids.masked_fill(ids + weights < 2.6, -1), weights, out_dtype=F32)
 
+    @kernel_targets("sm90", "sm100")
     def test_tokens_may_be_copied_instead_of_gathered(self, kernel_target, monkeypatch):
         monkeypatch.setattr(moe, "_PERMUTE_CHANNELS", 0)
         monkeypatch.setattr(moe, "_PERMUTE_ROWS", 0)
@@ -123,6 +127,7 @@ class TestSorted:
         x, ids, weights = layer.inputs(9, 2)
         layer.check_exact(x, ids - 1, weights)
 
+    @kernel_targets("sm80")
     def test_the_two_matmuls_may_have_different_tiles(self, kernel_target):
         layer = Layer(kernel_target.device, 2)
         config = "mma tokens=8 channels=32 parts=4", "mma tokens=32 channels=32 persistent"
@@ -133,15 +138,20 @@ class TestSorted:
 @pytest.mark.usefixtures("either_routing")
 class TestFusedCombine:
     @pytest.mark.parametrize(
-        "config",
+        ("kernel_target", "config"),
         [
-            "mma tokens=8 channels=32 persistent",
-            "mma tokens=16 channels=128 strips=8",
-            "mma tokens=8 channels=48 parts=2 split=2 workspace",
-            "wgmma tokens=8 channels=192",
-            "wgmma tokens=8 channels=64 split=2",
-            "tcgen05 tokens=32 channels=128 strips=2 persistent paired",
+            case
+            for arch, config in [
+                ("sm80", "mma tokens=8 channels=32 persistent"),
+                ("sm80", "mma tokens=16 channels=128 strips=8"),
+                ("sm80", "mma tokens=8 channels=48 parts=2 split=2 workspace"),
+                ("sm90", "wgmma tokens=8 channels=192"),
+                ("sm90", "wgmma tokens=8 channels=64 split=2"),
+                ("sm100", "tcgen05 tokens=32 channels=128 strips=2 persistent paired"),
+            ]
+            for case in (simulated(arch, config), *on_gpus(config))
         ],
+        indirect=["kernel_target"],
     )
     def test_it_follows_any_division_of_the_work(self, kernel_target, config):
         hardware = kernel_target.hardware
@@ -154,6 +164,7 @@ class TestFusedCombine:
         layer.check_exact(x, ids, weights, config=(None, config))
 
     @pytest.mark.parametrize(("top_k", "rounds"), [(3, False), (11, True)])
+    @kernel_targets("sm90")
     def test_it_gives_the_bits_of_the_kernel(self, kernel_target, route, top_k, rounds):
         layer = Layer(kernel_target.device, size=1 / 8)
         x, ids = normal(1, layer.hidden, dtype=BF16), layer.inputs(1, top_k)[1]
@@ -215,6 +226,7 @@ class TestFusedCombine:
 @pytest.mark.parametrize(
     ("dtype", "hidden", "out_dtype"), [(BF16, 40, BF16), (torch.float16, 37, F32)]
 )
+@targets("sm90")
 def test_rounded_products(target, dtype, hidden, out_dtype):
     layer = Layer(target.device, hidden=hidden, dtype=dtype)
     layer.down.bias = layer.down.bias.float() + 1000.125  # so that neither type holds a product
@@ -224,6 +236,7 @@ def test_rounded_products(target, dtype, hidden, out_dtype):
     assert not y.cpu().equal(layer.expected(x, ids, weights)[0].to(out_dtype))
 
 
+@targets("sm90")
 def test_autograd_and_the_operator_round_products_alike(target):
     target.allow_unfenced_weights()
     layer, options = Layer(target.device), {"round_products": True, "out_dtype": F32}
@@ -240,6 +253,7 @@ def test_autograd_and_the_operator_round_products_alike(target):
 
 
 @pytest.mark.parametrize("gate", [pm.swiglu, pm.geglu, pm.clamped_swiglu])
+@targets("sm90")
 def test_gates(target, gate):
     layer = Layer(target.device, size=1 / 8)
     _, ids, weights = layer.inputs(3, 2)
@@ -248,6 +262,7 @@ def test_gates(target, gate):
     assert ((layer(x, ids, weights, gate).cpu() - expected).abs() <= 2**-7 * sizes).all()
 
 
+@targets("sm90")
 def test_an_epilogue_may_take_operands_and_keep_every_channel(target):
     def squared_relu(acc, gain, limit):
         return (acc.relu().clamp(max=limit).round() * gain).square()
@@ -262,6 +277,7 @@ def test_an_epilogue_may_take_operands_and_keep_every_channel(target):
     assert y.cpu().equal(expected.to(BF16))
 
 
+@targets("sm90")
 def test_results_are_added_before_they_are_rounded(target):
     layer = Layer(target.device, 2, dtype=torch.float16)
     layer.down.bias = torch.tensor([[1e5], [-1e5]]).expand(2, layer.hidden)
@@ -280,6 +296,7 @@ def test_leading_dimensions(target, lead, top_k):
     assert y.cpu().equal(layer.expected(*inputs)[0].view(*lead, layer.hidden).to(BF16))
 
 
+@targets("sm90")
 def test_act_order(target):
     layer = Layer(target.device, 2, hidden=256, inner=16, ordered=True)
     layer.check_exact(*layer.inputs(2, 2))
@@ -306,6 +323,7 @@ def test_batch_invariance(target):
         assert layer(*(each[-count:] for each in inputs), **options).equal(whole[-count:])
 
 
+@targets("sm90")
 def test_one_compiled_graph_serves_every_token_count(target):
     target.allow_unfenced_weights()
     layer, graphs = Layer(target.device), []
@@ -337,6 +355,7 @@ def test_meta_tensors_give_a_shape():
     assert pm.moe(x, gate_up, down, ids, weights).shape == (3, layer.hidden)
 
 
+@kernel_targets("sm90")
 def test_opcheck(kernel_target):
     kernel_target.allow_unfenced_weights()
     layer = Layer(kernel_target.device)
@@ -347,6 +366,7 @@ def test_opcheck(kernel_target):
     assert set(report.values()) == {"SUCCESS"}
 
 
+@targets("sm90")
 def test_gradients(target):
     layer = Layer(target.device, size=1 / 8)
     _, ids, weights = layer.inputs(3, 2)

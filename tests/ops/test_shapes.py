@@ -27,8 +27,11 @@ ODD_SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("n", "k", "group_size"), ODD_SHAPES)
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(
+    ("n", "k", "group_size", "dtype"),
+    [(*shape, HALF_DTYPES[i % 2]) for i, shape in enumerate(ODD_SHAPES)],
+    ids=str,
+)
 def test_odd_shapes(target, n, k, group_size, dtype):
     if target.simulated:  # the same edges, with less between them
         n, k = min(n, n % 128 + 128), min(k, k % 128 + 512)
