@@ -47,9 +47,9 @@ Configs = str | tuple[str | None, str | None] | None
 _SORT_SECONDS = 2.5e-6  # that sort.cuh adds to a short layer on an H100
 # There, gathering costs a busy matmul about 12%. Copying x first costs as much with fewer channels.
 _PERMUTE_CHANNELS, _PERMUTE_ROWS = 4096, 96
-# Up to so many unsorted rows, the down matmul also combines. With 0 it never does. Past 32 it must
-# end a `row_bucket`, as `warmup` tries only the two ends of each.
-_FUSED_COMBINE_ROWS = 32
+# Up to so many unsorted rows, the down matmul also combines. With more, a CTA has several tiles and
+# meets the others after each: Qwen3's 32 rows lose 5% on an H200.
+_FUSED_COMBINE_ROWS = 16
 
 
 def moe(

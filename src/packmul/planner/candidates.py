@@ -131,11 +131,13 @@ def _mma_configs(hardware: Hardware, types: Types, tokens: int) -> Iterator[Conf
     ways = (True,) if needs_scale_sums else (False, True) if may_gain else (False,)
     splits = (1, 2, 4) if hardware.has_tma else (1, 2, 3, 4, 6, 8)
     for warps, strips, parts, split, occupancy, scale_sums in product(
-        (1, 2, 3, 4, 6, 8), (1, 2, 4), (1, 2, 4, 8), splits, (1, 2), ways
+        (1, 2, 3, 4, 6, 7, 8, 14), (1, 2, 4), (1, 2, 4, 8), splits, (1, 2), ways
     ):
         channels, workspace = 16 * warps * strips, split > 1 and not hardware.has_tma
         # Narrower tiles fill the GPU by themselves, unless the weight is tiny.
-        if 4 <= warps * parts <= 16 and (channels >= 32 or not workspace):
+        fills = channels >= 32 or not workspace
+        # Many weights have a multiple of seven m16 tiles. Seven warps alone would idle a scheduler.
+        if 4 <= warps * parts <= 16 and fills and (warps % 7 or warps * parts * split == 14):
             config = Config(name, tokens, channels, strips, parts, split, occupancy)
             yield replace(config, scale_sums=scale_sums, workspace=workspace)
             if name == "mma_scaled" and parts == split == 1 and (tokens > 64 or types.grouped):

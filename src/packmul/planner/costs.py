@@ -19,13 +19,14 @@ class Costs:
     wgmma8_issue: float = 140
     wgmma8_latency: float = 48
     token_scale: float = 2.2  # in instructions for each sum, if x has scales along K
+    backward_decoding: float = 2  # how much it slows there, with its many narrow loads
     int8_slowdown: float = 1.06  # where sums stay in int32
     transposed_slowdown: float = 1.1
     transposed_issue: float = 130  # more for each warp and round
     transposed_share: float = 0.75  # what a byte of its weights counts in the L2's traffic
-    mma_slowdown: float = 1.2
-    mma_issue: float = 150
-    mma_latency: float = 200
+    mma_slowdown: float = 1.15
+    mma_issue: float = 235
+    mma_latency: float = 370
     ldmatrix: float = 2.4  # for each warp and token
     copy_bytes: float = 14  # that one warp moves in a clock with cp.async
     gather_bytes: float = 30  # and that the warps of an SM move, if they gather
@@ -43,9 +44,8 @@ class Costs:
     staged: float = 0.023  # for each sum that is rounded into shared memory for that
     warp: float = 16  # for each math warp of an SM, once a tile
     cluster: float = 160  # for meeting the other CTAs
-    # These two are not measured: four trips to the L2, which moves 32 bytes a clock to an SM.
-    workspace: float = 2800  # for meeting them in a workspace instead
-    through_workspace: float = 0.125  # for each sum that is written there, or read
+    workspace: float = 3700  # for meeting them in a workspace instead
+    through_workspace: float = 0.045  # for each sum that is written there, or read
     partial: float = 0.1  # for each sum that is written to shared memory
     stored: float = 0.056  # for each that is stored
     stored_directly: float = 0.062  # for each byte of y, if sums skip shared memory

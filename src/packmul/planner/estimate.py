@@ -177,6 +177,7 @@ def _sm_clocks(kernel: Kernel, tokens: float, resident: int, costs: Costs) -> tu
     if isinstance(kernel, WgmmaKernel):
         slowdown = costs.wgmma_slowdown if types.x_bits == 16 else costs.int8_slowdown
         multiply = slowdown * products / hardware.tensor_rate
+        decode *= costs.backward_decoding if types.backward else 1
         decode *= 1 + costs.short_batch * (1 / kernel.batch_steps - 1 / 2)
         waiting = kernel.waits_each_k_tile * (costs.wgmma_wait + multiply)
         issue = soft_max(costs.issue_sharpness, multiply, decode + costs.wgmma_issue)
