@@ -23,6 +23,7 @@ from torch._library.effects import EffectType as EffectType
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily as unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.nn.modules import module as _module
 from torch.utils import _python_dispatch
@@ -49,6 +50,11 @@ global_forward_hooks = _module._global_forward_hooks
 has_any_global_hook: Callable[[], object] = _module._has_any_global_hook
 
 local_scalar_dense = torch.ops.aten._local_scalar_dense.default  # the operator behind `item()`
+
+
+def is_in_dual_level() -> bool:
+    """Tells whether tensors may carry tangents, for forward-mode differentiation."""
+    return forward_ad._current_level >= 0
 
 
 def has_hooks(module: Module) -> bool:

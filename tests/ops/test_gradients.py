@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -404,6 +405,17 @@ def test_second_derivatives(target, grouped):
         dx, dbias = torch.autograd.grad(result.square().sum(), inputs, create_graph=True)
         (dx.square().sum() + 100 * dbias.square().sum()).backward()
     assert_gradients(ours, exact, 2**-6)
+
+
+@targets("sm90")
+def test_a_forward_mode_tangent_is_refused_and_not_dropped(target):
+    w = pm.quantize(normal(N, K, dtype=BF16), "int4").to(target.device)
+    x = normal(3, K, dtype=BF16).to(target.device)
+    y = pm.linear(x, w)  # so that the call is warm
+    with forward_ad.dual_level():
+        assert pm.linear(x, w).equal(y)
+        with pytest.raises(NotImplementedError, match="forward-mode tangent"):
+            pm.linear(forward_ad.make_dual(x, x), w)
 
 
 def test_second_derivatives_are_refused_where_x_is_rounded():

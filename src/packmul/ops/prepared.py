@@ -17,7 +17,12 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from packmul import planner, runtime
-from packmul._torch import is_any_autocast_enabled, is_tracing, len_torch_dispatch_stack
+from packmul._torch import (
+    is_any_autocast_enabled,
+    is_in_dual_level,
+    is_tracing,
+    len_torch_dispatch_stack,
+)
 from packmul.epilogues.bytecode import Opaque
 from packmul.epilogues.fingerprint import fingerprint, is_unchanged
 from packmul.hardware import Hardware
@@ -175,7 +180,7 @@ def recall(
     look at. This runs for every layer of every token, so each attribute that it reads counts.
     """
     data = given[1]
-    if is_traced() or (gpu := runtime.gpu_for(data.device)) is None:
+    if is_traced() or is_in_dual_level() or (gpu := runtime.gpu_for(data.device)) is None:
         return None, None
     try:
         parts = [

@@ -1,10 +1,13 @@
 """Checks of arguments that several entry points share."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from packmul._torch import is_in_dual_level
 from packmul.formats import (
     FLOAT_DTYPES,
     FloatFormat,
@@ -27,8 +30,18 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def needs_grad(*values: object) -> bool:
+    """Refuses a tangent, which both the kernels and the operators would drop."""
+    if is_in_dual_level() and any(map(_has_tangent, values)):
+        raise NotImplementedError(
+            "an argument has a forward-mode tangent; packmul has only backward gradients"
+        )
     wanted = any(isinstance(each, Tensor) and each.requires_grad for each in values)
     return wanted and torch.is_grad_enabled()
+
+
+def _has_tangent(value: object) -> bool:
+    is_plain = isinstance(value, Tensor) and not isinstance(value, Weight)
+    return is_plain and unpack_dual(cast(Tensor, value)).tangent is not None
 
 
 def check_weight(name: str, value: object) -> None:
