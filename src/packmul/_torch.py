@@ -34,6 +34,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 # Each eager call asks these. Their public forms are slower, or do not exist.
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_tracing = _C._is_tracing
+are_functorch_transforms_active = _C._are_functorch_transforms_active
 len_torch_dispatch_stack = _C._len_torch_dispatch_stack
 
 # A tensor subclass needs these.

@@ -104,7 +104,7 @@ def test_a_peer_that_fails_is_left_out_and_our_own_failure_ends_the_run(device):
         race({"m": 4}, {"packmul": wrong}, x.device)
 
 
-@pytest.mark.parametrize("shape", [(20, 256), (64, 200), (64, 256), (128, 256)])
+@pytest.mark.parametrize("shape", [(20, 256), (64, 128), (64, 200), (64, 256), (128, 256)])
 def test_peers_are_offered_only_the_shapes_that_they_take(cuda, monkeypatch, shape):
     monkeypatch.setitem(sys.modules, "humming", None)  # it compiles for many seconds
     w = pm.quantize(normal(*shape, dtype=torch.bfloat16).to(cuda), "int4")

@@ -31,10 +31,10 @@ CONFIGS = [
 ]
 
 
-def check_config(device, config, dtype, m=19):
+def check_config(device, config, dtype, m=19, group_size=64):
     """The last k-tile has three stored tiles, and the last block 8 columns."""
     n, k = 3 * 128 + 37, 2 * 128 + 8
-    codes = random_codes(n, k, torch.float32, group_size=64, exact=True)
+    codes = random_codes(n, k, torch.float32, group_size=group_size, exact=True)
     codes.scales *= 2.0 ** (torch.arange(n)[:, None] % 3 * 9 - 12)  # so that row scales differ
     dy = small_integers(m, n, dtype=dtype) * 2.0 ** (torch.arange(n) % 3 * -9 + 9).to(dtype)
     wanted = (dy.double() @ codes.dense()).to(dtype)
@@ -44,6 +44,11 @@ def check_config(device, config, dtype, m=19):
 @pytest.mark.parametrize(("arch", "config", "dtype"), CONFIGS, ids=str)
 def test_each_way_to_divide_the_work(simulate, arch, config, dtype):
     check_config(simulate(arch, sms=4).device, config, dtype)
+
+
+@pytest.mark.parametrize(("arch", "config", "dtype"), [CONFIGS[2], CONFIGS[-1]], ids=str)
+def test_int4_with_one_group_in_a_k_tile(simulate, arch, config, dtype):
+    check_config(simulate(arch, sms=4).device, config, dtype, group_size=128)
 
 
 @pytest.mark.gpu
@@ -61,7 +66,8 @@ def test_each_way_to_divide_the_work(simulate, arch, config, dtype):
 def test_each_way_on_a_gpu(kernel_target, config, dtype):
     if config.startswith("wgmma") and not kernel_target.hardware.has_wgmma:
         pytest.skip("needs Hopper")
-    check_config(kernel_target.device, config, dtype, m=15001)
+    for group_size in (64, 128):  # each has a decoder of its own
+        check_config(kernel_target.device, config, dtype, 15001, group_size)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import packmul as pm
 from packmul.formats import Activations
 from packmul.kernels.epilogue.rounded_gate import RoundedGate
 from packmul.models.gating import tanh_geglu
-from packmul.models.sites import find_sites, needs
+from packmul.models.sites import MatmulSite, find_sites, needs
 from packmul.ops.mlp import hands_over, mlp
 from packmul.weight import create
 from tests.models import tiny
@@ -22,16 +22,20 @@ BLOCKS = GROUPS | {"group_size": (128, 128)}
 
 @pytest.fixture(params=[pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("sim", "gpu")])
 def busy(request, simulate):
-    """A device, a number of tokens that keeps it busy, and a way to see the last launches."""
+    """A device, the shape of an x that keeps it busy, and a way to see the last launches."""
     if request.param == "sim":
         target = simulate("sm_90", sms=1)
-        return target.device, 123, lambda n: [x.binary.name for x in target.gpu.launches[-n:]]
-    return request.getfixturevalue("cuda"), 128 * 132 - 5, None
+        return (
+            target.device,
+            (123, 256),
+            lambda n: [x.binary.name for x in target.gpu.launches[-n:]],
+        )
+    return request.getfixturevalue("cuda"), (128 * 128 - 5, 1024), None
 
 
-def layers(device, inner=256, down_activations=None, dtype=BF16):
+def layers(device, inner=256, down_activations=None, dtype=BF16, k=256):
     gate, up = (
-        pm.quantize(normal(inner, 256, dtype=dtype, seed=i) / 16, "fp8", **BLOCKS) for i in (1, 2)
+        pm.quantize(normal(inner, k, dtype=dtype, seed=i) / 16, "fp8", **BLOCKS) for i in (1, 2)
     )
     kind = down_activations or Activations.named("fp8", "group")
     with mock.patch.object(create, "get_activations", return_value=(kind, None)):
@@ -44,6 +48,13 @@ def layers(device, inner=256, down_activations=None, dtype=BF16):
 
 def two_calls(x, gate_up, gate_up_bias, down, down_bias, gate):
     return pm.linear(pm.linear(x, gate_up, gate_up_bias, epilogue=gate), down, down_bias)
+
+
+def assert_rounds(sites, m):
+    """On a real GPU, the planner's choice is known only for an H100's number of SMs."""
+    hardware = pm.runtime.gpu_for(sites[0].weight.device).hardware
+    if hardware.has_wgmma and hardware.sms in (1, 132):
+        assert RoundedGate in {type(needs(site, m).request.types.epilogue) for site in sites}
 
 
 def assert_same(y, expected):
@@ -59,10 +70,11 @@ def assert_same(y, expected):
     ],
 )
 def test_the_gate_rounds_as_the_quantizer_does(busy, dtype, gate, inner, kind):
-    device, m, last_launches = busy
-    x, weights = normal(m, 256, dtype=dtype), layers(device, inner, kind, dtype)
+    device, (m, k), last_launches = busy
+    x, weights = normal(m, k, dtype=dtype), layers(device, inner, kind, dtype, k)
     x[1], x[2, 5], x[3, 7] = 0, 3e4, torch.nan
     assert hands_over(weights[0], weights[2])
+    assert_rounds([MatmulSite(*weights[:2], dtype, False, gate, down=weights[2])], m)
     y = mlp(x.to(device), *weights, gate, False)
     if last_launches:
         assert last_launches(2) == ["packmul_wgmma_transposed", "packmul_wgmma"]
@@ -110,10 +122,10 @@ def test_a_scale_for_each_token_is_not_handed_over(busy):
 
 @torch.no_grad()
 def test_a_model_hands_over_unless_a_hook_wants_the_input(busy):
-    device, m, last_launches = busy
-    model = tiny.build("llama", hidden_size=256, intermediate_size=128, num_hidden_layers=1)
+    device, (m, k), last_launches = busy
+    model = tiny.build("llama", hidden_size=k, intermediate_size=128, num_hidden_layers=1)
     block = pm.quantize_model(model.to(device), "fp8", **BLOCKS).model.layers[0].mlp
-    x, seen = normal(m, 256, dtype=BF16).to(device), []
+    x, seen = normal(m, k, dtype=BF16).to(device), []
     assert block.is_one_call()
     y = block(x)
     if last_launches:
@@ -122,6 +134,4 @@ def test_a_model_hands_over_unless_a_hook_wants_the_input(busy):
     assert_same(block(x), y)
     assert seen == [(m, 128)]
     block.down_proj._forward_pre_hooks.clear()
-    sites = find_sites(block, None, None, (), False)
-    planned = {type(needs(site, m).request.types.epilogue) for site in sites}
-    assert (RoundedGate in planned) == pm.runtime.gpu_for(device).hardware.has_wgmma
+    assert_rounds(find_sites(block, None, None, (), False), m)

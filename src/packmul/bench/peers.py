@@ -43,7 +43,8 @@ def installed(w: Weight) -> Mapping[str, Callable[[Weight], Matmul]]:
             found["tinygemm"] = _tinygemm
         with contextlib.suppress(ImportError):
             importlib.import_module("vllm._custom_ops")  # which registers these operators
-        if hasattr(torch.ops._C, "marlin_gemm") and n % 64 == 0:
+        # With a single group, Marlin wants its scales in another order.
+        if hasattr(torch.ops._C, "marlin_gemm") and n % 64 == 0 and k > _GROUP_SIZE:
             found["Marlin"] = _marlin
         if hasattr(torch.ops._C, "machete_mm") and n % 128 == 0:
             found["Machete"] = _machete

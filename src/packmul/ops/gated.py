@@ -4,6 +4,7 @@ The matmul's kernel stores its sums beside the gate's result. In the backward pa
 makes the gradient of those sums, and the rest is as for a plain matmul.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
 from packmul.ops.gradients import gradient_type
 from packmul.ops.matmul import LinearCall
-from packmul.ops.operators import matmul_gradients, save_matmul
+from packmul.ops.operators import eager, is_eager, matmul_gradients, save_matmul
 from packmul.ops.prepared import Choose, run
 
 
@@ -40,6 +41,7 @@ class Precision(NamedTuple):
         return Precision(torch.bfloat16, torch.bfloat16)
 
 
+@functools.lru_cache(maxsize=256)
 def graphs_of(
     gate: str, x: torch.dtype, layout: str, out_dtype: torch.dtype
 ) -> tuple[Graph, Graph]:
@@ -49,8 +51,7 @@ def graphs_of(
     return alone, with_sums(alone, gate, dtype_name(Precision.of(x, layout, out_dtype).sums))
 
 
-@torch.library.custom_op("packmul::gated_linear", mutates_args=())
-def gated_linear(
+def _run_gated(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -69,10 +70,13 @@ def gated_linear(
     return y, sums
 
 
-@torch.library.custom_op("packmul::gate_gradient", mutates_args=())
-def gate_gradient(dy: Tensor, sums: Tensor, gate: str, dtype: torch.dtype) -> list[Tensor]:
+def _run_gradient(dy: Tensor, sums: Tensor, gate: str, dtype: torch.dtype) -> list[Tensor]:
     """Returns the gradient of the sums and, if that is float16, the `[M, 1]` units of its rows."""
     return [*run(GateGradientCall(gate, dtype), (dy, sums))]
+
+
+gated_linear = torch.library.custom_op("packmul::gated_linear", _run_gated, mutates_args=())
+gate_gradient = torch.library.custom_op("packmul::gate_gradient", _run_gradient, mutates_args=())
 
 
 class GatedCall(NamedTuple):
@@ -137,7 +141,8 @@ def _backward(ctx: Any, dy: Tensor | None, dsums: Tensor | None) -> tuple[Tensor
         through_gate = _in_torch(dy, sums, ctx.gate)
         dsums = through_gate if dsums is None else through_gate + dsums
     elif dy is not None:
-        dsums, *units = gate_gradient(dy, sums, ctx.gate, ctx.gradient_dtype)
+        step: Any = _run_gradient if is_eager((dy, sums)) else gate_gradient
+        dsums, *units = step(dy, sums, ctx.gate, ctx.gradient_dtype)
     if dsums is None:
         return (None,) * len(ctx.needs_input_grad)
     return *matmul_gradients(ctx, saved, dsums, *units), None
@@ -152,3 +157,4 @@ def _in_torch(dy: Tensor, sums: Tensor, gate: str) -> Tensor:
 
 
 gated_linear.register_autograd(_backward, setup_context=_save)
+eager_gated_linear = eager(_run_gated, _save, _backward)

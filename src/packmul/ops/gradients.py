@@ -6,6 +6,7 @@ A float32 `dy` keeps its precision as two such terms, at the price of twice the 
 which always get one from `moe`, it is rounded.
 """
 
+import contextlib
 import functools
 import math
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._torch import is_any_autocast_enabled
 from packmul.formats import decode
 from packmul.kernels import UnpackKernel
 from packmul.kernels.gemm.backward import takes_row_scales
@@ -52,7 +54,8 @@ def of_input(
         return dx
 
     count = 2 if dy.dtype == torch.float32 and offsets is None else 1
-    with torch.autocast(dy.device.type, enabled=False):
+    is_cast = is_any_autocast_enabled()  # entering the context takes as long as a launch
+    with torch.autocast(dy.device.type, enabled=False) if is_cast else contextlib.nullcontext():
         if not takes_row_scales(half):
             terms, units = _with_row_scales(dy, data, layout, offsets, count)
         elif dy.dtype == half:

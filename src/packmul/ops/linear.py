@@ -28,7 +28,7 @@ from packmul.ops.epilogue import (
     run_in_torch,
     trace,
 )
-from packmul.ops.gated import gated_linear
+from packmul.ops.gated import eager_gated_linear, gated_linear
 from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import find, is_direct, is_traced, recall, remember
 from packmul.weight.checks import (
@@ -193,7 +193,11 @@ def multiply(
     x = ungathered if columns is None else stored_columns(ungathered, columns, offsets)
     options, graph = (batch_invariant, config, scales, offsets), None
     on_gpu = type(layout) is TiledLayout
-    product = operators.run_linear if direct and not learns else operators.linear
+    product: Callable[..., Any] = (
+        operators.run_linear if direct and not learns else operators.linear
+    )
+    if is_eager := learns and operators.is_eager(values):
+        product = operators.eager_linear
     if epilogue is not None:
         outline, readings, operands = trace(epilogue, layout.n, x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
@@ -204,7 +208,8 @@ def multiply(
             if fuses and not learns:
                 results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
             elif fuses and (gate := training_name(epilogue)) is not None:
-                results = [gated_linear(*matmul, out_dtype, *options, gate)[0]]
+                gated: Callable[..., Any] = eager_gated_linear if is_eager else gated_linear
+                results = [gated(*matmul, out_dtype, *options, gate)[0]]
             else:
                 acc = product(*matmul, torch.float32, *options)
                 results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)

@@ -1,7 +1,8 @@
 """`linear` as torch operators, for autograd, `torch.compile` and other tracers.
 
 An operator takes checked arguments: the packed buffer, and the text of its layout. Plain eager
-calls bypass the operators, because the dispatcher alone costs more than a small matmul.
+calls bypass the operators, because the dispatcher alone costs more than a small matmul. Those that
+need gradients go through an `eager` twin.
 
 `x_scales` is `[M, groups]` for an 8-bit x, and otherwise a weight's static scale, if it has one.
 An x that is block-scaled already comes with its `x_scales` as in `BlockScaled`. With `offsets`, the
@@ -9,13 +10,14 @@ buffer and the bias have a row for each expert.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packmul._torch import are_functorch_transforms_active
 from packmul.epilogues.graph import parse
 from packmul.formats import ACTIVATION_GROUP
 from packmul.formats.activations import widen_rows
@@ -25,7 +27,7 @@ from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu, gradients
 from packmul.ops.matmul import LinearCall, check_tokens
 from packmul.ops.offsets import experts_of_rows
-from packmul.ops.prepared import run
+from packmul.ops.prepared import is_direct, run
 
 
 def run_linear(
@@ -90,14 +92,18 @@ def fused_linear(
     return [results] if isinstance(results, Tensor) else list(results)
 
 
-@torch.library.custom_op("packmul::input_gradient", mutates_args=())
-def input_gradient(
+def run_input_gradient(
     dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype, offsets: Tensor | None = None
 ) -> Tensor:
     """Computes `dy @ W`."""
     parsed = layout_from_text(layout)
     dx = gradients.of_input(dy.reshape(-1, parsed.n), data, parsed, dtype, offsets)
     return dx.view(*dy.shape[:-1], parsed.k)
+
+
+input_gradient = torch.library.custom_op(
+    "packmul::input_gradient", run_input_gradient, mutates_args=()
+)
 
 
 @torch.library.custom_op("packmul::bias_gradient", mutates_args=())
@@ -137,6 +143,25 @@ def _(dy: Tensor, offsets: Tensor) -> Tensor:
     return dy.new_empty(offsets.shape[0], dy.shape[1], dtype=torch.float32)
 
 
+def is_eager(values: Sequence[object]) -> bool:
+    """Tells whether a call that autograd records may bypass the dispatcher."""
+    return is_direct(values) and not are_functorch_transforms_active()
+
+
+def eager(
+    function: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Does for autograd what an operator with these formulas does, without the dispatcher."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        save(ctx, inputs, output := function(*inputs))
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    twin: Any = type("PackmulLinear", (torch.autograd.Function,), methods)
+    return cast(Callable[..., Any], twin.apply)
+
+
 def save_matmul(ctx: Any, inputs: tuple[Any, ...], *more: Tensor) -> None:
     """Takes the arguments of `linear`. `more` come first among the saved tensors."""
     x, data, ctx.layout, bias, *_, x_scales, offsets = inputs
@@ -154,12 +179,12 @@ def matmul_gradients(
     data, offsets, *quantized = saved
     wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
     dx = dbias = dscales = None
+    is_plain = not torch.is_grad_enabled() and is_eager((dy, data, offsets))
+    multiply: Callable[..., Tensor] = run_input_gradient if is_plain else input_gradient
     if quantized and (wanted[0] or wanted[7]):
-        dx, dscales = _split(
-            input_gradient(dy, data, ctx.layout, torch.float32, offsets), *quantized
-        )
+        dx, dscales = _split(multiply(dy, data, ctx.layout, torch.float32, offsets), *quantized)
     elif wanted[0]:
-        dx = input_gradient(dy, data, ctx.layout, ctx.x_dtype, offsets)
+        dx = multiply(dy, data, ctx.layout, ctx.x_dtype, offsets)
         dx = dx if units is None else dx.mul_(units)
     if wanted[3] and units is not None:
         dy = dy * units
@@ -220,5 +245,6 @@ def _bias_double_backward(ctx: Any, ddbias: Tensor) -> tuple[Tensor, None]:
 
 
 linear.register_autograd(_backward, setup_context=_save)
+eager_linear = eager(run_linear, _save, _backward)
 input_gradient.register_autograd(_input_double_backward, setup_context=_save_weight)
 bias_gradient.register_autograd(_bias_double_backward, setup_context=_save_offsets)

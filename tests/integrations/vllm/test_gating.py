@@ -183,9 +183,12 @@ def test_only_a_gate_that_goes_straight_to_down_proj_may_round_for_it(forward, t
     assert (gating.down_projection(mlp.gate_up_proj) is mlp.down_proj) == (forward is through_down)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("block", "Fp8Block"), ("static", "Fp8")])
-def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, name, kernel):
-    folder, tokens = folders.quantized(tmp_path, f"plain-fp8-{name}", "Qwen3"), engine.TOKENS[:3]
+@pytest.mark.parametrize(
+    ("family", "name", "kernel"), [("Llama", "block", "Fp8Block"), ("Qwen3", "static", "Fp8")]
+)
+def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, family, name, kernel):
+    """vLLM builds Llama from transformers' code, and then packs its `down_proj` first."""
+    folder, tokens = folders.quantized(tmp_path, f"plain-fp8-{name}", family), engine.TOKENS[:3]
     with torch.inference_mode():
         expected = pm.load(folder, device="cpu")(tokens[None]).logits[0]
     target, is_real = simulate("sm_90"), simulated._is_real
@@ -194,7 +197,8 @@ def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, name, k
     served = engine.Served(folder)
     assert f"Packmul{kernel}Kernel rounds x for down_proj inside the gate" in logged
     assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
-    mlp, x = served.model.model.layers[0].mlp, normal(3, 256, dtype=torch.bfloat16)
+    (mlp,) = (module for path, module in served.model.named_modules() if path.endswith(".mlp"))
+    x = normal(1, 3, 256, dtype=torch.bfloat16)
     with torch.inference_mode():
         assert torch.compile(mlp, backend="aot_eager", fullgraph=True, dynamic=True)(x).equal(
             mlp(x)

@@ -20,7 +20,9 @@ from packmul.weight import Weight
 Verdict = tuple[bool, str | None]
 
 _warm: set[tuple[object, ...]] = set()
-_gates: weakref.WeakKeyDictionary[Module, "_Gate"] = weakref.WeakKeyDictionary()  # by down_proj
+# An MLP's two layers are packed in either order. The first waits here, under its `down_proj`.
+_gates: weakref.WeakKeyDictionary[Module, "_Gate"] = weakref.WeakKeyDictionary()
+_projections: weakref.WeakKeyDictionary[Module, "Projection"] = weakref.WeakKeyDictionary()
 
 
 class _Parts:
@@ -64,11 +66,12 @@ class Projection:
         return self.gate is not None
 
     def store(self, layer: Module, weight: Weight) -> None:
-        if self.home.cell is None:
+        if is_new := self.home.cell is None:
             self._prepare(weight)
-            self._link(layer, weight)
             slabs.admit(layer, self._engine, self.home)
         self.home.store(layer, weight)
+        if is_new:
+            self._find_partner(layer)
         internals.hide_weight(layer)
 
     def __call__(self, layer: Module, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -82,13 +85,18 @@ class Projection:
         y: Tensor = multiply(x, w, bias, epilogue=self.gate, batch_invariant=invariant)
         return y
 
-    def _link(self, layer: Module, weight: Weight) -> None:
-        engine = self._engine
+    def _find_partner(self, layer: Module) -> None:
         if self.gate is not None and (down := gating.down_projection(layer)) is not None:
             _gates[down] = _Gate(layer, self, self.gate)
-        if (first := _gates.pop(layer, None)) is None:
-            return
+        else:
+            _projections[down := layer] = self
+        if down in _gates and down in _projections:
+            _projections.pop(down)._follow(_gates.pop(down), down)
+
+    def _follow(self, first: _Gate, layer: Module) -> None:
+        engine = self._engine
         gate_up = first.projection.home.weight(first.layer, engine.dtype)
+        weight = self.home.weight(layer, engine.dtype)
         if not hands_over(gate_up, weight):
             return
         first.projection._passes_on, self._first = True, first
