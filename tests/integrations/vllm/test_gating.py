@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import vllm.compilation.backends  # noqa: F401 (while vLLM plays a GPU, it would need its kernels)
 from torch.nn import Module
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
@@ -183,6 +184,12 @@ def test_only_a_gate_that_goes_straight_to_down_proj_may_round_for_it(forward, t
     assert (gating.down_projection(mlp.gate_up_proj) is mlp.down_proj) == (forward is through_down)
 
 
+def simulate_hopper(simulate, monkeypatch):
+    target, is_real = simulate("sm_90"), simulated._is_real
+    target.allow_unfenced_weights()  # the simulator knows packed storage only in a Weight
+    monkeypatch.setattr(simulated, "_is_real", lambda t: is_real(t) or hasattr(t, "weight_loader"))
+
+
 @pytest.mark.parametrize(
     ("family", "name", "kernel"), [("Llama", "block", "Fp8Block"), ("Qwen3", "static", "Fp8")]
 )
@@ -191,20 +198,25 @@ def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, family,
     folder, tokens = folders.quantized(tmp_path, f"plain-fp8-{name}", family), engine.TOKENS[:3]
     with torch.inference_mode():
         expected = pm.load(folder, device="cpu")(tokens[None]).logits[0]
-    target, is_real = simulate("sm_90"), simulated._is_real
-    target.allow_unfenced_weights()  # the simulator knows packed storage only in a Weight
-    monkeypatch.setattr(simulated, "_is_real", lambda t: is_real(t) or hasattr(t, "weight_loader"))
+    simulate_hopper(simulate, monkeypatch)
     served = engine.Served(folder)
     assert f"Packmul{kernel}Kernel rounds x for down_proj inside the gate" in logged
     assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
     (mlp,) = (module for path, module in served.model.named_modules() if path.endswith(".mlp"))
-    x = normal(1, 3, 256, dtype=torch.bfloat16)
-    with torch.inference_mode():
-        assert torch.compile(mlp, backend="aot_eager", fullgraph=True, dynamic=True)(x).equal(
-            mlp(x)
-        )
     layers = [weakref.ref(layer) for layer in (mlp.gate_up_proj, mlp.down_proj)]
     del served, mlp
-    torch.compiler.reset()
     gc.collect()
     assert [layer() for layer in layers] == [None, None]
+
+
+def test_vllms_compiler_takes_the_one_call(tmp_path, simulate, monkeypatch):
+    folder, tokens = folders.quantized(tmp_path / "model", "fp8-block"), engine.TOKENS[:3]
+    simulate_hopper(simulate, monkeypatch)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    options = {"mode": 3, "backend": "eager", "cudagraph_mode": 0, "compile_sizes": []}
+    options["pass_config"] = {"fuse_norm_quant": False, "fuse_act_quant": False}  # GPU kernels
+    both = engine.Served(folder), engine.Served(folder, compilation=options)
+    eager, compiled = (engine.logits(each.model, each.config, tokens) for each in both)
+    assert compiled.equal(eager)
+    (graph,) = tmp_path.rglob("computation_graph.py")
+    assert graph.read_text().count("packmul.mlp") == 1
