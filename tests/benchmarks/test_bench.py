@@ -35,7 +35,8 @@ def test_a_file_of_the_first_release_opens_and_is_saved_in_todays_format(tmp_pat
 def test_the_page_shows_the_published_run():
     printed = CliRunner().invoke(cli.app, ["bench", "--load", str(PUBLISHED)]).output
     rows = [line.split() for line in printed.splitlines() if re.match(r" *\d", line)]
-    page = re.findall(r"^\| \d+ \|.*", read("docs/performance.md"), re.MULTILINE)
+    first_section = read("docs/performance.md").split("\n## ")[1]
+    page = re.findall(r"^\| \d+ \|.*", first_section, re.MULTILINE)
     assert len(rows) == 20
     for row, line in zip(rows, page, strict=True):
         for ours, shown in zip(row, line.replace("|", " ").split(), strict=True):
