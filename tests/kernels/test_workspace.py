@@ -14,6 +14,7 @@ from tests.epilogues.checking import Problem, eighths, residual_and_squares
 from tests.experts import Experts, grouped_product
 from tests.kernels.test_compile import USUAL
 from tests.reference import assert_close, normal, random_codes, small_integers
+from tests.replays import errors_on_two_streams
 
 BF16, CONFIG = torch.bfloat16, "mma tokens=8 channels=64 split=3 workspace"
 
@@ -77,25 +78,16 @@ def test_experts(kernel_target):
 def test_graphs_on_two_streams(kernel_target):
     """No call or replay repeats the one before it, so sums that are read too early show."""
     config, device = "mma tokens=16 channels=64 split=6 occupancy=2 workspace", kernel_target.device
-    codes, runs = random_codes(4096, 4096, BF16, exact=True), []
+    codes = random_codes(4096, 4096, BF16, exact=True)
     w, dense = codes.pack(device), codes.dense().to(device)
 
     def count_errors(x, wanted, errors):
         results = [pm.linear(each, w, out_dtype=torch.float32, config=config) for each in x.neg_()]
         errors += (torch.stack(results) != wanted.neg_()).sum()
 
-    for x in small_integers(2, 50, 16, 4096, dtype=BF16).to(device):
-        state = x, (x.double() @ dense.T).float(), torch.zeros((), device=device)
-        count_errors(*state)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            count_errors(*state)
-        runs.append((graph, torch.cuda.Stream(), state))
-    torch.cuda.synchronize()
-    for graph, stream, _ in runs * 20:
-        with torch.cuda.stream(stream):
-            graph.replay()
-    torch.cuda.synchronize()
-    assert [errors.item() for *_, (_, _, errors) in runs] == [0, 0]
+    inputs = small_integers(2, 50, 16, 4096, dtype=BF16).to(device)
+    problems = [(x, (x.double() @ dense.T).float()) for x in inputs]
+    assert errors_on_two_streams(count_errors, problems) == [0, 0]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89"])

@@ -14,10 +14,6 @@ from packmul.ops.epilogue import trace
 from packmul.ops.matmul import LinearCall
 
 
-def uncompiled(request, config):
-    return planner.plan(request, config).kernel if config else planner.favourite(request)
-
-
 def launches(arch, n, k, m=1, invariant=False):
     """Returns the launch of a chained int4 matmul with SwiGLU, and that of an ordinary one."""
     w = pm.quantize(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), "int4")
@@ -32,7 +28,8 @@ def launches(arch, n, k, m=1, invariant=False):
     )
     inputs = prepared.describe((x, w._packed, None, None, None))
     recipes = (
-        prepared.record(c, NAMED[arch], uncompiled, inputs) for c in (ChainedCall(call), call)
+        prepared.record(c, NAMED[arch], planner.favourite, inputs)
+        for c in (ChainedCall(call), call)
     )
     return [recipe.steps[0] for recipe in recipes]
 

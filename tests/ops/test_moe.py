@@ -10,6 +10,7 @@ from packmul.hardware import TCGEN05
 from packmul.ops import moe, prepared
 from tests.experts import Experts, layer_product
 from tests.reference import normal, seeded, small_integers
+from tests.replays import errors_on_two_streams
 from tests.targets import kernel_targets, on_gpus, simulated, targets
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -199,7 +200,7 @@ class TestFusedCombine:
 
     def test_graphs_on_two_streams(self, cuda):
         """No call or replay repeats the one before it, so products that are read early show."""
-        layer, runs = Layer(cuda, 16, hidden=2048, inner=128), []
+        layer, problems = Layer(cuda, 16, hidden=2048, inner=128), []
 
         def count_errors(x, ids, weights, wanted, errors):
             calls = zip(x.split(2), ids.split(2), weights.neg_().split(2), strict=True)
@@ -208,18 +209,8 @@ class TestFusedCombine:
 
         for seed in range(2):
             inputs = layer.inputs(60, 8, seed)
-            state = [t.to(cuda) for t in (*inputs, layer.expected(*inputs)[0].float())]
-            state.append(torch.zeros((), device=cuda))
-            count_errors(*state)
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                count_errors(*state)
-            runs.append((graph, torch.cuda.Stream(), state))
-        torch.cuda.synchronize()
-        for graph, stream, _ in runs * 20:
-            with torch.cuda.stream(stream):
-                graph.replay()
-        torch.cuda.synchronize()
-        assert [state[-1].item() for *_, state in runs] == [0, 0]
+            problems.append([t.to(cuda) for t in (*inputs, layer.expected(*inputs)[0].float())])
+        assert errors_on_two_streams(count_errors, problems) == [0, 0]
 
 
 @pytest.mark.usefixtures("either_routing")

@@ -85,16 +85,20 @@ def gate_graph(function: Callable[..., object], n: int, operands: int) -> Graph:
     return builder.finish((), [matrix_output(result, n, span=2)], single=True)
 
 
+def _builder_of(graph: Graph) -> Builder:
+    """Starts from a gate's nodes, which keep their places."""
+    builder = Builder()
+    for op, inputs, numbers, _ in graph.nodes:
+        builder.add(op, *inputs, numbers=numbers)
+    return builder
+
+
 @functools.lru_cache(maxsize=256)
 def with_static_scale(graph: Graph, dtype: str) -> Graph:
     """Makes a gate round to that dtype, and then to FP8. Its one operand is the scale, `[1]`."""
-    builder, (result,) = Builder(), graph.outputs
-    for op, inputs, numbers, _ in graph.nodes:  # which keep their places
-        builder.add(op, *inputs, numbers=numbers)
-    x, scale = (
-        builder.add(f"to_{dtype}", result.node),
-        builder.add("load", access=Access(0, (0,), ())),
-    )
+    builder, (result,) = _builder_of(graph), graph.outputs
+    x = builder.add(f"to_{dtype}", result.node)
+    scale = builder.add("load", access=Access(0, (0,), ()))
     codes = result._replace(node=builder.add("e4m3_quotient", x, scale), dtype="float8_e4m3fn")
     return builder.finish([(1,)], [codes], single=True)
 
@@ -102,9 +106,7 @@ def with_static_scale(graph: Graph, dtype: str) -> Graph:
 @functools.lru_cache(maxsize=256)
 def with_sums(graph: Graph, name: str, dtype: str) -> Graph:
     """Gives a gate's graph a second output: the sums, in that dtype, for the backward pass."""
-    builder, (result,) = Builder(), graph.outputs
-    for op, inputs, numbers, _ in graph.nodes:  # which keep their places
-        builder.add(op, *inputs, numbers=numbers)
+    builder, (result,) = _builder_of(graph), graph.outputs
     sums = builder.add("acc")
     if named(name) is clamped_swiglu:
         # Rounding could move a sum from beyond the limit onto it, where the slope is not zero.

@@ -102,9 +102,11 @@ class Projection:
         first.projection._passes_on, self._first = True, first
         policy.log("%s rounds x for down_proj inside the gate", self._name)
         parameters.declare("one call")
-        if _is_new(gate_up._cell.text, weight._cell.text, first.function, weight.device, engine):
+        layouts = gate_up._cell.text, weight._cell.text
+        if (key := (*layouts, first.function, weight.device, engine)) not in _warm:
             site = gate_up, None, engine.dtype, engine.batch_invariant, first.function
             compile_sites([MatmulSite(*site, down=weight)], engine.max_tokens)
+            _warm.add(key)
 
     def _prepare(self, weight: Weight) -> None:
         engine = self._engine
@@ -112,18 +114,13 @@ class Projection:
         policy.log("%s serves %s%s", self._name, weight._describe(), fused)
         parameters.declare(fused)
         # vLLM warms up only the token counts that it captures. Others would compile mid-request.
-        if _is_new(weight._cell.text, self.gate, weight.device, engine):
+        if (key := (weight._cell.text, self.gate, weight.device, engine)) not in _warm:
             options: dict[str, Any] = {
                 "epilogue": self.gate,
                 "batch_invariant": engine.batch_invariant,
             }
             warmup(weight, engine.max_tokens, dtype=engine.dtype, **options)
-
-
-def _is_new(*key: object) -> bool:
-    is_new = key not in _warm
-    _warm.add(key)
-    return is_new
+            _warm.add(key)
 
 
 class Kernel(internals.LinearKernel):

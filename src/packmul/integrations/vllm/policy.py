@@ -56,7 +56,8 @@ def has_sm(oldest: int) -> bool:
 def for_speed(fp8_block: tuple[int | None, ...] = ()) -> str | None:
     """Returns the objection to a layer whose input vLLM would round to 8 bits.
 
-    Of those, only FP8 in the usual blocks has been measured in the engine, and is no slower.
+    Of those, only FP8 in the usual blocks has been measured in the engine: its decode is
+    faster, and its prefill at most 2% slower.
     """
     if internals.capability() != HOPPER_SM or setting() == "all" or fp8_block == (128, 128):
         return None

@@ -90,7 +90,7 @@ class Rehearsal(Launcher):
 
     def call(self, call: prepared.Call, *inputs: Operand | None) -> Any:
         if (key := (call, prepared.describe(inputs))) not in self._outputs:
-            recipe = prepared.record(call, self._hardware, _uncompiled, key[1])
+            recipe = prepared.record(call, self._hardware, planner.favourite, key[1])
             self.kernels += [step.kernel for step in recipe.steps if isinstance(step, Launch)]
             self._outputs[key] = recipe.outputs
         outputs = [torch.empty(y.shape, dtype=y.dtype, device="meta") for y in self._outputs[key]]
@@ -99,10 +99,6 @@ class Rehearsal(Launcher):
     def module(self, module: Module, width: int, x: Tensor, *others: Tensor) -> Tensor:
         self.kernels += kernels_of(module_sites(module, x.dtype), len(x))
         return x.new_empty(len(x), 1, width)
-
-
-def _uncompiled(request: planner.Request, config: str | None) -> planner.Candidate:
-    return planner.plan(request, config).kernel if config else planner.favourite(request)
 
 
 def kernels_of(sites: Iterable[Site], tokens: int) -> list[Compilable]:
