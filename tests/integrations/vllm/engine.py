@@ -16,6 +16,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model, get_model_loader, reload, utils
+from vllm.model_executor.models import registry
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
@@ -53,6 +54,7 @@ def worker(folder):
         mock.patch.object(_custom_ops, "topk_softmax", route),
         mock.patch.object(torch.accelerator, "empty_cache"),  # which needs a GPU
         mock.patch.object(torch.accelerator, "max_memory_allocated", return_value=0),
+        mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),  # 9 s each
         mock.patch.object(utils, "release_device_memory_under_pressure"),
         mock.patch.multiple(torch.ops._C, create=True, **dict.fromkeys(_UNCALLED_KERNELS)),
         # It would demand the CPU build's Triton, and swap vLLM's compiler for plain Inductor.

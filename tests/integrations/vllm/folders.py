@@ -29,7 +29,9 @@ SIZES = {
     "pad_token_id": None,
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+LATENT = {"kv_lora_rank": 128, "q_lora_rank": None, "num_key_value_heads": 4}
 FAMILIES = {
+    "DeepseekV2": LATENT | {"first_k_dense_replace": 1},
     "Llama": {},
     "Gemma": {"tie_word_embeddings": True},
     "Phi3": {},
@@ -43,8 +45,8 @@ EXPERT_SCHEMES = """
     mxfp4-a16 nvfp4 nvfp4-a16 modelopt-nvfp4
 """.split()  # noqa: SIM905
 
-_PROJECTION = re.compile(r"(.*\.mlp\..*_proj)\.weight")
 _DENSE = ["lm_head", *(f"model.layers.0.self_attn.{name}_proj" for name in "qkvo")]
+_LATENT = ["model.layers.0.self_attn.kv_a_proj_with_mqa"]
 _ROUTERS = ["model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"]
 _IGNORE_KEYS = {"compressed-tensors": "ignore", "modelopt": "ignore", "fp8": "ignored_layers"}
 
@@ -61,17 +63,18 @@ def dense(folder, family="Llama", **settings):
     return folder
 
 
-def quantized(folder, name, family="Llama", seed=0, **settings):
-    scheme = SCHEMES[name]
+def quantized(folder, name, family="Llama", seed=0, also=None, **settings):
+    """`also` names one of the attention's projections."""
+    scheme, projection = SCHEMES[name], re.compile(rf"(.*\.(mlp\..*_proj|{also}))\.weight")
 
     def replacement(key, tensor):
-        if not (found := _PROJECTION.fullmatch(key)):
+        if not (found := projection.fullmatch(key)):
             return {key: tensor}
         parts = scheme.tensors(*tensor.shape, seed + sum(key.encode()) * len(key))
         return {f"{found[1]}.{part}": values for part, values in parts.items()}
 
     key = _IGNORE_KEYS.get(scheme.settings["quant_method"], "modules_to_not_convert")
-    skipped = {key: _DENSE + _ROUTERS * ("Moe" in family)}
+    skipped = {key: _DENSE + _ROUTERS * ("Moe" in family) + _LATENT * ("Deepseek" in family)}
     return _rewrite(dense(folder, family, **settings), replacement, scheme.settings | skipped)
 
 

@@ -203,6 +203,11 @@ def swaps_loader(layer: Any) -> bool:
     return is_in_proj and layer.tp_size > 1
 
 
+def is_absorbed(layer: Any) -> bool:
+    """Says whether MLA also reads the layer's weight, by multiplying it by the identity."""
+    return getattr(layer, "is_mla_kv_b_proj", False)
+
+
 def has_bias(experts: Any, name: str) -> bool:
     """vLLM's GPTQ method makes biases for all experts, and drops those that were not loaded."""
     is_wanted = experts.moe_config.has_bias or name in experts._loaded_expert_biases

@@ -15,7 +15,7 @@ from packmul.models.sites import MatmulSite
 from packmul.ops.linear import multiply
 from packmul.ops.mlp import hands_over, mlp
 from packmul.tuning.warmup import compile_sites, warmup
-from packmul.weight import Weight
+from packmul.weight import Weight, pack
 
 Verdict = tuple[bool, str | None]
 
@@ -66,6 +66,8 @@ class Projection:
         return self.gate is not None
 
     def store(self, layer: Module, weight: Weight) -> None:
+        if weight._x_scale is not None and internals.is_absorbed(layer):
+            weight = _unrounded(weight)
         if is_new := self.home.cell is None:
             self._prepare(weight)
             slabs.admit(layer, self._engine, self.home)
@@ -78,6 +80,8 @@ class Projection:
         if self._passes_on:
             return x
         dtype, invariant = self._engine.dtype, self._engine.batch_invariant
+        if x.dtype == torch.float8_e4m3fn:  # MLA's prefill in FP8 hands over its cache as it is
+            x = x.to(dtype)
         w = _Parts(layer, self.home, dtype)
         if (first := self._first) is not None:
             gate_up = _Parts(first.layer, first.projection.home, dtype)
@@ -181,3 +185,9 @@ class Kernel(internals.LinearKernel):
 
     def apply_weights(self, layer: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.projection(layer, x, bias)
+
+
+def _unrounded(weight: Weight) -> Weight:
+    """A static scale would round or clip the identity's ones, and so scale the whole matrix."""
+    arguments = weight.unpack().items()
+    return pack(**{name: value for name, value in arguments if not name.startswith("activation")})
