@@ -147,7 +147,7 @@ class Served:
     """A model that vLLM has loaded as it would on an H100, as one rank of several."""
 
     def __init__(self, folder, rank=0, ranks=1, sm=90, **arguments):
-        self.folder, self.place = folder, (rank, ranks)
+        self.folder, self.place, self.sm = folder, (rank, ranks), sm
         self.config = configure(folder, **arguments)
         self.config.parallel_config.tensor_parallel_size = ranks
         with choosing_for(sm), as_rank(rank, ranks):
@@ -177,7 +177,7 @@ class Served:
     def update(self):
         """From the folder, as it is now."""
         settings = self.config.model_config
-        with set_current_vllm_config(self.config), choosing_for(90), as_rank(*self.place):
+        with set_current_vllm_config(self.config), choosing_for(self.sm), as_rank(*self.place):
             loader = get_model_loader(self.config.load_config)
             reload.start_reload(self.model)
             self.model.load_weights(loader.get_all_weights(settings, self.model))

@@ -98,6 +98,29 @@ def test_dummy_weights(name, tmp_path):
     assert engine.logits(engine.load(config), config, TOKENS).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "sm"),
+    [
+        ("Qwen2Moe", "plain-fp8-static", 89),
+        ("Qwen3", "int8-static", 80),
+        ("Qwen3", "modelopt-nvfp4", 100),
+    ],
+)
+def test_an_update_replaces_dummy_static_scales(family, name, sm, tmp_path):
+    folder = folders.quantized(tmp_path, name, family)
+    served = engine.Served(folder, sm=sm, load_format="dummy")
+    served.config.load_config.load_format = "auto"
+    served.update()
+    assert served.logits().equal(engine.Served(tmp_path, sm=sm).logits())
+
+
+def test_a_static_scale_that_was_not_loaded_is_refused(tmp_path):
+    folder = folders.quantized(tmp_path, "plain-fp8-static", "Qwen3")
+    edit_tensors(folder, {f"{DOWN}.input_scale": None})
+    with pytest.raises(ValueError, match=r"activation_scale is -3\.4"):
+        engine.Served(folder)
+
+
 def test_a_head_that_vllm_quantizes_while_it_loads(tmp_path):
     targets = {"lm_head": {"weight": "int8_per_channel_static"}}
     folder = folders.quantized(tmp_path, "w4", "Qwen3")

@@ -126,7 +126,8 @@ class Fp8(Format):
         options: dict[str, Any] = {"group_size": width}
         if policy.has_sm(policy.FP8_SM):
             # A weight has one static scale. The largest clips nothing that any expert has seen.
-            static = stored["input_scale"].max() if "input_scale" in stored else None
+            # Those of dummy weights may all be negative.
+            static = stored["input_scale"].abs().max() if "input_scale" in stored else None
             dynamic = "group" if width is not None and width <= ACTIVATION_GROUP else "token"
             options |= {"activations": "fp8", "activation_scale": static or dynamic}
         codes = stored[self.codes][chunk].view(torch.uint8)

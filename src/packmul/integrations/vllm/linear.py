@@ -59,6 +59,10 @@ class Projection:
         self._first: _Gate | None = None
         gating.watch()
 
+    @property
+    def awaits_dummies(self) -> bool:
+        return self._engine.starts_with_dummies and self.home.cell is None
+
     def find_gate(self, layer: Module) -> bool:
         """Says whether the rows must be interleaved. LoRA adds to the sums before the gate."""
         if self.home.cell is None and not self._engine.has_lora:
@@ -181,6 +185,7 @@ class Kernel(internals.LinearKernel):
 
     def process_weights_after_loading(self, layer: Module) -> None:
         rows, is_gated = self.read(layer), self.projection.find_gate(layer)
+        rows = rows.unsigned() if self.projection.awaits_dummies else rows
         self.projection.store(layer, (rows.interleaved() if is_gated else rows).pack())
 
     def apply_weights(self, layer: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:

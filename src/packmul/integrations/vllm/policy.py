@@ -23,6 +23,7 @@ class Engine:
     batch_invariant: bool
     has_lora: bool
     manages_memory: bool
+    starts_with_dummies: bool
 
     @staticmethod
     def current() -> "Engine":
@@ -34,6 +35,7 @@ class Engine:
             bool(internals.envs.VLLM_BATCH_INVARIANT),
             config.lora_config is not None,
             internals.manages_memory(config),
+            config.load_config.load_format == "dummy",
         )
 
 

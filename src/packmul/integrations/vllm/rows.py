@@ -26,6 +26,15 @@ class Rows:
     def interleaved(self) -> "Rows":
         return replace(self, parts={name: in_turns(part) for name, part in self.parts.items()})
 
+    def unsigned(self) -> "Rows":
+        """vLLM draws dummy scales with either sign. `pack` wants some of them without."""
+        parts, options = dict(self.parts), dict(self.options)
+        if isinstance(scale := options.get("activation_scale"), Tensor):
+            options["activation_scale"] = scale.abs()
+        if self.format == "nvfp4":
+            parts["scales"] = parts["scales"] & 0x7F
+        return Rows(self.format, parts, options)
+
     def pack(self) -> Weight:
         """Packs one matrix, in which experts come one below the other."""
         parts: dict[str, Any] = {name: part.flatten(0, -2) for name, part in self.parts.items()}
