@@ -95,7 +95,7 @@ def test_an_update_of_a_slab_equals_a_new_start(mode, tmp_path, monkeypatch):
 
 
 def test_weights_that_may_be_offloaded_stay_apart(tmp_path):
-    folder = folders.quantized(tmp_path, "w4")
+    folder = folders.quantized(tmp_path, "gptq-2")  # which vLLM has no kernel for
     with mock.patch.object(slabs, "_move", wraps=slabs._move) as move:
         engine.Served(folder, cpu_offload_gb=1)
         assert move.call_count == 0

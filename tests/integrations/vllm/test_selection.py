@@ -11,12 +11,17 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.models.adapters import as_embedding_model
+from vllm.model_inspection import collect_layer_backends
 from vllm.platforms import PlatformEnum
+from vllm.preload.protocol import UnsupportedQuantForIPCError, check_ipc_quant_support
 from vllm.scalar_type import scalar_types
 
 from packmul.integrations import vllm as plugin
@@ -166,6 +171,54 @@ def test_layers_that_vllm_quantizes_anew_stay_with_it(tmp_path, logged):
     assert layer.quant_method.requantization_source is not None
     assert not type(engine.kernel_of(layer)).__name__.startswith("Packmul")
     assert any("--quantization-config" in line for line in logged)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"cpu_offload_gb": 1}, "it offloads weights"),
+        ({"offload_group_size": 2}, "it offloads weights"),
+        ({"load_format": "ipc_cache"}, "shared with another engine"),
+        ({"load_format": "sharded_state"}, "shared with another engine"),
+    ],
+)
+def test_weights_that_vllm_moves_about_stay_with_it(options, reason, tmp_path, logged):
+    model = engine.build(folders.quantized(tmp_path, "w4", "Qwen2Moe"), **options)
+    assert "Packmul" not in repr(collect_layer_backends(model))
+    assert sorted(line.split()[0] for line in logged if reason in line) == [
+        "PackmulExperts",
+        "PackmulIntKernel",
+    ]
+
+
+@pytest.mark.parametrize("name", ["plain-fp8-block", "modelopt-nvfp4-a16"])
+def test_the_weight_cache_takes_only_vllms_kernels(name, tmp_path):
+    folder = folders.quantized(tmp_path, name, "Qwen3")
+    check_ipc_quant_support(engine.build(folder, load_format="ipc_cache"))
+    with pytest.raises(UnsupportedQuantForIPCError, match="gate_up_proj"):
+        check_ipc_quant_support(engine.build(folder))  # as the cache's own process builds it
+
+
+def test_packed_weights_are_not_saved_as_a_state(tmp_path):
+    model = engine.Served(folders.quantized(tmp_path / "model", "w4", "Qwen3")).model
+    (state := tmp_path / "state").mkdir()
+    with pytest.raises(NotImplementedError, match="no engine could load them"):
+        ShardedStateLoader.save_model(model, str(state))
+    assert not [*state.iterdir()]
+    ShardedStateLoader.save_model(torch.nn.LayerNorm(4), str(state))
+    assert load_file(next(state.iterdir()))["weight"].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(("family", "is_ours"), [("deepseek_v4", False), ("qwen3_5", True)])
+def test_a_model_with_its_own_kernels_keeps_them_when_converted(family, is_ours, configure):
+    config = configure(SCHEMES["w4"])
+    kind = type("Model", (torch.nn.Module,), {"__module__": f"vllm.models.{family}.nvidia.model"})
+    for model in (kind, as_embedding_model(kind)):
+        with (
+            set_current_vllm_config(config),
+            mock.patch.object(internals.loading, "get_model_cls", return_value=model),
+        ):
+            assert kernels.PackmulIntKernel.can_implement(INT4)[0] == is_ours
 
 
 def test_our_gptq_method_takes_only_what_vllm_refuses(configure):

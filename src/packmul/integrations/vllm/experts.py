@@ -201,7 +201,7 @@ def _declined(layer: Any) -> str | None:
         return f"--moe-backend is {backend}"
     if internals.overrides_experts_activations(internals.get_current_vllm_config()):
         return "--quantization-config chooses the activations"
-    return None
+    return policy.for_storage()
 
 
 @functools.cache

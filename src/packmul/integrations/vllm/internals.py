@@ -35,6 +35,7 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w4a4_nvfp4,
 )
+from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.model_executor.layers.quantization.utils.gptq_utils import get_linear_quant_method
@@ -48,6 +49,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp8Static,
     kNvfp4Dynamic,
 )
+from vllm.model_executor.model_loader import ShardedStateLoader, TensorizerLoader
 from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
@@ -112,6 +114,11 @@ CANDIDATES = {
 # Models outside vLLM's usual folder bring kernels of their own, and most read weights directly.
 _SPECIAL_PACKAGE = "vllm.models."
 _ORDINARY_SPECIALS = ("minicpm5_moe", "mistral", "nemotron_h", "qwen3_5")
+# These loaders bring tensors that kernels have already processed, in another engine.
+_STATE_FORMATS = (
+    *("ipc_cache", "model_share", "modelexpress"),
+    *("runai_streamer_sharded", "sharded_state", "tensorizer"),
+)
 
 _PARAMETERS = {
     (LinearKernel, "can_implement"): "config",
@@ -122,6 +129,8 @@ _PARAMETERS = {
     ),
     (RoutedExperts, "_get_quant_method"): "self prefix quant_config moe_config",
     (DefaultModelLoader, "get_all_weights"): "self model_config model",
+    (ShardedStateLoader, "save_model"): "model path pattern max_size",
+    (TensorizerLoader, "save_model"): "model tensorizer_config model_config",
     (loading, "finalize_model_weights"): "model target_device",
     (loading, "get_model_cls"): "model_config",
     (modelopt, "init_nvfp4_linear_kernel"): "use_a16 act_dtype",
@@ -163,8 +172,10 @@ def capability() -> int | None:
 
 def reads_weights_itself(engine: Any) -> bool:
     """Says whether the model's own code may expect the layouts of vLLM's kernels."""
-    module: str = loading.get_model_cls(engine.model_config).__module__
-    return module.startswith(_SPECIAL_PACKAGE) and module.split(".")[2] not in _ORDINARY_SPECIALS
+    # With `--convert`, the model's class is only a base of the one that runs.
+    modules = (kind.__module__ for kind in loading.get_model_cls(engine.model_config).__mro__)
+    families = {name.split(".")[2] for name in modules if name.startswith(_SPECIAL_PACKAGE)}
+    return bool(families.difference(_ORDINARY_SPECIALS))
 
 
 def overrides_experts_activations(engine: Any) -> bool:
@@ -177,11 +188,19 @@ def requantizes(engine: Any) -> bool:
     return engine.quant_config.online_quantization_config is not None
 
 
+def offloads(engine: Any) -> bool:
+    settings = engine.offload_config
+    return bool(settings.prefetch.offload_group_size or settings.uva.cpu_offload_gb)
+
+
 def manages_memory(engine: Any) -> bool:
     """Says whether vLLM offloads parameters, or loads them into the pool of its sleep mode."""
-    settings = engine.offload_config
-    offloads = settings.prefetch.offload_group_size or settings.uva.cpu_offload_gb
-    return bool(offloads or engine.model_config.enable_cumem_allocator)
+    return offloads(engine) or bool(engine.model_config.enable_cumem_allocator)
+
+
+def shares_state(engine: Any) -> bool:
+    """Says whether processed parameters come from another engine, or go to one."""
+    return engine.load_config.load_format in _STATE_FORMATS or engine.model_share_config is not None
 
 
 def alters_result(layer: Any) -> bool:
@@ -287,6 +306,35 @@ def after_packing(finish: Callable[[Module], None]) -> None:
         stock(model, target_device)
 
     loading.finalize_model_weights = finalize
+
+
+def before_saving(check: Callable[[Module], None]) -> None:
+    """`check` gets each model whose parameters vLLM is about to save as they are."""
+
+    def checked(stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def save_model(model: Module, *arguments: Any, **options: Any) -> None:
+            check(model)
+            stock(model, *arguments, **options)
+
+        return save_model
+
+    for loader in (ShardedStateLoader, TensorizerLoader):
+        loader.save_model = staticmethod(checked(loader.save_model))
+
+
+def keep_from_weight_cache(kernel: type) -> None:
+    """These two methods offer their layers to the cache without a look at their kernel."""
+
+    def unless_ours(stock: Any) -> property:
+        def is_offered(self: Any) -> bool:
+            is_ours = any(isinstance(value, kernel) for value in vars(self).values())
+            return not is_ours and bool(stock.fget(self) if isinstance(stock, property) else stock)
+
+        return property(is_offered)
+
+    for method in (Fp8LinearMethod, modelopt.ModelOptLinearMethod):
+        method.supports_pre_processed_weights = unless_ours(method.supports_pre_processed_weights)
 
 
 def offer_checkpoints(read: Callable[[Any, Module], Iterator[tuple[str, Tensor]] | None]) -> None:

@@ -161,7 +161,8 @@ class Kernel(internals.LinearKernel):
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
-        reason = cls._unknown_method() or policy.objection() or cls.objection(config)
+        reason = cls._unknown_method() or policy.objection() or policy.for_storage()
+        reason = reason or cls.objection(config)
         if reason is not None:
             policy.log("%s leaves layers to vLLM: %s", cls.__name__, reason)
         return reason is None, reason

@@ -10,7 +10,9 @@ that this takes no second copy, they share one allocation, which holds either of
     during one         | codes              | scales | zeros |
 """
 
+import functools
 import hashlib
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
@@ -28,6 +30,7 @@ from packmul.weight.tensor import LayoutCell
 _ALIGNMENT = 16
 
 _graph_constants = hashlib.sha256()
+_layers: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def digest() -> str:
@@ -64,6 +67,8 @@ class Home:
         if self.cell is None:
             self.cell, self.companions = weight._cell, companions
             declare(weight._cell.text, companions)
+            _layers.add(layer)
+            _forbid_saving()
         else:
             weight = _arranged_as(self.cell, weight)
             self._check_update(weight, self.cell, companions)
@@ -103,6 +108,18 @@ class Home:
                 f"the new weights ({weight._describe()}) need another kernel than the one that "
                 "vLLM has compiled and captured; restart the engine with them"
             )
+
+
+@functools.cache
+def _forbid_saving() -> None:
+    def check(model: Module) -> None:
+        if any(layer in _layers for layer in model.modules()):
+            raise NotImplementedError(
+                "packmul has packed this model's weights, and no engine could load them in that "
+                f"form; save from one that runs without {SWITCH} and packmul's quantization"
+            )
+
+    internals.before_saving(check)
 
 
 def _arranged_as(cell: LayoutCell, weight: Weight) -> Weight:

@@ -51,6 +51,16 @@ def objection() -> str | None:
     return None
 
 
+def for_storage() -> str | None:
+    """Returns the objection, if vLLM moves parameters about, to a layer that it can run itself."""
+    config = internals.get_current_vllm_config()
+    if internals.offloads(config):  # packing would bring a weight back to the GPU for good
+        return "it offloads weights"
+    if internals.shares_state(config):
+        return "the weights are shared with another engine, in the layouts of vLLM's kernels"
+    return None
+
+
 def has_sm(oldest: int) -> bool:
     return (internals.capability() or 0) >= oldest
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 
-from packmul.integrations.vllm import experts, gptq, internals, kernels, online, parameters
+from packmul.integrations.vllm import experts, gptq, internals, kernels, linear, online, parameters
 
 KERNELS = {
     "integers": kernels.PackmulIntKernel,
@@ -30,5 +30,6 @@ def join() -> None:
     parameters.declare()  # in every process, so that Ray hands the switch to its workers
     internals.put_first(KERNELS)
     internals.offer_nvfp4_weights(kernels.PackmulNvfp4Kernel)
+    internals.keep_from_weight_cache(linear.Kernel)
     internals.offer_experts(experts.consider)
     register_quantization_config(gptq.NAME)(gptq.PackmulGptqConfig)
