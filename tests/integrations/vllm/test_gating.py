@@ -119,6 +119,12 @@ def scaled_between(mlp, x):
     return mlp.act_fn(mlp.gate_up_proj(x)[0] * 2)
 
 
+def scaled_in_place(mlp, x):
+    y = mlp.gate_up_proj(x)  # as with return_bias=False
+    y.mul_(2)
+    return mlp.act_fn(y)
+
+
 def used_twice(mlp, x):
     y, _ = mlp.gate_up_proj(x)
     return mlp.act_fn(y) + y[..., :8]
@@ -142,7 +148,7 @@ def branches_on_x(mlp, x):
         (usual, SiluAndMul, pm.swiglu),
         (usual, lambda: SiluAndMulWithClamp(7.0), None),
         *((f, SiluAndMul, None) for f in (scaled_between, used_twice, activation_shared)),
-        *((f, SiluAndMul, None) for f in (takes_more, branches_on_x)),
+        *((f, SiluAndMul, None) for f in (scaled_in_place, takes_more, branches_on_x)),
     ],
 )
 def test_only_a_result_that_goes_straight_to_a_known_gate(forward, activation, gate, tmp_path):

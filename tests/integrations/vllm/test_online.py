@@ -80,6 +80,7 @@ def assert_is_int4_of(layer, dense):
     [
         (ReplicatedLinear, "mlp.text_experts_gate", None, True),
         (ReplicatedLinear, "mlp.gate.wg", None, True),
+        (ReplicatedLinear, "embed_audio.embedding_projection", None, True),
         (GateLinear, "mlp.chooser", None, True),
         (ColumnParallelLinear, "mixer.dt_proj", None, True),
         (ColumnParallelLinear, "indexer.weights_proj", torch.float32, True),

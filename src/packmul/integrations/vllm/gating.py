@@ -98,7 +98,7 @@ def _sole_consumer(mlp: Module) -> fx.Node | None:
     if len(projections := [node for node in calls if node.target == _PROJECTION]) != 1:
         return None
     (result,) = projections
-    users = [user for user in result.users if user.users]
+    users = [user for user in result.users if user.users or user.target is not operator.getitem]
     if len(users) == 1 and users[0].target is operator.getitem and users[0].args[1] == 0:
         users = list(users[0].users)  # it was a pair, of which the bias goes unused
     return _only_call(users)

@@ -97,12 +97,15 @@ def method_for(config: Any, layer: Module, prefix: str) -> Any:
 
 
 def _needs_precision(layer: Any, prefix: str) -> bool:
-    """Is true of routers, heads, Mamba's time step and float32 layers, which are all small."""
+    """Is true of routers, heads, Mamba's time step and float32 layers, which are all small.
+
+    So is the projection of Gemma 4's images and audio, whose input is cast to its weight's dtype.
+    """
     if isinstance(layer, internals.GateLinear) or layer.params_dtype not in HALF_DTYPES:
         return True
     if isinstance(layer, internals.ReplicatedLinear) and _ROUTER_OR_HEAD.search(prefix):
         return True
-    return prefix.endswith(".dt_proj")
+    return prefix.endswith((".dt_proj", ".embedding_projection"))
 
 
 def _recipe() -> Recipe:
