@@ -329,7 +329,7 @@ def keep_from_weight_cache(kernel: type) -> None:
     def unless_ours(stock: Any) -> property:
         def is_offered(self: Any) -> bool:
             is_ours = any(isinstance(value, kernel) for value in vars(self).values())
-            return not is_ours and bool(stock.fget(self) if isinstance(stock, property) else stock)
+            return not is_ours and bool(stock if type(stock) is bool else stock.__get__(self))
 
         return property(is_offered)
 
