@@ -27,6 +27,7 @@ CASES = [
     ("mixtral", {"targets": ["w1", "w3"]}),
     ("gpt_oss", BOTH),
     ("llama4_text", BOTH),
+    ("llama4_text", {"targets": [], "target_parameters": ["router.weight", "experts.down_proj"]}),
     ("jetmoe", {"targets": [], "target_parameters": ["input_linear.weight"]}),
 ]
 

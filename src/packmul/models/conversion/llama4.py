@@ -21,7 +21,7 @@ class SparseLlama4TextMoe(Llama4TextMoe):
             return super().forward(hidden_states)  # type: ignore[no-untyped-call]
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
-        scores, ids = scores.topk(self.router.top_k)
+        scores, ids = scores.topk(self.top_k)
         routed = self.experts(x.unsqueeze(1) * scores.unsqueeze(2), ids)
         return self.shared_expert(x) + routed.sum(1), logits
 
