@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import packmul as pm
+from tests.checkpoints import gguf_models
 from tests.models import tiny
 from tests.models.tiny import IDS
 
@@ -184,6 +185,23 @@ def test_a_merge_unties_a_packed_head_for_good(targets):
     torch.testing.assert_close(tiny.logits(model)[..., :-2], wanted)
 
 
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+def test_an_adapter_s_file_holds_the_new_rows_of_a_gguf_model(tmp_path):
+    """They are random, and PEFT finds no config.json that would tell it of them."""
+    gguf_models.export(tiny.build(dtype=F32), file := tmp_path / "model.gguf")
+
+    def resized():
+        model = pm.load(file, "cpu", dtype=F32)
+        model.resize_token_embeddings(70, mean_resizing=False)
+        return model
+
+    model = adapt(resized(), peft.LoraConfig(**TARGETS))
+    model.save_pretrained(tmp_path / "adapter")
+    found = peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter")
+    assert tiny.logits(found).equal(tiny.logits(model))
+    assert len(peft.get_peft_model_state_dict(model, save_embedding_layers=False)) == 8
+
+
 def test_a_layer_that_ln_tuning_names_becomes_dense():
     config, model = peft.LNTuningConfig(**TARGETS), with_packed_head()
     dense = adapt(tiny.dequantized(model), copy.deepcopy(config))
@@ -258,3 +276,12 @@ def test_a_head_that_was_stored_quantized_trains(tmp_path):
     assert found.score.weight.equal(values)
     config = peft.LoraConfig(task_type="SEQ_CLS", **TARGETS)
     assert_trains_like(adapt(found, config), adapt(wanted, config))
+
+
+def test_a_reward_model_starts_from_a_language_model_with_a_packed_head(tmp_path):
+    pm.save(base := pm.quantize_model(tiny.build(dtype=F32), "nf4", head="int8"), tmp_path)
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(tmp_path, num_labels=1, dtype=F32)
+    wanted = model.score(base.model(IDS).last_hidden_state[:, -1])
+    torch.testing.assert_close(model(IDS).logits, wanted)
+    assert len(packed(model)) == 14

@@ -256,6 +256,38 @@ def test_starts_that_rewrite_the_weight_are_refused_and_harm_nothing(folder, sta
     assert logits(model).equal(before)
 
 
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+@pytest.mark.filterwarnings("ignore:.*bias")
+def test_biases_go_on_training_after_a_merge(folder, bias):
+    def trained(model):
+        model = adapt(model, ["v_proj"], bias=bias)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(IDS, labels=IDS).loss.backward()
+            optimizer.step()
+            model.merge_adapter()
+            model.unmerge_adapter()
+        return peft.get_peft_model_state_dict(model)
+
+    model = pm.load(folder, "cpu", format="int4", dtype=F32)
+    wanted = trained(tiny.dequantized(model))
+    torch.testing.assert_close(trained(model), wanted)
+    assert sum(name.endswith("bias") for name in wanted) == (6 if bias == "all" else 2)
+
+
+@pytest.mark.parametrize("target", ["q_proj", "o_proj"])
+def test_glora_asks_for_dense_targets(folder, target):
+    before = logits(model := pm.load(folder, "cpu", format="int4", dtype=F32))
+    config = peft.GloraConfig(target_modules=[target])
+    with pytest.raises(NotImplementedError, match=r"GLoRA computes with .* dense with skip="):
+        peft.get_peft_model(model, config)
+    assert logits(model).equal(before)
+    model = pm.load(folder, "cpu", format="int4", dtype=F32, skip=target)
+    wanted = logits(model)
+    torch.testing.assert_close(logits(peft.get_peft_model(model, config)), wanted)
+
+
 def test_the_page(monkeypatch, folder, tmp_path):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     training, experts, merging, _ = pages.examples("docs/finetuning.md")

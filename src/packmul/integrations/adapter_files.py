@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.nn import Embedding, Module
 
-from packmul.models.conversion.dense import make_dense
+from packmul.models.conversion.dense import make_dense, was_quantized
 from packmul.models.conversion.head import holders_of
 from packmul.models.conversion.spared import language_heads
+from packmul.models.hf.editing import RESIZED
 from packmul.nn.base import QuantizedModule
 from packmul.weight import Weight
 from packmul.weight.state import PARTS
@@ -25,6 +26,14 @@ def packed_ends(model: Module) -> dict[str, Weight]:
     ends = [*language_heads(model), *(m for m in model.modules() if isinstance(m, Embedding))]
     held = {id(w) for end in ends for w in end.parameters()}
     return {name: w for name, w in packed.items() if id(w) in held}
+
+
+def outgrew_checkpoint(model: Module) -> bool:
+    """PEFT tells that a model was resized from its config.json, but a GGUF file has none."""
+    config = getattr(model, "config", None)
+    if not (getattr(config, "name_or_path", None) and hasattr(config, "vocab_size")):
+        return False
+    return was_quantized(model) and any(RESIZED in vars(module) for module in model.modules())
 
 
 def make_portable(model: Module, state: dict[str, Tensor]) -> None:

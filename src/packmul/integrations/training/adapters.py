@@ -22,9 +22,11 @@ from packmul.integrations.importing import Function, starts_with, when_imported,
 from packmul.models.conversion.dense import dense_outline, make_dense, settle, was_quantized
 from packmul.models.conversion.experts import Arrangement
 from packmul.models.conversion.head import untie_parted
+from packmul.models.fusion import is_fused_block, unfuse
 from packmul.models.hf.editing import forget_quantizer
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule
+from packmul.nn.joint import Part
 from packmul.nn.low_rank import Update
 from packmul.nn.parallel import is_sharded
 from packmul.nn.variants import GroupedLinear
@@ -63,6 +65,11 @@ def _wrap(_: ModuleType) -> None:
     dora = getattr(sys.modules.get("peft.tuners.lora.variants"), "DoraEmbeddingVariant", None)
     if starts_with(dora, "init", "module"):
         wrap(dora, "init", _starting_dora)
+    glora = getattr(sys.modules.get("peft.tuners.glora"), "GloraModel", None)
+    if starts_with(glora, "_create_new_module", "peft_config", "adapter_name", "target"):
+        wrap(glora, "_create_new_module", _starting_glora)
+    if starts_with(tuners.BaseTuner, "inject_adapter", "self", "model", "adapter_name"):
+        wrap(tuners.BaseTuner, "inject_adapter", _freeing_biases)
 
     if starts_with(tuners.BaseTuner, "_inject_parameters", "self", "peft_config", "model"):
         wrap(tuners.BaseTuner, "_inject_parameters", _injecting)
@@ -102,7 +109,34 @@ def _starting_dora(init: Function, module: Any, *more: Any, **rest: Any) -> Any:
     return init(module, *more, **rest)
 
 
+def _starting_glora(
+    create: Function, peft_config: Any, adapter_name: str, target: Module, **rest: Any
+) -> Any:
+    if isinstance(target, QuantizedModule):
+        raise NotImplementedError(
+            "GLoRA computes with the weights of its targets, and those are quantized; leave them "
+            "dense with skip=, or call model.dequantize() first"
+        )
+    return create(peft_config, adapter_name, target, **rest)
+
+
+def _freeing_biases(
+    inject: Function, tuner: Any, model: Module, adapter_name: str, *more: Any, **rest: Any
+) -> Any:
+    """Gives each layer a bias of its own, which can train alone, and which merging then keeps."""
+    config = tuner.peft_config[adapter_name]
+    bias = getattr(config, "bias", "none")
+    if bias != "none" and not (bias == "all" and config.inference_mode):
+        for block in [*filter(is_fused_block, model.modules())]:
+            if any(isinstance(m, Part) and m.bias is not None for m in block.modules()):
+                unfuse(block)
+    return inject(tuner, model, adapter_name, *more, **rest)
+
+
 def _saving(collect: Function, model: Module, *more: Any, **rest: Any) -> Any:
+    is_given = len(more) > 3 or rest.get("save_embedding_layers", "auto") != "auto"
+    if not is_given and adapter_files.outgrew_checkpoint(model):
+        rest["save_embedding_layers"] = True
     adapter_files.make_portable(model, state := collect(model, *more, **rest))
     return state
 

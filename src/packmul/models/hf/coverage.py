@@ -8,6 +8,7 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from packmul.checkpoints.contents import Plain
 from packmul.checkpoints.limits import MAX_BUFFER_BYTES
+from packmul.models.conversion.spared import language_heads
 from packmul.models.hf.gathering import Item
 from packmul.models.hf.renaming import Conversions
 
@@ -30,6 +31,8 @@ def check_coverage(model: Any, items: Mapping[str, Item], source: str) -> None:
     for name, target in targets.items():
         if target in places or _matches(model._keys_to_ignore_on_load_unexpected, target):
             continue
+        if name.endswith("lm_head.weight") and not any(language_heads(model)):
+            continue  # a classifier or a reward model is made from a language model
         item = items[name]
         if not isinstance(item, Plain) or _is_missed(item, target, modules):
             raise ValueError(
