@@ -5,6 +5,7 @@ import copy
 import os
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +27,7 @@ from torch.testing import assert_close
 
 import packmul as pm
 from packmul.hardware import NAMED
+from packmul.models import fusion
 from tests.models import tiny
 from tests.simulated import simulating
 from tests.weight.variants import variant
@@ -34,13 +36,17 @@ F32, BF16 = torch.float32, torch.bfloat16
 SGD = torch.optim.SGD, {"lr": 0.5, "momentum": 0.5}
 BATCH = torch.randint(64, (4, 6), generator=torch.Generator().manual_seed(0))
 
+BIASES = {"bias": "all", "target_modules": ["o_proj", "up_proj"]}
 
-def build(architecture="qwen3_moe", dtype=F32, head=None, **options):
-    model = tiny.build(architecture, dtype, tie_word_embeddings=True, num_key_value_heads=1)
+
+def build(architecture="qwen3_moe", dtype=F32, head=None, tied=True, **options):
+    model = tiny.build(architecture, dtype, tie_word_embeddings=tied, num_key_value_heads=1)
     pm.quantize_model(model, {"o_proj": "int8", "*": "int4"}, group_size=32, head=head)
     torch.manual_seed(1)
     options = {"target_modules": "all-linear", "init_lora_weights": False} | options
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=0.5, **options))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=0.5, **options))
+    fusion.fuse(model)  # layers without an adapter, if training their biases has parted them
+    return model
 
 
 def own(batch):
@@ -123,20 +129,20 @@ def an_adapter_on_a_sharded_head():
     ]
 
 
-def a_resized_head_that_is_packed_is_refused():
-    """An adapter's file would lack its new rows, whenever the model was first quantized."""
-    for first in (None, "int8"):
-        model = tiny.build("qwen2", F32, tie_word_embeddings=first is None)
-        if first:
-            pm.quantize_model(model, "int4", group_size=32, head=first)
-        model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+def a_resized_head_is_saved_with_the_adapter():
+    for tied in (True, False):
+        model = tiny.build("llama", F32, tie_word_embeddings=tied)
+        model.resize_token_embeddings(72, mean_resizing=False)
         pm.quantize_model(model, "int4", group_size=32, head="int8")
-        with pytest.raises(ValueError, match="was resized and then packed"):
-            fully_shard(model.requires_grad_(False))
+        head, wanted = model.lm_head.weight.dequantize(), tiny.logits(model)
+        model = shard(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+        state = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+        assert whole(state["base_model.model.lm_head.weight"]).equal(head)
+        assert_close(tiny.logits(model), wanted)
 
 
 def what_fused_layers_cannot_do():
-    layer = build("qwen2", bias="all").get_base_model().model.layers[0]
+    layer = build("qwen2", **BIASES).get_base_model().model.layers[0]
     with pytest.raises(ValueError, match="apart from its block; load or quantize the model with"):
         fully_shard(layer.mlp.up_proj)
     with pytest.raises(ValueError, match="trains a bias that fused layers share"):
@@ -194,7 +200,7 @@ def launched():
             PartialState().distributed_type = DistributedType.FSDP
 
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    variables |= {"MASTER_ADDR": "127.0.0.1"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "CI": "1"}  # without CI, TRL reports to the hub
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(AcceleratorState, "__init__", on_any_device),
@@ -254,6 +260,14 @@ def train(make_trainer, architecture, fsdp_config=None, **lora):
         assert_close(saved, peft.get_peft_model_state_dict(twin))
 
 
+def a_trainer_that_could_not_save_does_not_start():
+    model = build("qwen2").unload()
+    model.model.norm.requires_grad_()
+    options = {"use_cpu": True, "report_to": "none", "fsdp": True, "fsdp_config": {"version": 2}}
+    with launched() as folder, pytest.raises(ValueError, match="the model has no adapter"):
+        plain_trainer(model, folder, [{"input_ids": BATCH[0]}], **options).train()
+
+
 FSDP = {"version": 2, "cpu_ram_efficient_loading": True}
 SMALL_UNITS = {"version": 2, "transformer_layer_cls_to_wrap": "Linear"}
 CASES = {
@@ -268,23 +282,27 @@ CASES = {
             fsdp_in_mixed_precision,
             a_sharded_model,
             an_adapter_on_a_sharded_head,
-            a_resized_head_that_is_packed_is_refused,
+            a_resized_head_is_saved_with_the_adapter,
+            a_trainer_that_could_not_save_does_not_start,
             what_fused_layers_cannot_do,
             a_state_in_another_layout_is_refused,
             different_layouts_are_refused,
         )
     },
     "trainer-ddp": partial(train, plain_trainer, "qwen2"),
-    "trainer-fsdp-biases": partial(train, plain_trainer, "qwen2", SMALL_UNITS, bias="all"),
+    "trainer-fsdp-biases": partial(train, plain_trainer, "qwen2", SMALL_UNITS, **BIASES),
     "trainer-fsdp": partial(train, plain_trainer, "qwen3_moe", FSDP),
 }
 if find_spec("trl"):
     CASES["trl-ddp"] = partial(train, sft_trainer, "qwen3_moe")
     CASES["trl-fsdp"] = partial(train, sft_trainer, "qwen2", FSDP)
+    CASES["trl-fsdp-untied"] = partial(train, sft_trainer, "qwen2", FSDP, tied=False)
 
 
 def prepare(world_size):
     """Imports what is slow before the ranks are forked."""
     for name in ("Qwen2ForCausalLM", "Qwen3MoeForCausalLM", "Trainer"):
         getattr(transformers, name)
+    if find_spec("trl"):
+        import_module("trl.trainer.sft_trainer")
     return CASES

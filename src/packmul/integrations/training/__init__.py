@@ -3,7 +3,7 @@
 adapters   PEFT: LoRA on experts, DoRA, and merging
 ddp        torch's DistributedDataParallel
 fsdp       torch's FSDP2
-trainers   accelerate, which transformers' Trainer builds on, and TRL
+trainers   transformers' Trainer, accelerate, which that builds on, and TRL
 
 None of them has an entry point for this, so some of their functions are wrapped. For any other
 model those do just what they did.

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, ModuleList, Parameter
 from torch.nn.functional import pad
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.integrations.training.ddp import broadcast
+from packmul.models.conversion.dense import make_dense
 from packmul.models.fusion import is_fused_block
 from packmul.models.hf.editing import RESIZED
 from packmul.nn.base import QuantizedModule
@@ -94,6 +95,7 @@ def _collecting(
     roots, ignored = [module] if isinstance(module, Module) else module, {*(ignored_params or ())}
     for root in roots:
         _check(root, ignored)
+    _unpack_resized(ModuleList(roots), ignored)
     for layer in (m for root in roots for m in root.modules() if isinstance(m, QuantizedModule)):
         if not layer.under_fsdp and "extra_repr" not in vars(layer):  # which reads the weights
             vars(layer)["extra_repr"] = partial(str, layer.extra_repr())
@@ -111,11 +113,6 @@ def _check(root: Module, ignored: set[Tensor]) -> None:
             raise ValueError(
                 f"{name or 'the layer'} is on the meta device; load it before sharding"
             )
-        if isinstance(layer, QuantizedModule) and RESIZED in vars(layer):
-            raise ValueError(
-                f"{name or 'the layer'} was resized and then packed, and under FSDP an adapter's "
-                "file would lose its rows; leave it dense, or save the model and load it anew"
-            )
         if not isinstance(layer, Part) or layer.joint.weight in ignored:
             continue
         if layer not in called:
@@ -125,6 +122,13 @@ def _check(root: Module, ignored: set[Tensor]) -> None:
                 f"{name} trains a bias that fused layers share, which a sharded state cannot give "
                 f"back to each; freeze it, or {remedy}"
             )
+
+
+def _unpack_resized(roots: Module, ignored: set[Tensor]) -> None:
+    """An adapter's file must hold a resized head, and it cannot take that from flat shards."""
+    resized = (m for m in roots.modules() if isinstance(m, QuantizedModule) and RESIZED in vars(m))
+    if layers := [layer for layer in resized if layer.weight not in ignored]:
+        make_dense(roots, layers)
 
 
 def _sharding(

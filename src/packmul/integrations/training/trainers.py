@@ -1,24 +1,33 @@
-"""What accelerate does around FSDP2, and TRL around a model's head."""
+"""What accelerate and Trainer do around FSDP2, and TRL around a model's head."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.nn import Module
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.fusion import unfuse
+from packmul.nn import Linear
 from packmul.nn.joint import Part
 from packmul.weight import Weight
+
+# TRL's losses that never call the head, but multiply by pieces of its weight.
+_LOSSES = {
+    "chunked_divergence": "ChunkedDivergenceFunction",
+    "chunked_logprob": "ChunkedLogProbFunction",
+}
 
 
 def install() -> None:
     when_imported("accelerate.accelerator", _wrap_accelerator)
-    when_imported("trl.kernels.chunked_logprob", _wrap_loss)
+    when_imported("transformers.trainer", _wrap_trainer)
+    for name, function in _LOSSES.items():
+        when_imported(f"trl.kernels.{name}", partial(_wrap_loss, function))
 
 
 def _wrap_accelerator(module: ModuleType) -> None:
@@ -26,15 +35,30 @@ def _wrap_accelerator(module: ModuleType) -> None:
         wrap(module.Accelerator, "prepare", _preparing)
 
 
-def _wrap_loss(module: ModuleType) -> None:
-    function = getattr(module, "ChunkedLogProbFunction", None)
-    if starts_with(function, "forward", "ctx", "hidden", "weight"):
+def _wrap_trainer(module: ModuleType) -> None:
+    if starts_with(module.Trainer, "train", "self"):
+        wrap(module.Trainer, "train", _training)
+
+
+def _wrap_loss(name: str, module: ModuleType) -> None:
+    if starts_with(function := getattr(module, name, None), "forward", "ctx"):
         wrap(function, "apply", _scoring)
 
 
-def _scoring(apply: Function, kind: type, hidden: Tensor, weight: Tensor, *more: Any) -> Any:
-    """TRL never calls the head, but multiplies by pieces of its weight."""
-    return apply(kind, hidden, weight.dequantize() if isinstance(weight, Weight) else weight, *more)
+def _scoring(apply: Function, kind: type, *arguments: Any) -> Any:
+    return apply(kind, *(a.dequantize() if isinstance(a, Weight) else a for a in arguments))
+
+
+def _training(train: Function, trainer: Any, *arguments: Any, **options: Any) -> Any:
+    """Raises now what saving would, once the work is done."""
+    if getattr(trainer, "is_fsdp_enabled", False) and _is_packed(model := trainer.model):
+        is_bare = hasattr(model, "save_pretrained") and not getattr(model, "peft_config", None)
+        if is_bare and "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
+            raise ValueError(
+                "the model has no adapter, and Trainer cannot save packed weights that FSDP has "
+                "sharded; train an adapter, with other layers in its modules_to_save, or use DDP"
+            )
+    return train(trainer, *arguments, **options)
 
 
 def _preparing(prepare: Function, accelerator: Any, *objects: Any, **options: Any) -> Any:
@@ -50,9 +74,19 @@ def _preparing(prepare: Function, accelerator: Any, *objects: Any, **options: An
     # With it, accelerate would shard an empty model, but a weight's values decide its layout.
     plugin.cpu_ram_efficient_loading = False
     try:
-        return prepare(accelerator, *objects, **options)
+        prepared = prepare(accelerator, *objects, **options)
     finally:
         plugin.cpu_ram_efficient_loading = from_first_rank
+    for model in models:
+        _gather_head_early(model)
+    return prepared
+
+
+def _gather_head_early(model: Any) -> None:
+    """FSDP gathers a head that is sharded alone when it is called, which TRL's losses never do."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if isinstance(head, Linear) and (gather := getattr(head, "unshard", None)):
+        model.get_input_embeddings().register_forward_hook(lambda *_: gather())
 
 
 def _is_packed(model: Module) -> bool:
