@@ -69,7 +69,10 @@ def counting_flops(job):
     "outer",
     [
         lambda job: make_fx(job, tracing_mode="symbolic")(torch.ones(3)),
-        lambda job: torch.jit.trace(job, torch.ones(3), check_trace=False),
+        pytest.param(
+            lambda job: torch.jit.trace(job, torch.ones(3), check_trace=False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has none"),
+        ),
         lambda job: torch.vmap(job)(torch.ones(3)),
         lambda job: torch.func.grad(job)(torch.ones(())),
         lambda job: torch.func.functionalize(job)(torch.ones(3)),

@@ -97,6 +97,7 @@ def test_no_dense_weight_is_kept_for_the_backward_pass(target):
     assert [tensor.data_ptr() for tensor in saved] == [w._packed.data_ptr()]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_jit_trace_records_the_call(target):
     w, _, dense = problem(target.device, torch.float16)

@@ -98,7 +98,7 @@ def _real(variable: Any, side_effects: Any) -> Any:
             function.__kwdefaults__ = real(variable.kwdefaults)
             return function
         case variables.UserMethodVariable():
-            return MethodType(variable.fn, real(variable.obj))
+            return MethodType(variable.fn, *map(real, variable.self_args()))
         case variables.functions.FunctoolsPartialVariable():
             keywords = {name: real(value) for name, value in variable.keywords.items()}
             return functools.partial(real(variable.func), *map(real, variable.args), **keywords)
