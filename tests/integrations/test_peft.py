@@ -256,9 +256,9 @@ def test_starts_that_rewrite_the_weight_are_refused_and_harm_nothing(folder, sta
     assert logits(model).equal(before)
 
 
-@pytest.mark.parametrize("bias", ["all", "lora_only"])
+@pytest.mark.parametrize(("bias", "fuse"), [("all", False), ("lora_only", True)])
 @pytest.mark.filterwarnings("ignore:.*bias")
-def test_biases_go_on_training_after_a_merge(folder, bias):
+def test_biases_go_on_training_after_a_merge(folder, bias, fuse):
     def trained(model):
         model = adapt(model, ["v_proj"], bias=bias)
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
@@ -270,10 +270,42 @@ def test_biases_go_on_training_after_a_merge(folder, bias):
             model.unmerge_adapter()
         return peft.get_peft_model_state_dict(model)
 
-    model = pm.load(folder, "cpu", format="int4", dtype=F32)
+    model = pm.load(folder, "cpu", format="int4", dtype=F32, fuse=fuse)
     wanted = trained(tiny.dequantized(model))
     torch.testing.assert_close(trained(model), wanted)
     assert sum(name.endswith("bias") for name in wanted) == (6 if bias == "all" else 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen2", {"target_modules": ["v_proj"]}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}),
+    ],
+)
+def test_an_optimizer_that_a_merge_has_outdated_does_not_step(family, targets):
+    def all_biases():
+        return [p for name, p in model.named_parameters() if name.endswith("bias")]
+
+    model = pm.quantize_model(tiny.build(family, F32, num_key_value_heads=1), "int4", group_size=32)
+    model = peft.get_peft_model(model, peft.LoraConfig(**targets))
+    outdated = torch.optim.SGD([bias.requires_grad_() for bias in all_biases()], lr=0.1)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    biases = all_biases()
+    model(IDS, labels=IDS).loss.backward()
+    before = torch.cat([bias.detach().flatten() for bias in biases])
+    with pytest.raises(RuntimeError, match="holds a bias that was replaced"):
+        outdated.step()
+    torch.optim.SGD(biases, lr=0.1).step()
+    wanted = before - 0.1 * torch.cat([bias.grad.flatten() for bias in biases])
+    torch.testing.assert_close(torch.cat([bias.flatten() for bias in biases]), wanted)
+
+
+def test_fused_layers_train_all_biases_as_one_parameter(folder):
+    """Otherwise the state of an optimizer that an earlier release saved would not fit."""
+    model = adapt(pm.load(folder, "cpu", format="int4", dtype=F32), ["v_proj"], bias="all")
+    assert sum(p.requires_grad and p.dim() == 1 for p in model.parameters()) == 2
 
 
 @pytest.mark.parametrize("target", ["q_proj", "o_proj"])

@@ -27,7 +27,6 @@ from torch.testing import assert_close
 
 import packmul as pm
 from packmul.hardware import NAMED
-from packmul.models import fusion
 from tests.models import tiny
 from tests.simulated import simulating
 from tests.weight.variants import variant
@@ -36,17 +35,13 @@ F32, BF16 = torch.float32, torch.bfloat16
 SGD = torch.optim.SGD, {"lr": 0.5, "momentum": 0.5}
 BATCH = torch.randint(64, (4, 6), generator=torch.Generator().manual_seed(0))
 
-BIASES = {"bias": "all", "target_modules": ["o_proj", "up_proj"]}
-
 
 def build(architecture="qwen3_moe", dtype=F32, head=None, tied=True, **options):
     model = tiny.build(architecture, dtype, tie_word_embeddings=tied, num_key_value_heads=1)
     pm.quantize_model(model, {"o_proj": "int8", "*": "int4"}, group_size=32, head=head)
     torch.manual_seed(1)
     options = {"target_modules": "all-linear", "init_lora_weights": False} | options
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=0.5, **options))
-    fusion.fuse(model)  # layers without an adapter, if training their biases has parted them
-    return model
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=0.5, **options))
 
 
 def own(batch):
@@ -142,7 +137,7 @@ def a_resized_head_is_saved_with_the_adapter():
 
 
 def what_fused_layers_cannot_do():
-    layer = build("qwen2", **BIASES).get_base_model().model.layers[0]
+    layer = build("qwen2", bias="all").get_base_model().model.layers[0]
     with pytest.raises(ValueError, match="apart from its block; load or quantize the model with"):
         fully_shard(layer.mlp.up_proj)
     with pytest.raises(ValueError, match="trains a bias that fused layers share"):
@@ -290,7 +285,7 @@ CASES = {
         )
     },
     "trainer-ddp": partial(train, plain_trainer, "qwen2"),
-    "trainer-fsdp-biases": partial(train, plain_trainer, "qwen2", SMALL_UNITS, **BIASES),
+    "trainer-fsdp-biases": partial(train, plain_trainer, "qwen2", SMALL_UNITS, bias="all"),
     "trainer-fsdp": partial(train, plain_trainer, "qwen3_moe", FSDP),
 }
 if find_spec("trl"):

@@ -123,10 +123,8 @@ def _starting_glora(
 def _freeing_biases(
     inject: Function, tuner: Any, model: Module, adapter_name: str, *more: Any, **rest: Any
 ) -> Any:
-    """Gives each layer a bias of its own, which can train alone, and which merging then keeps."""
-    config = tuner.peft_config[adapter_name]
-    bias = getattr(config, "bias", "none")
-    if bias != "none" and not (bias == "all" and config.inference_mode):
+    """Gives each layer a bias of its own, if only those of the adapted layers are to train."""
+    if getattr(tuner.peft_config[adapter_name], "bias", "none") not in ("none", "all"):
         for block in [*filter(is_fused_block, model.modules())]:
             if any(isinstance(m, Part) and m.bias is not None for m in block.modules()):
                 unfuse(block)

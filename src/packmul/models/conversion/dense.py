@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from packmul.models import fusion
 from packmul.models.conversion.experts import Arrangement
+from packmul.models.conversion.optimizers import retire
 from packmul.models.conversion.spared import is_from_peft
 from packmul.nn import Linear, MoE
 from packmul.nn.base import ORIGIN, Origin, QuantizedModule, change_class, check_gathered
@@ -41,6 +42,7 @@ def make_dense(
 
     for layer in found.values():
         if isinstance(layer, Part):
+            retire(layer.joint.bias)
             layer.leave()
     # All weights exist by now, so none can take the id of one that has been freed.
     for layer in found.values():
@@ -139,6 +141,7 @@ def _experts(
 ) -> Parameter:
     restore = _arrangement(module).restore
     if values.dim() == 2:
+        retire(values)
         return Parameter(restore(name.removesuffix("_bias"), values.detach()), values.requires_grad)
     return Parameter(restore(name, values.dequantize(dtype)), trains)
 
