@@ -126,7 +126,7 @@ def test_the_derivatives_of_sums_of_every_size(target, gate):
     pairs = torch.stack(torch.meshgrid(values, values[3::11], indexing="xy"), -1)
     sums, dy = pairs.flatten(1), normal(*pairs.shape[:2], dtype=F32)
     (exact,) = leaves([sums])
-    gate(exact).backward(dy.double())
+    gate(exact * (1 - 2**-40)).backward(dy.double())  # a sum at a limit counts as within it
     (found,) = gated.gate_gradient(dy.to(target.device), sums.to(target.device), gate.__name__, F32)
     # Each derivative is the other sum, or a bounded function of it, times one of about 1 or less.
     factors = (pairs.flip(-1).abs() + 1) * dy.abs()[..., None]

@@ -8,8 +8,8 @@
 #include "ptx/sync.cuh"
 #include "ptx/warp.cuh"
 
-// Each function has the name of a gate, and returns its derivatives by gate and by up. At a
-// kink they are torch's.
+// Each function has the name of a gate, and returns its derivatives by gate and by up. A sum at a
+// limit counts as within it, as one just under it may have been rounded there.
 namespace slopes {
 
 // This is the derivative of x * s, where s is sigmoid(u), and `rate` the derivative of u.
