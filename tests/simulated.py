@@ -165,12 +165,12 @@ class SimulatedGpu(Gpu):
         self._last_matmul, self._its_bytes = _launches, WeakIdKeyDictionary()
         for tensor in list(_addressed):
             if tensor.dtype in (torch.int32, torch.int64):
-                self._its_bytes[tensor] = tensor.clone()
+                self._its_bytes[tensor] = tensor.tolist()  # a copy would count as allocated
 
     def _is_routing(self, tensor: Tensor) -> bool:
         """Tells whether an earlier matmul of the same call has waited for these very integers."""
         was_seen = tensor in self._its_bytes and _addressed[tensor] < self._last_matmul
-        return was_seen and tensor.equal(self._its_bytes[tensor])
+        return was_seen and tensor.tolist() == self._its_bytes[tensor]
 
     def _was_touched(self, tensor: Tensor) -> bool:
         own = _span(tensor)
