@@ -85,6 +85,11 @@ def test_an_update(tmp_path):
     served.assert_matches(model)
 
 
+def test_dummy_weights_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="--load-format is dummy"):
+        engine.Served(save(tmp_path, "Qwen3Moe")[0], load_format="dummy")
+
+
 def test_stacked_experts_refuse_an_update(tmp_path):
     with pytest.raises(NotImplementedError, match="as one stack cannot be updated"):
         engine.Served(save(tmp_path, "GptOss")[0]).update()

@@ -69,6 +69,11 @@ def method_for(config: PackmulConfig, layer: Module, prefix: str) -> Any:
     """None leaves a layer dense. If it is stored quantized after all, it gets those values."""
     if (reason := policy.objection()) is not None:
         raise ValueError(f"packmul cannot serve this model: {reason}")
+    if policy.Engine.current().starts_with_dummies:
+        raise ValueError(
+            "--load-format is dummy, but in packmul's own format only the stored weights say how "
+            "each layer is packed; start without that option"
+        )
     _intercept_loading()
     if isinstance(layer, internals.LinearBase):
         names = [f"{name}.weight" for name in methods.names_of(config, prefix)]
