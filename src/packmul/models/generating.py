@@ -7,18 +7,21 @@ integrations/pretrained.py puts these wrappers in place.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
+from packmul import runtime
 from packmul.weight import Weight
 
 DECODER = "_packmul_decoder"
 """This attribute of a model holds what its calls keep for one another."""
 _LOADED = "_packmul_loaded"
+_PRECISION = "_packmul_precision"
 
 _asked_of: ContextVar[object] = ContextVar("asked_of", default=None)
 
@@ -65,6 +68,13 @@ def adopt(model: Module) -> None:
     vars(model)[_LOADED] = True
 
 
+def mix_precision(model: Module, dtype: torch.dtype) -> None:
+    """Notes the dtype of the autocast that a trainer puts around the model's `forward`."""
+    for module in model.modules():
+        if hasattr(module, "generate"):
+            vars(module)[_PRECISION] = dtype
+
+
 def release(model: Module) -> None:
     """Frees the caches and graphs that earlier calls have left on a model, or on its parts."""
     for module in model.modules():
@@ -82,10 +92,22 @@ def applying(apply: Callable[..., Any], model: Module, *arguments: Any, **option
 
 def calling(theirs: Callable[..., Any], model: Module, *arguments: Any, **options: Any) -> Any:
     """Takes a call of transformers' `generate`, which is `theirs`."""
-    if options.get("custom_generate") is not generate:
-        return theirs(model, *arguments, **options)
-    with _asking(model):
-        return theirs(model, *arguments, **options | {"custom_generate": None})
+    with _autocast(model):
+        if options.get("custom_generate") is not generate:
+            return theirs(model, *arguments, **options)
+        with _asking(model):
+            return theirs(model, *arguments, **options | {"custom_generate": None})
+
+
+def _autocast(model: Any) -> AbstractContextManager[object]:
+    """PEFT's `generate` bypasses that `forward`, and a GPU's kernels take no float32."""
+    if (dtype := vars(model).get(_PRECISION)) is None or model.dtype != torch.float32:
+        return nullcontext()
+    devices = (p.device for p in model.parameters() if isinstance(p, Weight))
+    device = next(filter(runtime.gpu_for, devices), None)
+    if device is None or torch.is_autocast_enabled(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, dtype)
 
 
 def _is_ours_on_a_gpu(model: Any) -> bool:

@@ -66,6 +66,7 @@ def check_scales(x: Tensor, w: Packed, x_scales: XScales) -> Tensor | None:
         if x.dtype not in HALF_DTYPES and isinstance(layout, TiledLayout):
             raise TypeError(
                 f"x.dtype is {x.dtype}; on a GPU it must be torch.float16 or torch.bfloat16{takes}"
+                + (". Run a float32 model under torch.autocast" if x.dtype == torch.float32 else "")
             )
         if x.dtype not in FLOAT_DTYPES:
             raise TypeError(

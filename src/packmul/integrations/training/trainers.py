@@ -1,4 +1,4 @@
-"""What accelerate and Trainer do around FSDP2, and TRL around a model's head."""
+"""What accelerate, Trainer and TRL do to a model, where packed weights need something else."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
 from packmul.models.fusion import unfuse
+from packmul.models.generating import mix_precision
 from packmul.nn import Linear
 from packmul.nn.joint import Part
 from packmul.weight import Weight
@@ -21,6 +22,7 @@ _LOSSES = {
     "chunked_divergence": "ChunkedDivergenceFunction",
     "chunked_logprob": "ChunkedLogProbFunction",
 }
+_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def install() -> None:
@@ -33,6 +35,8 @@ def install() -> None:
 def _wrap_accelerator(module: ModuleType) -> None:
     if starts_with(module.Accelerator, "prepare", "self"):
         wrap(module.Accelerator, "prepare", _preparing)
+    if starts_with(module.Accelerator, "prepare_model", "self", "model"):
+        wrap(module.Accelerator, "prepare_model", _mixing)
 
 
 def _wrap_trainer(module: ModuleType) -> None:
@@ -59,6 +63,12 @@ def _training(train: Function, trainer: Any, *arguments: Any, **options: Any) ->
                 "sharded; train an adapter, with other layers in its modules_to_save, or use DDP"
             )
     return train(trainer, *arguments, **options)
+
+
+def _mixing(prepare: Function, accelerator: Any, model: Module, *more: Any, **rest: Any) -> Any:
+    if (dtype := _PRECISIONS.get(accelerator.mixed_precision)) and _is_packed(model):
+        mix_precision(model, dtype)
+    return prepare(accelerator, model, *more, **rest)
 
 
 def _preparing(prepare: Function, accelerator: Any, *objects: Any, **options: Any) -> Any:
