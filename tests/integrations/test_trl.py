@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import packmul as pm
-from tests.integrations.test_peft import seed  # noqa: F401
+from tests.integrations.test_peft import adapt, assert_gradients, gradients, seed  # noqa: F401
 from tests.models import tiny
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -85,3 +85,20 @@ def test_a_float32_model_generates_in_the_trainers_precision(simulate, tmp_path)
         model.generate(tiny.IDS, max_new_tokens=1)
     wanted = adapter(tiny.dequantized(model))
     assert (adapter(model) - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_offloading_activations_leaves_the_weights(monkeypatch):
+    from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+    model = adapt(pm.quantize_model(tiny.build(dtype=torch.float32), "int4"), ["q_proj"])
+    wanted = gradients(model)
+    model.zero_grad()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+        offloader = get_act_offloading_ctx_manager(model, False, False, min_offload_size=1)
+    with offloader:
+        loss = model(tiny.IDS, labels=tiny.IDS).loss
+    moved = {tensor.dtype for tensor, is_moved, *_ in offloader.tracker.values() if is_moved}
+    assert moved & {torch.float32, torch.uint8} == {torch.float32}
+    loss.backward()
+    assert_gradients({n: p.grad for n, p in model.named_parameters() if p.requires_grad}, wanted)

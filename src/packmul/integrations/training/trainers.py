@@ -28,6 +28,7 @@ _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def install() -> None:
     when_imported("accelerate.accelerator", _wrap_accelerator)
     when_imported("transformers.trainer", _wrap_trainer)
+    when_imported("trl.models.activation_offloading", _wrap_offloader)
     for name, function in _LOSSES.items():
         when_imported(f"trl.kernels.{name}", partial(_wrap_loss, function))
 
@@ -44,6 +45,12 @@ def _wrap_trainer(module: ModuleType) -> None:
         wrap(module.Trainer, "train", _training)
 
 
+def _wrap_offloader(module: ModuleType) -> None:
+    offloader = getattr(module, "OffloadActivations", None)
+    if starts_with(offloader, "update_model_params", "self", "model"):
+        wrap(offloader, "update_model_params", _sparing)
+
+
 def _wrap_loss(name: str, module: ModuleType) -> None:
     if starts_with(function := getattr(module, name, None), "forward", "ctx"):
         wrap(function, "apply", _scoring)
@@ -51,6 +58,14 @@ def _wrap_loss(name: str, module: ModuleType) -> None:
 
 def _scoring(apply: Function, kind: type, *arguments: Any) -> Any:
     return apply(kind, *(a.dequantize() if isinstance(a, Weight) else a for a in arguments))
+
+
+def _sparing(update: Function, offloader: Any, model: Module) -> None:
+    """TRL takes a saved tensor for an activation, unless it lies in a parameter's storage."""
+    update(offloader, model)
+    weights = (w for w in model.parameters() if isinstance(w, Weight))
+    for part in (part for w in weights for part in w._inner().values()):
+        offloader.param_storages.add(part.untyped_storage().data_ptr())
 
 
 def _training(train: Function, trainer: Any, *arguments: Any, **options: Any) -> Any:
