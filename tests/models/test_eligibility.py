@@ -86,3 +86,19 @@ def test_new_frequencies_outdate_a_graph():
     assert Snapshot(model) == before
     model.model.rotary_emb.inv_freq.data.mul_(2)
     assert Snapshot(model) != before
+
+
+def test_a_model_that_was_trained_with_gradient_checkpointing():
+    (model := build()).gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    assert_same(model)
+
+
+def test_doras_cache_is_left_to_transformers():
+    """A graph would keep the addresses of what it holds, and PEFT frees that without a trace."""
+    peft, model = pytest.importorskip("peft"), build()
+    settings = peft.LoraConfig(target_modules=["v_proj"], use_dora=True, init_lora_weights=False)
+    model = peft.get_peft_model(model, settings).eval()
+    with pytest.importorskip("peft.helpers").DoraCaching():
+        cached = assert_same(model, is_ours=False)
+    assert assert_same(model).equal(cached)

@@ -19,7 +19,11 @@ _KNOWN_MODULES = ("torch.nn.", "transformers.", "packmul.", "peft.tuners.lora.")
 # transformers wraps some functions with torch's decorators, and with those of `kernels` if it can.
 _KNOWN_CODE = (*_KNOWN_MODULES, "torch.utils._contextlib", "kernels.")
 # transformers leaves its own hooks in place once anyone has asked for hidden states.
-_KNOWN_HOOKS = ("packmul.", "transformers.utils.output_capturing")
+_KNOWN_HOOKS = (
+    *("packmul.", "transformers.utils.output_capturing"),
+    # Gradient checkpointing leaves this one, which changes no value.
+    "transformers.modeling_utils.PreTrainedModel.enable_input_require_grads.",
+)
 _KNOWN_ATTENTION = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{i}" for i in (2, 3, 4)))
 _METHODS = (
     *("forward", "_compiled_call_impl", "_prefill"),
@@ -70,8 +74,12 @@ def _is_plain_module(module: Module) -> bool:
         (not module.training or isinstance(module, QuantizedModule))  # these are alike in any mode
         and _is_known(cast(type, type(module)))
         and all(vars(module).get(name) is None for name in _METHODS)
-        and all(str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS) for hook in hooks)
+        and all(_full_name(hook).startswith(_KNOWN_HOOKS) for hook in hooks)
     )
+
+
+def _full_name(hook: object) -> str:
+    return f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
 
 
 @cache

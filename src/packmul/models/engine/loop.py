@@ -6,6 +6,7 @@ stopping criterion, and the price is one step too many when an answer ends early
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,8 @@ def _is_usual(config: Any, cache: Any, others: dict[str, Any]) -> bool:
         *(config.prefill_chunk_size, config.disable_compile, config.cache_implementation),
         *(has_any_global_hook(), is_any_autocast_enabled(), is_traced()),
         getattr(cache, "_is_user_defined", False),
+        # A graph would go on reading the cached norms after training has outdated and freed them.
+        getattr(sys.modules.get("peft.tuners.lora.dora"), "ENABLE_DORA_CACHING", False),
     )
     known = "use_cache", "logits_to_keep", "tokenizer"
     unknown = (v for key, v in others.items() if key not in known)
