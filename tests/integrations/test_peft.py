@@ -302,6 +302,28 @@ def test_an_optimizer_that_a_merge_has_outdated_does_not_step(family, targets):
     torch.testing.assert_close(torch.cat([bias.flatten() for bias in biases]), wanted)
 
 
+@pytest.mark.filterwarnings("ignore:.*bias")
+def test_a_shared_bias_goes_on_training_when_one_layer_has_left(folder):
+    def stepped(model):
+        model = adapt(model, ["q_proj"], bias="all", modules_to_save=["k_proj"])
+        gradients(model)
+        torch.optim.SGD(model.parameters(), lr=1.0).step()
+        return logits(model)
+
+    model = pm.load(folder, "cpu", format="int4", dtype=F32)
+    wanted = stepped(tiny.dequantized(model))
+    torch.testing.assert_close(stepped(model), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*bias")
+def test_an_optimizer_that_unfusing_has_outdated_does_not_step(folder):
+    model = pm.load(folder, "cpu", format="int4", dtype=F32)
+    outdated = torch.optim.SGD(model.parameters(), lr=0.1)
+    gradients(adapt(model, ["v_proj"], bias="lora_only"))
+    with pytest.raises(RuntimeError, match="holds a bias that was replaced"):
+        outdated.step()
+
+
 def test_fused_layers_train_all_biases_as_one_parameter(folder):
     """Otherwise the state of an optimizer that an earlier release saved would not fit."""
     model = adapt(pm.load(folder, "cpu", format="int4", dtype=F32), ["v_proj"], bias="all")

@@ -19,6 +19,7 @@ from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
 from packmul.nn.base import QuantizedModule, change_class, check_gathered, copy_of
 from packmul.nn.linear import Linear
+from packmul.nn.optimizers import note_replaced
 from packmul.ops.interleave import interleave
 from packmul.ops.linear import linear
 from packmul.weight import Weight
@@ -180,8 +181,8 @@ class Part(Linear):
         check_gathered(self, "unfused")
         weight, bias = disown(self.weight), self.bias
         if bias is not None:
-            trains = cast(Tensor, self.joint.bias).requires_grad
-            bias = Parameter(bias.detach().clone(), trains)
+            note_replaced(shared := cast(Tensor, self.joint.bias), self, "bias")
+            bias = Parameter(bias.detach().clone(), shared.requires_grad)
         del self.joint, self.index
         change_class(self, Linear)
         self._set_weight("weight", weight)

@@ -10,12 +10,12 @@ from torch.nn import Module, Parameter
 
 from packmul.models import fusion
 from packmul.models.conversion.experts import Arrangement
-from packmul.models.conversion.optimizers import retire
 from packmul.models.conversion.spared import is_from_peft
 from packmul.nn import Linear, MoE
 from packmul.nn.base import ORIGIN, Origin, QuantizedModule, change_class, check_gathered
 from packmul.nn.embedding import PackedEmbedding
 from packmul.nn.joint import Joint, Part
+from packmul.nn.optimizers import note_replaced
 from packmul.nn.parallel import check_whole
 from packmul.nn.variants import GroupedLinear
 
@@ -42,7 +42,6 @@ def make_dense(
 
     for layer in found.values():
         if isinstance(layer, Part):
-            retire(layer.joint.bias)
             layer.leave()
     # All weights exist by now, so none can take the id of one that has been freed.
     for layer in found.values():
@@ -141,7 +140,7 @@ def _experts(
 ) -> Parameter:
     restore = _arrangement(module).restore
     if values.dim() == 2:
-        retire(values)
+        note_replaced(values, module, name)
         return Parameter(restore(name.removesuffix("_bias"), values.detach()), values.requires_grad)
     return Parameter(restore(name, values.dequantize(dtype)), trains)
 
