@@ -147,6 +147,12 @@ def test_trainer(make, tmp_path):
     torch.testing.assert_close(*map(peft.get_peft_model_state_dict, (saved, model)), rtol=0, atol=0)
 
 
+def test_data_parallel_names_the_remedy():
+    wrapper = torch.nn.DataParallel(pm.Linear.from_dense(torch.nn.Linear(64, 8), "int4"))
+    with pytest.raises(NotImplementedError, match="launch with torchrun"):
+        wrapper.replicate(wrapper.module, [0, 1])
+
+
 def test_saving_and_loading_an_adapter(make, tmp_path):
     model = adapt(make())
     model.save_pretrained(tmp_path)

@@ -1,7 +1,7 @@
 """`DistributedDataParallel` starts by giving all ranks the first one's parameters.
 
 It joins them into flat tensors for that, which a packed weight cannot be part of. So those are
-sent apart, as the bytes that they consist of.
+sent apart, as the bytes that they consist of. `DataParallel` joins them too, and is refused.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,12 +20,23 @@ from packmul.weight.storage import publish
 
 def install() -> None:
     when_imported("torch.nn.parallel.distributed", _wrap)
+    if starts_with(torch.nn.DataParallel, "replicate", "self", "module"):
+        wrap(torch.nn.DataParallel, "replicate", _replicating)
 
 
 def _wrap(ddp: ModuleType) -> None:
     parameters = "module", "process_group", "broadcast_bucket_size", "src"
     if starts_with(ddp, "_sync_module_states", *parameters, "params_and_buffers_to_ignore"):
         wrap(ddp, "_sync_module_states", _syncing)
+
+
+def _replicating(replicate: Function, wrapper: Any, module: Module, *more: Any, **rest: Any) -> Any:
+    if any(isinstance(values, Weight) for values in module.parameters()):
+        raise NotImplementedError(
+            "DataParallel, which Trainer uses if it sees several GPUs, cannot copy packed weights; "
+            "launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"
+        )
+    return replicate(wrapper, module, *more, **rest)
 
 
 def _syncing(
