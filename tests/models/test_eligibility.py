@@ -88,6 +88,14 @@ def test_new_frequencies_outdate_a_graph():
     assert Snapshot(model) != before
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_new_gains_outdate_a_graph_in_float16(dtype):
+    """There the fused step scales them by their size, and larger ones would overflow."""
+    before = Snapshot(model := build().to(dtype))
+    model.load_state_dict({name: 100 * x for name, x in model.state_dict().items()})
+    assert (Snapshot(model) == before) == (dtype == torch.bfloat16)
+
+
 def test_a_model_that_was_trained_with_gradient_checkpointing():
     (model := build()).gradient_checkpointing_enable()
     model.enable_input_require_grads()

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,7 +23,8 @@ class Snapshot:
     """Is equal to another while the model has the same parts, code, attributes and addresses.
 
     It keeps no module or tensor alive. It ignores values, which a graph reads where they lie,
-    except RoPE's frequencies, of which the fused step makes a table.
+    except RoPE's frequencies, of which the fused step makes a table, and writes to float16 gains,
+    for whose size it chooses a scale.
     """
 
     def __init__(self, model: Any) -> None:
@@ -43,6 +45,9 @@ class Snapshot:
                 self._tensors.append(name if tensor is None else _describe(tensor))
             if family_of(type(module), "RotaryEmbedding").decodes:
                 self._tensors += [x.tolist() for x in module.buffers() if not x.is_meta]
+            elif family_of(type(module), "RMSNorm").layer:
+                gains = (x for x in module.parameters() if x.dtype == torch.float16)
+                self._tensors += [x._version for x in gains if not x.is_inference()]
 
     def __eq__(self, other: object) -> bool:
         return (
