@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import _C, Tensor
@@ -51,6 +51,13 @@ global_forward_hooks = _module._global_forward_hooks
 has_any_global_hook: Callable[[], object] = _module._has_any_global_hook
 
 local_scalar_dense = torch.ops.aten._local_scalar_dense.default  # the operator behind `item()`
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Does what `torch.compiler.disable` does, but imports Dynamo only at the first call."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 def is_in_dual_level() -> bool:

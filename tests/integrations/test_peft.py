@@ -254,6 +254,16 @@ def test_dora_gets_the_gradients_of_the_dense_model(folder, device, dropout):
     assert sum(isinstance(module, pm.Linear) for module in model.modules()) == 14
 
 
+@pytest.mark.parametrize("target", ["v_proj", "o_proj"])
+def test_dora_under_torch_compile(target):
+    """It reads the weight, of a fused layer or a plain one."""
+    model = pm.quantize_model(tiny.build(dtype=F32, num_hidden_layers=1), "int4")
+    twin = adapt(tiny.dequantized(model), [target], use_dora=True)
+    model = adapt(model, [target], use_dora=True)
+    getattr(model.get_base_model().model.layers[0].self_attn, target).compile(backend="aot_eager")
+    assert_gradients(gradients(model), gradients(twin))
+
+
 @pytest.mark.parametrize("start", ["pissa", "olora"])
 def test_starts_that_rewrite_the_weight_are_refused_and_harm_nothing(folder, start):
     before = logits(model := pm.load(folder, "cpu", format="int4"))

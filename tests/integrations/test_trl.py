@@ -87,6 +87,17 @@ def test_a_float32_model_generates_in_the_trainers_precision(simulate, tmp_path)
     assert (adapter(model) - wanted).norm() < 0.05 * wanted.norm()
 
 
+def test_a_compiled_loss_reads_a_packed_head():
+    from trl.trainer.utils import _ChunkedLogProbFunction as Loss
+
+    def scores(hidden, head):
+        return Loss.apply(hidden, head, None, torch.arange(3), 1.0, 16)[0]
+
+    hidden, head = torch.randn(3, 64), pm.quantize(torch.randn(32, 64), "int8")
+    wanted = (hidden @ head.dequantize().T).log_softmax(1).diagonal()
+    torch.testing.assert_close(torch.compile(scores, backend="eager")(hidden, head), wanted)
+
+
 def test_offloading_activations_leaves_the_weights(monkeypatch):
     from trl.models.activation_offloading import get_act_offloading_ctx_manager
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from packmul._torch import disabled_torch_function
+from packmul._torch import disabled_torch_function, uncompiled
 from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
 from packmul.nn.base import QuantizedModule, change_class, check_gathered, copy_of
@@ -138,6 +138,7 @@ class Part(Linear):
     _BIAS_OF: ClassVar = {}
 
     @property
+    @uncompiled
     def weight(self) -> Weight:  # type: ignore[override]
         """Returns a copy of the slice's rows. Writing to the copy writes to them too."""
         whole = self.joint.weight  # or a shard of FSDP's, which has no rows
