@@ -254,14 +254,16 @@ def test_dora_gets_the_gradients_of_the_dense_model(folder, device, dropout):
     assert sum(isinstance(module, pm.Linear) for module in model.modules()) == 14
 
 
+@pytest.mark.sim
 @pytest.mark.parametrize("target", ["v_proj", "o_proj"])
-def test_dora_under_torch_compile(target):
+def test_dora_under_torch_compile(simulate, target):
     """It reads the weight, of a fused layer or a plain one."""
-    model = pm.quantize_model(tiny.build(dtype=F32, num_hidden_layers=1), "int4")
+    simulate("sm_90")
+    model = pm.quantize_model(tiny.build(num_hidden_layers=1), "int4")
     twin = adapt(tiny.dequantized(model), [target], use_dora=True)
     model = adapt(model, [target], use_dora=True)
     getattr(model.get_base_model().model.layers[0].self_attn, target).compile(backend="aot_eager")
-    assert_gradients(gradients(model), gradients(twin))
+    assert_gradients(gradients(model), gradients(twin), 0.05)
 
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])

@@ -87,12 +87,14 @@ def test_a_float32_model_generates_in_the_trainers_precision(simulate, tmp_path)
     assert (adapter(model) - wanted).norm() < 0.05 * wanted.norm()
 
 
-def test_a_compiled_loss_reads_a_packed_head():
+@pytest.mark.sim
+def test_a_compiled_loss_reads_a_packed_head(simulate):
     from trl.trainer.utils import _ChunkedLogProbFunction as Loss
 
     def scores(hidden, head):
         return Loss.apply(hidden, head, None, torch.arange(3), 1.0, 16)[0]
 
+    simulate("sm_90")
     hidden, head = torch.randn(3, 64), pm.quantize(torch.randn(32, 64), "int8")
     wanted = (hidden @ head.dequantize().T).log_softmax(1).diagonal()
     torch.testing.assert_close(torch.compile(scores, backend="eager")(hidden, head), wanted)

@@ -54,11 +54,11 @@ def _wrap_offloader(module: ModuleType) -> None:
 
 def _wrap_loss(name: str, module: ModuleType) -> None:
     if starts_with(function := getattr(module, name, None), "forward", "ctx"):
-        wrap(function, "apply", _scoring)
+        wrap(function, "forward", _scoring)  # torch.compile would bypass a wrapper of `apply`
 
 
-def _scoring(apply: Function, kind: type, *arguments: Any) -> Any:
-    return apply(kind, *(dequantized(a) if isinstance(a, Weight) else a for a in arguments))
+def _scoring(forward: Function, ctx: Any, *arguments: Any) -> Any:
+    return forward(ctx, *(dequantized(a) if isinstance(a, Weight) else a for a in arguments))
 
 
 def _sparing(update: Function, offloader: Any, model: Module) -> None:
