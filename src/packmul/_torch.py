@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any, Self, TypeVar, cast
 
 import torch
-from torch import _C, Tensor
+from torch import _C, Tensor, _compile
 from torch._library.effects import EffectType as EffectType
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -57,12 +57,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def uncompiled(function: _Function) -> _Function:
     """Does what `torch.compiler.disable` does, but imports Dynamo only at the first call."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, _compile._disable_dynamo(function))
 
 
 def is_in_dual_level() -> bool:
     """Tells whether tensors may carry tangents, for forward-mode differentiation."""
     return forward_ad._current_level >= 0
+
+
+def count_writes(tensor: Tensor) -> int:
+    """Misses those through `.data`, and all to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_hooks(module: Module) -> bool:

@@ -13,13 +13,13 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 # For each former bias that is still alive: the layers that had it, and their names for the new one.
-_heirs = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_heirs = WeakIdKeyDictionary()
 
 
 def note_replaced(former: Tensor, layer: Module, name: str) -> None:
     if former.requires_grad:
         _watch()
-        _heirs.setdefault(former, []).append((weakref.ref(layer), name))  # type: ignore[no-untyped-call]
+        _heirs.setdefault(former, []).append((weakref.ref(layer), name))
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def _check(optimizer: Optimizer, *_: object) -> None:
     if not _heirs:
         return
     held = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    for former, heirs in _heirs.items():  # type: ignore[no-untyped-call]
+    for former, heirs in _heirs.items():
         for layer, name in heirs if id(former) in held else ():
             bias = getattr(layer(), "_parameters", {}).get(name)
             if bias is not None and bias.requires_grad and id(bias) not in held:

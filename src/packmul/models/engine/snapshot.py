@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from packmul._torch import count_writes
 from packmul.models.engine.eligibility import code_of, hooks_of
 from packmul.models.families import family_of
 from packmul.models.generating import DECODER
@@ -47,7 +48,7 @@ class Snapshot:
                 self._tensors += [x.tolist() for x in module.buffers() if not x.is_meta]
             elif family_of(type(module), "RMSNorm").layer:
                 gains = (x for x in module.parameters() if x.dtype == torch.float16)
-                self._tensors += [x._version for x in gains if not x.is_inference()]
+                self._tensors += map(count_writes, gains)
 
     def __eq__(self, other: object) -> bool:
         return (
