@@ -151,7 +151,8 @@ class SimulatedGpu(Gpu):
         )
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return a.float() @ b.float()
+        product = a.new_empty(*a.shape[:-1], b.shape[-1], dtype=torch.float32)
+        return torch.matmul(a.float(), b.float(), out=product)  # with `out`, autocast stays away
 
     def fence(self) -> None:
         with _lock:

@@ -30,7 +30,7 @@ def input_gradient(dy, w, dtype=None, offsets=None):
 
 def with_config(config, dy, w, dtype=None, offsets=None):
     dy, offsets = (each if each is None else each.to(w.device) for each in (dy, offsets))
-    return gradients.of_input(dy, w._packed, w._layout, dtype or dy.dtype, offsets, config).cpu()
+    return gradients.of_input(dy, w._packed, w._cell.text, dtype or dy.dtype, offsets, config).cpu()
 
 
 def leaves(tensors, device=None):
@@ -208,7 +208,7 @@ def test_the_scratch_is_bounded(kernel_target, dtype):
     w = codes.pack(kernel_target.device)
     for rows in (dy[:3], dy):
         with Allocations() as made:
-            dx = gradients.of_input(rows.to(w.device), w._packed, w._layout, dtype, None, config)
+            dx = gradients.of_input(rows.to(w.device), w._packed, w._cell.text, dtype, None, config)
         assert limit // 2 <= made.largest <= max(limit, dx.nbytes)
         assert dx.cpu().equal((rows.double() @ codes.dense()).to(dtype))
 
@@ -216,7 +216,7 @@ def test_the_scratch_is_bounded(kernel_target, dtype):
 def test_the_kernel_needs_no_scratch(kernel_target):
     w, dy = random_codes(128, 256, BF16).pack(kernel_target.device), normal(3, 128, dtype=BF16)
     with Allocations() as made:
-        dx = gradients.of_input(dy.to(w.device), w._packed, w._layout, BF16, None)
+        dx = gradients.of_input(dy.to(w.device), w._packed, w._cell.text, BF16, None)
     assert made.largest == dx.nbytes
 
 
@@ -268,7 +268,7 @@ def test_the_host_never_reads_the_offsets(simulate, monkeypatch, config, dtype):
     dy, offsets = small_integers(9, N, dtype=dtype), torch.tensor([2, 2, 8])
     monkeypatch.delattr(gradients.cpu, "expert_rows")  # which would call `tolist`
     with Allocations() as made:
-        gradients.of_input(dy, w._packed, w._layout, dtype, offsets, config)
+        gradients.of_input(dy, w._packed, w._cell.text, dtype, offsets, config)
         gradients.of_biases(dy, offsets)
     assert made.largest
 

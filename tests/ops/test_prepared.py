@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import packmul as pm
 import ptxsim
@@ -20,7 +21,7 @@ from packmul.kernels.launch import Buffer, Recipe, Struct
 from packmul.kernels.moe import routing
 from packmul.ops import linear, moe, prepared
 from tests.experts import Experts
-from tests.reference import assert_exact, random_codes, small_integers
+from tests.reference import assert_exact, normal, random_codes, small_integers
 
 BF16, N, K = torch.bfloat16, 32, 128
 
@@ -79,6 +80,8 @@ CALLS = {
     },
     "grouped": lambda: {"x": ones(2, K), "experts": weight(2, N, K), "offsets": torch.arange(2)},
     "moe": layer,
+    "learning": lambda: {"x": ones(2, 3, K, requires_grad=True), "w": weight(N, K)},
+    "learning gate": lambda: CALLS["learning"]() | {"epilogue": pm.swiglu},
 }
 
 
@@ -160,6 +163,42 @@ def test_a_warm_call_follows_autocast_and_grad_mode(idle_gpu):
                 with torch.autocast("cpu", dtype):
                     assert pm.linear(x, w).dtype == dtype
         assert pm.linear(x, w).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("lead", "dtype", "epilogue"),
+    [((), BF16, None), ((2, 3), BF16, pm.swiglu), ((2, 3), torch.float16, pm.swiglu)],
+)
+def test_a_warm_call_has_the_gradients_of_the_operators(gpu, lead, dtype, epilogue):
+    codes, g_idx = random_codes(N, 2 * K, dtype), torch.arange(2 * K) % 2
+    w = pm.pack(codes.codes, "int4", scales=codes.scales, group_size=K, g_idx=g_idx)
+
+    def both_passes(seed):
+        given = [normal(*shape, dtype=dtype, seed=seed) for shape in [(*lead, 2 * K), (N,)]]
+        x, bias = (each.requires_grad_() for each in given)
+        y = pm.linear(x, w, bias, epilogue=epilogue)
+        dy = normal(*y.shape[::-1], dtype=dtype, seed=seed).permute(*range(y.dim())[::-1])
+        return y, *torch.autograd.grad(y, given, dy)
+
+    both_passes(1)
+    with mock.patch.object(linear, "check_tensors", side_effect=AssertionError):
+        warm = both_passes(2)
+    with FlopCounterMode(display=False):  # a dispatch mode has to see the operators
+        torch.testing.assert_close(warm, both_passes(2), rtol=0, atol=0)
+
+
+def test_a_warm_call_gives_a_quantized_x_the_gradient_of_its_scales(gpu):
+    x, w = ones(2, K, dtype=torch.float8_e4m3fn), weight(N, K, activations="fp8")
+    for _ in range(2):
+        scales = torch.ones(2, requires_grad=True)
+        pm.linear(x, w, x_scales=scales).sum().backward()
+        assert scales.grad.tolist() == pytest.approx([N * K] * 2, rel=0.01)
+
+
+def test_a_warm_call_runs_inside_a_transform(gpu):
+    x, w = ones(2, K, requires_grad=True), weight(N, K)
+    y = pm.linear(x, w)
+    assert torch.vmap(lambda gain: pm.linear(x, w) * gain)(ones(1)).equal(y[None])
 
 
 def test_alignment_and_overlap_are_those_of_each_call(gpu):

@@ -21,7 +21,7 @@ from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
 from packmul.ops.gradients import gradient_type
 from packmul.ops.matmul import LinearCall
-from packmul.ops.operators import eager, is_eager, matmul_gradients, save_matmul
+from packmul.ops.operators import is_eager, matmul_gradients, save_matmul
 from packmul.ops.prepared import Choose, run
 
 
@@ -51,7 +51,14 @@ def graphs_of(
     return alone, with_sums(alone, gate, dtype_name(Precision.of(x, layout, out_dtype).sums))
 
 
-def _run_gated(
+def keeping_sums(call: LinearCall, gate: str, x: torch.dtype) -> "GatedCall":
+    """Gives the call this gate, with which it returns the result and the sums."""
+    alone, both = graphs_of(gate, x, call.layout, call.out_dtype)
+    return GatedCall(call._replace(graph=both.text), alone.text)
+
+
+@torch.library.custom_op("packmul::gated_linear", mutates_args=())
+def gated_linear(
     x: Tensor,
     data: Tensor,
     layout: str,
@@ -64,18 +71,16 @@ def _run_gated(
     gate: str,
 ) -> tuple[Tensor, Tensor]:
     """Takes the arguments of `linear` with an `[M, K]` x. Returns the result and the sums."""
-    alone, both = graphs_of(gate, x.dtype, layout, out_dtype)
-    call = GatedCall(LinearCall(layout, both.text, out_dtype, batch_invariant, config), alone.text)
+    call = keeping_sums(LinearCall(layout, None, out_dtype, batch_invariant, config), gate, x.dtype)
     y, sums = run(call, (x, data, bias, x_scales, offsets))
     return y, sums
 
 
 def _run_gradient(dy: Tensor, sums: Tensor, gate: str, dtype: torch.dtype) -> list[Tensor]:
-    """Returns the gradient of the sums and, if that is float16, the `[M, 1]` units of its rows."""
+    """Returns the gradient of the sums and, if that is float16, the unit of each of its rows."""
     return [*run(GateGradientCall(gate, dtype), (dy, sums))]
 
 
-gated_linear = torch.library.custom_op("packmul::gated_linear", _run_gated, mutates_args=())
 gate_gradient = torch.library.custom_op("packmul::gate_gradient", _run_gradient, mutates_args=())
 
 
@@ -105,7 +110,7 @@ class GateGradientCall(NamedTuple):
     def record(self, recipe: Recipe, _: Choose, dy: Buffer, sums: Buffer) -> None:
         dsums, units, recipe.returns_tuple = recipe.output(sums.shape, self.dtype), None, True
         if self.dtype == torch.float16:
-            units = recipe.output((sums.rows, 1), torch.float32)
+            units = recipe.output((*sums.shape[:-1], 1), torch.float32)
         if sums.rows:
             dy, sums = recipe.contiguous(dy), recipe.contiguous(sums)
             differentiate(recipe, self.gate, dy, sums, dsums, units)
@@ -124,17 +129,17 @@ def _(dy: Tensor, sums: Tensor, gate: str, dtype: torch.dtype) -> list[Tensor]:
     dsums = sums.new_empty(sums.shape, dtype=dtype)
     if dtype != torch.float16:
         return [dsums]
-    return [dsums, sums.new_empty(sums.shape[0], 1, dtype=torch.float32)]
+    return [dsums, sums.new_empty(*sums.shape[:-1], 1, dtype=torch.float32)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     (*matmul, ctx.gate), (y, sums) = inputs, output
     save_matmul(ctx, tuple(matmul), sums)
     ctx.gradient_dtype = Precision.of(ctx.x_dtype, ctx.layout, y.dtype).gradient
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, dy: Tensor | None, dsums: Tensor | None) -> tuple[Tensor | None, ...]:
+def backward(ctx: Any, dy: Tensor | None, dsums: Tensor | None) -> tuple[Tensor | None, ...]:
     """Only a second derivative gives the sums a gradient of their own, or records this pass."""
     (sums, *saved), units = ctx.saved_tensors, []
     if dy is not None and (dsums is not None or torch.is_grad_enabled()):
@@ -156,5 +161,4 @@ def _in_torch(dy: Tensor, sums: Tensor, gate: str) -> Tensor:
         return torch.autograd.grad(named(gate)(acc), acc, dy.float(), create_graph=records)[0]
 
 
-gated_linear.register_autograd(_backward, setup_context=_save)
-eager_gated_linear = eager(_run_gated, _save, _backward)
+gated_linear.register_autograd(backward, setup_context=save)

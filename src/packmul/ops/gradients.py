@@ -6,16 +6,14 @@ A float32 `dy` keeps its precision as two such terms, at the price of twice the 
 which always get one from `moe`, it is rounded.
 """
 
-import contextlib
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul._torch import is_any_autocast_enabled
 from packmul.formats import decode
 from packmul.kernels import UnpackKernel
 from packmul.kernels.gemm.backward import takes_row_scales
@@ -23,7 +21,7 @@ from packmul.kernels.gemm.cublas import SCRATCH_BYTES
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.kernels.moe.routing import Grouping, cut_rows
 from packmul.layouts.base import Layout
-from packmul.layouts.text import layout_to_text
+from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import cpu, scratch_gradients
 from packmul.ops.matmul import Matmul, Weights, plain_epilogue
@@ -37,37 +35,23 @@ _EXPONENT_BITS = 0x7F800000
 def of_input(
     dy: Tensor,
     data: Tensor,
-    layout: Layout,
+    text: str,
     dtype: torch.dtype,
     offsets: Tensor | None,
     config: str | None = None,
 ) -> Tensor:
-    """Turns `[M, N]` into `[M, K]` in `dtype`, which is x's unless that was quantized."""
-    if dy.is_meta or not len(dy):
-        return dy.new_empty(len(dy), layout.k, dtype=dtype)
-    half = gradient_type(layout, dtype)
+    """Turns `[..., N]` into `[..., K]` in `dtype`, which is x's unless that was quantized."""
+    layout = layout_from_text(text)
+    if dy.is_meta or not dy.numel():
+        return dy.new_empty(*dy.shape[:-1], layout.k, dtype=dtype)
+    half, call = gradient_type(layout, dtype), BackwardCall(text, dtype, config)
     if type(layout) is not TiledLayout or (layout.wide_scales and half == torch.float16):
-        return _in_torch(dy, data, layout, offsets).to(dtype)
-
-    def multiply(rows: Tensor, units: Tensor | None, dtype: torch.dtype) -> Tensor:
-        dx: Tensor = run(BackwardCall(layout, dtype, config), (rows, data, units, offsets))
-        return dx
-
-    count = 2 if dy.dtype == torch.float32 and offsets is None else 1
-    is_cast = is_any_autocast_enabled()  # entering the context takes as long as a launch
-    with torch.autocast(dy.device.type, enabled=False) if is_cast else contextlib.nullcontext():
-        if not takes_row_scales(half):
-            terms, units = _with_row_scales(dy, data, layout, offsets, count)
-        elif dy.dtype == half:
-            return multiply(dy, None, dtype)
-        else:
-            terms, units = dy.new_empty(count, *dy.shape, dtype=half), None
-            _round_into(terms, dy)
-        if count == 1:
-            return multiply(terms[0], units, dtype)
-        both_units = None if units is None else units.repeat(2, 1)
-        first, second = multiply(terms.flatten(0, 1), both_units, torch.float32).chunk(2)
-        return torch.add(first, second, out=torch.empty_like(first, dtype=dtype))
+        dx = _in_torch(dy.reshape(-1, layout.n), data, layout, offsets).to(dtype)
+    elif dy.dtype == half and takes_row_scales(half):
+        return cast(Tensor, run(call, (dy, data, None, offsets)))
+    else:
+        dx = _in_terms(call, dy.reshape(-1, layout.n), data, half, offsets)
+    return dx.view(*dy.shape[:-1], layout.k)
 
 
 def gradient_type(layout: Layout, dtype: torch.dtype) -> torch.dtype:
@@ -82,9 +66,9 @@ def of_biases(dy: Tensor, offsets: Tensor) -> Tensor:
 
 
 class BackwardCall(NamedTuple):
-    """Multiplies a 16-bit `[M, N]` by the weight. In float16, each row also has a unit."""
+    """Multiplies a 16-bit `[..., N]` by the weight. In float16, each row also has a unit."""
 
-    layout: TiledLayout
+    text: str  # of the layout
     out_dtype: torch.dtype
     config: str | None
 
@@ -97,10 +81,10 @@ class BackwardCall(NamedTuple):
         units: Buffer | None,
         offsets: Buffer | None,
     ) -> None:
-        layout, m = self.layout, dy.rows
-        dx = recipe.output((m, layout.k), self.out_dtype)
+        weights = Weights(self.text, data, None, False, self.config, backward=True)
+        layout, m = weights.layout, dy.rows
+        dx = recipe.output((*dy.shape[:-1], layout.k), self.out_dtype)
         grouping = Grouping(offsets.shape[0]) if offsets else None
-        weights = Weights(layout_to_text(layout), data, None, False, self.config, backward=True)
         matmul = Matmul(recipe, choose, weights, m, dy.dtype, plain_epilogue(dx), grouping)
         if isinstance(kernel := matmul.kernel, UnpackKernel):
             route = scratch_gradients.of_experts if offsets else scratch_gradients.of_matrix
@@ -110,6 +94,24 @@ class BackwardCall(NamedTuple):
         matmul.read(dy, units)
         routing = offsets and cut_rows(recipe, recipe.contiguous(offsets), m, matmul.tile_tokens)
         matmul.launch_plain(dx, routing)
+
+
+def _in_terms(
+    call: BackwardCall, dy: Tensor, data: Tensor, half: torch.dtype, offsets: Tensor | None
+) -> Tensor:
+    """Multiplies an `[M, N]` that first has to be rounded to `half`, or rescaled."""
+    count = 2 if dy.dtype == torch.float32 and offsets is None else 1
+    if takes_row_scales(half):
+        terms, units = dy.new_empty(count, *dy.shape, dtype=half), None
+        _round_into(terms, dy)
+    else:
+        layout = cast(TiledLayout, layout_from_text(call.text))
+        terms, units = _with_row_scales(dy, data, layout, offsets, count)
+    if count == 1:
+        return cast(Tensor, run(call, (terms[0], data, units, offsets)))
+    inputs = terms.flatten(0, 1), data, None if units is None else units.repeat(2, 1), offsets
+    first, second = run(call._replace(out_dtype=torch.float32), inputs).chunk(2)
+    return torch.add(first, second, out=torch.empty_like(first, dtype=call.out_dtype))
 
 
 def _in_torch(dy: Tensor, data: Tensor, layout: Layout, offsets: Tensor | None) -> Tensor:

@@ -20,6 +20,7 @@ from packmul.ops.activations import (
     check_width,
     stored_columns,
 )
+from packmul.ops.eager import differentiable
 from packmul.ops.epilogue import (
     as_result,
     as_tensor,
@@ -28,9 +29,9 @@ from packmul.ops.epilogue import (
     run_in_torch,
     trace,
 )
-from packmul.ops.gated import eager_gated_linear, gated_linear
+from packmul.ops.gated import gated_linear
 from packmul.ops.matmul import LinearCall
-from packmul.ops.prepared import find, is_direct, is_traced, recall, remember
+from packmul.ops.prepared import Runnable, find, is_direct, is_traced, recall, remember
 from packmul.weight.checks import (
     check_dense,
     check_flag,
@@ -184,37 +185,36 @@ def multiply(
     check_options(layout, out_dtype, batch_invariant, config)
     check_epilogue(epilogue, operands, data.device)
     values = x, data, bias, scales, offsets, out, *operands
-    learns, direct = needs_grad(*values), is_direct(values)
+    learns = needs_grad(*values)
+    direct = operators.is_eager(values) if learns else is_direct(values)
     if out is not None:
         shape = [*x.shape[:-1], layout.n] if epilogue is None else None
         _check_out(out, shape, out_dtype, data.device, learns)
 
     ungathered = x.view(torch.uint8) if x.dtype == FP4 else x  # torch can copy and trace bytes
     x = ungathered if columns is None else stored_columns(ungathered, columns, offsets)
-    options, graph = (batch_invariant, config, scales, offsets), None
+    options, graph, gate = (batch_invariant, config, scales, offsets), None, None
     on_gpu = type(layout) is TiledLayout
     product: Callable[..., Any] = (
         operators.run_linear if direct and not learns else operators.linear
     )
-    if is_eager := learns and operators.is_eager(values):
-        product = operators.eager_linear
     if epilogue is not None:
         outline, readings, operands = trace(epilogue, layout.n, x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
         graph, fuses = outline.text, on_gpu and x.numel() > 0
-        if learns or not (fuses and direct):
+        gate = training_name(epilogue) if fuses and learns else None
+        if not (fuses and direct) or (learns and gate is None):
             matmul = x.reshape(-1, x.shape[-1]), data, text, bias
             tensors = [as_tensor(each, x) for each in operands]
             if fuses and not learns:
                 results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
-            elif fuses and (gate := training_name(epilogue)) is not None:
-                gated: Callable[..., Any] = eager_gated_linear if is_eager else gated_linear
-                results = [gated(*matmul, out_dtype, *options, gate)[0]]
+            elif gate is not None:
+                results = [gated_linear(*matmul, out_dtype, *options, gate)[0]]
             else:
                 acc = product(*matmul, torch.float32, *options)
                 results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)
             return as_result(results, outline, x.shape[:-1], out, out_dtype)
-    elif learns or not (on_gpu and direct):
+    elif not (on_gpu and direct):
         if out is not None and is_traced():
             operators.linear_out(x, data, text, bias, out, *options)
             return out
@@ -222,8 +222,10 @@ def multiply(
         return y if out is None else out.copy_(y)
 
     inputs = x, data, bias, scales, offsets, *operands
-    prepared = find(LinearCall(text, graph, out_dtype, batch_invariant, config), inputs, out)
-    if signature is not None:
+    call = LinearCall(text, graph, out_dtype, batch_invariant, config)
+    prepared: Runnable = differentiable(call, gate, inputs) if learns else find(call, inputs, out)
+    # The gradient of a quantized x needs its scales in their checked shape.
+    if signature is not None and not (learns and x.itemsize == 1):
         remember(signature, prepared, given, (ungathered, *inputs[1:]), epilogue)
     return prepared.run(inputs, out)
 

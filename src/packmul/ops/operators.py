@@ -2,7 +2,7 @@
 
 An operator takes checked arguments: the packed buffer, and the text of its layout. Plain eager
 calls bypass the operators, because the dispatcher alone costs more than a small matmul. Those that
-need gradients go through an `eager` twin.
+need gradients on a GPU do so through eager.py.
 
 `x_scales` is `[M, groups]` for an 8-bit x, and otherwise a weight's static scale, if it has one.
 An x that is block-scaled already comes with its `x_scales` as in `BlockScaled`. With `offsets`, the
@@ -11,7 +11,7 @@ buffer and the bias have a row for each expert.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,18 +92,12 @@ def fused_linear(
     return [results] if isinstance(results, Tensor) else list(results)
 
 
-def run_input_gradient(
+@torch.library.custom_op("packmul::input_gradient", mutates_args=())
+def input_gradient(
     dy: Tensor, data: Tensor, layout: str, dtype: torch.dtype, offsets: Tensor | None = None
 ) -> Tensor:
     """Computes `dy @ W`."""
-    parsed = layout_from_text(layout)
-    dx = gradients.of_input(dy.reshape(-1, parsed.n), data, parsed, dtype, offsets)
-    return dx.view(*dy.shape[:-1], parsed.k)
-
-
-input_gradient = torch.library.custom_op(
-    "packmul::input_gradient", run_input_gradient, mutates_args=()
-)
+    return gradients.of_input(dy, data, layout, dtype, offsets)
 
 
 @torch.library.custom_op("packmul::bias_gradient", mutates_args=())
@@ -148,20 +142,6 @@ def is_eager(values: Sequence[object]) -> bool:
     return is_direct(values) and not are_functorch_transforms_active()
 
 
-def eager(
-    function: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Does for autograd what an operator with these formulas does, without the dispatcher."""
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        save(ctx, inputs, output := function(*inputs))
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    twin: Any = type("PackmulLinear", (torch.autograd.Function,), methods)
-    return cast(Callable[..., Any], twin.apply)
-
-
 def save_matmul(ctx: Any, inputs: tuple[Any, ...], *more: Tensor) -> None:
     """Takes the arguments of `linear`. `more` come first among the saved tensors."""
     x, data, ctx.layout, bias, *_, x_scales, offsets = inputs
@@ -180,7 +160,7 @@ def matmul_gradients(
     wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
     dx = dbias = dscales = None
     is_plain = not torch.is_grad_enabled() and is_eager((dy, data, offsets))
-    multiply: Callable[..., Tensor] = run_input_gradient if is_plain else input_gradient
+    multiply: Callable[..., Tensor] = gradients.of_input if is_plain else input_gradient
     if quantized and (wanted[0] or wanted[7]):
         dx, dscales = _split(multiply(dy, data, ctx.layout, torch.float32, offsets), *quantized)
     elif wanted[0]:
@@ -245,6 +225,5 @@ def _bias_double_backward(ctx: Any, ddbias: Tensor) -> tuple[Tensor, None]:
 
 
 linear.register_autograd(_backward, setup_context=_save)
-eager_linear = eager(run_linear, _save, _backward)
 input_gradient.register_autograd(_input_double_backward, setup_context=_save_weight)
 bias_gradient.register_autograd(_bias_double_backward, setup_context=_save_offsets)

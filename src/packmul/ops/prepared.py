@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from packmul import planner, runtime
 from packmul._torch import (
+    are_functorch_transforms_active,
     is_any_autocast_enabled,
     is_in_dual_level,
     is_tracing,
@@ -54,6 +55,14 @@ class Call(Hashable, Protocol):
     @property
     def record(self) -> Callable[..., None]:
         """Takes a `Recipe`, a `Choose` and each `Input`, and adds the call to the recipe."""
+
+
+class Runnable(Protocol):
+    """A `Prepared`, or what wraps one."""
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        """Takes the `Inputs` and `out`."""
 
 
 class Key(NamedTuple):
@@ -133,7 +142,7 @@ class _Hazard(NamedTuple):
     may_be_out: bool
 
 
-_cache: dict[Key | Signature, Prepared] = {}
+_cache: dict[Key | Signature, Any] = {}
 forget = _cache.clear
 """Must follow a change to anything that the planner reads, such as the tuning table."""
 
@@ -161,7 +170,8 @@ def find(call: Call, inputs: Inputs, out: Tensor | None = None) -> Prepared:
     assert gpu is not None
     target = None if out is None else Buffer.of(out, len(inputs))
     key = Key(gpu, device, type(call), call, describe(inputs), target)
-    if (prepared := _cache.get(key)) is None:
+    prepared: Prepared | None = _cache.get(key)
+    if prepared is None:
         recipe = record(call, gpu.hardware, _planned, key.inputs, target)
         _keep(key, prepared := Prepared(key, recipe))
     return prepared
@@ -173,14 +183,15 @@ def run(call: Call, inputs: Inputs, out: Tensor | None = None) -> Any:
 
 def recall(
     given: Inputs, out: Tensor | None, epilogue: object, batch_invariant: object, facts: object
-) -> tuple[Signature | None, Prepared | None]:
+) -> tuple[Signature | None, Runnable | None]:
     """Returns the signature of a call that is yet to be checked, and what is kept under it.
 
     `given` are the arguments that would become its inputs, and `facts` the rest that the checks
     look at. This runs for every layer of every token, so each attribute that it reads counts.
     """
     data = given[1]
-    if is_traced() or is_in_dual_level() or (gpu := runtime.gpu_for(data.device)) is None:
+    is_transformed = is_traced() or is_in_dual_level() or are_functorch_transforms_active()
+    if is_transformed or (gpu := runtime.gpu_for(data.device)) is None:
         return None, None
     try:
         parts = [
@@ -209,7 +220,7 @@ def recall(
 
 
 def remember(
-    signature: Signature, prepared: Prepared, given: Inputs, inputs: Inputs, epilogue: object
+    signature: Signature, prepared: Runnable, given: Inputs, inputs: Inputs, epilogue: object
 ) -> None:
     """Lets `recall` find a checked call, unless torch had to copy an argument to make an input."""
     # Another thread may have assigned to what the epilogue reads, while it was traced.
@@ -244,7 +255,7 @@ def _planned(request: planner.Request, config: str | None) -> planner.Candidate:
     return planner.plan(request, config).kernel
 
 
-def _keep(key: Key | Signature, prepared: Prepared) -> None:
+def _keep(key: Key | Signature, prepared: Runnable) -> None:
     if len(_cache) >= _MAX_ENTRIES:
         forget()
     _cache[key] = prepared

@@ -35,9 +35,8 @@ def of_matrix(
     units: Tensor | None = None,
 ) -> None:
     """Writes `dy @ W * units` into `dx`."""
-    _multiply(
-        layout, config, dy[None], data[None], dx[None], None if units is None else units[None]
-    )
+    dy, dx = dy.reshape(1, -1, layout.n), dx.view(1, -1, layout.k)
+    _multiply(layout, config, dy, data[None], dx, None if units is None else units[None])
 
 
 def of_experts(

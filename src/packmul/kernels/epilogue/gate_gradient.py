@@ -20,8 +20,8 @@ _PAIRS = 4  # whose 16-bit sums fill the widest load
 def differentiate(
     recipe: Recipe, gate: str, dy: Buffer, sums: Buffer, dsums: Buffer, units: Buffer | None
 ) -> None:
-    """`dy` is `[M, N / 2]`, and `sums` and `dsums` are `[M, N]`. All buffers are contiguous."""
-    hardware, (m, row_pairs) = recipe.hardware, dy.shape
+    """`dy` is `[..., N / 2]`, and `sums` and `dsums` are `[..., N]`. All are contiguous."""
+    hardware, m, row_pairs = recipe.hardware, dy.rows, dy.shape[-1]
     pairs = 1 if row_pairs % _PAIRS or dy.skew or sums.skew else _PAIRS
     parameters: Parameters = {
         "GATE": gate,
