@@ -65,11 +65,6 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def count_writes(tensor: Tensor) -> int:
-    """Misses those through `.data`, and all to an inference tensor."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def has_hooks(module: Module) -> bool:
     """Tells whether a hook of this module would see its call, or the call's gradient."""
     hooks = module._forward_hooks or module._forward_pre_hooks

@@ -92,7 +92,8 @@ def test_new_frequencies_outdate_a_graph():
 def test_new_gains_outdate_a_graph_in_float16(dtype):
     """There the fused step scales them by their size, and larger ones would overflow."""
     before = Snapshot(model := build().to(dtype))
-    model.load_state_dict({name: 100 * x for name, x in model.state_dict().items()})
+    assert Snapshot(model) == before
+    model.model.norm.weight.data *= 100  # as some optimizers write, and autograd does not see
     assert (Snapshot(model) == before) == (dtype == torch.bfloat16)
 
 

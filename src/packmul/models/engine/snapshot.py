@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from packmul._torch import count_writes
 from packmul.models.engine.eligibility import code_of, hooks_of
 from packmul.models.families import family_of
 from packmul.models.generating import DECODER
@@ -24,8 +23,8 @@ class Snapshot:
     """Is equal to another while the model has the same parts, code, attributes and addresses.
 
     It keeps no module or tensor alive. It ignores values, which a graph reads where they lie,
-    except RoPE's frequencies, of which the fused step makes a table, and writes to float16 gains,
-    for whose size it chooses a scale.
+    except RoPE's frequencies, of which the fused step makes a table, and float16 gains, for whose
+    size it chooses a scale.
     """
 
     def __init__(self, model: Any) -> None:
@@ -34,6 +33,7 @@ class Snapshot:
             *code_of(model),
         ]
         self._tensors: list[object] = []
+        gains: list[Tensor] = []
         for module in model.modules():
             members: Iterable[Any] = vars(module).values()
             if module is model:
@@ -47,8 +47,8 @@ class Snapshot:
             if family_of(type(module), "RotaryEmbedding").decodes:
                 self._tensors += [x.tolist() for x in module.buffers() if not x.is_meta]
             elif family_of(type(module), "RMSNorm").layer:
-                gains = (x for x in module.parameters() if x.dtype == torch.float16)
-                self._tensors += map(count_writes, gains)
+                gains += (x for x in module.parameters() if x.dtype == torch.float16)
+        self._tensors.append(_bytes_of(gains, model.device) if gains else None)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -67,6 +67,12 @@ def _with_contents(members: Iterable[Any]) -> Iterator[object]:
             yield from (each for each in values if not isinstance(each, Module | Tensor))
         else:
             yield member
+
+
+def _bytes_of(tensors: list[Tensor], device: torch.device) -> bytes:
+    """Reads them with one copy. A model that has some elsewhere gets no graph."""
+    own = [x.flatten() for x in tensors if type(x) in PLAIN_TYPES and x.device == device]
+    return torch.cat(own).numpy(force=True).tobytes() if own and device.type != "meta" else b""
 
 
 def _describe(tensor: Tensor) -> tuple[object, ...]:
