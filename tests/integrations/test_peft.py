@@ -262,7 +262,8 @@ def test_dora_under_torch_compile(simulate, target):
     model = pm.quantize_model(tiny.build(num_hidden_layers=1), "int4")
     twin = adapt(tiny.dequantized(model), [target], use_dora=True)
     model = adapt(model, [target], use_dora=True)
-    getattr(model.get_base_model().model.layers[0].self_attn, target).compile(backend="aot_eager")
+    layer = getattr(model.get_base_model().model.layers[0].self_attn, target)
+    layer.compile(backend="aot_eager", fullgraph=target == "o_proj")
     assert_gradients(gradients(model), gradients(twin), 0.05)
 
 

@@ -5,6 +5,7 @@ import torch
 
 import packmul as pm
 from packmul.ops import operators
+from tests.experts import Experts
 from tests.reference import HALF_DTYPES, assert_exact, product, random_codes, small_integers
 
 N, K = 48, 128
@@ -49,6 +50,17 @@ def test_every_route_compiles(target, route):
         "out": lambda x: pm.linear(x, w, out=x.new_empty(2, 3, N)),
     }[route]
     assert_exact(torch.compile(forward, fullgraph=True, backend="aot_eager")(x), x, dense)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_dequantize_compiles(target, ordered):
+    experts = Experts(2, N, 2 * K, ordered=ordered)
+    w = experts.pack(target.device)
+    for weight, dense in [(w, experts.dense), (w[1], experts.dense[1])]:
+        negated = torch.compile(
+            lambda w: -w.dequantize(torch.float64), fullgraph=True, backend="aot_eager"
+        )
+        assert negated(weight).cpu().equal(-dense)
 
 
 def test_export(target):

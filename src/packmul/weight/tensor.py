@@ -156,6 +156,12 @@ class Weight(Tensor):
         """Returns the dense tensor in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
+        if type(self._packed) is Tensor:  # and not a tracer's
+            return self._decode(dtype)
+        cell = self._cell
+        return cast(Tensor, _dequantize(self._packed, self._columns, cell.text, cell.k, dtype))
+
+    def _decode(self, dtype: torch.dtype) -> Tensor:
         layout, lead = self._layout, self._lead
         dense = torch.empty(*lead, layout.n, self._cell.k, dtype=dtype, device=self._packed.device)
         for matrix, out in zip(self._matrices(), each_matrix(dense, lead), strict=True):
@@ -234,6 +240,21 @@ class Weight(Tensor):
         if func.overloadpacket in _COMPOSITES:
             return func.decompose(*args, **(kwargs or {}))
         raise unsupported(func)
+
+
+# Decoding may put a table on the device and keep it, which must not happen in a CUDA graph's pool.
+@torch.library.custom_op("packmul::dequantize", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _dequantize(
+    packed: Tensor, columns: Tensor | None, layout: str, k: int, dtype: torch.dtype
+) -> Tensor:
+    """Stands for `dequantize` in a compiled graph, as a tracer cannot follow the decoding."""
+    inner = {"_packed": packed} if columns is None else {"_packed": packed, "_columns": columns}
+    return Weight(inner, LayoutCell(layout_from_text(layout), k), dtype)._decode(dtype)
+
+
+@_dequantize.register_fake
+def _(packed: Tensor, columns: Tensor | None, layout: str, k: int, dtype: torch.dtype) -> Tensor:
+    return packed.new_empty(*packed.shape[:-1], layout_from_text(layout).n, k, dtype=dtype)
 
 
 # These bypass the dispatcher and go straight to the tensor's own memory, which a wrapper lacks.

@@ -19,13 +19,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from packmul.integrations import adapter_files
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
-from packmul.models.conversion.dense import (
-    dense_outline,
-    dequantized,
-    make_dense,
-    settle,
-    was_quantized,
-)
+from packmul.models.conversion.dense import dense_outline, make_dense, settle, was_quantized
 from packmul.models.conversion.experts import Arrangement
 from packmul.models.conversion.head import untie_parted
 from packmul.models.fusion import is_fused_block, unfuse
@@ -174,7 +168,7 @@ def _settling(method: Function, tuner: Any, *arguments: Any, **options: Any) -> 
 def _reading(read: Function, module: Module) -> Any:
     """Serves DoRA, which needs the norms of the updated rows in each call."""
     weight = getattr(module, "weight", None)
-    return dequantized(weight) if isinstance(weight, Weight) else read(module)
+    return weight.dequantize() if isinstance(weight, Weight) else read(module)
 
 
 def _converting(convert: Function, peft_config: Any, model: Module, *more: Any, **rest: Any) -> Any:

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
-from packmul.models.conversion.dense import dequantized
 from packmul.models.fusion import unfuse
 from packmul.models.generating import mix_precision
 from packmul.nn import Linear
@@ -58,7 +57,7 @@ def _wrap_loss(name: str, module: ModuleType) -> None:
 
 
 def _scoring(forward: Function, ctx: Any, *arguments: Any) -> Any:
-    return forward(ctx, *(dequantized(a) if isinstance(a, Weight) else a for a in arguments))
+    return forward(ctx, *(a.dequantize() if isinstance(a, Weight) else a for a in arguments))
 
 
 def _sparing(update: Function, offloader: Any, model: Module) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from packmul._torch import uncompiled
 from packmul.models import fusion
 from packmul.models.conversion.experts import Arrangement
 from packmul.models.conversion.spared import is_from_peft
@@ -19,15 +18,8 @@ from packmul.nn.joint import Joint, Part
 from packmul.nn.optimizers import note_replaced
 from packmul.nn.parallel import check_whole
 from packmul.nn.variants import GroupedLinear
-from packmul.weight import Weight
 
 _DEQUANTIZED = "_packmul_dequantized"
-
-
-@uncompiled
-def dequantized(w: Weight) -> Tensor:
-    """Serves code that may run under `torch.compile`, which cannot trace `dequantize`."""
-    return w.dequantize()
 
 
 def make_dense(
