@@ -9,6 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
@@ -80,7 +81,6 @@ def assert_is_int4_of(layer, dense):
     [
         (ReplicatedLinear, "mlp.text_experts_gate", None, True),
         (ReplicatedLinear, "mlp.gate.wg", None, True),
-        (ReplicatedLinear, "embed_audio.embedding_projection", None, True),
         (GateLinear, "mlp.chooser", None, True),
         (ColumnParallelLinear, "mixer.dt_proj", None, True),
         (ColumnParallelLinear, "indexer.weights_proj", torch.float32, True),
@@ -92,6 +92,27 @@ def test_what_needs_its_precision_stays_dense(kind, prefix, dtype, is_dense, tmp
     with building(folders.dense(tmp_path)) as config:
         layer = kind(256, 8, params_dtype=dtype, quant_config=config, prefix=prefix)
     assert layer.weight.is_meta != is_dense
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "is_dense"),
+    [
+        ("gemma4_unified", "embed_audio.embedding_projection", True),
+        ("isaac", "vision_embedding.1", True),
+        ("isaac", "vision_embedding.3", False),
+        ("k2_horizon", "model.layers.0.self_attn.v_experts.2", True),
+        ("kimi_k25", "vision_tower.encoder.blocks.0.wqkv", True),
+        ("gemma3_mm", "vision_tower.encoder.blocks.0.wqkv", False),
+    ],
+)
+def test_a_weight_that_the_model_uses_stays_dense(
+    family, prefix, is_dense, tmp_path, monkeypatch, logged
+):
+    with building(folders.dense(tmp_path, "Qwen3")) as config:
+        monkeypatch.setattr(Qwen3ForCausalLM, "__module__", f"vllm.model_executor.models.{family}")
+        layer = ReplicatedLinear(256, 8, quant_config=config, prefix=prefix)
+    assert layer.weight.is_meta != is_dense
+    assert any("the model's code uses its weight" in line for line in logged) == is_dense
 
 
 def test_a_loader_that_mamba_has_swapped(tmp_path):

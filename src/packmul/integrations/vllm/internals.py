@@ -114,6 +114,14 @@ CANDIDATES = {
 # Models outside vLLM's usual folder bring kernels of their own, and most read weights directly.
 _SPECIAL_PACKAGE = "vllm.models."
 _ORDINARY_SPECIALS = ("minicpm5_moe", "mistral", "nemotron_h", "qwen3_5")
+# These families take a dtype or values from a layer's `weight`. Kimi also moves its tower to the
+# GPU before loading, which a weight on the meta device refuses.
+_DENSE_LAYERS = {
+    "gemma4_unified": ["embedding_projection"],
+    "isaac": ["vision_embedding.1"],
+    "k2_horizon": ["v_experts.*"],
+    "kimi_k25": ["vision_tower.*", "mm_projector.*"],
+}
 # These loaders bring tensors that kernels have already processed, in another engine.
 _STATE_FORMATS = (
     *("ipc_cache", "model_share", "modelexpress"),
@@ -172,10 +180,20 @@ def capability() -> int | None:
 
 def reads_weights_itself(engine: Any) -> bool:
     """Says whether the model's own code may expect the layouts of vLLM's kernels."""
-    # With `--convert`, the model's class is only a base of the one that runs.
-    modules = (kind.__module__ for kind in loading.get_model_cls(engine.model_config).__mro__)
+    modules = _modules(engine)
     families = {name.split(".")[2] for name in modules if name.startswith(_SPECIAL_PACKAGE)}
     return bool(families.difference(_ORDINARY_SPECIALS))
+
+
+def dense_layers(engine: Any) -> list[str]:
+    """Returns patterns for the layers whose weights the model's own code needs dense."""
+    families = (name.rpartition(".")[2] for name in _modules(engine))
+    return [pattern for family in families for pattern in _DENSE_LAYERS.get(family, ())]
+
+
+def _modules(engine: Any) -> set[str]:
+    """With `--convert`, the model's class is only a base of the one that runs."""
+    return {kind.__module__ for kind in loading.get_model_cls(engine.model_config).__mro__}
 
 
 def overrides_experts_activations(engine: Any) -> bool:

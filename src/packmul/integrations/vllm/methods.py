@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from packmul.integrations.vllm import experts, internals, parameters, policy
 from packmul.integrations.vllm.linear import Projection
+from packmul.models.conversion.patterns import matches
 from packmul.weight import Weight
 
 
@@ -93,6 +94,15 @@ class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
 
         if layer.w2_weight.is_floating_point():
             self.experts.store(layer, pack)
+
+
+def must_be_dense(prefix: str) -> bool:
+    """Says whether the model's own code needs the layer's weight as it is."""
+    for pattern in internals.dense_layers(internals.get_current_vllm_config()):
+        if matches(prefix, pattern):
+            policy.log("PackmulLinear leaves %s dense: the model's code uses its weight", pattern)
+            return True
+    return False
 
 
 def names_of(config: Any, prefix: str) -> list[str]:

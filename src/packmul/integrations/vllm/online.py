@@ -88,7 +88,7 @@ def method_for(config: Any, layer: Module, prefix: str) -> Any:
         for pattern in recipe.skip
     )
     if isinstance(layer, internals.LinearBase):
-        if is_skipped or _needs_precision(layer, prefix):
+        if is_skipped or _needs_precision(layer, prefix) or methods.must_be_dense(prefix):
             return internals.UnquantizedLinearMethod()
         return OnlineLinearMethod(recipe)
     if (reason := experts.objection(layer.moe_config)) is not None:
@@ -97,15 +97,12 @@ def method_for(config: Any, layer: Module, prefix: str) -> Any:
 
 
 def _needs_precision(layer: Any, prefix: str) -> bool:
-    """Is true of routers, heads, Mamba's time step and float32 layers, which are all small.
-
-    So is the projection of Gemma 4's images and audio, whose input is cast to its weight's dtype.
-    """
+    """Is true of routers, heads, Mamba's time step and float32 layers, which are all small."""
     if isinstance(layer, internals.GateLinear) or layer.params_dtype not in HALF_DTYPES:
         return True
     if isinstance(layer, internals.ReplicatedLinear) and _ROUTER_OR_HEAD.search(prefix):
         return True
-    return prefix.endswith((".dt_proj", ".embedding_projection"))
+    return prefix.endswith(".dt_proj")
 
 
 def _recipe() -> Recipe:

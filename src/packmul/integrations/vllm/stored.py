@@ -78,6 +78,7 @@ def method_for(config: PackmulConfig, layer: Module, prefix: str) -> Any:
     if isinstance(layer, internals.LinearBase):
         names = [f"{name}.weight" for name in methods.names_of(config, prefix)]
         is_packed = names[0] in config.packed or all(map(config.packed.get, names[1:] or names))
+        is_packed = is_packed and not methods.must_be_dense(prefix)
         return StoredLinearMethod() if is_packed else internals.UnquantizedLinearMethod()
     if not isinstance(layer, internals.RoutedExperts):
         return None
