@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import packmul as pm
-from packmul.integrations.vllm import stand_ins
+from packmul.integrations.vllm import internals, stand_ins
 from tests.checkpoints.folders import normal
 from tests.integrations.vllm import engine, folders
 
@@ -85,6 +85,39 @@ def test_an_update(tmp_path):
     served.assert_matches(model)
 
 
+def test_layers_that_vllm_renames_are_packed_too(tmp_path):
+    """An embedding model's names lack the `model.` that vLLM's loader adds."""
+
+    def save_backbone(**settings):
+        dense = pm.load(folders.dense(tmp_path / "dense", "Qwen3", **settings), "cpu")
+        backbone = pm.quantize_model(dense.model, "nf4", skip="o_proj")
+        pm.save(backbone, tmp_path / "ours", overwrite=True)
+        return backbone.layers[0]
+
+    def assert_holds(saved):
+        layer = served.model.model.layers[0]
+        assert layer.self_attn.o_proj.weight.equal(saved.self_attn.o_proj.weight)
+        qkv = torch.cat([getattr(saved.self_attn, f"{name}_proj").weight for name in "qkv"])
+        assert values(layer.self_attn.qkv_proj).equal(qkv.dequantize(torch.float32))
+        x = normal(3, 256, dtype=torch.bfloat16)
+        assert engine.error(layer.mlp(x), saved.mlp(x)) < 0.04
+
+    saved, overrides = save_backbone(), {"architectures": ["Qwen3ForCausalLM"]}
+    served = engine.Served(tmp_path / "ours", runner="pooling", hf_overrides=overrides)
+    assert_holds(saved)
+    saved, addresses = save_backbone(initializer_range=0.05), served.addresses()
+    served.update()
+    assert served.addresses() == addresses
+    assert_holds(saved)
+
+
+def test_a_weight_that_the_model_uses_gets_its_values(tmp_path, monkeypatch):
+    monkeypatch.setitem(internals._DENSE_LAYERS, "qwen3", ["o_proj"])
+    folder, model = save(tmp_path, "Qwen3")
+    found = engine.Served(folder).model.model.layers[0].self_attn.o_proj.weight
+    assert found.equal(model.model.layers[0].self_attn.o_proj.weight.dequantize())
+
+
 def test_dummy_weights_are_refused(tmp_path):
     with pytest.raises(ValueError, match="--load-format is dummy"):
         engine.Served(save(tmp_path, "Qwen3Moe")[0], load_format="dummy")
@@ -127,5 +160,5 @@ def test_a_loader_that_reorders_or_omits_is_refused(load, stand_in):
         load(target, stand_in)
         stand_ins.copies_into(target, "the layer")
 
-    with pytest.raises((ValueError, RuntimeError), match=r"reorders|view size"):
+    with pytest.raises(ValueError, match="reorders"):
         fill(torch.empty(64, 64, device="meta"))

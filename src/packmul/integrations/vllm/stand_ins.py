@@ -19,6 +19,7 @@ from packmul.weight.sharding import take
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
+_COPIES = aten.clone, aten.contiguous, to_copy, aten.to
 
 
 class Matrix(NamedTuple):
@@ -43,7 +44,8 @@ class Copy(NamedTuple):
         return weight
 
 
-_copies: weakref.WeakKeyDictionary[Any, list[Copy]] = weakref.WeakKeyDictionary()  # by storage
+# For each parameter's storage, the latest copy that starts at each row.
+_copies: weakref.WeakKeyDictionary[Any, dict[int, Copy]] = weakref.WeakKeyDictionary()
 
 
 class StandIn(Tensor):
@@ -74,7 +76,8 @@ class StandIn(Tensor):
     ) -> Any:
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, StandIn):
-            if func.overloadpacket in (aten.clone, aten.contiguous, to_copy, aten.to):
+            # A copy of a view with more dimensions is how `reshape` reorders rows.
+            if func.overloadpacket in _COPIES and first.dim() <= 2:
                 return StandIn(first.matrix, first.place)
             if func.is_view:
                 views = func(first.place, *args[1:], **kwargs)
@@ -106,19 +109,23 @@ class StandIn(Tensor):
         if place.stride() == (k, 1) and column + width <= k:
             start = int(target.storage_offset()) // width
             copy = Copy(start, self.matrix, range(row, row + height), range(column, column + width))
-            _copies.setdefault(target.untyped_storage(), []).append(copy)
+            _copies.setdefault(target.untyped_storage(), {})[start] = copy
+
+
+def is_filled(parameter: Tensor) -> bool:
+    """Says whether each of the parameter's rows is a copy from a quantized matrix."""
+    copies, width = _copies.get(parameter.untyped_storage(), {}), parameter.shape[-1]
+    ends = [start + len(copies[start].rows) for start in sorted(copies)]
+    has_gaps = [0, *ends] != [*sorted(copies), parameter.numel() // width]
+    return not has_gaps and all(len(copy.columns) == width for copy in copies.values())
 
 
 def copies_into(parameter: Tensor, name: str) -> list[Copy]:
     """Returns the copies that fill the parameter, in the order of its rows."""
-    latest = {copy.start: copy for copy in _copies.pop(parameter.untyped_storage(), [])}
-    copies = [latest[start] for start in sorted(latest)]
-    ends = [copy.start + len(copy.rows) for copy in copies]
-    width = parameter.shape[-1]
-    has_gaps = [0, *ends] != [*sorted(latest), parameter.numel() // width]
-    if has_gaps or any(len(copy.columns) != width for copy in copies):
+    if not is_filled(parameter):
         raise ValueError(
             f"vLLM did not fill {name} with rows of packmul's weights. Either some are missing or "
             "dense, or its loader for this model reorders them"
         )
-    return copies
+    copies = _copies.pop(parameter.untyped_storage())
+    return [copies[start] for start in sorted(copies)]

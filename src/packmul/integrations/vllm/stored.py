@@ -15,9 +15,10 @@ from packmul.checkpoints.readers.native import METHOD
 from packmul.checkpoints.unpacking import Choice, Unpacker
 from packmul.integrations.vllm import experts, internals, methods, policy
 from packmul.integrations.vllm.config import PackmulConfig, checkpoint_at
-from packmul.integrations.vllm.stand_ins import Copy, Matrix, StandIn, copies_into
+from packmul.integrations.vllm.stand_ins import Copy, Matrix, StandIn, copies_into, is_filled
 from packmul.ops.interleave import interleave
 from packmul.weight import Weight
+from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.sharding import take
 from packmul.weight.state import Stored
 
@@ -29,6 +30,23 @@ _BIAS = re.compile(r"(?<=\.experts\.)(gate_up|down)_bias$")
 class StoredLinearMethod(methods.LinearMethod):
     def pack(self, layer: Any, interleaves: bool) -> Weight:
         return _joined(copies_into(layer.weight, layer.prefix), interleaves, self.device)
+
+
+class RenamedLinearMethod(StoredLinearMethod):
+    """Serves a layer that the checkpoint names otherwise. Only loading shows if it is packed."""
+
+    dense_device = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dense = internals.UnquantizedLinearMethod()
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.projection.home.cell is None and not is_filled(layer.weight):
+            layer.quant_method = self.dense
+            self.dense.process_weights_after_loading(layer)
+        else:
+            super().process_weights_after_loading(layer)
 
 
 class StoredExpertsMethod(methods.ExpertsMethod):
@@ -76,10 +94,7 @@ def method_for(config: PackmulConfig, layer: Module, prefix: str) -> Any:
         )
     _intercept_loading()
     if isinstance(layer, internals.LinearBase):
-        names = [f"{name}.weight" for name in methods.names_of(config, prefix)]
-        is_packed = names[0] in config.packed or all(map(config.packed.get, names[1:] or names))
-        is_packed = is_packed and not methods.must_be_dense(prefix)
-        return StoredLinearMethod() if is_packed else internals.UnquantizedLinearMethod()
+        return _linear_method(config, layer, prefix)
     if not isinstance(layer, internals.RoutedExperts):
         return None
     own = {name: saved for name, saved in config.packed.items() if name.startswith(f"{prefix}.")}
@@ -96,6 +111,15 @@ def method_for(config: PackmulConfig, layer: Module, prefix: str) -> Any:
         raise ValueError(f"the experts {', '.join(own.values())} are not a gate_up and a down")
     assert config.source is not None
     return StackedExpertsMethod(layer.moe_config, config.source, stages)
+
+
+def _linear_method(config: PackmulConfig, layer: Any, prefix: str) -> Any:
+    names = [f"{name}.weight" for name in methods.names_of(config, prefix)]
+    is_plain = any(name in config.plain for name in names)
+    if is_plain or layer.params_dtype not in HALF_DTYPES or methods.must_be_dense(prefix):
+        return internals.UnquantizedLinearMethod()
+    is_packed = names[0] in config.packed or all(map(config.packed.get, names[1:] or names))
+    return StoredLinearMethod() if is_packed else RenamedLinearMethod()
 
 
 @functools.cache
