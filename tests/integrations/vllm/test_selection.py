@@ -102,6 +102,13 @@ def test_one_that_has_changed_a_hook_keeps_its_layers(owner, name, value, joins,
     assert logged[0].endswith("It leaves all layers to vLLM.")
 
 
+def test_so_does_one_that_has_renamed_an_attribute(joins, logged, monkeypatch):
+    read = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda *a: read(*a).replace("is_mla_kv_b_proj", "new"))
+    assert not joins()
+    assert "what it needs: is_mla_kv_b_proj. " in logged[0]
+
+
 def test_so_does_one_that_has_moved_a_module(joins, logged, monkeypatch):
     for name in ("registries", "internals"):
         monkeypatch.delitem(sys.modules, f"{plugin.__name__}.{name}")

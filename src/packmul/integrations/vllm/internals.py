@@ -6,7 +6,9 @@ Importing this module fails if a name is gone, and `changes` finds those that me
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -158,6 +160,18 @@ _FIELDS = {
         "activation_scale_ue8m0"
     ),
 }
+# No import or signature shows these attributes, so the file that sets each must still name it.
+_ATTRIBUTES = {
+    "config/model.py": "enable_cumem_allocator",
+    "config/offload.py": "cpu_offload_gb offload_group_size prefetch uva",
+    "config/vllm.py": "model_share_config offload_config",
+    "model_executor/layers/attention/mla_attention.py": "is_mla_kv_b_proj",
+    "model_executor/layers/fused_moe/routed_experts.py": "_loaded_expert_biases",
+    "model_executor/layers/quantization/base_config.py": (
+        "online_quantization_config supports_pre_processed_weights"
+    ),
+    "model_executor/layers/quantization/modelopt.py": "_pbwo_logical_out",
+}
 
 
 def changes() -> Iterator[str]:
@@ -170,6 +184,10 @@ def changes() -> Iterator[str]:
         config = getattr(kernels, name, None)
         if config is None or {f.name for f in dataclasses.fields(config)} != {*expected.split()}:
             yield name
+    for name, expected in _ATTRIBUTES.items():
+        file = Path(envs.__file__).parent / name
+        words = re.findall(r"\w+", file.read_text("utf-8")) if file.exists() else ()
+        yield from sorted({*expected.split()}.difference(words))
 
 
 def capability() -> int | None:
