@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import packmul as pm
@@ -145,6 +146,13 @@ def test_lora_leaves_experts_dense(tmp_path, logged):
 def test_layers_can_be_skipped(tmp_path):
     served = serve(folders.dense(tmp_path), skip=["k_proj", "mlp"])
     assert dense_names(served.model) == {"qkv_proj", "gate_up_proj", "down_proj"}
+
+
+def test_skip_takes_the_checkpoints_names_too(tmp_path, monkeypatch):
+    mapper = WeightsMapper(orig_to_new_prefix={"model.language_model.": "model."})
+    monkeypatch.setattr(Qwen3ForCausalLM, "hf_to_vllm_mapper", mapper, raising=False)
+    served = serve(folders.dense(tmp_path, "Qwen3"), skip=["model.language_model.layers.*.mlp"])
+    assert dense_names(served.model) == {"gate_up_proj", "down_proj"}
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])

@@ -3,6 +3,7 @@
 Every vLLM process registers it, so it imports only the names that vLLM documents for plug-ins.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class PackmulConfig(QuantizationConfig):
         self.source: tuple[str, str | None] | None = None  # the model's name and revision
         self.packed: dict[str, str] = {}  # from vLLM's name of each weight to the checkpoint's
         self.plain: list[str] = []  # vLLM's names of the other tensors
+        self.mappers: list[Any] = []
 
     @classmethod
     def get_name(cls) -> str:
@@ -60,8 +62,16 @@ class PackmulConfig(QuantizationConfig):
             self.packed = {name: name for name in items.keys() - self.plain}
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.mappers.append(hf_to_vllm_mapper)
         self.packed = hf_to_vllm_mapper.apply_dict(self.packed)
         self.plain = hf_to_vllm_mapper.apply_list(self.plain)
+
+    def renamed(self, modules: Iterable[str]) -> list[str]:
+        """Returns vLLM's names for modules of the checkpoint."""
+        prefixes = [f"{name}." for name in modules]
+        for mapper in self.mappers:
+            prefixes = mapper.apply_list(prefixes)
+        return [prefix.removesuffix(".") for prefix in prefixes]
 
     def get_quant_method(self, layer: Module, prefix: str) -> Any:
         from packmul.integrations.vllm import online, stored

@@ -85,7 +85,7 @@ def method_for(config: Any, layer: Module, prefix: str) -> Any:
     is_skipped = any(
         matches(name, pattern) or matches(name, f"{pattern}.*")
         for name in methods.names_of(config, prefix)
-        for pattern in recipe.skip
+        for pattern in (*recipe.skip, *config.renamed(recipe.skip))
     )
     if isinstance(layer, internals.LinearBase):
         if is_skipped or _needs_precision(layer, prefix) or methods.must_be_dense(prefix):
