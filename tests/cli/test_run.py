@@ -259,28 +259,30 @@ def test_it_says_which_activations_run(run, tmp_path):
     assert "(as stored, on cpu)" in run("--activations", "none")[2]
 
 
+LETTERS = [chr(code) for code in range(ord("?"), ord("?") + len(tiny.WORDS) - 2)]
+GGUF_TOKENIZER = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.tokens": [*LETTERS, "yz", "zy"],
+    "tokenizer.ggml.merges": ["y z", "z y"],  # transformers 5.17 takes a single one for no list
+    "tokenizer.ggml.token_type": [1] * len(tiny.WORDS),
+}
+
+
 def test_a_gguf_file_runs_with_the_tokenizer_inside_it(run, tmp_path):
-    letters = [chr(code) for code in range(ord("?"), ord("?") + len(tiny.WORDS) - 1)]
-    tokenizer = {"model": "gpt2", "tokens": [*letters, "yz"], "merges": ["y z"]}
-    tokenizer["token_type"] = [1] * len(tiny.WORDS)
     model = tiny.build("qwen2", torch.float32, num_key_value_heads=1, initializer_range=0.3)
-    export(model, tmp_path / "a.gguf", {f"tokenizer.ggml.{k}": v for k, v in tokenizer.items()})
+    export(model, tmp_path / "a.gguf", GGUF_TOKENIZER)
     status, out, err = run("--prompt", "ab")
     assert status == 0, err
-    ids = torch.tensor([[letters.index("a"), letters.index("b")]])
+    ids = torch.tensor([[LETTERS.index("a"), LETTERS.index("b")]])
     answer = pm.load(tmp_path, "cpu").generate(ids, max_new_tokens=6, do_sample=False)[0, 2:]
-    assert out.strip() == "".join(tokenizer["tokens"][i] for i in answer)
+    assert out.strip() == "".join(GGUF_TOKENIZER["tokenizer.ggml.tokens"][i] for i in answer)
 
 
 def test_the_cost_of_a_lattice_type_is_told(run, tmp_path):
-    letters = [chr(code) for code in range(ord("?"), ord("?") + len(tiny.WORDS) - 1)]
-    tokenizer = {"model": "gpt2", "tokens": [*letters, "yz"], "merges": ["y z"]}
-    tokenizer["token_type"] = [1] * len(tiny.WORDS)
     model = tiny.build("qwen2", torch.float32, num_key_value_heads=1, intermediate_size=8192)
     zeros = torch.zeros(64, 8192 // 256 * 66, dtype=torch.uint8).numpy()
     lattices = {f"blk.{block}.ffn_down.weight": (zeros, "IQ2_XXS") for block in range(2)}
-    keys = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
-    export(model, tmp_path / "a.gguf", keys, lattices)
+    export(model, tmp_path / "a.gguf", GGUF_TOKENIZER, lattices)
     status, _, err = run("--prompt", "ab")
     assert status == 0, err
     assert "IQ2_XXS weights take 0.3 MB in the file and 0.5 MB in memory (1.9 times" in err
