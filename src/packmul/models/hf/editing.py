@@ -5,7 +5,7 @@ integrations/pretrained.py puts these wrappers in place.
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -79,7 +79,9 @@ def forget_quantizer(model: Any) -> None:
     quantizer = getattr(model, "hf_quantizer", None)
     is_packed = any(isinstance(module, QuantizedModule) for module in model.modules())
     if hasattr(quantizer, "load_with_packmul") and not is_packed:
-        cast(Any, quantizer).remove_quantization_config(model)
+        from packmul.models.hf.renaming import remove_quantizer  # which imports transformers
+
+        remove_quantizer(quantizer, model)
 
 
 def _has_adapters(model: Any) -> bool:

@@ -3,7 +3,12 @@
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 
 class Conversions:
@@ -23,3 +28,19 @@ class Conversions:
         renamed, _ = rename_source_key(name, self._renamings, [])
         rules = (rule for rule in self.converters if rule.rename_source_key(renamed)[1])
         return [operation for rule in rules for operation in rule.operations]
+
+
+def remove_quantizer(quantizer: Any, model: Any) -> None:
+    """Does so as transformers does, but remembers which parts had a prefix in the checkpoint.
+
+    Otherwise Gemma 3's tower would be saved without the `vision_model` that other engines expect.
+    """
+    used = vars(model).get("_weight_conversions") or []
+    parts = {rule.scope_prefix for rule in used if isinstance(rule, PrefixChange)} - {None, ""}
+    quantizer.remove_quantization_config(model)
+    if parts:
+        model._weight_conversions = [
+            rule
+            for rule in get_model_conversion_mapping(model, add_legacy=False)
+            if not isinstance(rule, PrefixChange) or rule.scope_prefix in parts
+        ]

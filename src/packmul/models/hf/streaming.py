@@ -31,6 +31,7 @@ from packmul.models.hf.deferred import AbortError, Deferred, Single, Stacked, Un
 from packmul.models.hf.gathering import GatheredPacked, Item, Parts, gather_experts
 from packmul.models.hf.packing import Packer
 from packmul.models.hf.placement import Placement, stored_element_sizes
+from packmul.models.hf.renaming import remove_quantizer
 from packmul.models.parallel.sharding import Sharding
 
 _METHOD = "packmul-load"
@@ -369,7 +370,7 @@ class Streamer(Packer):
             self.sharding.install(model)
         self.dispatch(model)
         del self.model, self.heads_to_pack
-        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
+        remove_quantizer(self, model)
         for module in model.modules():
             vars(module).pop("is_quantized", None)
             if isinstance(module, PreTrainedModel):
