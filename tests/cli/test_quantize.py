@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import packmul as pm
@@ -143,6 +145,45 @@ def test_it_says_which_engines_open_the_result(quantize, tmp_path, options, scal
     assert (status, out.splitlines()[1:]) == (0, [f"Opens in: packmul, {engines}"]), err
     groups = settings_of(tmp_path / "out").get("config_groups", {}).values()
     assert [group["weights"]["strategy"] for group in groups] == ([scales] if scales else [])
+
+
+def save_with_tower(family, text, tower):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
+    sizes["num_attention_heads"] = 2
+    config = getattr(transformers, f"{family}Config")(
+        text_config=sizes | {"model_type": text, "vocab_size": 64, "num_key_value_heads": 1},
+        vision_config=sizes | {"model_type": tower, "image_size": 64, "patch_size": 4},
+    )
+    getattr(transformers, f"{family}ForConditionalGeneration")(config).save_pretrained("seeing")
+
+
+def layers_in(folder):
+    return {name.rpartition(".")[0] for name in load_file(f"{folder}/model.safetensors")}
+
+
+def test_a_tower_keeps_the_names_that_it_was_published_with(quantize):
+    save_with_tower("Gemma3", "gemma3_text", "siglip_vision_model")
+    tensors = load_file(file := "seeing/model.safetensors")
+    prefix = re.compile(r"vision_tower\.(vision_model\.)?")
+    save_file({prefix.sub("vision_tower.vision_model.", k): v for k, v in tensors.items()}, file)
+    assert quantize("seeing", "out")[0] == 0
+    assert layers_in("out") == layers_in("seeing")
+    assert_same_model(pm.load("out", "cpu"), pm.load("seeing", "cpu", format="int4"))
+
+    settings = {"quantization_config": pm.PackmulConfig("int4")}
+    model = transformers.AutoModelForImageTextToText.from_pretrained("seeing", **settings)
+    model.dequantize().save_pretrained("dense again")
+    assert layers_in("dense again") == layers_in("seeing")
+
+
+@pytest.mark.parametrize("rules", [[], ["multi_modal_projector=int8", "*=int4"]])
+def test_what_vllm_builds_dense_stays_dense_unless_a_rule_names_it(quantize, rules):
+    save_with_tower("Mistral3", "mistral", "pixtral")
+    _, out, _ = quantize("seeing", "out", *(f"--format={rule}" for rule in rules))
+    assert ("vLLM" in out) == (not rules)
+    model = pm.load("out", "cpu").model
+    assert isinstance(model.multi_modal_projector.linear_1, pm.Linear) == bool(rules)
+    assert isinstance(model.language_model.layers[0].mlp.down_proj, pm.Linear)
 
 
 def test_it_overwrites_only_by_force(quantize, model):

@@ -14,6 +14,14 @@ PACKED_LAYOUTS = frozenset({"pack-quantized", "nvfp4-pack-quantized", "mxfp4-pac
 FP8_LAYOUTS = frozenset({"float-quantized", "mxfp8-quantized"})
 LAYOUTS = PACKED_LAYOUTS | FP8_LAYOUTS | {"int-quantized"}
 
+DENSE_IN_VLLM = {
+    "BertForSequenceClassification": ("pooler",),
+    "InternVLForConditionalGeneration": ("vision_tower", "multi_modal_projector"),
+    "Llama4ForConditionalGeneration": ("vision_model", "multi_modal_projector"),
+    "Mistral3ForConditionalGeneration": ("multi_modal_projector",),
+}
+"""vLLM builds these parts dense whatever the config says, and so cannot load them quantized."""
+
 
 def transformers_reads(groups: Mapping[str, Group], layouts: frozenset[str]) -> bool:
     """`layouts` are those in which it finds the weights of this architecture."""

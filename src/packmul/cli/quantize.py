@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.companions import companions, outdated
+from packmul.checkpoints.engines import DENSE_IN_VLLM
 from packmul.checkpoints.merging import merged_layers
 from packmul.checkpoints.staging import check_target, staged
 from packmul.checkpoints.writing import Written
@@ -80,7 +81,8 @@ def quantize(
         keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
     if groups == "auto":
         groups = _groups_for_engines(formats, keywords, checkpoint)
-    keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip or ()}
+    skip = [*(skip or ()), *_dense_for_engines(formats, checkpoint)]
+    keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
     source = replace(source, adapted=False)
@@ -138,13 +140,26 @@ def _groups_for_engines(
     return (ACTIVATION_GROUP, ACTIVATION_GROUP) if format == "fp8" else "auto"
 
 
+def _dense_for_engines(format: object, checkpoint: Checkpoint) -> list[str]:
+    """Returns the parts that vLLM needs dense, except those that a rule gives a format."""
+    rules = format if isinstance(format, dict) else {}
+    names = checkpoint.config.get("architectures")
+    parts = next((own for name, own in DENSE_IN_VLLM.items() if names == [name]), ())
+    return [part for part in parts if part not in rules]
+
+
 def _engines(written: Written, model: Module) -> Iterator[str]:
     yield "packmul"
     yield "transformers" if written.opens_in_transformers else "transformers after `import packmul`"
-    if written.opens_in_vllm:
+    if written.opens_in_vllm and not _packs(model, DENSE_IN_VLLM.get(type(model).__name__, ())):
         yield "vLLM"
     elif written.method == "packmul" and _merges(model):
         yield "vLLM where packmul is installed"
+
+
+def _packs(model: Module, parts: tuple[str, ...]) -> bool:
+    names = (name for name, layer in model.named_modules() if isinstance(layer, Linear))
+    return any(part in name.split(".") for name in names for part in parts)
 
 
 def _merges(model: Module) -> bool:
