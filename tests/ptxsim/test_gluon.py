@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("triton", minversion="3.7")
+if not pytest.importorskip("triton").__version__.startswith("3.7."):
+    pytest.skip("Gluon's interface is that of triton 3.7", allow_module_level=True)
 
 from tests.ptxsim.foreign import explicit, newer
 from tests.ptxsim.foreign.harness import compile_for, laid_out
