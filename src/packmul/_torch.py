@@ -65,6 +65,11 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_in_memory(tensor: Tensor) -> bool:
+    """Is false for a negative view, a batch of gradients, and autograd's stand-in for zeros."""
+    return _C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
 def has_hooks(module: Module) -> bool:
     """Tells whether a hook of this module would see its call, or the call's gradient."""
     hooks = module._forward_hooks or module._forward_pre_hooks

@@ -134,6 +134,15 @@ def test_the_derivatives_of_sums_of_every_size(target, gate):
     assert ((found.cpu() - exact.grad).abs() <= 5e-6 * factors.flatten(1)).all()
 
 
+@one_kernel_architecture
+def test_a_checkpoint_may_repeat_an_operator_eagerly(target):
+    def forward(x, bias):
+        with Operators():
+            return checkpoint(layer, x, bias, use_reentrant=False)
+
+    (layer := Layer(target.device, lead=(2, 3))).check(forward)
+
+
 def ones(device, dtype, factors):
     """Returns a weight with one column, which holds these numbers."""
     codes = torch.full((len(factors), 1), 9, dtype=torch.uint8)

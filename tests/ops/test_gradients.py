@@ -377,6 +377,27 @@ def test_nothing_of_a_weights_size_is_kept(target):
 
 
 @one_architecture
+@pytest.mark.parametrize("rows", [None, slice(16)])
+def test_a_write_to_the_weight_between_the_passes_is_refused(target, rows):
+    w, new = (random_codes(N, K, BF16, seed=seed).pack(target.device) for seed in (0, 1))
+    y = pm.linear(*leaves([normal(3, K, dtype=BF16)], target.device), w)
+    (w if rows is None else w[rows]).copy_(new if rows is None else new[rows])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@one_architecture
+def test_gradients_that_have_no_memory(target):
+    codes, dy = random_codes(N, K, BF16, exact=True), small_integers(2, 3, N, dtype=BF16)
+    (x,) = leaves([normal(3, K, dtype=BF16)], target.device)
+    y = pm.linear(x, codes.pack(target.device))
+    (zeros,) = torch.autograd.grad(y.sgn().sum(), x, retain_graph=True)
+    assert zeros.equal(torch.zeros_like(x))
+    (batch,) = torch.autograd.grad(y, x, dy.to(target.device), is_grads_batched=True)
+    assert batch.cpu().equal((dy.double() @ codes.dense()).to(BF16))
+
+
+@one_architecture
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_autocast(target, dtype):
     codes, dy = random_codes(N, K, dtype, exact=True), small_integers(3, N, dtype=dtype)

@@ -61,6 +61,8 @@ def test_dequantize_compiles(target, ordered):
             lambda w: -w.dequantize(torch.float64), fullgraph=True, backend="aot_eager"
         )
         assert negated(weight).cpu().equal(-dense)
+    alone = torch.compile(w.dequantize, backend="aot_eager")  # as after a graph break in a loop
+    assert alone(torch.float64).cpu().equal(experts.dense)
 
 
 def test_export(target):

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from packmul.ops import gated, operators
 from packmul.ops.matmul import LinearCall
-from packmul.ops.prepared import Inputs, Prepared, find
+from packmul.ops.prepared import Inputs, Runnable, find
 
 
 class Differentiable(NamedTuple):
-    """Runs as its `Prepared` does, and like that holds no tensor, so that `recall` can keep it."""
+    """Runs as its prepared call does. It too holds no tensor, so `recall` can keep it."""
 
-    prepared: Prepared
+    prepared: Runnable
     call: LinearCall
     gate: str | None
 
@@ -34,23 +34,23 @@ def differentiable(call: LinearCall, gate: str | None, inputs: Inputs) -> Differ
 
 
 class PackmulLinear(torch.autograd.Function):
-    """Takes the arguments of the operator `linear`, and then a `Differentiable`."""
+    """Takes the arguments of `linear`, and a `Differentiable` where `gated_linear` has its gate."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
-        x, data, _, bias, *_, x_scales, offsets, (prepared, _, ctx.gate) = given
-        output = prepared.run((x, data, bias, x_scales, offsets))
-        if ctx.gate is None:
-            operators.save_matmul(ctx, given[:-1])
+        x, data, _, bias, *_, x_scales, offsets, (prepared, _, gate) = given
+        output, ctx.is_gated = prepared.run((x, data, bias, x_scales, offsets)), gate is not None
+        if ctx.is_gated:
+            gated.save(ctx, (*given[:-1], gate), output)
         else:
-            gated.save(ctx, (*given[:-1], ctx.gate), output)
+            operators.save_matmul(ctx, given[:-1])
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if ctx.gate is None:
-            return *operators.matmul_gradients(ctx, ctx.saved_tensors, *gradients), None
-        return gated.backward(ctx, *gradients)
+        if ctx.is_gated:
+            return gated.backward(ctx, *gradients)
+        return *operators.matmul_gradients(ctx, ctx.saved_tensors, *gradients), None
 
 
 _apply: Any = PackmulLinear.apply

@@ -70,7 +70,7 @@ def gated_linear(
     offsets: Tensor | None,
     gate: str,
 ) -> tuple[Tensor, Tensor]:
-    """Takes the arguments of `linear` with an `[M, K]` x. Returns the result and the sums."""
+    """Takes the arguments of `linear`, and then the gate. Returns the result and the sums."""
     call = keeping_sums(LinearCall(layout, None, out_dtype, batch_invariant, config), gate, x.dtype)
     y, sums = run(call, (x, data, bias, x_scales, offsets))
     return y, sums
@@ -120,8 +120,9 @@ class GateGradientCall(NamedTuple):
 def _(
     x: Tensor, data: Tensor, layout: str, bias: Tensor | None, out_dtype: torch.dtype, *_: object
 ) -> tuple[Tensor, Tensor]:
-    m, n, kept = x.shape[0], layout_from_text(layout).n, Precision.of(x.dtype, layout, out_dtype)
-    return x.new_empty(m, n // 2, dtype=out_dtype), x.new_empty(m, n, dtype=kept.sums)
+    lead, n = x.shape[:-1], layout_from_text(layout).n
+    kept = Precision.of(x.dtype, layout, out_dtype)
+    return x.new_empty(*lead, n // 2, dtype=out_dtype), x.new_empty(*lead, n, dtype=kept.sums)
 
 
 @gate_gradient.register_fake

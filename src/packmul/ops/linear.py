@@ -203,13 +203,13 @@ def multiply(
         check_invariance(outline, batch_invariant)
         graph, fuses = outline.text, on_gpu and x.numel() > 0
         gate = training_name(epilogue) if fuses and learns else None
-        if not (fuses and direct) or (learns and gate is None):
+        if gate is not None and not direct:
+            return gated_linear(x, data, text, bias, out_dtype, *options, gate)[0]
+        if gate is None and (learns or not (fuses and direct)):
             matmul = x.reshape(-1, x.shape[-1]), data, text, bias
             tensors = [as_tensor(each, x) for each in operands]
             if fuses and not learns:
                 results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
-            elif gate is not None:
-                results = [gated_linear(*matmul, out_dtype, *options, gate)[0]]
             else:
                 acc = product(*matmul, torch.float32, *options)
                 results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)

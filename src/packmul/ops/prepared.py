@@ -21,6 +21,7 @@ from packmul._torch import (
     are_functorch_transforms_active,
     is_any_autocast_enabled,
     is_in_dual_level,
+    is_in_memory,
     is_tracing,
     len_torch_dispatch_stack,
 )
@@ -142,7 +143,7 @@ class _Hazard(NamedTuple):
     may_be_out: bool
 
 
-_cache: dict[Key | Signature, Any] = {}
+_cache: dict[Key | Signature, Runnable] = {}
 forget = _cache.clear
 """Must follow a change to anything that the planner reads, such as the tuning table."""
 
@@ -164,14 +165,13 @@ def describe(inputs: Inputs) -> tuple[Input, ...]:
     )
 
 
-def find(call: Call, inputs: Inputs, out: Tensor | None = None) -> Prepared:
+def find(call: Call, inputs: Inputs, out: Tensor | None = None) -> Runnable:
     """Returns the call, prepared for these checked inputs."""
     gpu = runtime.gpu_for(device := inputs[1].device)
     assert gpu is not None
     target = None if out is None else Buffer.of(out, len(inputs))
     key = Key(gpu, device, type(call), call, describe(inputs), target)
-    prepared: Prepared | None = _cache.get(key)
-    if prepared is None:
+    if (prepared := _cache.get(key)) is None:
         recipe = record(call, gpu.hardware, _planned, key.inputs, target)
         _keep(key, prepared := Prepared(key, recipe))
     return prepared
@@ -237,9 +237,9 @@ def is_traced() -> bool:
 
 
 def is_direct(values: Sequence[object]) -> bool:
-    """Tells whether a call on these values may bypass torch's dispatcher, which resolves signs."""
+    """Tells whether a call on these values may bypass torch's dispatcher."""
     tensors = [each for each in values if isinstance(each, Tensor)]
-    return not is_traced() and all(type(t) in PLAIN_TYPES and not t.is_neg() for t in tensors)
+    return not is_traced() and all(type(t) in PLAIN_TYPES and is_in_memory(t) for t in tensors)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

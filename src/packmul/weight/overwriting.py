@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from packmul._torch import EnableTorchFunction
 from packmul.formats import Quantized
@@ -116,6 +117,7 @@ def overwrite(w: Weight, source: Source) -> None:
         source = new._source()
     for name, part in source.companions().items():
         getattr(w, name).copy_(part)
+    increment_version(w._packed)  # autograd sees no write that is made inside `copy_`
     w._cell.set(fill(w._packed, w._layout, source.matrices))
 
 
@@ -129,6 +131,7 @@ class _Patch(NamedTuple):
 
     def apply(self) -> None:
         whole = self.whole
+        increment_version(whole._packed)
         if whole._x_scale is not None and self.x_scale is not None:
             whole._x_scale.copy_(self.x_scale)
         for expert, matrix in zip(self.experts, self.matrices, strict=True):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from packmul._torch import (
     DisableTorchFunctionSubclass,
@@ -156,7 +157,7 @@ class Weight(Tensor):
         """Returns the dense tensor in `dtype` (default: the weight's)."""
         dtype = self.dtype if dtype is None else dtype
         check_dtype(dtype)
-        if type(self._packed) is Tensor:  # and not a tracer's
+        if type(self._packed) is Tensor and not is_dynamo_compiling():  # nothing traces the call
             return self._decode(dtype)
         cell = self._cell
         return cast(Tensor, _dequantize(self._packed, self._columns, cell.text, cell.k, dtype))
