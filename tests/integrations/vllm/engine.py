@@ -14,6 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model, get_model_loader, reload, utils
 from vllm.model_executor.models import registry
@@ -55,6 +56,7 @@ def worker(folder):
         mock.patch.object(torch.accelerator, "empty_cache"),  # which needs a GPU
         mock.patch.object(torch.accelerator, "max_memory_allocated", return_value=0),
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),  # 9 s each
+        mock.patch.object(GateLinear, "_register_sm90_bf16x3_warmup"),  # which imports CUTLASS
         mock.patch.object(utils, "release_device_memory_under_pressure"),
         mock.patch.multiple(torch.ops._C, create=True, **dict.fromkeys(_UNCALLED_KERNELS)),
         # It would demand the CPU build's Triton, and swap vLLM's compiler for plain Inductor.

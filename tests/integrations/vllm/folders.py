@@ -34,6 +34,13 @@ FAMILIES = {
     "DeepseekV2": LATENT | {"first_k_dense_replace": 1},
     "Llama": {},
     "Gemma": {"tie_word_embeddings": True},
+    "GraniteMoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "MiniMaxM2": {
+        "num_local_experts": 8,
+        "rotary_dim": 64,
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+    },
     "Phi3": {},
     "Qwen2Moe": EXPERTS | {"shared_expert_intermediate_size": 256},
     "Qwen3": {},

@@ -7,8 +7,9 @@ import torch
 
 import packmul as pm
 from packmul.integrations.vllm import internals, stand_ins
-from tests.checkpoints.folders import normal
+from tests.checkpoints.folders import integers, normal
 from tests.integrations.vllm import engine, folders
+from tests.models import tiny
 
 
 def save(folder, family, format="nf4", **settings):
@@ -55,6 +56,22 @@ def test_two_ranks_of_experts_add_up(family, whole_experts, tmp_path):
     options = {"ranks": 2, "enable_expert_parallel": whole_experts}
     first, second = (engine.Served(folder, rank, **options) for rank in range(2))
     first.assert_experts_match(model, [second])
+
+
+@pytest.mark.parametrize("family", ["GraniteMoe", "MiniMaxM2"])
+def test_experts_that_vllm_names_otherwise(family, tmp_path):
+    folder, model = save(tmp_path, family, num_experts_per_tok=2)
+    (experts,) = (module for module in model.modules() if isinstance(module, pm.MoE))
+    x, weights = normal(9, 256, dtype=torch.bfloat16), normal(9, 2).softmax(1)
+    ids = integers(8, 9, 2, dtype=torch.int32)
+    found = engine.Served(folder).routed(x, ids, weights)
+    assert engine.error(found, experts(x, ids, weights)) < 0.04
+
+
+def test_gpt2_whose_loader_transposes(tmp_path):
+    model = tiny.build("gpt2", num_hidden_layers=1, vocab_size=512, activation_function="relu")
+    pm.save(pm.quantize_model(model, "nf4"), tmp_path)
+    engine.Served(tmp_path).assert_matches(model)
 
 
 @pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])

@@ -22,7 +22,11 @@ from packmul.weight.checks import HALF_DTYPES
 from packmul.weight.sharding import take
 from packmul.weight.state import Stored
 
-_DOWN = (".down_proj", ".down")
+_DOWN = (".down_proj", ".down", ".output_linear.weight")
+_EXPERTS = re.compile(r"\.experts\.|_moe\.(in|out)put_linear\.")  # the second are Granite's
+_ONE_EXPERT = re.compile(r"\.experts\.[0-9]")
+# GPT-2's `Conv1D` layers, whose dense weights are `[K, N]`.
+_CONV1D = re.compile(r"\.c_(attn|proj|fc)\.weight$")
 # `save_pretrained` writes the names of `MoE`. gpt-oss, the one family with these, has their order.
 _BIAS = re.compile(r"(?<=\.experts\.)(gate_up|down)_bias$")
 
@@ -97,20 +101,28 @@ def method_for(config: PackmulConfig, layer: Module, prefix: str) -> Any:
         return _linear_method(config, layer, prefix)
     if not isinstance(layer, internals.RoutedExperts):
         return None
-    own = {name: saved for name, saved in config.packed.items() if name.startswith(f"{prefix}.")}
-    if not own:
-        if not any(name.startswith(f"{prefix}.") for name in config.plain):
-            raise ValueError(f"the checkpoint has nothing under {prefix}, vLLM's name for experts")
+    names = _experts_at(prefix, [*config.packed, *config.plain])
+    if not (own := {name: config.packed[name] for name in names if name in config.packed}):
         return None
     if (reason := experts.objection(layer.moe_config)) is not None:
         raise ValueError(f"packmul cannot serve {prefix}, which only it can read: {reason}")
-    if any(name.removeprefix(f"{prefix}.")[0].isdecimal() for name in own):
+    if any(map(_ONE_EXPERT.search, own)):
         return StoredExpertsMethod(layer.moe_config)
     stages = {"w2" if saved.endswith(_DOWN) else "w13": saved for saved in own.values()}
     if len(stages) != 2 or len(own) != 2:
         raise ValueError(f"the experts {', '.join(own.values())} are not a gate_up and a down")
     assert config.source is not None
     return StackedExpertsMethod(layer.moe_config, config.source, stages)
+
+
+def _experts_at(prefix: str, names: list[str]) -> list[str]:
+    """If vLLM's loader renames them, as for MiniMax-M2, only their block's name is the same."""
+    block = re.sub(r"(?<=[0-9]\.)[^0-9]*$", "", prefix)
+    found = [name for name in names if name.startswith(f"{prefix}.")]
+    found = found or [name for name in names if name.startswith(block) and _EXPERTS.search(name)]
+    if not found:
+        raise ValueError(f"the checkpoint has nothing under {prefix}, vLLM's name for experts")
+    return found
 
 
 def _linear_method(config: PackmulConfig, layer: Any, prefix: str) -> Any:
@@ -139,16 +151,17 @@ def _tensors(model_config: Any, model: Module) -> Iterator[tuple[str, Tensor]]:
             raise NotImplementedError("experts that packmul saved as one stack cannot be updated")
     _open.cache_clear()  # an update may have replaced the files
     contents = _open(model_config.model, model_config.revision)
-    is_gpt_oss = model_config.hf_config.model_type == "gpt_oss"
+    family = model_config.hf_config.model_type
     for name, item in contents.items.items():
         if isinstance(item, Plain):
-            yield _BIAS.sub(r"\1_proj_bias", name) if is_gpt_oss else name, item.read()
+            yield _BIAS.sub(r"\1_proj_bias", name) if family == "gpt_oss" else name, item.read()
             continue
         assert isinstance(item, Packed)
         shape = cast(Stored, item.open()).header.shape
         if len(shape) == 2:
             read = functools.partial(_read, contents, item, model_config.dtype)
-            yield name, StandIn.of(Matrix(name, shape, read), model_config.dtype)
+            stand_in = StandIn.of(Matrix(name, shape, read), model_config.dtype)
+            yield name, stand_in.t() if family == "gpt2" and _CONV1D.search(name) else stand_in
 
 
 @functools.lru_cache(maxsize=1)
