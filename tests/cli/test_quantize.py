@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -147,12 +148,15 @@ def test_it_says_which_engines_open_the_result(quantize, tmp_path, options, scal
     assert [group["weights"]["strategy"] for group in groups] == ([scales] if scales else [])
 
 
-def save_with_tower(family, text, tower):
+def save_with_tower(family, text, tower, inner=64, **settings):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
     sizes["num_attention_heads"] = 2
     config = getattr(transformers, f"{family}Config")(
         text_config=sizes | {"model_type": text, "vocab_size": 64, "num_key_value_heads": 1},
-        vision_config=sizes | {"model_type": tower, "image_size": 64, "patch_size": 4},
+        vision_config=sizes
+        | {"model_type": tower, "image_size": 64, "patch_size": 4}
+        | {"intermediate_size": inner},
+        **settings,
     )
     getattr(transformers, f"{family}ForConditionalGeneration")(config).save_pretrained("seeing")
 
@@ -180,10 +184,87 @@ def test_a_tower_keeps_the_names_that_it_was_published_with(quantize):
 def test_what_vllm_builds_dense_stays_dense_unless_a_rule_names_it(quantize, rules):
     save_with_tower("Mistral3", "mistral", "pixtral")
     _, out, _ = quantize("seeing", "out", *(f"--format={rule}" for rule in rules))
-    assert ("vLLM" in out) == (not rules)
+    assert (", vLLM" in out) == (not rules)
     model = pm.load("out", "cpu").model
     assert isinstance(model.multi_modal_projector.linear_1, pm.Linear) == bool(rules)
     assert isinstance(model.language_model.layers[0].mlp.down_proj, pm.Linear)
+
+
+def dense_layers_in(folder):
+    layers = pm.load(folder, "cpu").named_modules()
+    return {name for name, layer in layers if type(layer) is torch.nn.Linear} - {"lm_head"}
+
+
+@pytest.mark.parametrize("inner", [64, 80])
+def test_siglips_mlps_stay_dense_at_the_sizes_at_which_vllm_builds_them_so(quantize, inner):
+    save_with_tower("PaliGemma", "gemma", "siglip_vision_model", inner, projection_dim=64)
+    _, out, _ = quantize("seeing", "out", "--format", "fp8", "--activations", "fp8")
+    assert ", vLLM\nLeft dense for vLLM: " in out
+    dense = {name.rpartition(".")[2] for name in dense_layers_in("out")}
+    assert dense == ({"linear"} if inner == 64 else {"linear", "fc1", "fc2"})
+
+
+BLOCKS = "--format fp8 --activations fp8 --activation-scale group"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "dense", "opens"),
+    [
+        ({"intermediate_size": 40}, "", "down", True),
+        ({"intermediate_size": 48}, "--format nvfp4", "", True),
+        ({"intermediate_size": 16}, BLOCKS, "gate up down", True),
+        ({"intermediate_size": 48}, "--group-size 128", "", False),
+        ({"intermediate_size": 48}, "--format down_proj=int8,int4", "", False),
+        ({"intermediate_size": 400}, "", "", False),  # too much of the model
+        ({"intermediate_size": 128, "num_key_value_heads": 1}, BLOCKS, "", False),  # 64 rows of k
+    ],
+    ids=str,
+)
+def test_a_few_layers_whose_sizes_vllm_refuses_stay_dense(quantize, sizes, options, dense, opens):
+    tiny.build(hidden_size=128, num_hidden_layers=1, **sizes).save_pretrained("odd")
+    status, out, err = quantize("odd", "out", *options.split())
+    assert (status, ", vLLM\n" in out) == (0, opens), err
+    assert dense_layers_in("out") == {f"model.layers.0.mlp.{own}_proj" for own in dense.split()}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "method", "opens"),
+    [
+        ("Llama4", "", "compressed-tensors", True),
+        ("Llama4", "--zeros", "packmul", False),  # vLLM would leave the zeros of q and k in place
+        ("Llama4", BLOCKS, "compressed-tensors", False),
+        ("Llama4", "--format nf4 --skip [qkv]_proj", "packmul", True),
+        ("Bloom", "", "compressed-tensors", False),
+        ("OPT", "--head int8", "compressed-tensors", False),
+    ],
+)
+def test_vllm_is_not_named_where_its_loader_fails(quantize, family, options, method, opens):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 4}
+    sizes |= {"num_local_experts": 2, "ffn_dim": 128, "tie_word_embeddings": False}
+    tiny.family(family, **sizes).save_pretrained("turned")
+    status, out, err = quantize("turned", "out", *options.split())
+    assert (status, ", vLLM" in out) == (0, opens), err
+    assert settings_of(Path("out"))["quant_method"] == method
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4"])
+@pytest.mark.parametrize(("family", "part"), [("Mellum", "mtp"), ("Glm4Moe", "model.layers.46")])
+def test_the_layers_for_multi_token_prediction_come_along(quantize, family, part, format):
+    tiny.family(family, num_local_experts=2, num_experts=2, num_experts_per_tok=2).save_pretrained(
+        "drafting"
+    )
+    tensors = load_file(file := "drafting/model.safetensors")
+    extra = {
+        name.replace("model.layers.0", part): -t for name, t in tensors.items() if "rs.0" in name
+    }
+    save_file(tensors | extra, file)
+    assert quantize("drafting", "out", "--format", format)[0] == 0
+    written = load_file("out/model.safetensors")
+    assert all(written[name].equal(tensor) for name, tensor in extra.items())
+    assert_same_model(pm.load("out", "cpu"), pm.load("drafting", "cpu", format=format))
+    if format == "int4":
+        pattern = settings_of(Path("out"))["ignore"][-1].removeprefix("re:")
+        assert {name for name in written if re.match(pattern, name)} == extra.keys()
 
 
 def test_it_overwrites_only_by_force(quantize, model):

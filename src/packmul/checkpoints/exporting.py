@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul.checkpoints.engines import Group
+from packmul.checkpoints.engines import FP8_BLOCK, Group
 from packmul.checkpoints.merging import is_expert, merged_layers
 from packmul.checkpoints.readers.compressed_tensors import EXTENSION_VERSION
 from packmul.formats import (
@@ -28,7 +28,8 @@ from packmul.formats.bits import pack_bits
 from packmul.weight import Weight
 
 _VERSION = "0.21.0"  # whose layouts we write: from 0.18 on, odd widths straddle words
-_FP8_BLOCK = 128
+# vLLM puts a multimodal model's head under `language_model`, and renames no target without a dot.
+_NESTED_HEAD = "language_model.lm_head"
 _INTEGERS = [FORMATS[f"int{bits}"] for bits in range(1, 9)]
 _NVFP4 = Scheme(
     FORMATS["nvfp4"], 16, torch.float8_e4m3fn, False, outer=Outer(None, torch.float32, True)
@@ -207,15 +208,19 @@ class Exporter:
     def config(self, dense_layers: Iterable[str], aliases: Mapping[str, str]) -> dict[str, Any]:
         """`aliases` has the name in the model of each module that has another in the file."""
         targets: dict[str, list[str]] = defaultdict(list)
+        aliases = {"lm_head": _NESTED_HEAD, **{k: v for k, v in aliases.items() if k != v}}
         # transformers decodes experts by the first group.
         for module in sorted(self.groups, key=is_expert, reverse=True):
             names = dict.fromkeys([module, aliases.get(module, module)])
             targets[json.dumps(self.groups[module])] += names
-        heads = [name for name in self.groups if name.endswith("lm_head")]  # no Linear, to vLLM
-        groups = [
-            {"targets": names if len(targets) > 1 else ["Linear", *heads], **json.loads(text)}
-            for text, names in targets.items()
-        ]
+        # A class is safer than names, which an engine may spell otherwise. But to vLLM, a head is
+        # no Linear.
+        heads = {
+            text: [n for n in names if n.endswith("lm_head")] for text, names in targets.items()
+        }
+        if len(bodies := [text for text in targets if targets[text] != heads[text]]) == 1:
+            targets[bodies[0]] = ["Linear", *heads[bodies[0]]]
+        groups = [{"targets": names, **json.loads(text)} for text, names in targets.items()]
         layouts = {group["format"] for group in groups}
         config = {
             "quant_method": "compressed-tensors",
@@ -256,8 +261,8 @@ def _words(stream: Tensor) -> Tensor:
 
 def _in_blocks(scales: Tensor, arguments: dict[str, Any]) -> Tensor:
     """Restores FP8's scales for a block, which engines have kernels for."""
-    first_rows = torch.arange(len(scales), device="cpu") // _FP8_BLOCK * _FP8_BLOCK
-    if arguments["group_size"] == _FP8_BLOCK and scales.equal(scales[first_rows]):
-        arguments |= {"strategy": "block", "group_size": None, "block_structure": [_FP8_BLOCK] * 2}
-        return scales[::_FP8_BLOCK].clone()
+    first_rows = torch.arange(len(scales), device="cpu") // FP8_BLOCK * FP8_BLOCK
+    if arguments["group_size"] == FP8_BLOCK and scales.equal(scales[first_rows]):
+        arguments |= {"strategy": "block", "group_size": None, "block_structure": [FP8_BLOCK] * 2}
+        return scales[::FP8_BLOCK].clone()
     return scales

@@ -1,9 +1,10 @@
 """Writes tensors and weights as a checkpoint, holding one shard of them at a time."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -16,7 +17,7 @@ from packmul.checkpoints.engines import GUARD, LAYOUTS, transformers_reads, vllm
 from packmul.checkpoints.exporting import Exporter, has_plain_codes, survives_merging, traits_of
 from packmul.checkpoints.readers import native
 from packmul.checkpoints.reading import CONFIG
-from packmul.checkpoints.tensors import INDEX, WEIGHTS
+from packmul.checkpoints.tensors import INDEX, WEIGHTS, Entry
 from packmul.weight import Weight
 from packmul.weight.state import to_state
 
@@ -53,7 +54,10 @@ class Listing:
     transformers_layouts: frozenset[str] = LAYOUTS
     # The quantized modules whose `weight` engines transpose, as they take it to be `[K, N]`.
     transposed: set[str] = field(default_factory=set)
+    reordered: set[str] = field(default_factory=set)  # quantized modules, by vLLM's loader
     has_packed_embedding: bool = False  # which other readers would not tie a head to
+    # Dense tensors of another checkpoint that the model has no place for, by the part they form.
+    carried: Mapping[str, list[Entry]] = field(default_factory=dict)
 
 
 class Written(NamedTuple):
@@ -66,7 +70,7 @@ class Written(NamedTuple):
 def write_checkpoint(folder: Path, listing: Listing, needs_index: bool) -> Written:
     """Writes compressed-tensors if that holds every weight, and otherwise packmul's own format."""
     weights = {name: w for name, w in listing.tensors.items() if isinstance(w, Weight | Piece)}
-    exporter = None if listing.has_packed_embedding else _exporter(weights, listing.transposed)
+    exporter = None if listing.has_packed_embedding else _exporter(weights, listing)
 
     def parts(name: str, tensor: Tensor | Piece) -> dict[str, Tensor]:
         tensor = tensor.read() if isinstance(tensor, Piece) else tensor
@@ -78,21 +82,26 @@ def write_checkpoint(folder: Path, listing: Listing, needs_index: bool) -> Writt
             return exporter.export(name.removesuffix(".weight"), tensor)
         return {f"{name}_{part}": value for part, value in to_state(tensor).items()}
 
-    size = _write_shards(folder, starmap(parts, listing.tensors.items()), needs_index)
+    carried = ({entry.name: entry.read()} for part in listing.carried.values() for entry in part)
+    layers = chain(starmap(parts, listing.tensors.items()), carried)
+    size = _write_shards(folder, layers, needs_index)
     if not weights:
         _write_json(folder / CONFIG, listing.config)
         return Written(None, size, True, True)
     settings, in_transformers, in_vllm = native.SETTINGS, False, False
     if exporter is not None:
-        settings = exporter.config(sorted(listing.dense_layers), listing.aliases)
+        patterns = (rf"re:^{re.escape(part)}\..*" for part in listing.carried)
+        settings = exporter.config([*sorted(listing.dense_layers), *patterns], listing.aliases)
         in_transformers = transformers_reads(exporter.groups, listing.transformers_layouts)
-        in_vllm = listing.has_published_names and vllm_serves(exporter.groups, listing.dense_layers)
+        rows = {name.removesuffix(".weight"): w.shape[0] for name, w in weights.items()}
+        is_served = vllm_serves(exporter.groups, listing.dense_layers, rows, listing.reordered)
+        in_vllm = listing.has_published_names and is_served
     guard = GUARD if listing.config and not in_transformers else {}
     _write_json(folder / CONFIG, {**listing.config, "quantization_config": settings, **guard})
     return Written(str(settings["quant_method"]), size, in_transformers, in_vllm)
 
 
-def _exporter(weights: Mapping[str, Weight | Piece], transposed: set[str]) -> Exporter | None:
+def _exporter(weights: Mapping[str, Weight | Piece], listing: Listing) -> Exporter | None:
     layers = {}
     for name, w in weights.items():
         module, _, own = name.rpartition(".")
@@ -100,7 +109,9 @@ def _exporter(weights: Mapping[str, Weight | Piece], transposed: set[str]) -> Ex
             return None
         if (traits := traits_of(w.read() if isinstance(w, Piece) else w)) is None:
             return None
-        if module in transposed and has_plain_codes(traits.scheme):
+        if module in listing.transposed and has_plain_codes(traits.scheme):
+            return None
+        if module in listing.reordered and traits.scheme.has_zeros:
             return None
         layers[module] = traits
     return Exporter(layers) if survives_merging(layers) else None

@@ -1,31 +1,26 @@
 """`packmul quantize`."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shutil import copyfile
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from torch.nn import Module
 
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.companions import companions, outdated
-from packmul.checkpoints.engines import DENSE_IN_VLLM
-from packmul.checkpoints.merging import merged_layers
 from packmul.checkpoints.staging import check_target, staged
-from packmul.checkpoints.writing import Written
-from packmul.cli import options, sizing
+from packmul.cli import engines, options, sizing
 from packmul.cli.loading import INT4_ADVICE
-from packmul.formats import ACTIVATION_GROUP, FORMATS, GroupSize
+from packmul.formats import FORMATS
 from packmul.models.calibration.data import Calibration
 from packmul.models.conversion.quantize import describe_activations
-from packmul.models.hf.configs import expert_count, read_config
+from packmul.models.hf.configs import read_config
 from packmul.models.hf.loading import load, require_transformers
 from packmul.models.hf.saving import write_model
 from packmul.models.quality.budget import mean_bits
-from packmul.nn import Linear
 
 
 def quantize(
@@ -79,9 +74,9 @@ def quantize(
     formats = formats or "int4"
     if head is None and checkpoint.gguf is not None:
         keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
-    if groups == "auto":
-        groups = _groups_for_engines(formats, keywords, checkpoint)
-    skip = [*(skip or ()), *_dense_for_engines(formats, checkpoint)]
+    usual = engines.usual_groups(formats, keywords, checkpoint) if groups == "auto" else None
+    spared = engines.dense_parts(formats, usual, skip or [], checkpoint)
+    groups, skip = usual if groups == "auto" else groups, [*(skip or ()), *spared]
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
@@ -103,7 +98,9 @@ def quantize(
             from packmul.models.engine.generation import load_tokenizer
 
             load_tokenizer(checkpoint, loaded.config).save_pretrained(stage)
-        written = write_model(loaded, stage, target)
+        from packmul.models.hf.coverage import draft_layers
+
+        written = write_model(loaded, stage, target, draft_layers(loaded, checkpoint.open().items))
     kinds = {None: "dense", "packmul": "in packmul's own format"}
     label += "" if data is None else ", calibrated"
     label += f", {keywords['head']} head" if head else ""
@@ -111,7 +108,10 @@ def quantize(
         label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")
     typer.echo(f"Wrote {out}: {label}, {written.size / 1e6:,.1f} MB, {kind}")
-    typer.echo(f"Opens in: {', '.join(_engines(written, loaded))}")
+    typer.echo(f"Opens in: {', '.join(engines.that_open(written, loaded))}")
+    if spared:
+        names = dict.fromkeys(re.sub(r"\.[0-9]+\.", ".*.", name) for name in spared)
+        typer.echo(f"Left dense for vLLM: {', '.join(names)}")
     if keywords["format"] == "int4" and data is None:
         typer.echo(INT4_ADVICE, err=True)
 
@@ -123,53 +123,6 @@ def _check_text(data: Calibration, checkpoint: Checkpoint) -> None:
 
     config = read_config(checkpoint)
     data.tokenized(partial(load_tokenizer, checkpoint, config), config)
-
-
-def _groups_for_engines(
-    format: object, keywords: dict[str, Any], checkpoint: Checkpoint
-) -> GroupSize:
-    """vLLM's kernels for 8 bits on both sides take no other scales than these."""
-    activations, scale = keywords["activations"], keywords["activation_scale"]
-    if format not in ("int8", "fp8") or activations not in ("int8", "fp8"):
-        return "auto"
-    if scale != "group":
-        is_static_fp8 = format == "fp8" and scale not in ("auto", "token")
-        text = checkpoint.config.get("text_config")
-        has_experts = expert_count(text if isinstance(text, dict) else checkpoint.config) > 0
-        return "tensor" if is_static_fp8 and has_experts else None
-    return (ACTIVATION_GROUP, ACTIVATION_GROUP) if format == "fp8" else "auto"
-
-
-def _dense_for_engines(format: object, checkpoint: Checkpoint) -> list[str]:
-    """Returns the parts that vLLM needs dense, except those that a rule gives a format."""
-    rules = format if isinstance(format, dict) else {}
-    names = checkpoint.config.get("architectures")
-    parts = next((own for name, own in DENSE_IN_VLLM.items() if names == [name]), ())
-    return [part for part in parts if part not in rules]
-
-
-def _engines(written: Written, model: Module) -> Iterator[str]:
-    yield "packmul"
-    yield "transformers" if written.opens_in_transformers else "transformers after `import packmul`"
-    if written.opens_in_vllm and not _packs(model, DENSE_IN_VLLM.get(type(model).__name__, ())):
-        yield "vLLM"
-    elif written.method == "packmul" and _merges(model):
-        yield "vLLM where packmul is installed"
-
-
-def _packs(model: Module, parts: tuple[str, ...]) -> bool:
-    names = (name for name, layer in model.named_modules() if isinstance(layer, Linear))
-    return any(part in name.split(".") for name in names for part in parts)
-
-
-def _merges(model: Module) -> bool:
-    """Tells whether the layers that vLLM joins into one weight have one format."""
-    formats = {
-        name: layer.weight._layout.scheme.format
-        for name, layer in model.named_modules()
-        if isinstance(layer, Linear)
-    }
-    return all(len({formats[name] for name in names}) == 1 for names in merged_layers(formats))
 
 
 def _holds_a_tokenizer(checkpoint: Checkpoint) -> bool:

@@ -1,12 +1,16 @@
 """What packmul saves gives our logits in vLLM, wherever `packmul quantize` says that it opens."""
 
+from unittest import mock
+
 import pytest
 import torch
+import transformers
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 import packmul as pm
 from packmul.models.hf.saving import write_model
 from tests.checkpoints.folders import normal
-from tests.integrations.vllm import engine
+from tests.integrations.vllm import engine, folders
 from tests.models import tiny
 
 
@@ -86,6 +90,32 @@ def test_it_reads_a_packed_head(tmp_path, format):
     assert written.opens_in_vllm
     head, x = engine.Served(tmp_path).model.lm_head, normal(3, 256, dtype=torch.bfloat16)
     assert engine.error(head.quant_method.apply(head, x), model.lm_head(x)) < 0.02
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "MiniMaxM2", "GraniteMoe"])
+def test_it_builds_skipped_experts_dense(tmp_path, family):
+    dense = folders.dense(tmp_path / "dense", family, num_experts_per_tok=2)
+    pm.save(pm.load(dense, "cpu", format="int4", skip="experts"), tmp_path / "ours")
+    with mock.patch.object(UnquantizedFusedMoEMethod, "process_weights_after_loading"):
+        found, expected = (engine.Served(path).model for path in (tmp_path / "ours", dense))
+    (found,), (expected,) = engine.experts_of(found), engine.experts_of(expected)
+    assert found.w13_weight.equal(expected.w13_weight)
+
+
+def test_it_finds_the_names_of_whispers_layers(tmp_path):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = transformers.WhisperConfig(d_model=192, **sizes)
+    model = transformers.WhisperForConditionalGeneration(config).bfloat16()
+    pm.save(pm.quantize_model(model, {"fc1": "int8", "*": "int4"}, skip="encoder"), tmp_path)
+    layers = engine.linear_layers(engine.build(tmp_path))
+    assert all(hasattr(layer, "weight_packed") == ("decoder" in layer.prefix) for layer in layers)
+
+
+def test_a_mixed_recipe_finds_the_experts_that_it_names_otherwise(tmp_path):
+    dense = folders.dense(tmp_path / "dense", "MiniMaxM2", num_experts_per_tok=2)
+    model = pm.load(dense, "cpu", format={"experts": "int4", "*": "int8"})
+    pm.save(model, tmp_path / "ours")
+    engine.Served(tmp_path / "ours").assert_experts_match(model)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])

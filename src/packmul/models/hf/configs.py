@@ -4,6 +4,7 @@ It refuses a config whose counts are absurd, and names the key at fault in an im
 """
 
 import contextlib
+import copy
 import json
 import math
 import os
@@ -98,6 +99,17 @@ def model_class(config: "PreTrainedConfig") -> type["PreTrainedModel"]:
         if isinstance(found := mapping.get(type(config), None), type):
             return found
     raise ValueError(f"config.json names no class of transformers: {config.architectures}")
+
+
+def empty_model(kind: type["PreTrainedModel"], config: "PreTrainedConfig") -> "PreTrainedModel":
+    """Builds the model on the meta device, for its names and shapes."""
+    try:
+        with torch.device("meta"):
+            return kind(copy.deepcopy(config))
+    except ImportError:
+        raise
+    except Exception as error:  # each architecture fails in its own way
+        raise ValueError(f"config.json of {config.name_or_path} is invalid: {error}") from error
 
 
 def known_type(fields: dict[str, Any]) -> str | None:

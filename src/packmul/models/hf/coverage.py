@@ -1,6 +1,7 @@
 """Checks that a checkpoint's tensors and a model's layers account for each other."""
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from packmul.checkpoints.contents import Plain
 from packmul.checkpoints.limits import MAX_BUFFER_BYTES
+from packmul.checkpoints.tensors import Entry
 from packmul.models.conversion.spared import language_heads
 from packmul.models.hf.gathering import Item
 from packmul.models.hf.renaming import Conversions
@@ -18,6 +20,8 @@ _DERIVED = {
     "inv_freq", "cos_cached", "sin_cached", "position_ids", "masked_bias", "causal_mask",
     "num_batches_tracked", "_float_tensor", "_extra_state",
 }  # fmt: skip
+# Multi-token prediction has a module of its own, or is a block after the model's last.
+_DRAFT = re.compile(r"(model\.)?(mtp\w*|(language_model\.)?layers\.[0-9]+)(?=\.)")
 _POOLING_HEADS = re.compile("For(SequenceClassification|MultipleChoice|NextSentence|PreTraining)")
 
 
@@ -48,6 +52,23 @@ def check_missing(model: Module, missing: Iterable[str], source: str) -> None:
     if needed := sorted(key for key in missing if optional not in key.split(".")):
         more = f" and {len(needed) - 1} more tensors" if len(needed) > 1 else ""
         raise ValueError(f"{source} lacks {needed[0]}{more}, which {type(model).__name__} needs")
+
+
+def draft_layers(model: Any, items: Mapping[str, Item]) -> dict[str, list[Entry]]:
+    """Returns the dense tensors for multi-token prediction, by the part that they form.
+
+    transformers has no place for them, but other engines decode speculatively with them.
+    """
+    modules, ignored = dict(model.named_modules()), model._keys_to_ignore_on_load_unexpected
+    places, parts = model.state_dict(), defaultdict(list)
+    names = (name for name in items if _matches(ignored, name))
+    for name, target in _targets(model, names, places):
+        found, own = _DRAFT.match(name), _DRAFT.match(target)
+        if found and own and own[0] not in modules:
+            parts[found[0]].append(items[name])
+    if not all(isinstance(item, Plain) for part in parts.values() for item in part):
+        return {}
+    return {name: [item.origin for item in part] for name, part in parts.items()}
 
 
 def _targets(model: Any, names: Iterable[str], places: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,6 @@ transformers converts only the layout that a family's dense model is published i
 write a layer for each expert, with gate and up apart or together, and stacks either way round.
 """
 
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from torch import Tensor
 from packmul.checkpoints.contents import Packed, PackedExperts, Plain
 from packmul.checkpoints.stacks import expert_of, is_k_by_n
 from packmul.models.conversion.experts import DOWN, Arrangement
+from packmul.models.hf.configs import empty_model
 from packmul.models.hf.renaming import Conversions
 from packmul.nn import MoE
 from packmul.ops.interleave import interleave
@@ -85,13 +85,7 @@ def gather_experts(items: dict[str, Item], kind: Any, config: Any) -> dict[str, 
 
     @cache
     def skeleton() -> _Skeleton:
-        try:
-            with torch.device("meta"):
-                return _Skeleton(kind(copy.deepcopy(config)))
-        except ImportError:
-            raise
-        except Exception as error:  # each architecture fails in its own way
-            raise ValueError(f"config.json of {config.name_or_path} is invalid: {error}") from error
+        return _Skeleton(empty_model(kind, config))
 
     items = dict(items)
     _rename_our_own(items, skeleton)

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -11,9 +12,16 @@ from torch.nn import Module
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from packmul.checkpoints.engines import FP8_LAYOUTS, GUARD, LAYOUTS, PACKED_LAYOUTS
+from packmul.checkpoints.engines import (
+    FP8_LAYOUTS,
+    GUARD,
+    LAYOUTS,
+    PACKED_LAYOUTS,
+    RENAMED_IN_VLLM,
+    REORDERED_IN_VLLM,
+)
 from packmul.checkpoints.writing import Listing, Piece
-from packmul.models.conversion.experts import DOWN, Arrangement
+from packmul.models.conversion.experts import DOWN, Arrangement, holds_experts
 from packmul.models.hf.renaming import Conversions
 from packmul.models.hf.state import Tensors, modules_of
 from packmul.nn import Linear, MoE
@@ -25,7 +33,8 @@ from packmul.weight.state import PARTS
 def as_published(model: Any, own: Listing) -> Listing:
     """Translates `own`, which has the model's own names, to the published ones."""
     tensors, modules = dict(own.tensors), dict(modules_of(model))
-    experts = _take_experts(model, tensors)
+    stacks = _take_experts(model, tensors)
+    experts = {key: piece for pieces in stacks.values() for key, piece in pieces.items()}
     tensors = _without_ties(model, tensors)
     published, keys = _renamed(model, tensors) or (tensors, {name: name for name in tensors})
     stored = {
@@ -45,16 +54,31 @@ def as_published(model: Any, own: Listing) -> Listing:
         layouts = FP8_LAYOUTS  # it takes whatever it merges to be quantized, dense experts too
     elif quantized and not _initialises_without(model, quantized.values()):
         layouts -= PACKED_LAYOUTS
+    # Engines match either a layer's name in the model or its name in the file.
+    dense = {*own.dense_layers, *_dense_experts(model)}
+    dense |= {stored[name] for name in own.dense_layers & stored.keys()}
+    aliases = {key: _in_vllm(model, name) for key, name in quantized.items()}
     return Listing(
         published | experts,
-        # Engines match either a layer's name in the model or its name in the file.
-        own.dense_layers | {stored[name] for name in own.dense_layers & stored.keys()},
+        dense | {_in_vllm(model, name) for name in dense},
         _config(model),
-        aliases=quantized,
+        aliases=aliases | _first_experts(stacks),
         has_published_names=published is not tensors,
         transformers_layouts=layouts,
         transposed=transposed,
+        reordered={key for key, name in quantized.items() if is_reordered_in_vllm(model, name)},
     )
+
+
+def _in_vllm(model: Any, layer: str) -> str:
+    for pattern, replacement in RENAMED_IN_VLLM.get(model.config.model_type, {}).items():
+        layer = re.sub(pattern, replacement, layer)
+    return layer
+
+
+def is_reordered_in_vllm(model: Any, layer: str) -> bool:
+    family = model.config.get_text_config().model_type
+    return layer.endswith(REORDERED_IN_VLLM.get(family, ()))
 
 
 def is_cut_for_publishing(model: Any) -> bool:
@@ -150,12 +174,38 @@ def _without_ties(model: Any, tensors: Tensors) -> Tensors:
     }
 
 
-def _take_experts(model: Any, tensors: Tensors) -> Tensors:
+def _first_experts(stacks: Mapping[str, Tensors]) -> dict[str, str]:
+    """vLLM looks up a layer's first expert, and for MiniMax-M2 under the path in the model."""
+    return {
+        key.removesuffix(".weight"): f"{path}.0.{key.split('.')[-2]}"
+        for path, pieces in stacks.items()
+        for key, piece in pieces.items()
+        if isinstance(piece, Piece) and piece.expert == 0
+    }
+
+
+def _dense_experts(model: Any) -> Iterator[str]:
+    """Names the first of each layer's dense experts, which vLLM would take to be quantized."""
+    for path, module in modules_of(model):
+        if not holds_experts(module) or (arrangement := Arrangement.of(module)) is None:
+            continue
+        pieces: Tensors = {}
+        for own in arrangement.names:
+            stack = getattr(module, own)
+            pieces |= _published_experts(model, f"{path}.{own}", stack, arrangement.parts(own))
+        names = _first_experts({path: pieces})
+        yield from (*names, *names.values())
+        if not names:  # they are published as stacks
+            yield from (f"{path}.0.{own}_proj" for own in ("gate", "up", "down"))
+
+
+def _take_experts(model: Any, tensors: Tensors) -> dict[str, Tensors]:
     """Removes the weights of each `MoE`, and gives its biases transformers' names and order."""
-    taken: Tensors = {}
+    stacks: dict[str, Tensors] = {}
     for path, module in modules_of(model):
         if not isinstance(module, MoE) or (arrangement := Arrangement.of(module)) is None:
             continue
+        taken = stacks[path] = {}
         for (ours, bias), own in zip(module._BIAS_OF.items(), arrangement.names, strict=True):
             weight = cast(Weight, tensors.pop(f"{path}.{ours}"))
             if isinstance(module, BatchedMoE):
@@ -164,7 +214,7 @@ def _take_experts(model: Any, tensors: Tensors) -> Tensors:
                 taken |= _published_experts(model, f"{path}.{own}", weight, arrangement.parts(own))
             if isinstance(values := tensors.pop(f"{path}.{bias}", None), Tensor):
                 tensors[f"{path}.{own}_bias"] = arrangement.restore(own, values.detach())
-    return taken
+    return stacks
 
 
 def _one_by_one(model: Any, path: str, own: str, weight: Weight) -> Mapping[str, Tensor | Piece]:

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from packmul.checkpoints.companions import outdated
 from packmul.checkpoints.staging import check_target, staged
+from packmul.checkpoints.tensors import Entry
 from packmul.checkpoints.writing import Listing, Piece, Written, write_checkpoint
 from packmul.models.conversion.experts import routers_of
 from packmul.models.hf.state import modules_of, state_of, unwrapped
@@ -52,8 +53,10 @@ def save(
         write_model(model, stage, target)
 
 
-def write_model(model: Module, stage: Path, target: Path) -> Written:
-    """Writes into the `stage` of a save to `target`."""
+def write_model(
+    model: Module, stage: Path, target: Path, carried: dict[str, list[Entry]] | None = None
+) -> Written:
+    """Writes into the `stage` of a save to `target`. `carried` is as in a `Listing`."""
     model = unwrapped(model)
     if getattr(model, "peft_config", None):
         raise ValueError("model has PEFT adapters; save them with PEFT, and the model without them")
@@ -78,6 +81,7 @@ def write_model(model: Module, stage: Path, target: Path) -> Written:
         if model.can_generate():
             model.generation_config.to_json_file(stage / "generation_config.json")
     listing.has_packed_embedding = any(isinstance(m, PackedEmbedding) for m in modules.values())
+    listing.carried = carried or {}
     # Without an index, vLLM reads every safetensors file in a folder.
     others = {path.name for folder in (stage, target) for path in folder.glob("*.safetensors")}
     others -= {str(name) for name in outdated(target, tokenizer=False, settings=False)}
