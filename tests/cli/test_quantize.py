@@ -204,6 +204,21 @@ def test_siglips_mlps_stay_dense_at_the_sizes_at_which_vllm_builds_them_so(quant
     assert dense == ({"linear"} if inner == 64 else {"linear", "fc1", "fc2"})
 
 
+def test_the_config_also_has_vllms_names_for_a_head_and_a_tower(quantize):
+    sizes = {"hidden_size": 64, "intermediate_size": 64}
+    text = {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.Glm4vConfig(
+        text_config=sizes | text,
+        vision_config=sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    )
+    transformers.Glm4vForConditionalGeneration(config).save_pretrained("seeing")
+    assert quantize("seeing", "out", "--head", "int8", "--skip", "visual")[0] == 0
+    settings = settings_of(Path("out"))
+    targets = {g["weights"]["num_bits"]: g["targets"] for g in settings["config_groups"].values()}
+    assert targets == {4: ["Linear"], 8: ["lm_head", "language_model.lm_head"]}
+    assert "model.visual.blocks.0.attn.qkv_proj" in settings["ignore"]
+
+
 BLOCKS = "--format fp8 --activations fp8 --activation-scale group"
 
 
