@@ -61,7 +61,7 @@ def draft_layers(model: Any, items: Mapping[str, Item]) -> dict[str, list[Entry]
     """
     modules, ignored = dict(model.named_modules()), model._keys_to_ignore_on_load_unexpected
     places, parts = model.state_dict(), defaultdict(list)
-    names = (name for name in items if _matches(ignored, name))
+    names = (name for name in items if "mtp" in name or _matches(ignored, name))
     for name, target in _targets(model, names, places):
         found, own = _DRAFT.match(name), _DRAFT.match(target)
         if found and own and own[0] not in modules:
