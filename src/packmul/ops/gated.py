@@ -21,8 +21,8 @@ from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
 from packmul.ops.gradients import gradient_type
 from packmul.ops.matmul import LinearCall
-from packmul.ops.operators import is_eager, matmul_gradients, save_matmul
-from packmul.ops.prepared import Choose, run
+from packmul.ops.operators import matmul_gradients, save_matmul
+from packmul.ops.prepared import Choose, is_direct, run
 
 
 class Precision(NamedTuple):
@@ -147,7 +147,7 @@ def backward(ctx: Any, dy: Tensor | None, dsums: Tensor | None) -> tuple[Tensor 
         through_gate = _in_torch(dy, sums, ctx.gate)
         dsums = through_gate if dsums is None else through_gate + dsums
     elif dy is not None:
-        step: Any = _run_gradient if is_eager((dy, sums)) else gate_gradient
+        step: Any = _run_gradient if is_direct((dy, sums)) else gate_gradient
         dsums, *units = step(dy, sums, ctx.gate, ctx.gradient_dtype)
     if dsums is None:
         return (None,) * len(ctx.needs_input_grad)

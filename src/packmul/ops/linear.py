@@ -185,8 +185,7 @@ def multiply(
     check_options(layout, out_dtype, batch_invariant, config)
     check_epilogue(epilogue, operands, data.device)
     values = x, data, bias, scales, offsets, out, *operands
-    learns = needs_grad(*values)
-    direct = operators.is_eager(values) if learns else is_direct(values)
+    learns, direct = needs_grad(*values), is_direct(values)
     if out is not None:
         shape = [*x.shape[:-1], layout.n] if epilogue is None else None
         _check_out(out, shape, out_dtype, data.device, learns)

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packmul._torch import are_functorch_transforms_active
 from packmul.epilogues.graph import parse
 from packmul.formats import ACTIVATION_GROUP
 from packmul.formats.activations import widen_rows
@@ -137,11 +136,6 @@ def _(dy: Tensor, offsets: Tensor) -> Tensor:
     return dy.new_empty(offsets.shape[0], dy.shape[1], dtype=torch.float32)
 
 
-def is_eager(values: Sequence[object]) -> bool:
-    """Tells whether a call that autograd records may bypass the dispatcher."""
-    return is_direct(values) and not are_functorch_transforms_active()
-
-
 def save_matmul(ctx: Any, inputs: tuple[Any, ...], *more: Tensor) -> None:
     """Takes the arguments of `linear`. `more` come first among the saved tensors."""
     x, data, ctx.layout, bias, *_, x_scales, offsets = inputs
@@ -159,7 +153,7 @@ def matmul_gradients(
     data, offsets, *quantized = saved
     wanted = (*ctx.needs_input_grad, False)  # torch drops trailing defaults
     dx = dbias = dscales = None
-    is_plain = not torch.is_grad_enabled() and is_eager((dy, data, offsets))
+    is_plain = not torch.is_grad_enabled() and is_direct((dy, data, offsets))
     multiply: Callable[..., Tensor] = gradients.of_input if is_plain else input_gradient
     if quantized and (wanted[0] or wanted[7]):
         dx, dscales = _split(multiply(dy, data, ctx.layout, torch.float32, offsets), *quantized)

@@ -238,8 +238,10 @@ def is_traced() -> bool:
 
 def is_direct(values: Sequence[object]) -> bool:
     """Tells whether a call on these values may bypass torch's dispatcher."""
+    if is_traced() or are_functorch_transforms_active():
+        return False
     tensors = [each for each in values if isinstance(each, Tensor)]
-    return not is_traced() and all(type(t) in PLAIN_TYPES and is_in_memory(t) for t in tensors)
+    return all(type(t) in PLAIN_TYPES and is_in_memory(t) for t in tensors)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
