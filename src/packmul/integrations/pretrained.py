@@ -24,7 +24,7 @@ from packmul.integrations.importing import Function, starts_with, when_imported,
 from packmul.models import generating
 from packmul.models.hf import editing
 from packmul.models.hf.loading import require_transformers
-from packmul.nn.base import check_gathered
+from packmul.nn.base import check_gathered, has_packed_weights
 from packmul.weight import Weight
 
 
@@ -125,7 +125,7 @@ def _loading(
     def run(state: Any, settings: Any) -> Any:
         return load(model, state, checkpoint_files, settings, *more, **options)
 
-    if hasattr(model, "hf_device_map") and _is_packed(model):  # so this is an adapter
+    if hasattr(model, "hf_device_map") and has_packed_weights(model):  # so this is an adapter
         load_config = _without_offloading(model, load_config)
     if getattr(model, "_hf_peft_config_loaded", False) and adapter_files.packed_ends(model):
         state_dict = _read(checkpoint_files) if state_dict is None else state_dict
@@ -144,10 +144,6 @@ def _read(files: Collection[str]) -> dict[str, Any]:
     from transformers.modeling_utils import load_state_dict
 
     return {name: values for file in files for name, values in load_state_dict(file).items()}
-
-
-def _is_packed(model: Module) -> bool:
-    return any(isinstance(values, Weight) for values in model.parameters())
 
 
 def _without_offloading(model: Module, load_config: Any) -> Any:
@@ -182,7 +178,7 @@ def _check_unused(keys: Collection[str]) -> None:
 def _marking(save_pretrained: Function, self: Any, *arguments: Any, **options: Any) -> Any:
     if not getattr(self, "_hf_peft_config_loaded", False):
         check_gathered(self, "saved")
-    if not _is_packed(self):
+    if not has_packed_weights(self):
         return save_pretrained(self, *arguments, **options)
     empty = (n for n, w in self.named_parameters() if isinstance(w, Weight) and w.is_meta)
     if not getattr(self, "_hf_peft_config_loaded", False) and (name := next(empty, None)):

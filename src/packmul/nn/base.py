@@ -151,6 +151,10 @@ def keep_origin(module: torch.nn.Module, added: Collection[str] = ()) -> None:
     vars(module)[ORIGIN] = Origin(type(module), *tables, tuple(added), members)
 
 
+def has_packed_weights(model: torch.nn.Module) -> bool:
+    return any(isinstance(values, Weight) for values in model.parameters())
+
+
 def check_gathered(model: torch.nn.Module, action: str) -> None:
     """Raises if FSDP manages any of the model's packed weights."""
     for module in model.modules():

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from packmul.integrations.importing import Function, starts_with, when_imported, wrap
+from packmul.nn.base import has_packed_weights
 from packmul.weight import Weight
 from packmul.weight.create import assemble
 from packmul.weight.storage import publish
@@ -31,7 +32,7 @@ def _wrap(ddp: ModuleType) -> None:
 
 
 def _replicating(replicate: Function, wrapper: Any, module: Module, *more: Any, **rest: Any) -> Any:
-    if any(isinstance(values, Weight) for values in module.parameters()):
+    if has_packed_weights(module):
         raise NotImplementedError(
             "DataParallel, which Trainer uses if it sees several GPUs, cannot copy packed weights; "
             "launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES"

@@ -14,6 +14,7 @@ from packmul.integrations.importing import Function, starts_with, when_imported,
 from packmul.models.fusion import unfuse
 from packmul.models.generating import mix_precision
 from packmul.nn import Linear
+from packmul.nn.base import has_packed_weights
 from packmul.nn.joint import Part
 from packmul.weight import Weight
 
@@ -70,7 +71,7 @@ def _sparing(update: Function, offloader: Any, model: Module) -> None:
 
 def _training(train: Function, trainer: Any, *arguments: Any, **options: Any) -> Any:
     """Raises now what saving would, once the work is done."""
-    if getattr(trainer, "is_fsdp_enabled", False) and _is_packed(model := trainer.model):
+    if getattr(trainer, "is_fsdp_enabled", False) and has_packed_weights(model := trainer.model):
         is_bare = hasattr(model, "save_pretrained") and not getattr(model, "peft_config", None)
         if is_bare and "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
             raise ValueError(
@@ -81,13 +82,13 @@ def _training(train: Function, trainer: Any, *arguments: Any, **options: Any) ->
 
 
 def _mixing(prepare: Function, accelerator: Any, model: Module, *more: Any, **rest: Any) -> Any:
-    if (dtype := _PRECISIONS.get(accelerator.mixed_precision)) and _is_packed(model):
+    if (dtype := _PRECISIONS.get(accelerator.mixed_precision)) and has_packed_weights(model):
         mix_precision(model, dtype)
     return prepare(accelerator, model, *more, **rest)
 
 
 def _preparing(prepare: Function, accelerator: Any, *objects: Any, **options: Any) -> Any:
-    models = [each for each in objects if isinstance(each, Module) and _is_packed(each)]
+    models = [each for each in objects if isinstance(each, Module) and has_packed_weights(each)]
     if not (models and getattr(accelerator, "is_fsdp2", False)):
         return prepare(accelerator, *objects, **options)
     plugin = accelerator.state.fsdp_plugin
@@ -112,10 +113,6 @@ def _gather_head_early(model: Any) -> None:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if isinstance(head, Linear) and (gather := getattr(head, "unshard", None)):
         model.get_input_embeddings().register_forward_hook(lambda *_: gather())
-
-
-def _is_packed(model: Module) -> bool:
-    return any(isinstance(values, Weight) for values in model.parameters())
 
 
 def _unfuse(model: Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
