@@ -343,6 +343,22 @@ def test_an_optimizer_that_unfusing_has_outdated_does_not_step(folder):
         outdated.step()
 
 
+@pytest.mark.parametrize("thaws", [False, True])
+def test_an_optimizer_from_before_fusing_or_thawing_does_not_step(thaws):
+    model = tiny.build("qwen2", F32, num_key_value_heads=1)
+    if thaws:
+        pm.quantize_model(model, "int4").requires_grad_(False)
+    outdated = torch.optim.SGD([p for p in model.parameters() if p.dim() == 1], lr=0.1)
+    if thaws:
+        model.dequantize()
+        outdated.step()  # the new biases are frozen too, so it misses nothing
+        model.requires_grad_()
+    else:
+        pm.quantize_model(model, "int4")
+    with pytest.raises(RuntimeError, match="holds a bias that was replaced"):
+        outdated.step()
+
+
 def test_fused_layers_train_all_biases_as_one_parameter(folder):
     """Otherwise the state of an optimizer that an earlier release saved would not fit."""
     model = adapt(pm.load(folder, "cpu", format="int4", dtype=F32), ["v_proj"], bias="all")

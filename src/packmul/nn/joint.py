@@ -258,6 +258,8 @@ def join(layers: Sequence[Linear], epilogue: Function | None = None) -> None:
 
 def _enter(joint: Joint, layers: Sequence[Linear]) -> None:
     for index, layer in enumerate(layers):
+        if (bias := layer.bias) is not None:
+            note_replaced(bias, joint, "bias")
         layer._parameters.clear()
         layer.joint, layer.index = joint, index  # type: ignore[assignment]
         change_class(layer, Part)

@@ -1,7 +1,7 @@
 """Stops an optimizer that holds a layer's former bias, and not its present one.
 
 Fused layers share one bias, and packed experts interleave theirs, so a layer gets a new one as it
-is unfused or becomes dense. An optimizer from before would leave that untrained.
+is packed, fused, unfused or made dense. An optimizer from before would leave that untrained.
 """
 
 import functools
@@ -17,9 +17,8 @@ _heirs = WeakIdKeyDictionary()
 
 
 def note_replaced(former: Tensor, layer: Module, name: str) -> None:
-    if former.requires_grad:
-        _watch()
-        _heirs.setdefault(former, []).append((weakref.ref(layer), name))
+    _watch()
+    _heirs.setdefault(former, []).append((weakref.ref(layer), name))
 
 
 @functools.cache
@@ -37,6 +36,6 @@ def _check(optimizer: Optimizer, *_: object) -> None:
             if bias is not None and bias.requires_grad and id(bias) not in held:
                 raise RuntimeError(
                     "the optimizer holds a bias that was replaced when its quantized layer was "
-                    "unfused or became dense, as in a merge; make the optimizer after that, or for "
-                    "linear layers pass fuse=False"
+                    "made, unfused or made dense, as in a merge; make the optimizer after that, or "
+                    "for linear layers pass fuse=False"
                 )

@@ -16,6 +16,7 @@ from packmul.models.families import FAMILIES, family_of
 from packmul.models.gating import find_epilogue, find_gate
 from packmul.nn import MoE
 from packmul.nn.base import QuantizedModule, change_class, keep_origin
+from packmul.nn.optimizers import note_replaced
 from packmul.nn.variants import BatchedMoE, NormedMoE
 from packmul.ops.interleave import interleave
 
@@ -118,6 +119,7 @@ class Experts:
         module, (first, _) = self.module, self.arrangement.names
         bias, down_bias = (module._parameters.get(f"{name}_bias") for name in (first, DOWN))
         if bias is not None and self.arrangement.parts(first) == 2:
+            note_replaced(bias, module, "gate_up_bias")
             gate, up = bias.detach().chunk(2, 1)
             bias = Parameter(interleave(gate, up, dim=-1), bias.requires_grad)
         counts = (getattr(getattr(module, "config", None), key, None) for key in _TOP_K)
