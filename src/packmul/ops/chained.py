@@ -10,17 +10,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packmul import planner
-from packmul.hardware import RESERVED_SHARED_BYTES, Hardware
 from packmul.kernels import Config, Infeasible, Kernel, describe
 from packmul.kernels.epilogue.traced import FusedEpilogue
-from packmul.kernels.launch import Launch, Recipe
+from packmul.kernels.launch import Recipe
 from packmul.layouts.tiles import MMA_CHANNELS
 from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import Choose
 
 _FILLING_SECONDS = 3e-6  # that gate and up lose with CTAs that leave no room for their neighbours
 _SHORT_BYTES = 96 << 10  # of weights for one CTA, which is about what it can load early
-_SHARED_UNIT = 128  # in which shared memory is handed out
 _LEAST_STAGES = 4
 
 
@@ -30,9 +28,7 @@ class ChainedCall(NamedTuple):
     A short matmul has little left to load once it starts, so it lets the next kernel in at once.
     That saves 1.5 us after o.
 
-    A long one keeps its CTAs on different SMs, by asking for just over half of the shared memory.
-    They would double up wherever the previous kernel ended first, and all would wait for those:
-    down would take 14.5 us, and not 9.5.
+    A long one is spread over the SMs. Otherwise down would take 14.5 us, and not 9.5.
     """
 
     call: LinearCall
@@ -48,9 +44,8 @@ class ChainedCall(NamedTuple):
             return kernel
 
         self.call.record(recipe, choose_amended, *inputs)
-        for i, step in enumerate(recipe.steps):
-            if isinstance(step, Launch) and step.kernel in long:
-                recipe.steps[i] = _spread(step, recipe.hardware)
+        for kernel in long:
+            recipe.spread(kernel)
 
 
 def _amend(request: planner.Request) -> tuple[planner.Request, str | None, bool]:
@@ -89,8 +84,8 @@ def _with_two_strips(kernel: Kernel, request: planner.Request) -> Kernel:
     ctas, options = _ctas(kernel, request), list[Config]()
     if (config.channels, config.parts) == (128, 1):
         options = [replace(config, parts=2)] * (config.tokens <= 16) + [config]
-    elif config.channels == 64 and ctas <= _room(hardware, 2 * config.split):
-        options = [replace(config, channels=128, split=2 * config.split)]
+    elif config.channels == 64 and ctas <= hardware.clusters(split := 2 * config.split) * split:
+        options = [replace(config, channels=128, split=split)]
     for option in options:
         keeps_bits = (option.parts, option.split) == (config.parts, config.split)
         if option.parts * option.split <= request.k_tiles and (
@@ -107,19 +102,6 @@ def _ctas(kernel: Kernel, request: planner.Request) -> int:
     return kernel.launch_shape(-(-request.m // kernel.config.tokens), request.n).blocks
 
 
-def _room(hardware: Hardware, cluster: int) -> int:
-    """Counts the CTAs that can each have an SM."""
-    return hardware.clusters(cluster) * cluster
-
-
 def _weight_bytes(kernel: Kernel, request: planner.Request) -> float:
     tiles = kernel.config.channels // MMA_CHANNELS * request.k_tiles / kernel.config.split
     return tiles * kernel.weight_tile.nbytes
-
-
-def _spread(launch: Launch, hardware: Hardware) -> Launch:
-    shape = launch.shape
-    if shape.blocks > _room(hardware, shape.cluster):
-        return launch
-    over_half = hardware.shared_bytes // 2 + _SHARED_UNIT - RESERVED_SHARED_BYTES
-    return launch._replace(shape=shape._replace(shared_bytes=max(shape.shared_bytes, over_half)))

@@ -194,6 +194,7 @@ class MoECall(NamedTuple):
         downward.read(*upward.launch_gate(up_routing, down_x_scale))
         if is_fused:
             downward.launch(combine.epilogue_arguments(), down_routing)
+            recipe.spread(upward.kernel)  # it may follow the down matmul of another layer
         else:
             downward.launch_plain(combine.products, down_routing)
             combine.launch(places)
