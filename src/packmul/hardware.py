@@ -7,6 +7,7 @@ OLDEST_CAPABILITY = (8, 0)
 OLDEST_SM = 10 * OLDEST_CAPABILITY[0] + OLDEST_CAPABILITY[1]
 MAX_CLUSTER = 8  # the largest size that every GPU with clusters accepts
 RESERVED_SHARED_BYTES = 1024  # the driver keeps this much for itself in every CTA
+SHARED_UNIT = 128  # the bytes in which shared memory is handed out
 
 TCGEN05, SCALED_TCGEN05, SCALED_MMA = "tcgen05", "block-scaled tcgen05", "block-scaled mma.sync"
 TMA_MMA = "mma.sync with TMA"

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from packmul.hardware import RESERVED_SHARED_BYTES, Hardware
+from packmul.hardware import RESERVED_SHARED_BYTES, SHARED_UNIT, Hardware
 from packmul.kernels.sources import definitions, headers
 from packmul.runtime import Binary, LaunchShape, Program, build
 from packmul.runtime.gpu import TENSOR_MAP_BYTES
@@ -25,7 +25,6 @@ WORKSPACE = 1000  # the `base` of a temporary, which lies beyond any input's or 
 MAX_PITCH = 2**32 - 1  # with 32 bits, one instruction finds a row
 
 _TEMPORARY_ALIGNMENT = 512  # as from torch's allocator
-_SHARED_UNIT = 128  # in which shared memory is handed out
 _NUMBER_CODES = {"int": "i", "u32": "I", "i64": "q", "float": "f"}
 
 Shape = tuple[int, ...]
@@ -256,7 +255,7 @@ class Recipe:
         double up on the SMs that it has left, and all wait for those. Asking for just over half of
         the shared memory prevents that.
         """
-        over_half = self.hardware.shared_bytes // 2 + _SHARED_UNIT - RESERVED_SHARED_BYTES
+        over_half = self.hardware.shared_bytes // 2 + SHARED_UNIT - RESERVED_SHARED_BYTES
         for i, step in enumerate(self.steps):
             if isinstance(step, Launch) and step.kernel is kernel and step.shape.dependent:
                 shape = step.shape

@@ -191,10 +191,17 @@ class MoECall(NamedTuple):
         if places and not grouping.gathers:
             x = permute(recipe, x, places, top_k)
         upward.read(x, gate_up_x_scale)
-        downward.read(*upward.launch_gate(up_routing, down_x_scale))
+        gated = upward.launch_gate(up_routing, down_x_scale)
+        steps = len(recipe.steps)
+        downward.read(*gated)
+        may_overlap = len(recipe.steps) == steps and upward.kernel.config.occupancy > 1
         if is_fused:
             downward.launch(combine.epilogue_arguments(), down_routing)
-            recipe.spread(upward.kernel)  # it may follow the down matmul of another layer
+            # On an H100, CTAs that double up cost gpt-oss 30% in gate and up for one token, and 20%
+            # in down for two. But down gains more from loading early, if it can share their SMs.
+            recipe.spread(upward.kernel)
+            if not may_overlap:
+                recipe.spread(downward.kernel)
         else:
             downward.launch_plain(combine.products, down_routing)
             combine.launch(places)

@@ -47,6 +47,10 @@ class Epilogue:
         """Tells whether it must run for every M-tile that there could be, even an empty one."""
         return False
 
+    def follows_spread_kernel(self) -> bool:
+        """Tells whether its CTAs start beside those of a kernel that `Recipe.spread` widens."""
+        return False
+
     def registers(self, config: Config) -> int:
         """Counts what a math thread holds for the epilogue while its accumulators are alive."""
         return 0

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 
 from packmul.formats import Scheme
-from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, Hardware
+from packmul.hardware import MAX_CLUSTER, RESERVED_SHARED_BYTES, SHARED_UNIT, Hardware
 from packmul.kernels.decoder import FLOAT_TYPES, Decoder, decoder
 from packmul.kernels.decoder.quads import is_e5m2
 from packmul.kernels.epilogue import Epilogue
@@ -354,8 +354,10 @@ class Kernel(Compiled):
         scale_bytes = 4 * self.scale_tokens * config.parts * self.scale_words
         x = CircularBuffer(x_bytes, stage_k, scale_bytes=scale_bytes)
         weights = CircularBuffer(config.parts * self.part_bytes, config.parts * TILE_K)
-        # Shared memory is handed out in units of 128 bytes.
-        budget = self.hardware.shared_bytes // config.occupancy // 128 * 128 - RESERVED_SHARED_BYTES
+        units = self.hardware.shared_bytes // config.occupancy // SHARED_UNIT
+        if config.occupancy == 2 and self.types.epilogue.follows_spread_kernel():
+            units -= 1  # which that kernel takes beyond its half
+        budget = units * SHARED_UNIT - RESERVED_SHARED_BYTES
         epilogue = self.types.epilogue.shared_bytes(config)
         if self.stores == "tma" and self.types.has_token_scales:  # a copy for each warpgroup
             epilogue = 4 * config.tokens * (self.math_warps // 4)

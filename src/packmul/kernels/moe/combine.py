@@ -66,6 +66,9 @@ class CombiningEpilogue(Epilogue):
 
     sum: WeightedSum
 
+    def follows_spread_kernel(self) -> bool:
+        return True
+
     def source(self) -> str:
         return (
             f"{self.sum.source()}"
