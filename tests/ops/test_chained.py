@@ -1,17 +1,21 @@
-"""How a matmul of a decode step differs from the planner's own choice."""
+"""How short matmuls that follow each other share the SMs: in a decode step, and in `moe`."""
+
+import functools
 
 import pytest
 import torch
 
 import packmul as pm
 from packmul import planner
-from packmul.hardware import NAMED, RESERVED_SHARED_BYTES
+from packmul.hardware import NAMED, RESERVED_SHARED_BYTES, SHARED_UNIT
+from packmul.kernels import Kernel
 from packmul.layouts.text import layout_to_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import prepared
 from packmul.ops.chained import ChainedCall
 from packmul.ops.epilogue import trace
 from packmul.ops.matmul import LinearCall
+from packmul.ops.moe import MoECall
 
 
 def launches(arch, n, k, m=1, invariant=False):
@@ -34,8 +38,26 @@ def launches(arch, n, k, m=1, invariant=False):
     return [recipe.steps[0] for recipe in recipes]
 
 
-def shares_an_sm(launch):
-    return 2 * (launch.shape.shared_bytes + RESERVED_SHARED_BYTES) <= NAMED["sm_90"].shared_bytes
+def expert_launches(arch, config, activations=None, tokens=1):
+    """Returns the launches of both matmuls of Qwen3's experts."""
+    like = functools.partial(torch.empty, device="meta")
+    texts, parts = [], []
+    for n, k in ((1536, 2048), (2048, 768)):
+        w = pm.quantize(like(n, k, dtype=torch.bfloat16), "int4", activations=activations)
+        texts.append(layout_to_text(layout := TiledLayout.on(NAMED[arch], w._layout.scheme, n, k)))
+        parts += like(128, layout.nbytes, dtype=torch.uint8), None, None
+    graph = trace(pm.swiglu, 1536, None, ())[0].text
+    call = MoECall(tuple(texts), config, graph, torch.bfloat16, False, False)
+    routing = like(tokens, 8, dtype=torch.int64), like(tokens, 8)
+    inputs = prepared.describe((like(tokens, 2048, dtype=torch.bfloat16), *parts, *routing))
+    recipe = prepared.record(call, NAMED[arch], planner.favourite, inputs)
+    return [step for step in recipe.steps if isinstance(step.kernel, Kernel)]
+
+
+def shares_an_sm(launch, other=None):
+    """Tells whether a CTA fits an SM of an H100 beside another of its own, or one of `other`."""
+    sizes = (each.shape.shared_bytes + RESERVED_SHARED_BYTES for each in (launch, other or launch))
+    return sum(size + -size % SHARED_UNIT for size in sizes) <= NAMED["sm_90"].shared_bytes
 
 
 def test_a_long_matmul_keeps_its_ctas_apart():
@@ -69,3 +91,30 @@ def test_batch_invariance_holds(n):
 def test_nothing_changes_without_dependent_launch():
     ours, usual = launches("sm_80", 4096, 14336)
     assert ours == usual
+
+
+HALF_UP, WHOLE_UP = "wgmma tokens=8 channels=192 occupancy=2", "wgmma tokens=8 channels=192"
+HALF_DOWN = "wgmma tokens=8 channels=128 occupancy=2"
+
+
+def test_gate_and_up_of_experts_keep_apart_and_leave_room_for_down():
+    up, down = expert_launches("sm_90", (HALF_UP, HALF_DOWN))
+    assert not shares_an_sm(up)
+    assert shares_an_sm(up, down)
+
+
+@pytest.mark.parametrize(("config", "activations"), [(WHOLE_UP, None), (HALF_UP, "fp8")])
+def test_down_keeps_apart_if_it_cannot_start_beside_them(config, activations):
+    _, down = expert_launches("sm_90", (config, HALF_DOWN), activations)
+    assert not shares_an_sm(down)
+
+
+def test_more_ctas_than_sms_still_share_them():
+    _, down = expert_launches("sm_90", (WHOLE_UP, HALF_DOWN), tokens=2)
+    assert down.shape.blocks > NAMED["sm_90"].sms
+    assert shares_an_sm(down)
+
+
+def test_experts_ask_for_no_more_without_dependent_launch():
+    for launch in expert_launches("sm_80", ("mma tokens=8 channels=128 occupancy=2",) * 2):
+        assert launch.shape.shared_bytes == launch.kernel.memory.nbytes

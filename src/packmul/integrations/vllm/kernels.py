@@ -79,7 +79,7 @@ class PackmulInt8Kernel(Kernel):
     def objection(cls, config: Any) -> str | None:
         if not config.input_symmetric:
             return "the activations have zero points"
-        return policy.for_speed()
+        return None
 
     def read(self, layer: Any) -> Rows:
         scales = layer.weight_scale.data.reshape(-1, 1)

@@ -66,15 +66,14 @@ def has_sm(oldest: int) -> bool:
 
 
 def for_speed(fp8_block: tuple[int | None, ...] = ()) -> str | None:
-    """Returns the objection to a layer whose input vLLM would round to 8 bits.
+    """Returns the objection to a layer whose input vLLM would round to FP8.
 
-    Of those, only FP8 in the usual blocks has been measured in the engine: its decode is
-    faster, and its prefill at most 2% slower.
+    Of those, only weights in the usual blocks are known to keep up with vLLM's on long prompts.
     """
     if internals.capability() != HOPPER_SM or setting() == "all" or fp8_block == (128, 128):
         return None
     return (
-        "on Hopper, ours for 8-bit activations may be slower on long prompts "
+        "on Hopper, ours for FP8 activations may be slower on long prompts "
         f"({SWITCH}=all takes these layers anyway)"
     )
 
