@@ -13,7 +13,7 @@ from packmul.epilogues.matching import Function, Operand
 from packmul.formats import dtype_name
 from packmul.hardware import TCGEN05, Hardware
 from packmul.kernels.epilogue.binding import Binding
-from packmul.kernels.launch import Buffer, Number, Recipe
+from packmul.kernels.launch import Buffer, Launch, Number, Recipe
 from packmul.kernels.moe.combine import MAX_FUSED_TOP_K, Combine
 from packmul.kernels.moe.routing import Grouping, permute, sort_ids
 from packmul.layouts.base import Layout
@@ -191,20 +191,26 @@ class MoECall(NamedTuple):
         if places and not grouping.gathers:
             x = permute(recipe, x, places, top_k)
         upward.read(x, gate_up_x_scale)
-        gated = upward.launch_gate(up_routing, down_x_scale)
-        steps = len(recipe.steps)
-        downward.read(*gated)
-        may_overlap = len(recipe.steps) == steps and upward.kernel.config.occupancy > 1
+        downward.read(*upward.launch_gate(up_routing, down_x_scale))
         if is_fused:
             downward.launch(combine.epilogue_arguments(), down_routing)
-            # On an H100, CTAs that double up cost gpt-oss 30% in gate and up for one token, and 20%
-            # in down for two. But down gains more from loading early, if it can share their SMs.
-            recipe.spread(upward.kernel)
-            if not may_overlap:
-                recipe.spread(downward.kernel)
+            _spread(recipe, upward, downward)
         else:
             downward.launch_plain(combine.products, down_routing)
             combine.launch(places)
+
+
+def _spread(recipe: Recipe, upward: Matmul, downward: Matmul) -> None:
+    """Spreads the matmuls of a layer that ends with the second, whose CTAs leave the SMs unevenly.
+
+    On an H100, doubling up costs gpt-oss 30% in gate and up at one token, and 20% in down at two.
+    But if down can start beside gate and up, it gains more from loading early.
+    """
+    recipe.spread(upward.kernel)
+    before = recipe.steps[-2]
+    follows_directly = isinstance(before, Launch) and before.kernel is upward.kernel
+    if not follows_directly or upward.kernel.config.occupancy == 1:
+        recipe.spread(downward.kernel)
 
 
 def _grouping(
