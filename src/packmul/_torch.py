@@ -65,6 +65,14 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_in_func_grad() -> bool:
+    """Tells whether `torch.func.grad`, or a transform built on it, is recording."""
+    if not are_functorch_transforms_active():
+        return False
+    levels = _C._functorch.get_interpreter_stack()
+    return any(level.key() == _C._functorch.TransformType.Grad for level in levels)
+
+
 def is_in_memory(tensor: Tensor) -> bool:
     """Is false for a negative view, a batch of gradients, and autograd's stand-in for zeros."""
     return _C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())

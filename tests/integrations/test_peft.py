@@ -343,6 +343,19 @@ def test_an_optimizer_that_unfusing_has_outdated_does_not_step(folder):
         outdated.step()
 
 
+def test_an_optimizer_from_before_experts_biases_were_interleaved_does_not_step():
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": 4, "vocab_size": 8}
+    config = transformers.OpenAIPrivacyFilterConfig(
+        **sizes, num_hidden_layers=1, pad_token_id=None, eos_token_id=None
+    )
+    model = transformers.OpenAIPrivacyFilterModel(config)
+    biases = [p for name, p in model.named_parameters() if name.endswith("_proj_bias")]
+    outdated = torch.optim.SGD(biases, lr=0.1)
+    pm.quantize_model(model, "int4")
+    with pytest.raises(RuntimeError, match="holds a bias that was replaced"):
+        outdated.step()
+
+
 @pytest.mark.parametrize("thaws", [False, True])
 def test_an_optimizer_from_before_fusing_or_thawing_does_not_step(thaws):
     model = tiny.build("qwen2", F32, num_key_value_heads=1)

@@ -439,6 +439,18 @@ def test_a_forward_mode_tangent_is_refused_and_not_dropped(target):
             pm.linear(forward_ad.make_dual(x, x), w)
 
 
+@targets("sm90")
+def test_the_gradients_of_torch_func_are_refused_by_name(target):
+    layer = pm.Linear(pm.quantize(normal(N, K, dtype=BF16), "int4")).to(target.device)
+    x = normal(3, K, dtype=BF16).to(target.device)
+    gradient = torch.func.grad(lambda x: layer(x).sum())
+    for transformed in (gradient, torch.func.vmap(gradient), torch.func.jacrev(layer)):
+        with pytest.raises(NotImplementedError, match=r"torch\.func .* torch\.autograd\.grad"):
+            transformed(x)
+    y = layer(x)
+    assert torch.func.grad(lambda gain: (layer(x) * gain).sum())(y).equal(y)  # beside the layer
+
+
 def test_second_derivatives_are_refused_where_x_is_rounded():
     w = pm.quantize(normal(N, K, dtype=BF16), "int4", activations="fp8")
     x = normal(3, K, dtype=BF16).requires_grad_()

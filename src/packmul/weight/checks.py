@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from packmul._torch import is_in_dual_level
+from packmul._torch import is_in_dual_level, is_in_func_grad
 from packmul.formats import (
     FLOAT_DTYPES,
     FloatFormat,
@@ -36,7 +36,13 @@ def needs_grad(*values: object) -> bool:
             "an argument has a forward-mode tangent; packmul has only backward gradients"
         )
     wanted = any(isinstance(each, Tensor) and each.requires_grad for each in values)
-    return wanted and torch.is_grad_enabled()
+    if not (wanted and torch.is_grad_enabled()):
+        return False
+    if is_in_func_grad():  # torch's custom operators fail there, with a message about their insides
+        raise NotImplementedError(
+            "torch.func cannot differentiate packmul's layers; use backward or torch.autograd.grad"
+        )
+    return True
 
 
 def _has_tangent(value: object) -> bool:
