@@ -59,6 +59,8 @@ _GLM = {r"\.qkv$": ".qkv_proj"}
 RENAMED_IN_VLLM = {
     **dict.fromkeys(["gemma3n", "gemma3n_text"], _GEMMA_3N),
     **dict.fromkeys(["glm4v", "glm4v_moe", "glm_ocr"], _GLM),
+    # It takes a name with this ending for a stack's, and changes it. A pattern does without it.
+    "gpt_oss": {r"^(.*\.experts\.0)\.down_proj$": r"re:\1.*"},
     "whisper": {r"\.fc(?=[12]$)": ".mlp.fc", r"^model(.*\.layers\.[0-9]+)": r"\1.layers"},
 }
 """By `model_type`, the substitutions that give the name by which vLLM looks a layer up."""
@@ -95,16 +97,20 @@ def cuts_a_block(rows: Sequence[int]) -> bool:
 def vllm_serves(
     groups: Mapping[str, Group],
     dense_layers: Iterable[str],
-    rows: Mapping[str, int],
+    rows: Mapping[str, Sequence[int]],
     reordered: set[str],
 ) -> bool:
-    """Says whether vLLM has a scheme for every layer. Where it has none, it raises."""
+    """Says whether vLLM has a scheme for every layer. Where it has none, it raises.
+
+    `rows` counts those of each part into which it cuts a layer.
+    """
     for modules in merged_layers([*groups, *dense_layers], across_experts=True):
         if any(groups.get(module) != groups.get(modules[0]) for module in modules):
             return False
     in_blocks = (module for module in groups if groups[module]["weights"]["strategy"] == "block")
     for modules in merged_layers(in_blocks):
-        if cuts_a_block([rows[module] for module in modules]) or reordered.intersection(modules):
+        counts = [count for module in modules for count in rows[module]]
+        if cuts_a_block(counts) or reordered.intersection(modules):
             return False
     experts = [module for module in groups if is_expert(module)]
     blocks = {(module.rsplit(".", 2)[0], str(groups[module])) for module in experts}

@@ -55,6 +55,8 @@ class Listing:
     # The quantized modules whose `weight` engines transpose, as they take it to be `[K, N]`.
     transposed: set[str] = field(default_factory=set)
     reordered: set[str] = field(default_factory=set)  # quantized modules, by vLLM's loader
+    # The quantized modules that vLLM takes for several merged ones, with the rows of each.
+    merged: Mapping[str, list[int]] = field(default_factory=dict)
     has_packed_embedding: bool = False  # which other readers would not tie a head to
     # Dense tensors of another checkpoint that the model has no place for, by the part they form.
     carried: Mapping[str, list[Entry]] = field(default_factory=dict)
@@ -93,7 +95,8 @@ def write_checkpoint(folder: Path, listing: Listing, needs_index: bool) -> Writt
         patterns = (rf"re:^{re.escape(part)}\..*" for part in listing.carried)
         settings = exporter.config([*sorted(listing.dense_layers), *patterns], listing.aliases)
         in_transformers = transformers_reads(exporter.groups, listing.transformers_layouts)
-        rows = {name.removesuffix(".weight"): w.shape[0] for name, w in weights.items()}
+        rows = {name.removesuffix(".weight"): [w.shape[0]] for name, w in weights.items()}
+        rows |= listing.merged
         is_served = vllm_serves(exporter.groups, listing.dense_layers, rows, listing.reordered)
         in_vllm = listing.has_published_names and is_served
     guard = GUARD if listing.config and not in_transformers else {}

@@ -1,5 +1,6 @@
 """What packmul saves gives our logits in vLLM, wherever `packmul quantize` says that it opens."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -92,7 +93,7 @@ def test_it_reads_a_packed_head(tmp_path, format):
     assert engine.error(head.quant_method.apply(head, x), model.lm_head(x)) < 0.02
 
 
-@pytest.mark.parametrize("family", ["Qwen3Moe", "MiniMaxM2", "GraniteMoe"])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "MiniMaxM2", "GraniteMoe", "GptOss"])
 def test_it_builds_skipped_experts_dense(tmp_path, family):
     dense = folders.dense(tmp_path / "dense", family, num_experts_per_tok=2)
     pm.save(pm.load(dense, "cpu", format="int4", skip="experts"), tmp_path / "ours")
@@ -100,6 +101,17 @@ def test_it_builds_skipped_experts_dense(tmp_path, family):
         found, expected = (engine.Served(path).model for path in (tmp_path / "ours", dense))
     (found,), (expected,) = engine.experts_of(found), engine.experts_of(expected)
     assert found.w13_weight.equal(expected.w13_weight)
+
+
+@pytest.mark.parametrize(("states", "opens"), [(128, True), (64, False)])
+def test_no_block_may_span_two_parts_of_a_mixers_projection(tmp_path, states, opens):
+    sizes = {"hidden_size": 256, "num_heads": 8, "head_dim": 64, "n_groups": 1, "vocab_size": 512}
+    config = transformers.Mamba2Config(**sizes, state_size=states, num_hidden_layers=1)
+    model = transformers.Mamba2ForCausalLM(config).bfloat16()
+    pm.quantize_model(model, "fp8", group_size=(128, 128))
+    assert write_model(model, tmp_path, tmp_path).opens_in_vllm == opens
+    with nullcontext() if opens else pytest.raises(ValueError, match="not divisible"):
+        engine.Served(tmp_path)
 
 
 def test_it_finds_the_names_of_whispers_layers(tmp_path):

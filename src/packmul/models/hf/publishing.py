@@ -67,6 +67,7 @@ def as_published(model: Any, own: Listing) -> Listing:
         transformers_layouts=layouts,
         transposed=transposed,
         reordered={key for key, name in quantized.items() if is_reordered_in_vllm(model, name)},
+        merged={key: rows for key, name in quantized.items() if (rows := _mixer_rows(model, name))},
     )
 
 
@@ -79,6 +80,15 @@ def _in_vllm(model: Any, layer: str) -> str:
 def is_reordered_in_vllm(model: Any, layer: str) -> bool:
     family = model.config.get_text_config().model_type
     return layer.endswith(REORDERED_IN_VLLM.get(family, ()))
+
+
+def _mixer_rows(model: Any, layer: str) -> list[int]:
+    """Counts the rows of the gate, x, B, C and dt, if this is the `in_proj` of a Mamba-2 mixer."""
+    path, _, name = layer.rpartition(".")
+    if name != "in_proj" or not hasattr(mixer := model.get_submodule(path), "n_groups"):
+        return []
+    inner, states = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
+    return [inner, inner, states, states, mixer.num_heads]
 
 
 def is_cut_for_publishing(model: Any) -> bool:
