@@ -65,12 +65,10 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_in_func_grad() -> bool:
-    """Tells whether `torch.func.grad`, or a transform built on it, is recording."""
-    if not are_functorch_transforms_active():
-        return False
-    levels = _C._functorch.get_interpreter_stack()
-    return any(level.key() == _C._functorch.TransformType.Grad for level in levels)
+def is_tracked_by_func(tensor: Tensor) -> bool:
+    """Tells whether `torch.func.grad`, or a transform built on it, wants this one's gradient."""
+    is_wrapped = are_functorch_transforms_active() and _C._functorch.is_gradtrackingtensor(tensor)
+    return is_wrapped and tensor.requires_grad
 
 
 def is_in_memory(tensor: Tensor) -> bool:

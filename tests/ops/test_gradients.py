@@ -448,7 +448,8 @@ def test_the_gradients_of_torch_func_are_refused_by_name(target):
         with pytest.raises(NotImplementedError, match=r"torch\.func .* torch\.autograd\.grad"):
             transformed(x)
     y = layer(x)
-    assert torch.func.grad(lambda gain: (layer(x) * gain).sum())(y).equal(y)  # beside the layer
+    for outer in (x, x.clone().requires_grad_()):  # the transform does not pass through the layer
+        assert torch.func.grad(lambda gain, x=outer: (layer(x) * gain).sum())(y).equal(y)
 
 
 def test_second_derivatives_are_refused_where_x_is_rounded():

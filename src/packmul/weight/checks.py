@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from packmul._torch import is_in_dual_level, is_in_func_grad
+from packmul._torch import is_in_dual_level, is_tracked_by_func
 from packmul.formats import (
     FLOAT_DTYPES,
     FloatFormat,
@@ -35,10 +35,10 @@ def needs_grad(*values: object) -> bool:
         raise NotImplementedError(
             "an argument has a forward-mode tangent; packmul has only backward gradients"
         )
-    wanted = any(isinstance(each, Tensor) and each.requires_grad for each in values)
+    wanted = [each for each in values if isinstance(each, Tensor) and each.requires_grad]
     if not (wanted and torch.is_grad_enabled()):
         return False
-    if is_in_func_grad():  # torch's custom operators fail there, with a message about their insides
+    if any(map(is_tracked_by_func, wanted)):  # custom operators would fail, with an obscure message
         raise NotImplementedError(
             "torch.func cannot differentiate packmul's layers; use backward or torch.autograd.grad"
         )
