@@ -38,12 +38,12 @@ def launches(arch, n, k, m=1, invariant=False):
     return [recipe.steps[0] for recipe in recipes]
 
 
-def expert_launches(arch, config, activations=None, tokens=1):
+def expert_launches(arch, config, activations=None, tokens=1, format="int4"):
     """Returns the launches of both matmuls of Qwen3's experts."""
     like = functools.partial(torch.empty, device="meta")
     texts, parts = [], []
     for n, k in ((1536, 2048), (2048, 768)):
-        w = pm.quantize(like(n, k, dtype=torch.bfloat16), "int4", activations=activations)
+        w = pm.quantize(like(n, k, dtype=torch.bfloat16), format, activations=activations)
         texts.append(layout_to_text(layout := TiledLayout.on(NAMED[arch], w._layout.scheme, n, k)))
         parts += like(128, layout.nbytes, dtype=torch.uint8), None, None
     graph = trace(pm.swiglu, 1536, None, ())[0].text
@@ -118,3 +118,13 @@ def test_more_ctas_than_sms_still_share_them():
 def test_experts_ask_for_no_more_without_dependent_launch():
     for launch in expert_launches("sm_80", ("mma tokens=8 channels=128 occupancy=2",) * 2):
         assert launch.shape.shared_bytes == launch.kernel.memory.nbytes
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
+def test_leaving_room_rules_out_no_config(arch):
+    tight = "mma tokens=48 channels=128 strips=2 occupancy=2 persistent"
+    _, down = expert_launches(arch, (None, tight), format="int3")
+    assert (
+        down.shape.shared_bytes + RESERVED_SHARED_BYTES
+        > NAMED[arch].shared_bytes // 2 - SHARED_UNIT
+    )

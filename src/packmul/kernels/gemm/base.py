@@ -355,9 +355,10 @@ class Kernel(Compiled):
         x = CircularBuffer(x_bytes, stage_k, scale_bytes=scale_bytes)
         weights = CircularBuffer(config.parts * self.part_bytes, config.parts * TILE_K)
         units = self.hardware.shared_bytes // config.occupancy // SHARED_UNIT
-        if config.occupancy == 2 and self.types.epilogue.follows_spread_kernel():
-            units -= 1  # which that kernel takes beyond its half
-        budget = units * SHARED_UNIT - RESERVED_SHARED_BYTES
+        budget = wanted = units * SHARED_UNIT - RESERVED_SHARED_BYTES
+        shares_an_sm = self.hardware.has_tma and config.occupancy == 2
+        if shares_an_sm and self.types.epilogue.follows_spread_kernel():
+            wanted -= SHARED_UNIT  # which that kernel takes beyond its half
         epilogue = self.types.epilogue.shared_bytes(config)
         if self.stores == "tma" and self.types.has_token_scales:  # a copy for each warpgroup
             epilogue = 4 * config.tokens * (self.math_warps // 4)
@@ -368,7 +369,7 @@ class Kernel(Compiled):
         }
         step = self.token_step // config.cta_group
         chunk = chunk_tokens(config, self.stores, self.chunk_bytes, step)
-        memory = plan_shared_memory(config, x, weights, fixed, budget, self.stores, chunk)
+        memory = plan_shared_memory(config, x, weights, fixed, wanted, self.stores, chunk)
         require(
             memory.nbytes <= budget,
             f"it needs {memory.nbytes} bytes of shared memory and has {budget}",
