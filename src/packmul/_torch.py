@@ -66,9 +66,8 @@ def is_in_dual_level() -> bool:
 
 
 def is_tracked_by_func(tensor: Tensor) -> bool:
-    """Tells whether `torch.func.grad`, or a transform built on it, wants this one's gradient."""
-    is_wrapped = are_functorch_transforms_active() and _C._functorch.is_gradtrackingtensor(tensor)
-    return is_wrapped and tensor.requires_grad
+    """Tells whether `torch.func.grad`, or a transform built on it, has wrapped this tensor."""
+    return are_functorch_transforms_active() and _C._functorch.is_gradtrackingtensor(tensor)
 
 
 def is_in_memory(tensor: Tensor) -> bool:

@@ -115,6 +115,10 @@ class Hardware:
         is_possible = self.has_tma and size <= len(self.cluster_capacity)
         return self.cluster_capacity[size - 1] if is_possible else 0
 
+    def usable_sms(self, cluster: int) -> int:
+        """Counts the SMs that clusters of this size can occupy at once."""
+        return self.clusters(cluster) * cluster
+
 
 def named(arch: object) -> Hardware:
     if not isinstance(arch, str) or arch not in NAMED:

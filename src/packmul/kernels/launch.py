@@ -257,11 +257,12 @@ class Recipe:
         """
         over_half = self.hardware.shared_bytes // 2 + SHARED_UNIT - RESERVED_SHARED_BYTES
         for i, step in enumerate(self.steps):
-            if isinstance(step, Launch) and step.kernel is kernel and step.shape.dependent:
-                shape = step.shape
-                if shape.blocks <= self.hardware.clusters(shape.cluster) * shape.cluster:
-                    shape = shape._replace(shared_bytes=max(shape.shared_bytes, over_half))
-                self.steps[i] = step._replace(shape=shape)
+            if not (isinstance(step, Launch) and step.kernel is kernel):
+                continue
+            shape = step.shape
+            if shape.dependent and shape.blocks <= self.hardware.usable_sms(shape.cluster):
+                wider = shape._replace(shared_bytes=max(shape.shared_bytes, over_half))
+                self.steps[i] = step._replace(shape=wider)
 
     def in_torch(self, function: Callable[..., object], *buffers: Buffer) -> None:
         self.steps.append(TorchStep(function, buffers))

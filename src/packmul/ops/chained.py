@@ -84,8 +84,8 @@ def _with_two_strips(kernel: Kernel, request: planner.Request) -> Kernel:
     ctas, options = _ctas(kernel, request), list[Config]()
     if (config.channels, config.parts) == (128, 1):
         options = [replace(config, parts=2)] * (config.tokens <= 16) + [config]
-    elif config.channels == 64 and ctas <= hardware.clusters(split := 2 * config.split) * split:
-        options = [replace(config, channels=128, split=split)]
+    elif config.channels == 64 and ctas <= hardware.usable_sms(2 * config.split):
+        options = [replace(config, channels=128, split=2 * config.split)]
     for option in options:
         keeps_bits = (option.parts, option.split) == (config.parts, config.split)
         if option.parts * option.split <= request.k_tiles and (

@@ -180,7 +180,7 @@ class Kernel(Compiled):
             config.cluster <= MAX_CLUSTER and hardware.clusters(config.cluster) > 0,
             f"{hardware.name} has no clusters of {config.cluster} CTAs; add workspace to a split",
         )
-        self.wave_ctas = hardware.clusters(config.cluster) * config.cluster * config.occupancy
+        self.wave_ctas = hardware.usable_sms(config.cluster) * config.occupancy
         self._plan_registers()
         self.memory = self._plan_memory()
 
