@@ -29,7 +29,7 @@ _ANSWER_SECONDS = 60
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", metavar="MODEL:KERNELS")
-    parser.add_argument("--rounds", type=int, default=7, help="prefill gets three times as many")
+    parser.add_argument("--rounds", type=int, default=7, help="batch 1 gets 5 turns in each, prefill 3")
     parser.add_argument("--layers", type=int, help="only so many, uncompiled, in the GPU's time")
     parser.add_argument("--profile", action="store_true", help="times and saves a step's kernels")
     parser.add_argument("--patience", type=float, default=600, help="seconds for the start")
@@ -85,10 +85,9 @@ def compare(homes: dict[str, Path], arguments: argparse.Namespace) -> Iterator[R
             results[name] = answer(pipe, deadline - time.monotonic())
             yield results
         for action in actions:
-            for case in worker.CASES:
-                rounds = arguments.rounds * (3 if case == "prefill" else 1)  # short, and noisy
-                for _ in range(rounds if action is actions[0] else 1):
-                    ask(action, case)
+            for name, case in worker.CASES.items():
+                for _ in range(arguments.rounds * case.turns if action is actions[0] else 1):
+                    ask(action, name)
                 yield results
     finally:
         for process in processes.values():

@@ -21,13 +21,14 @@ class Case(NamedTuple):
     sequences: int
     prompt_tokens: int
     new_tokens: int  # with one, it is the prompt that is timed
+    turns: int = 1  # in each round, as a case that waits for the host scatters more
 
 
 CASES = {
-    "decode 1": Case(1, 128, 129),
+    "decode 1": Case(1, 128, 129, turns=5),
     "decode 16": Case(16, 128, 65),
     "decode 64": Case(64, 128, 65),
-    "prefill": Case(4, 2000, 1),
+    "prefill": Case(4, 2000, 1, turns=3),
 }
 _CACHED_TOKENS = 14_336
 _TRACED_TOKENS = 12
