@@ -1,7 +1,8 @@
 """Measures whole LoRA steps of a random Llama-3-8B, for `python -m benchmarks.gradients`.
 
 A step is the forward pass with its loss, the backward pass and AdamW, run eagerly and timed by the
-host's clock. Every contender has PEFT's adapters in bfloat16, and a dense head and embedding.
+host's clock. The host's speed drifts, so the contenders take their steps in turns. Each has PEFT's
+adapters in bfloat16, and a dense head and embedding.
 """
 
 import argparse
@@ -9,8 +10,9 @@ import gc
 import importlib.util
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -20,7 +22,7 @@ from benchmarks.harness import figure, print_table, text
 from benchmarks.llama import build_with
 from packmul.bench.measure import attempt
 from packmul.bench.peers import DENSE, OURS
-from packmul.bench.results import Cell, Results
+from packmul.bench.results import Case, Cell, Results
 
 NF4 = "bitsandbytes NF4"
 TARGETS = {  # only the first leaves the gate fused
@@ -29,6 +31,7 @@ TARGETS = {  # only the first leaves the gate fused
 }
 RANK = 16
 SEQUENCE = 2048  # more tokens make a batch, which needs activation checkpointing to fit
+_CHECKPOINTING = {"use_reentrant": False}
 _WARM_UP_STEPS = 2
 
 
@@ -66,52 +69,77 @@ def _trained(model: Any) -> list[torch.nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def time_steps(model: Any, tokens: int, rounds: int) -> dict[str, float]:
-    """Trains on one batch, so the loss should fall."""
-    device, batch = model.device, -(-tokens // SEQUENCE)
-    generator = torch.Generator().manual_seed(tokens)
-    ids = torch.randint(model.config.vocab_size, (batch, tokens // batch), generator=generator)
-    ids, optimizer = ids.to(device), torch.optim.AdamW(_trained(model), 1e-4, fused=True)
-    if batch > 1:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+class Step(NamedTuple):
+    seconds: float
+    loss: float
+    peak: int | None  # bytes on a GPU
 
-    seconds, losses = [], []
-    for step in range(_WARM_UP_STEPS + rounds):
-        if step == _WARM_UP_STEPS and device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+
+class Trainee:
+    """Holds a contender's model. All share the card, so each counts only its own memory."""
+
+    def __init__(self, name: str, targets: str, blocks: int, device: torch.device) -> None:
+        self.device = device
+        before = self._allocated()
+        self.model = build(name, targets, blocks, device)
+        self.optimizer = torch.optim.AdamW(_trained(self.model), 1e-4, fused=True)
+        self.bytes = self._allocated() - before
+
+    def step(self, ids: torch.Tensor) -> Step:
+        others, on_gpu = self._allocated() - self.bytes, self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
         start = time.perf_counter()
         with torch.enable_grad():
-            loss = model(ids, labels=ids, use_cache=False).loss
+            loss = self.model(ids, labels=ids, use_cache=False).loss
             loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())  # which waits for the whole step
-        seconds.append(time.perf_counter() - start)
-    figures = {"seconds": statistics.median(seconds[_WARM_UP_STEPS:])}
-    return figures | {"first_loss": losses[0], "last_loss": losses[-1]}
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        value = loss.item()  # which waits for the whole step
+        seconds, self.bytes = time.perf_counter() - start, self._allocated() - others
+        peak = torch.cuda.max_memory_allocated(self.device) - others if on_gpu else None
+        return Step(seconds, value, peak)
+
+    def _allocated(self) -> int:
+        return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else 0
 
 
-def measure_model(name: str, targets: str, options: argparse.Namespace) -> Iterator[Cell]:
-    device, on_gpu = options.device, options.device.type == "cuda"
-    gc.collect()  # so that the card holds one model at a time
-    before = torch.cuda.memory_allocated(device) if on_gpu else 0
-    model = build(name, targets, options.blocks, device)
-    for tokens in sorted(options.tokens):  # checkpointing stays on once it is needed
-        figures = time_steps(model, tokens, options.rounds)
-        if on_gpu:
-            figures["peak_bytes"] = torch.cuda.max_memory_allocated(device) - before
-        case = {"adapters": targets, "blocks": options.blocks, "tokens": tokens}
-        if not figures["last_loss"] < figures["first_loss"]:
+def take_turns(
+    trainees: dict[str, Trainee], case: Case, tokens: int, options: argparse.Namespace
+) -> Iterator[Cell]:
+    """All train on one batch, so their losses should fall."""
+    batch, generator = -(-tokens // SEQUENCE), torch.Generator().manual_seed(tokens)
+    vocabulary = trainees[OURS].model.config.vocab_size
+    ids = torch.randint(vocabulary, (batch, tokens // batch), generator=generator)
+    ids, steps = ids.to(options.device), defaultdict(list)
+    for trainee in trainees.values() if batch > 1 else ():
+        trainee.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=_CHECKPOINTING)
+    for _ in range(_WARM_UP_STEPS + options.rounds):
+        for name, trainee in trainees.items():
+            with attempt(name, case):
+                step = trainee.step(ids)
+                steps[name].append(step)
+
+    for name, own in steps.items():
+        first, last = own[0], own[-1]
+        if not last.loss < first.loss:
             options.failures.append(f"the loss of {name} did not fall for {case}")
-        yield Cell(name, case, figures)
+        seconds = statistics.median(step.seconds for step in own[-options.rounds :])
+        figures = {"seconds": seconds, "first_loss": first.loss, "last_loss": last.loss}
+        yield Cell(name, case, figures | ({"peak_bytes": last.peak} if last.peak else {}))
 
 
 def measure(options: argparse.Namespace) -> Iterator[Cell]:
     names = [name for name in CONTENDERS if name != NF4 or importlib.util.find_spec("bitsandbytes")]
     for targets in options.adapters:
+        trainees: dict[str, Trainee] = {}
+        gc.collect()  # the last ones
         for name in names:
             with attempt(name, {"adapters": targets}):
-                yield from measure_model(name, targets, options)
+                trainees[name] = Trainee(name, targets, options.blocks, options.device)
+        for tokens in sorted(options.tokens):  # checkpointing stays on once it is needed
+            case: Case = {"adapters": targets, "blocks": options.blocks, "tokens": tokens}
+            yield from take_turns(trainees, case, tokens, options)
 
 
 def show(results: Results) -> None:

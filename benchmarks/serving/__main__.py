@@ -29,7 +29,7 @@ _ANSWER_SECONDS = 60
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", metavar="MODEL:KERNELS")
-    parser.add_argument("--rounds", type=int, default=7, help="batch 1 gets 5 turns in each, prefill 3")
+    parser.add_argument("--rounds", type=int, default=7, help="noisy cases get several turns each")
     parser.add_argument("--layers", type=int, help="only so many, uncompiled, in the GPU's time")
     parser.add_argument("--profile", action="store_true", help="times and saves a step's kernels")
     parser.add_argument("--patience", type=float, default=600, help="seconds for the start")
