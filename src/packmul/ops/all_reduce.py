@@ -20,7 +20,7 @@ from packmul.kernels import all_reduce as kernels
 from packmul.kernels.launch import Buffer, Recipe
 from packmul.layouts.text import layout_from_text
 from packmul.ops.activations import autocast, check_width, stored_columns
-from packmul.ops.linear import check_options
+from packmul.ops.checks import check_options
 from packmul.ops.matmul import Matmul, Weights
 from packmul.ops.prepared import Choose, is_direct, run
 from packmul.weight.checks import (

@@ -9,17 +9,10 @@ from torch import Tensor
 from packmul.epilogues.gates import training_name
 from packmul.formats import FLOAT_DTYPES
 from packmul.formats.activations import FP4
-from packmul.layouts.base import Layout
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops import operators
-from packmul.ops.activations import (
-    Packed,
-    XScales,
-    autocast,
-    check_scales,
-    check_width,
-    stored_columns,
-)
+from packmul.ops.activations import Packed, XScales, autocast, stored_columns
+from packmul.ops.checks import check_experts, check_options, check_out, check_tensors
 from packmul.ops.eager import differentiable
 from packmul.ops.epilogue import (
     as_result,
@@ -32,17 +25,11 @@ from packmul.ops.epilogue import (
 from packmul.ops.gated import gated_linear
 from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import Runnable, find, is_direct, is_traced, recall, remember
-from packmul.weight.checks import (
-    check_dense,
-    check_flag,
-    check_float,
-    check_operand,
-    check_weight,
-    needs_grad,
-)
+from packmul.weight.checks import check_dense, check_weight, needs_grad
 from packmul.weight.tensor import Weight, implements
 
 SEQUENCES = (tuple, list)
+_Product = Callable[..., Tensor]
 
 
 @overload
@@ -188,37 +175,32 @@ def multiply(
     learns, direct = needs_grad(*values), is_direct(values)
     if out is not None:
         shape = [*x.shape[:-1], layout.n] if epilogue is None else None
-        _check_out(out, shape, out_dtype, data.device, learns)
+        check_out(out, shape, out_dtype, data.device, learns)
 
     ungathered = x.view(torch.uint8) if x.dtype == FP4 else x  # torch can copy and trace bytes
     x = ungathered if columns is None else stored_columns(ungathered, columns, offsets)
-    options, graph, gate = (batch_invariant, config, scales, offsets), None, None
-    on_gpu = type(layout) is TiledLayout
-    product: Callable[..., Any] = (
-        operators.run_linear if direct and not learns else operators.linear
-    )
+    fuses, graph, gate = type(layout) is TiledLayout, None, None
     if epilogue is not None:
         outline, readings, operands = trace(epilogue, layout.n, x.shape[:-1], operands)
         check_invariance(outline, batch_invariant)
-        graph, fuses = outline.text, on_gpu and x.numel() > 0
-        gate = training_name(epilogue) if fuses and learns else None
-        if gate is not None and not direct:
+        graph, gate = outline.text, training_name(epilogue) if learns else None
+        fuses = fuses and x.numel() > 0 and (gate is not None or not learns)
+
+    if not (fuses and direct):  # a tracer needs an operator, or torch has some of the work
+        options = batch_invariant, config, scales, offsets
+        product: _Product = operators.run_linear if direct and not learns else operators.linear
+        if epilogue is None:
+            return _plain(product, (x, data, text, bias), out, out_dtype, options)
+        if fuses and gate is not None:
             return gated_linear(x, data, text, bias, out_dtype, *options, gate)[0]
-        if gate is None and (learns or not (fuses and direct)):
-            matmul = x.reshape(-1, x.shape[-1]), data, text, bias
-            tensors = [as_tensor(each, x) for each in operands]
-            if fuses and not learns:
-                results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
-            else:
-                acc = product(*matmul, torch.float32, *options)
-                results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)
-            return as_result(results, outline, x.shape[:-1], out, out_dtype)
-    elif not (on_gpu and direct):
-        if out is not None and is_traced():
-            operators.linear_out(x, data, text, bias, out, *options)
-            return out
-        y = product(x, data, text, bias, out_dtype, *options)
-        return y if out is None else out.copy_(y)
+        matmul = x.reshape(-1, x.shape[-1]), data, text, bias
+        tensors = [as_tensor(each, x) for each in operands]
+        if fuses:
+            results = operators.fused_linear(*matmul, graph, tensors, out_dtype, *options)
+        else:
+            acc = product(*matmul, torch.float32, *options)
+            results = run_in_torch(epilogue, outline, acc, tensors, readings, batch_invariant)
+        return as_result(results, outline, x.shape[:-1], out, out_dtype)
 
     inputs = x, data, bias, scales, offsets, *operands
     call = LinearCall(text, graph, out_dtype, batch_invariant, config)
@@ -229,72 +211,15 @@ def multiply(
     return prepared.run(inputs, out)
 
 
-def check_tensors(
-    x: Tensor, w: Packed, bias: Tensor | None, x_scales: XScales, offsets: Tensor | None
-) -> Tensor | None:
-    """Returns x's scales as the operators take them."""
-    (*lead, _), device, n, k = w._packed.shape, w._packed.device, w._cell.layout.n, w._cell.k
-    if offsets is None and lead:
-        raise ValueError(f"w has shape {[*lead, n, k]}; for experts, call grouped_linear or moe")
-    if offsets is not None:
-        if x.dim() != 2:
-            raise ValueError(f"x has shape {list(x.shape)}; it must be [M, {k}]")
-        check_indices("offsets", offsets, device)
-        if list(offsets.shape) != lead:
-            raise ValueError(
-                f"offsets has shape {list(offsets.shape)}; it must be {lead}, "
-                "with the end of each expert's rows"
-            )
-    check_width(x, w)
-    if x.device != device:
-        raise ValueError(f"x is on {x.device}; it must be on the weight's device, {device}")
-    scales = check_scales(x, w, x_scales)
-    if bias is not None:
-        check_operand("bias", bias, [*lead, n], device)
-    return scales
-
-
-def _check_out(
-    out: Tensor, shape: list[int] | None, dtype: torch.dtype, device: torch.device, learns: bool
-) -> None:
-    """With an epilogue there is no `shape`, and `check_fit` does the rest once it is traced."""
-    if check_dense("out", out).device != device:
-        raise ValueError(f"out is on {out.device}; it must be with the weight, on {device}")
-    if learns:
-        raise ValueError("out is given, but an argument requires grad; omit out, or use no_grad()")
-    if shape is None:
-        return
-    check_operand("out", out, shape, device)
-    if out.dtype != dtype:
-        raise TypeError(f"out.dtype is {out.dtype}; it must be {dtype}, or pass it as out_dtype")
-    if not out.is_contiguous():
-        for size, stride in zip(shape, out.stride(), strict=True):
-            if size > 1 and stride == 0:
-                raise ValueError(f"out has strides {out.stride()}; its elements must not overlap")
-
-
-def check_options(
-    layout: Layout, out_dtype: object, batch_invariant: object, *configs: object
-) -> None:
-    check_float("out_dtype", out_dtype)
-    check_flag("batch_invariant", batch_invariant)
-    for config in configs:
-        if config is not None and not isinstance(config, str):
-            raise TypeError(f"config is {config!r}; it must be a string from explain, or None")
-        if config is not None and not isinstance(layout, TiledLayout):
-            raise ValueError(
-                f"config is {config!r}; it names a GPU kernel, so on a CPU it must be None"
-            )
-
-
-def check_experts(name: str, w: Weight) -> None:
-    check_weight(name, w)
-    if w._packed.dim() != 2:
-        raise ValueError(f"{name} has shape {list(w.shape)}; it must be [E, N, K]")
-
-
-def check_indices(name: str, indices: Tensor, device: torch.device) -> None:
-    if check_dense(name, indices).dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name}.dtype is {indices.dtype}; it must be torch.int32 or torch.int64")
-    if indices.device != device:
-        raise ValueError(f"{name} is on {indices.device}; it must be with the weight, on {device}")
+def _plain(
+    product: _Product,
+    matmul: tuple[Any, ...],
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    options: tuple[Any, ...],
+) -> Tensor:
+    if out is not None and is_traced():
+        operators.linear_out(*matmul, out, *options)
+        return out
+    y = product(*matmul, out_dtype, *options)
+    return y if out is None else out.copy_(y)

@@ -19,8 +19,9 @@ from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.activations import Packed, autocast
+from packmul.ops.checks import check_tensors
 from packmul.ops.epilogue import trace
-from packmul.ops.linear import check_tensors, multiply
+from packmul.ops.linear import multiply
 from packmul.ops.matmul import Matmul, Weights, check_tokens, plain_epilogue
 from packmul.ops.prepared import Choose, is_direct, run
 from packmul.weight.checks import HALF_DTYPES, check_dense, check_operand, needs_grad

@@ -20,14 +20,9 @@ from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.activations import autocast, check_scales
+from packmul.ops.checks import check_experts, check_indices, check_options
 from packmul.ops.epilogue import as_tensor, check_epilogue, trace
-from packmul.ops.linear import (
-    SEQUENCES,
-    check_experts,
-    check_indices,
-    check_options,
-    grouped_linear,
-)
+from packmul.ops.linear import SEQUENCES, grouped_linear
 from packmul.ops.matmul import Matmul, Weights, plain_epilogue
 from packmul.ops.mlp import GatedMatmul
 from packmul.ops.prepared import Choose, find, is_direct, recall, remember, run
