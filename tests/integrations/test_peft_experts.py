@@ -66,6 +66,33 @@ def test_an_adapter_goes_both_ways_and_merges(family, options, tmp_path):
     assert_close(logits(model.merge_and_unload()), wanted)
 
 
+@pytest.mark.parametrize(("family", "options"), [CASES[0], CASES[5], ("llama", {})], ids=str)
+def test_a_merged_adapter_counts_once_when_its_layers_are_quantized_again(family, options):
+    def merged(model):
+        (model := adapt(model, **options).eval()).merge_adapter()
+        return model
+
+    def requantized():
+        return pm.quantize_model(merged(pair(family)[1]), "int8")
+
+    dense = pair(family)[0]
+    before, wanted = logits(dense), logits(merged(dense))
+
+    def assert_near(model, target):
+        """Rounding the merged weights costs far less than the adapter changes."""
+        assert (logits(model) - target).norm() < 0.1 * (wanted - before).norm()
+
+    assert_near(model := requantized(), wanted)
+    model.unmerge_adapter()
+    assert_near(model, wanted)
+    with (model := requantized()).disable_adapter():
+        assert_near(model, before)
+    count = count_packed(model := requantized())
+    with pytest.warns(UserWarning, match="merged"):
+        assert_near(model := model.merge_and_unload(), wanted)
+    assert count_packed(model) == count > 0
+
+
 def test_transformers_own_loader_and_several_adapters(tmp_path):
     dense, model = pair()
     for name, alpha in {"a": 0.5, "b": 2}.items():

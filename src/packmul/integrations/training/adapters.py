@@ -48,9 +48,10 @@ def install() -> None:
 def _wrap(_: ModuleType) -> None:
     tuners = import_module("peft.tuners.tuners_utils")
     for kind in {*_subclasses(tuners.BaseTunerLayer)}:
-        if "merge" in vars(kind):
-            wrap(kind, "merge", _merging)
-    for name in ("merge_adapter", "_unload_and_optionally_merge"):
+        for name, wrapper in {"merge": _merging, "unmerge": _unmerging}.items():
+            if name in vars(kind):
+                wrap(kind, name, wrapper)
+    for name in ("merge_adapter", "unmerge_adapter", "_unload_and_optionally_merge"):
         if starts_with(tuners.BaseTuner, name, "self"):
             wrap(tuners.BaseTuner, name, _settling)
     functions: dict[str, Function] = {
@@ -73,9 +74,9 @@ def _wrap(_: ModuleType) -> None:
 
     if starts_with(tuners.BaseTuner, "_inject_parameters", "self", "peft_config", "model"):
         wrap(tuners.BaseTuner, "_inject_parameters", _injecting)
-        wrapper = import_module("peft.tuners.lora.layer").ParamWrapper
-        wrap(wrapper, "get_param", _finding)
-        wrap(wrapper, "forward", _updating)
+        kind = import_module("peft.tuners.lora.layer").ParamWrapper
+        wrap(kind, "get_param", _finding)
+        wrap(kind, "forward", _updating)
     when_imported("peft.utils.transformers_weight_conversion", _wrap_conversion)
 
 
@@ -151,9 +152,16 @@ def _merging(merge: Function, layer: Any, *arguments: Any, **options: Any) -> An
     if isinstance(base := layer.get_base_layer(), QuantizedModule):
         names = arguments[1] if len(arguments) > 1 else options.get("adapter_names")
         names = layer.active_adapters if names is None else names
-        if {*names} & {*layer._all_available_adapter_names()}:
+        if {*names} & {*layer._all_available_adapter_names()} - {*layer.merged_adapters}:
             make_dense(layer, [base])
     return merge(layer, *arguments, **options)
+
+
+def _unmerging(unmerge: Function, layer: Any, *arguments: Any, **options: Any) -> Any:
+    """The layer may have been quantized again since its merge."""
+    if layer.merged and isinstance(base := layer.get_base_layer(), QuantizedModule):
+        make_dense(layer, [base])
+    return unmerge(layer, *arguments, **options)
 
 
 def _settling(method: Function, tuner: Any, *arguments: Any, **options: Any) -> Any:
@@ -218,7 +226,7 @@ def _finding(get_param: Function, wrapper: Any) -> Any:
 
 def _updating(forward: Function, wrapper: Any, x: Tensor, *more: Any, **rest: Any) -> Any:
     experts = wrapper.get_base_layer()
-    if not isinstance(experts, MoE | GroupedLinear) or wrapper.disable_adapters:
+    if not isinstance(experts, MoE | GroupedLinear) or wrapper.disable_adapters or wrapper.merged:
         return forward(wrapper, x, *more, **rest)
     wrapper._check_forward_args(x, *more, **rest)
     rest.pop("adapter_names", None)
