@@ -32,6 +32,14 @@ def test_the_openai_client_gets_a_streamed_answer(tmp_path):
             request = {"messages": [{"role": "user", "content": "w1"}], "max_tokens": 6}
             chunks = client.chat.completions.create(model=str(tmp_path), stream=True, **request)
             pieces = [chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices]
+            asked = [{"temperature": 0}, {"top_p": 0.99, "seed": 1}]
+            asked += [{"temperature": 2, "seed": seed} for seed in (1, 1, 2)]
+            greedy, nucleus, hot, again, other = (
+                client.chat.completions.create(model=str(tmp_path), **request, **settings)
+                .choices[0]
+                .message.content
+                for settings in asked
+            )
             with pytest.raises(openai.BadRequestError):
                 client.chat.completions.create(model=str(tmp_path / "other"), **request)
         finally:
@@ -41,6 +49,8 @@ def test_the_openai_client_gets_a_streamed_answer(tmp_path):
     expected = continuation(pm.quantize_model(dense, "int2"), "user w1 assistant")
     assert "".join(pieces).split() == expected != unrounded
     assert sum(map(bool, pieces)) > 1
+    assert greedy.split() == expected
+    assert nucleus != greedy != hot == again != other
 
 
 @pytest.mark.parametrize(

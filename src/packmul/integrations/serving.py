@@ -1,5 +1,6 @@
 """Runs transformers' own server on a model that packmul loads."""
 
+import json
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -7,13 +8,16 @@ from typing import Any, ClassVar
 from transformers import PROCESSOR_MAPPING, AutoProcessor, GenerationConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import BaseHandler
 
 from packmul.checkpoints import Checkpoint, Source
+from packmul.integrations.importing import Function, wrap
 from packmul.models.engine.generation import load_tokenizer
 from packmul.models.hf.configs import configure_generation, read_config
 
 # In transformers 5.17 the manager loads models itself, and has `_load_processor`.
 _THEIRS: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
+_SETTINGS = {"_build_generation_kwargs", "_build_generation_config"}  # the second is 5.17's
 
 
 def run_server(name: str, source: Source, build: Callable[[], Any], **options: Any) -> None:
@@ -23,7 +27,18 @@ def run_server(name: str, source: Source, build: Callable[[], Any], **options: A
     """
     _Loader.served = source, build
     setattr(model_manager, _THEIRS.__name__, _Loader)
+    for method in _SETTINGS & vars(BaseHandler).keys():
+        wrap(BaseHandler, method, _sampling)
     Serve(force_model=name, **options)
+
+
+def _sampling(build: Function, handler: Any, body: dict[str, Any], *more: Any, **rest: Any) -> Any:
+    """transformers would ignore a request's temperature for a model that is greedy by default."""
+    settings, temperature = build(handler, body, *more, **rest), body.get("temperature")
+    asks = body.get("top_p") is not None if temperature is None else float(temperature) > 0
+    if asks and "do_sample" not in json.loads(body.get("generation_config") or "{}"):
+        (settings if isinstance(settings, dict) else settings.__dict__)["do_sample"] = True
+    return settings
 
 
 class _Loader(_THEIRS):  # type: ignore[misc]
