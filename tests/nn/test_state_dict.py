@@ -3,6 +3,7 @@ import safetensors.torch
 import torch
 
 import packmul as pm
+from packmul.nn.joint import join
 from tests.weight.samples import each_kind, on_each_device, randn, sample, values_of
 
 
@@ -23,6 +24,35 @@ def test_a_state_passes_through_safetensors_whatever_the_models_dtype(target, ki
     model.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
     assert values_of(model[0].weight).equal(new.values)
     assert model[0].bias.cpu().equal(randn(20, seed=1))
+
+
+@on_each_device
+@each_kind
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_module_takes_back_what_was_saved_of_it(target, kind, assign, tmp_path):
+    new = sample(20, 100, **kind, seed=1)
+    pm.save(model_of(new, target.device, seed=1), tmp_path)
+    model = model_of(sample(20, 100, **kind), target.device)
+    model.load_state_dict(state := pm.load_weights(tmp_path, target.device), assign=assign)
+    assert sorted(state) == ["0.bias", "0.weight"]
+    assert model[0].weight.device == state["0.weight"].device
+    assert values_of(model[0].weight).equal(new.values)
+    assert model[0].bias.cpu().equal(randn(20, seed=1))
+
+
+@pytest.mark.parametrize("scale", [0.5, 0.25])
+@pytest.mark.parametrize("assign", [False, True])
+def test_fused_layers_and_experts_take_weights_too(scale, assign, tmp_path):
+    def build(seed, scale):
+        options = {"activations": "fp8", "activation_scale": scale}
+        weights = [pm.quantize(randn(16, 32, seed=seed + i), "fp8", **options) for i in range(2)]
+        join(layers := [pm.Linear(w) for w in weights])
+        stacks = randn(2, 32, 32, seed=seed), randn(2, 32, 16, seed=seed)
+        return torch.nn.ModuleList([*layers, pm.MoE.from_dense(*stacks, "int4")])
+
+    pm.save(saved := build(0, 0.5), tmp_path)
+    (model := build(2, scale)).load_state_dict(pm.load_weights(tmp_path), assign=assign)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 @on_each_device

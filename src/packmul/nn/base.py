@@ -81,6 +81,7 @@ class QuantizedModule(torch.nn.Module):
         for hook in hooks.values():
             hook(state_dict, *arguments)
         weights, assign = self._weights(), metadata.get("assign_to_params_buffers", False)
+        unfold_weights(state_dict, [prefix + name for name in weights])
         states = {}
         for name in weights:
             try:
@@ -143,6 +144,14 @@ class Origin(NamedTuple):
     modules: dict[str, torch.nn.Module | None]
     added: tuple[str, ...]  # the attributes that the conversion sets
     members: dict[str, Any]  # the values that some of those had
+
+
+def unfold_weights(state: dict[str, Any], keys: Collection[str]) -> None:
+    """Puts the stored form in place of each `Weight` under these keys, as from `load_weights`."""
+    for key in keys:
+        if isinstance(weight := state.get(key), Weight):
+            del state[key]
+            state |= {f"{key}_{name}": t.to(weight.device) for name, t in to_state(weight).items()}
 
 
 def keep_origin(module: torch.nn.Module, added: Collection[str] = ()) -> None:

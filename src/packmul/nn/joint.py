@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from packmul._torch import disabled_torch_function, uncompiled
 from packmul.epilogues.matching import Function
 from packmul.layouts.tiles import TiledLayout
-from packmul.nn.base import QuantizedModule, change_class, check_gathered, copy_of
+from packmul.nn.base import QuantizedModule, change_class, check_gathered, copy_of, unfold_weights
 from packmul.nn.linear import Linear
 from packmul.nn.optimizers import note_replaced
 from packmul.ops.interleave import interleave
@@ -218,6 +218,7 @@ class Part(Linear):
         joint, index, errors = self.joint, self.index, reports[-1]
         if joint.under_fsdp:
             return
+        unfold_weights(state, [f"{prefix}weight"])
         is_named = any(key.startswith(prefix) for key in state)
         assigns = is_named and metadata.get("assign_to_params_buffers")
         if not assigns and joint.suits(state, prefix):
