@@ -292,6 +292,24 @@ def test_it_overwrites_only_by_force(quantize, model):
     assert "Wrote again: int8" in quantize("out", "again", "--format", "int8")[1]
 
 
+def test_a_head_alone_keeps_the_other_layers_of_a_quantized_model(quantize, model):
+    assert quantize("dense", "out", "--format", "int3")[0] == 0
+    status, out, err = quantize("out", "headed", "--head", "int8")
+    assert status == 0, err
+    assert out.startswith("Wrote headed: as stored, int8 head, ")
+    assert_same_model(pm.load("headed", "cpu"), pm.quantize_model(model, "int3", head="int8"))
+    assert "format is None, but group_size" in quantize("out", "b", "--head", "int8", "--zeros")[2]
+
+
+def test_it_says_which_engines_take_the_folders_adapter(quantize, model):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained("dense")
+    assert quantize("dense", "out", "--group-size", "32")[1].splitlines()[1] == (
+        "Opens in: packmul, transformers after `pm.patch_transformers()`, "
+        "vLLM (which ignores the adapter)"
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -20,6 +20,7 @@ RECIPES = {
     "fp8": (torch.float32, {"format": "fp8"}),
     "nvfp4": (torch.bfloat16, {"format": "nvfp4"}),
 }
+BY_GROUP = {"activations": "fp8", "activation_scale": "group"}
 # More ways to save a mixture: those that transformers would misread, and those that it reads.
 MISREAD = {
     "zero points": (torch.float32, {"format": "int4", "group_size": 32, "symmetric": False}),
@@ -28,6 +29,7 @@ MISREAD = {
     "fp8 groups": (torch.float32, {"format": "fp8", "group_size": 16}),
     "mxfp8": (torch.bfloat16, {"format": "mxfp8"}),
     "4-bit activations": (torch.bfloat16, {"format": "mxfp4", "activations": "mxfp4"}),
+    "short groups of x": (torch.float32, {"format": "fp8", **BY_GROUP}),
     "two formats": (torch.float32, {"format": {"down_proj": "int8", "*": "int4"}}),
     "own format": (torch.float32, {"format": "nf4"}),
     "save_pretrained": (torch.float32, {"format": "int4"}),

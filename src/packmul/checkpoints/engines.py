@@ -70,9 +70,19 @@ GROUP_MULTIPLES = dict.fromkeys([*_INTEGERS, "mxfp4", "mxfp8"], 32) | {"nvfp4": 
 """vLLM serves these formats in their usual groups if K is a multiple of this."""
 
 
-def transformers_reads(groups: Mapping[str, Group], layouts: frozenset[str]) -> bool:
+def transformers_reads(
+    groups: Mapping[str, Group], layouts: frozenset[str], columns: Mapping[str, int]
+) -> bool:
     """`layouts` are those in which it finds the weights of this architecture."""
-    return all(group["format"] in layouts for group in groups.values()) and _reads_experts(groups)
+    return _reads_experts(groups) and all(
+        group["format"] in layouts and (is_expert(module) or _rounds_inputs(group, columns[module]))
+        for module, group in groups.items()
+    )
+
+
+def _rounds_inputs(group: Group, k: int) -> bool:
+    """It fails in the first call if the last group of activations is short."""
+    return not k % (group.get("input_activations", {}).get("group_size") or 1)
 
 
 def _reads_experts(groups: Mapping[str, Group]) -> bool:

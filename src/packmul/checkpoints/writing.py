@@ -94,9 +94,10 @@ def write_checkpoint(folder: Path, listing: Listing, needs_index: bool) -> Writt
     if exporter is not None:
         patterns = (rf"re:^{re.escape(part)}\..*" for part in listing.carried)
         settings = exporter.config([*sorted(listing.dense_layers), *patterns], listing.aliases)
-        in_transformers = transformers_reads(exporter.groups, listing.transformers_layouts)
-        rows = {name.removesuffix(".weight"): [w.shape[0]] for name, w in weights.items()}
-        rows |= listing.merged
+        shapes = {name.removesuffix(".weight"): w.shape for name, w in weights.items()}
+        columns = {module: k for module, (_, k) in shapes.items()}
+        in_transformers = transformers_reads(exporter.groups, listing.transformers_layouts, columns)
+        rows = {**{module: [n] for module, (n, _) in shapes.items()}, **listing.merged}
         is_served = vllm_serves(exporter.groups, listing.dense_layers, rows, listing.reordered)
         in_vllm = listing.has_published_names and is_served
     guard = GUARD if listing.config and not in_transformers else {}

@@ -105,11 +105,15 @@ def _fits(shapes: list[Size], multiple: int, is_block: bool) -> bool:
     return not (shapes[0][1] % multiple or (is_block and cuts_a_block([n for n, _ in shapes])))
 
 
-def that_open(written: Written, model: Any) -> Iterator[str]:
+def that_open(written: Written, model: Any, has_adapter: bool) -> Iterator[str]:
     from packmul.models.hf.publishing import is_reordered_in_vllm
 
     yield "packmul"
-    yield "transformers" if written.opens_in_transformers else "transformers after `import packmul`"
+    if not written.opens_in_transformers:
+        yield "transformers after `import packmul`"
+    else:  # PEFT takes no layer whose weight compressed-tensors has packed
+        yield "transformers after `pm.patch_transformers()`" if has_adapter else "transformers"
+    vllm = "vLLM (which ignores the adapter)" if has_adapter else "vLLM"
     if written.method in REFUSED_BY_VLLM.get(model.config.model_type, ()):
         return
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
@@ -117,9 +121,9 @@ def that_open(written: Written, model: Any) -> Iterator[str]:
     parts += ("lm_head.",) if model.config.model_type in DENSE_HEADS_IN_VLLM else ()
     is_reordered = any(is_reordered_in_vllm(model, name) for name in layers)
     if written.opens_in_vllm and not any(f"{name}.".startswith(parts) for name in layers):
-        yield "vLLM"
+        yield vllm
     elif written.method == "packmul" and _merges(layers) and not is_reordered:
-        yield "vLLM where packmul is installed"
+        yield f"{vllm} where packmul is installed"
 
 
 def _merges(layers: Mapping[str, Linear]) -> bool:

@@ -11,6 +11,7 @@ import typer
 
 from packmul.checkpoints import Checkpoint, Hub, Source
 from packmul.checkpoints.companions import companions, outdated
+from packmul.checkpoints.reading import ADAPTER_CONFIG
 from packmul.checkpoints.staging import check_target, staged
 from packmul.cli import engines, options, sizing
 from packmul.cli.loading import INT4_ADVICE
@@ -70,18 +71,23 @@ def quantize(
         raise ValueError(f"the weights of {model} are links into OUT, and would be lost")
     checkpoint = Checkpoint(source)
     if formats is None and bits is None and checkpoint.open().is_quantized:
-        raise ValueError(f"{model} is already quantized; to quantize it again, give a --format")
-    formats = formats or "int4"
+        if head is None:
+            raise ValueError(
+                f"{model} is already quantized; give a --format to quantize it again, or a --head "
+                "alone to keep its other layers"
+            )
+    else:
+        formats = formats or "int4"
     if head is None and checkpoint.gguf is not None:
         keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
     usual = engines.usual_groups(formats, keywords, checkpoint) if groups == "auto" else None
-    spared = engines.dense_parts(formats, usual, skip or [], checkpoint)
+    spared = engines.dense_parts(formats, usual, skip or [], checkpoint) if formats else []
     groups, skip = usual if groups == "auto" else groups, [*(skip or ()), *spared]
     keywords |= {"group_size": groups, "symmetric": not zeros, "skip": skip}
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
     source = replace(source, adapted=False)
-    keywords["format"], label = formats, options.describe_formats(formats)
+    keywords["format"], label = formats, options.describe_formats(formats or "as stored")
     if bits is not None:
         if data is not None:
             _check_text(data, checkpoint)
@@ -108,7 +114,8 @@ def quantize(
         label = f"{label}, {rounding}"
     kind = kinds.get(written.method, f"as {written.method}")
     typer.echo(f"Wrote {out}: {label}, {written.size / 1e6:,.1f} MB, {kind}")
-    typer.echo(f"Opens in: {', '.join(engines.that_open(written, loaded))}")
+    opening = engines.that_open(written, loaded, has_adapter=Path(ADAPTER_CONFIG) in files)
+    typer.echo(f"Opens in: {', '.join(opening)}")
     if spared:
         names = dict.fromkeys(re.sub(r"\.[0-9]+\.", ".*.", name) for name in spared)
         typer.echo(f"Left dense for vLLM: {', '.join(names)}")
