@@ -1,5 +1,6 @@
 """A `device_map`, and accelerate's own offloading."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -167,3 +168,9 @@ def test_bad_arguments_are_named(tmp_path, options, message):
     tiny.build().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=message):
         pm.load(tmp_path, format="int4", **options)
+
+
+def test_a_device_map_asks_for_accelerate(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    with pytest.raises(ImportError, match="pip install accelerate"):
+        pm.load(tmp_path, device_map="auto")

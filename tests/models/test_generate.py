@@ -194,8 +194,9 @@ def test_a_wrapper_around_it_is_served_too(model):
         found, was_ours = answer(model, **options, custom_generate=wrapped)
         assert was_ours == is_ours
         assert found.equal(answer(model, **options)[0])
-    with pytest.raises(TypeError, match="transformers calls this"):
-        pm.generate(model, PROMPTS, transformers.GenerationConfig())
+    for options in ({"generation_config": transformers.GenerationConfig()}, {"max_new_tokens": 3}):
+        with pytest.raises(TypeError, match="transformers calls this"):
+            pm.generate(model, PROMPTS, **options)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ _PRECISION = "_packmul_precision"
 _asked_of: ContextVar[object] = ContextVar("asked_of", default=None)
 
 
-def generate(model: Any, input_ids: Tensor, generation_config: Any, **arguments: Any) -> Any:
+def generate(model: Any, input_ids: Tensor, generation_config: Any = None, **arguments: Any) -> Any:
     """Decodes with packmul's loop, as in `model.generate(ids, custom_generate=pm.generate)`.
 
     Models and options that it has no fast way for go to transformers' own loop. On a GPU, a model

@@ -123,6 +123,8 @@ def load(
     if device_map is not None and (device, group) != (None, None):
         other = "group" if device is None else "device"
         raise ValueError(f"device_map and {other} are both given; choose one")
+    if device_map is not None and find_spec("accelerate") is None:
+        raise ImportError("a device_map needs accelerate: pip install accelerate")
     device = get_device(device) if device_map is None else main_device(device_map)
     on_gpu = runtime.gpu_for(device) is not None
     if dtype is not None:
