@@ -38,6 +38,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.load:
         return report.show(json.loads(arguments.load.read_text())["engines"])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the engines would outlive us
     versions = {name: metadata.version(name) for name in ("packmul", "torch", "vllm")}
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         homes = {name: Path(folder, str(i)) for i, name in enumerate(arguments.engines)}
