@@ -66,6 +66,8 @@ def _wrap(modeling: ModuleType) -> None:
         model, "resize_token_embeddings", "self", "new_num_tokens", "pad_to_multiple_of"
     ):
         wrap(model, "resize_token_embeddings", editing.resizing)
+    if starts_with(model, "tie_weights", "self", "missing_keys"):
+        wrap(model, "tie_weights", editing.tying)
     if starts_with(model, "dequantize", "self"):
         wrap(model, "dequantize", editing.dequantizing)
     if starts_with(model, "_apply", "self"):

@@ -57,9 +57,12 @@ class QuantizedModule(torch.nn.Module):
             self._parameters.update(held)
         for name, moved in results.items():
             weight = weights[name]
-            if moved.is_meta != weight.is_meta or moved.is_inference() != weight.is_inference():
+            if moved is weight:
+                continue
+            anew = moved.is_meta != weight.is_meta or moved.is_inference() != weight.is_inference()
+            if anew or weight._cell.is_window:  # a fused layer's weight takes no new data
                 self._set_weight(name, moved)
-            elif moved is not weight:
+            else:
                 weight.data = moved
         return self
 

@@ -181,6 +181,7 @@ class Part(Linear):
         """Becomes a plain `Linear`, with a copy of its rows."""
         check_gathered(self, "unfused")
         weight, bias = disown(self.weight), self.bias
+        note_replaced(self.joint.weight, self, "weight")
         if bias is not None:
             note_replaced(shared := cast(Tensor, self.joint.bias), self, "bias")
             bias = Parameter(bias.detach().clone(), shared.requires_grad)

@@ -1,7 +1,8 @@
-"""Stops an optimizer that holds a layer's former bias, and not its present one.
+"""Stops an optimizer that holds a layer's former parameter, and not its present one.
 
 Fused layers share one bias, and packed experts interleave theirs, so a layer gets a new one as it
-is packed, fused, unfused or made dense. An optimizer from before would leave that untrained.
+is packed, fused, unfused or made dense. In the last case it gets a new weight too. An optimizer
+from before would leave those untrained.
 """
 
 import functools
@@ -12,7 +13,7 @@ from torch.nn import Module
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each former bias that is still alive: the layers that had it, and their names for the new one.
+# For each former parameter that is alive: the layers that had it, with the new one's name.
 _heirs = WeakIdKeyDictionary()
 
 
@@ -32,10 +33,11 @@ def _check(optimizer: Optimizer, *_: object) -> None:
     held = {id(each) for group in optimizer.param_groups for each in group["params"]}
     for former, heirs in _heirs.items():
         for layer, name in heirs if id(former) in held else ():
-            bias = getattr(layer(), "_parameters", {}).get(name)
-            if bias is not None and bias.requires_grad and id(bias) not in held:
+            heir = getattr(layer(), "_parameters", {}).get(name)
+            if heir is not None and heir.requires_grad and id(heir) not in held:
+                kind = "bias" if name.endswith("bias") else "weight"
                 raise RuntimeError(
-                    "the optimizer holds a bias that was replaced when its quantized layer was "
+                    f"the optimizer holds a {kind} that was replaced when its quantized layer was "
                     "made, unfused or made dense, as in a merge; make the optimizer after that, or "
-                    "for linear layers pass fuse=False"
+                    "for linear layers' biases pass fuse=False"
                 )

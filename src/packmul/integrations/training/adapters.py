@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Embedding, Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from packmul.integrations import adapter_files
@@ -63,13 +63,14 @@ def _wrap(_: ModuleType) -> None:
     for module in modules:  # they have imported these by their names
         for name in functions.keys() & vars(module).keys():
             wrap(module, name, functions[name])
-    dora = getattr(sys.modules.get("peft.tuners.lora.variants"), "DoraEmbeddingVariant", None)
-    if starts_with(dora, "init", "module"):
-        wrap(dora, "init", _starting_dora)
+    for name in ("DoraEmbeddingVariant", "DoraLinearVariant"):
+        dora = getattr(sys.modules.get("peft.tuners.lora.variants"), name, None)
+        if starts_with(dora, "init", "module"):
+            wrap(dora, "init", _starting_dora)
     glora = getattr(sys.modules.get("peft.tuners.glora"), "GloraModel", None)
     if starts_with(glora, "_create_new_module", "peft_config", "adapter_name", "target"):
         wrap(glora, "_create_new_module", _starting_glora)
-    if starts_with(tuners.BaseTuner, "inject_adapter", "self", "model", "adapter_name"):
+    if starts_with(tuners.BaseTuner, "inject_adapter", "self", "model"):
         wrap(tuners.BaseTuner, "inject_adapter", _freeing_biases)
 
     if starts_with(tuners.BaseTuner, "_inject_parameters", "self", "peft_config", "model"):
@@ -105,8 +106,9 @@ def _meet_wrapper(wrapper: Module, name: str, wrapped: Module | None) -> None:
 
 
 def _starting_dora(init: Function, module: Any, *more: Any, **rest: Any) -> Any:
-    """On an embedding, DoRA computes with the weight itself."""
-    make_dense(module)
+    """DoRA computes with an embedding's weight itself, and takes a `Conv1D`'s to be `[K, N]`."""
+    if isinstance(module.get_base_layer(), Embedding) or vars(module).get("fan_in_fan_out"):
+        make_dense(module)
     return init(module, *more, **rest)
 
 
@@ -121,15 +123,14 @@ def _starting_glora(
     return create(peft_config, adapter_name, target, **rest)
 
 
-def _freeing_biases(
-    inject: Function, tuner: Any, model: Module, adapter_name: str, *more: Any, **rest: Any
-) -> Any:
+def _freeing_biases(inject: Function, tuner: Any, model: Module, *more: Any, **rest: Any) -> Any:
     """Gives each layer a bias of its own, if only those of the adapted layers are to train."""
-    if getattr(tuner.peft_config[adapter_name], "bias", "none") not in ("none", "all"):
+    # PEFT applies every adapter's setting again.
+    if {getattr(each, "bias", "none") for each in tuner.peft_config.values()} - {"none", "all"}:
         for block in [*filter(is_fused_block, model.modules())]:
             if any(isinstance(m, Part) and m.bias is not None for m in block.modules()):
                 unfuse(block)
-    return inject(tuner, model, adapter_name, *more, **rest)
+    return inject(tuner, model, *more, **rest)
 
 
 def _saving(collect: Function, model: Module, *more: Any, **rest: Any) -> Any:

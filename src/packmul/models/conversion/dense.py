@@ -51,6 +51,7 @@ def make_dense(
             weight = cast(Any, layer).weight
             if id(weight) not in made:
                 made[id(weight)] = Parameter(weight.dequantize(dtype), trains)
+            note_replaced(weight, layer, "weight")
             _restore_layer(layer, made[id(weight)])
         vars(layer)[_DEQUANTIZED] = True
     settle(model)
@@ -59,14 +60,11 @@ def make_dense(
 def settle(model: Module) -> None:
     """Finishes the work of `make_dense` where that saw only a part of the model."""
     fusion.unfuse_remains(model)
-    # An adapter that was made for a `Linear` needs one for as long as it is there.
-    wrappers = (m for m in model.modules() if is_from_peft(m) and "base_layer" in m._modules)
-    held = {m.base_layer for m in wrappers if not vars(m).get("fan_in_fan_out")}
+    adapted = (m for m in model.modules() if is_from_peft(m) and "base_layer" in m._modules)
+    wrappers = {wrapper.base_layer: wrapper for wrapper in adapted}
     for layer in model.modules():
-        if type(layer) is torch.nn.Linear and ORIGIN in vars(layer) and layer not in held:
-            weight = layer.weight  # of GPT-2's Conv1D, which is `[K, N]`
-            layer.weight = Parameter(weight.detach().T.contiguous(), weight.requires_grad)
-            change_class(layer, vars(layer).pop(ORIGIN).kind)
+        if type(layer) is torch.nn.Linear and ORIGIN in vars(layer):
+            _restore_conv1d(layer, wrappers.get(layer))
     for block in model.modules():  # such as Llama 4's, which has a class for packed experts
         kind = getattr(type(block), "dense_class", None)
         if kind and not any(isinstance(inner, QuantizedModule) for inner in block.modules()):
@@ -119,6 +117,17 @@ def _restore_layer(layer: Module, weight: Parameter) -> None:
     vars(layer).pop("batch_invariant", None)
 
 
+def _restore_conv1d(layer: torch.nn.Linear, wrapper: Module | None) -> None:
+    """GPT-2's weights are `[K, N]`. An adapter that cannot be told so keeps its `Linear`."""
+    if wrapper is not None:
+        if "fan_in_fan_out" not in vars(wrapper):
+            return
+        for part in (vars(each) for each in wrapper.modules() if "fan_in_fan_out" in vars(each)):
+            part["fan_in_fan_out"] = True
+    layer.weight = Parameter(layer.weight.detach().T.contiguous(), layer.weight.requires_grad)
+    change_class(layer, vars(layer).pop(ORIGIN).kind)
+
+
 def _restore_experts(module: MoE, make: Callable[[str, Tensor], Parameter]) -> None:
     """`make` gets each parameter with its dense name. The module's tables are left unchanged."""
     origin: Origin = vars(module)[ORIGIN]
@@ -139,8 +148,8 @@ def _experts(
     module: MoE, name: str, values: Any, trains: bool, dtype: torch.dtype | None
 ) -> Parameter:
     restore = _arrangement(module).restore
+    note_replaced(values, module, name)
     if values.dim() == 2:
-        note_replaced(values, module, name)
         return Parameter(restore(name.removesuffix("_bias"), values.detach()), values.requires_grad)
     return Parameter(restore(name, values.dequantize(dtype)), trains)
 

@@ -111,8 +111,13 @@ def untie_parted(model: Any) -> None:
     weights = model.named_parameters(remove_duplicate=False)
     held = {name.replace(".base_layer", ""): weight for name, weight in weights}
     for name, source in [*getattr(model, "all_tied_weights_keys", {}).items()]:
-        if name in held and source in held and held[name] is not held[source]:
+        if name in held and source in held and not _are_one(held[name], held[source]):
             _untie(model, name)
+
+
+def _are_one(a: Tensor, b: Tensor) -> bool:
+    """`load_state_dict(assign=True)` makes two parameters of one storage."""
+    return a is b or (type(a) is type(b) is Parameter and not a.is_meta and a.is_set_to(b))
 
 
 def _untie(model: Any, name: str) -> None:

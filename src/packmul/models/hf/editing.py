@@ -5,6 +5,7 @@ integrations/pretrained.py puts these wrappers in place.
 
 from collections.abc import Callable
 from numbers import Integral
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -51,6 +52,18 @@ def resizing(
 
 def _vocabulary(model: Any) -> int | None:
     return getattr(model.get_input_embeddings(), "num_embeddings", None)
+
+
+def tying(
+    tie: Callable[..., Any], model: Any, missing_keys: object = None, *more: Any, **rest: Any
+) -> Any:
+    """Makes a packed layer dense before it gets a dense weight. Loading passes `missing_keys`."""
+    if missing_keys is None and was_quantized(model):
+        for names in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+            target, source = attrgetter(*names)(model)
+            if isinstance(target, Weight) and not isinstance(source, Weight):
+                make_dense(model, [*holders_of(model, target)])
+    return tie(model, missing_keys, *more, **rest)
 
 
 def dequantizing(
