@@ -15,8 +15,9 @@ from safetensors.torch import save_file
 import packmul as pm
 from packmul.models import gating
 from packmul.nn.joint import join
+from packmul.nn.variants import NormedMoE
 from tests.checkpoints.folders import normal
-from tests.models import tiny
+from tests.models import families, tiny
 from tests.pages import read
 from tests.releases import interface
 
@@ -28,13 +29,22 @@ FOLDERS = {
     "compressed-tensors-experts": ("mixtral", "mxfp4", {}),
     "own-format": ("qwen2", "nf4", {}),
     "own-format-experts": ("gpt_oss", "int3", {"group_size": 32}),
+    "own-format-head": ("llama", "int4", {"head": "int8"}),
 }
+# Pickles of these families' models name classes of their own.
+VARIANTS = ("llama4_text", "jetmoe")
 STATE_DICT_OF = "compressed-tensors"
+ROUNDINGS = {
+    "folded": {"activations": "fp8_folded"},
+    "clipped": {"activations": "fp8", "activation_bound": 0.5},
+    "power_of_two": {"activations": "fp8", "activation_rounding": "rceil"},
+}
 
 
 def quantized(name: str):
     architecture, format, options = FOLDERS[name]
-    dense = tiny.build(architecture, num_hidden_layers=1, num_key_value_heads=1)
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 1}
+    dense = tiny.build(architecture, **sizes, tie_word_embeddings="head" in options)
     return pm.quantize_model(dense, format, **options)
 
 
@@ -47,7 +57,11 @@ def layers() -> torch.nn.ModuleDict:
     gate, up = linear(2), linear(4)
     join([gate, up], pm.swiglu)
     experts = pm.MoE.from_dense(normal(2, 32, 32), normal(2, 32, 16), "fp8", epilogue=pm.geglu)
-    return torch.nn.ModuleDict({"plain": linear(0), "gate": gate, "up": up, "moe": experts})
+    found = {"plain": linear(0), "gate": gate, "up": up, "moe": experts}
+    parts = pm.quantize(normal(16, 32, seed=6), "int4").unpack()
+    for name, rounding in ROUNDINGS.items():
+        found[name] = pm.Linear(pm.pack(**parts | rounding))
+    return torch.nn.ModuleDict(found)
 
 
 @torch.no_grad()
@@ -76,12 +90,13 @@ def record(folder: Path) -> None:
     save_file(expected | {"x": x, "layers": outputs(modules, x)}, folder / "expected.safetensors")
 
     gates = [pm.clamped_swiglu, gating.tanh_geglu, gating.reglu, gating.limited_swiglu]
-    gates += [gating.shifted_swiglu, gating.squared_relu]
+    gates += [gating.shifted_swiglu, gating.squared_relu, gating.capped_swiglu]
+    others = [NormedMoE, *(pm.quantize_model(families.build(each), "int4") for each in VARIANTS)]
     config = pm.PackmulConfig(pm.Codebook([-1, 1]))
     names = {
         "functions": {name: " ".join(words) for name, words in interface.functions().items()},
         "commands": {name: " ".join(words) for name, words in interface.commands().items()},
-        "pickled": pickled_names(models, modules, gates, config),
+        "pickled": pickled_names(models, modules, gates, config, others),
     }
     (folder / "names.json").write_text(json.dumps(names, indent=2) + "\n")
 

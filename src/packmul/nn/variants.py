@@ -1,4 +1,7 @@
-"""Layers for the families whose experts are not called as a `MoE` is."""
+"""Layers for the families whose experts are not called as a `MoE` is.
+
+Pickles of models name these classes, so they cannot be moved or renamed.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate

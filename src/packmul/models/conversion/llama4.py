@@ -11,7 +11,10 @@ from packmul.nn.variants import BatchedMoE
 
 
 class SparseLlama4TextMoe(Llama4TextMoe):
-    """Runs only the chosen experts. The original gives the others zeros to multiply."""
+    """Runs only the chosen experts. The original gives the others zeros to multiply.
+
+    Pickles of models name this class, so it cannot be moved or renamed.
+    """
 
     dense_class = Llama4TextMoe
 
