@@ -35,6 +35,11 @@ F32, BF16 = torch.float32, torch.bfloat16
 SGD = torch.optim.SGD, {"lr": 0.5, "momentum": 0.5}
 BATCH = torch.randint(64, (4, 6), generator=torch.Generator().manual_seed(0))
 
+# On CPU ranks transformers 5.17 resumes an optimizer onto "cpu:0", which torch.load does not know.
+torch.serialization.register_package(
+    11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 def build(architecture="qwen3_moe", dtype=F32, head=None, tied=True, **options):
     model = tiny.build(architecture, dtype, tie_word_embeddings=tied, num_key_value_heads=1)
