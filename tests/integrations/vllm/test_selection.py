@@ -262,8 +262,8 @@ def test_experts_with_act_order_are_refused(configure):
     ("name", "on_hopper"),
     [
         *((name, True) for name in ("w4", "gptq-8-channel", "fp8-a16", "mxfp8", "nvfp4-a16")),
-        *((name, False) for name in ("w4-fp8", "fp8", "mxfp4-a16")),
-        *((name, True) for name in ("int8", "fp8-block", "plain-fp8-block")),
+        *((name, False) for name in ("w4-fp8", "fp8-static", "modelopt-fp8", "mxfp4-a16")),
+        *((name, True) for name in ("int8", "fp8", "fp8-block", "plain-fp8-block")),
     ],
 )
 def test_on_hopper_it_leaves_vllm_what_is_faster_there(

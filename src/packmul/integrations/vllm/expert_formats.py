@@ -116,7 +116,7 @@ class Fp8(Format):
     def objection(self) -> str | None:
         if (width := self.block[1]) is not None and width % BYTE_GROUP_MULTIPLE:
             return f"blocks are {width} wide; that must be a multiple of {BYTE_GROUP_MULTIPLE}"
-        return policy.for_speed(self.block)
+        return policy.for_speed(keeps_up=self.block == policy.USUAL_BLOCK)
 
     def read(self, stored: dict[str, Tensor], chunk: slice, n: int, k: int) -> Rows:
         height, width = self.block

@@ -124,7 +124,8 @@ class PackmulFp8Kernel(PackmulFp8A16Kernel):
         engine = internals.get_current_vllm_config()
         if internals.envs.VLLM_BATCH_INVARIANT and engine.quant_config.get_name() == "fp8":
             return "with VLLM_BATCH_INVARIANT, the fp8 method multiplies by the weight itself"
-        return super().objection(config) or policy.for_speed()
+        by_token = config.activation_quant_key == internals.kFp8DynamicTokenSym
+        return super().objection(config) or policy.for_speed(keeps_up=by_token)
 
     @classmethod
     def executed_activation_key(cls, requested: Any) -> Any:
@@ -143,7 +144,7 @@ class PackmulFp8BlockKernel(PackmulFp8A16Kernel):
         if (size := config.activation_quant_key.scale.group_shape.col) != ACTIVATION_GROUP:
             return f"the activations are in groups of {size}; it must be {ACTIVATION_GROUP}"
         block = tuple(config.weight_quant_key.scale.group_shape)
-        return super().objection(config) or policy.for_speed(block)
+        return super().objection(config) or policy.for_speed(keeps_up=block == policy.USUAL_BLOCK)
 
     def _rounding(self, layer: Any) -> dict[str, Any]:
         return {"activations": "fp8", "activation_scale": "group"}

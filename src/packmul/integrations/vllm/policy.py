@@ -11,6 +11,7 @@ from packmul.integrations.vllm import SWITCH, internals, logger, setting
 from packmul.weight.checks import HALF_DTYPES
 
 FP8_SM, HOPPER_SM, BLOCK_SCALED_SM = 89, 90, 100
+USUAL_BLOCK = 128, 128
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ def has_sm(oldest: int) -> bool:
     return (internals.capability() or 0) >= oldest
 
 
-def for_speed(fp8_block: tuple[int | None, ...] = ()) -> str | None:
+def for_speed(keeps_up: bool = False) -> str | None:
     """Returns the objection to a layer whose input vLLM would round to FP8.
 
-    Of those, only weights in the usual blocks are known to keep up with vLLM's on long prompts.
+    `keeps_up` says that ours was measured in the engine, and is as fast on long prompts too.
     """
-    if internals.capability() != HOPPER_SM or setting() == "all" or fp8_block == (128, 128):
+    if internals.capability() != HOPPER_SM or setting() == "all" or keeps_up:
         return None
     return (
         "on Hopper, ours for FP8 activations may be slower on long prompts "
