@@ -114,3 +114,6 @@ def test_tying_leaves_a_packed_pair_packed():
     (model := pair("gpt2", head="int8")[0]).tie_weights()
     assert type(model.lm_head.weight) is pm.Weight
     assert model.lm_head.weight is model.get_input_embeddings().weight
+    model.lm_head = torch.nn.Identity()
+    model.tie_weights()
+    assert model.lm_head.weight is model.get_input_embeddings().weight

@@ -5,7 +5,6 @@ integrations/pretrained.py puts these wrappers in place.
 
 from collections.abc import Callable
 from numbers import Integral
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -60,7 +59,8 @@ def tying(
     """Makes a packed layer dense before it gets a dense weight. Loading passes `missing_keys`."""
     if missing_keys is None and was_quantized(model):
         for names in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-            target, source = attrgetter(*names)(model)
+            paths = (name.rpartition(".") for name in names)
+            target, source = (getattr(model.get_submodule(m), own, None) for m, _, own in paths)
             if isinstance(target, Weight) and not isinstance(source, Weight):
                 make_dense(model, [*holders_of(model, target)])
     return tie(model, missing_keys, *more, **rest)
