@@ -129,3 +129,21 @@ def test_what_cannot_be_done_raises_and_changes_nothing():
     with pytest.raises(ValueError, match=r"cannot quantize lm_head\.weight"):
         pm.quantize_model(model, "int4", head="int8")
     assert not any(isinstance(p, pm.Weight) for p in model.parameters())
+
+
+@pytest.mark.parametrize(("family", "embedding"), [("bert", "word_embeddings"), ("t5", "shared")])
+def test_a_head_that_left_one_of_several_ties_is_saved_and_loaded(family, embedding, tmp_path):
+    def logits(model):
+        more = {"decoder_input_ids": tiny.IDS} if family == "t5" else {}
+        return model.eval()(tiny.IDS, **more).logits
+
+    model = tiny.build(family, torch.float32)
+    if (bias := model.get_output_embeddings().bias) is not None:
+        torch.nn.init.normal_(bias)
+    wanted = logits(pm.quantize_model(model, "int8", head="int8", skip=embedding))
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        pm.save(model, folder)
+        model = pm.load(folder, "cpu")
+        for each in (model, type(model).from_pretrained(folder)):
+            assert type(each.get_output_embeddings().weight) is pm.Weight
+            assert logits(each).equal(wanted)

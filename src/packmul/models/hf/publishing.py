@@ -46,7 +46,7 @@ def as_published(model: Any, own: Listing) -> Listing:
     # GPT-2's Conv1D keeps its attributes when it is quantized.
     transposed = {key for key, name in quantized.items() if "nf" in vars(modules[name])}
     layouts = LAYOUTS
-    ties_head = _is_head_untied(model) and len(model.all_tied_weights_keys) > 1
+    ties_head = _is_head_untied(model) and len(_configured_ties(model)) > 1
     is_rebuilt = ties_head or _replaces_modules(modules.values())
     if transposed or is_rebuilt or not _finds_parts(model, quantized):
         layouts = frozenset()
@@ -101,17 +101,22 @@ def is_cut_for_publishing(model: Any) -> bool:
 def untie(config: Any, model: Any) -> None:
     """Tells `config` if the head has become a layer of its own, or readers would tie it again."""
     # The setting ties an encoder's embedding to a decoder's too, which must stay so.
-    if _is_head_untied(model) and len(model.all_tied_weights_keys) == 1:
+    if _is_head_untied(model) and len(_configured_ties(model)) == 1:
         for part in (config, config.get_text_config(decoder=True)):
             if getattr(part, "tie_word_embeddings", False):
                 part.tie_word_embeddings = False
+
+
+def _configured_ties(model: Any) -> dict[str, str]:
+    """Returns those that a reader would make, which loading may have dropped from the model."""
+    return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
 
 
 def _is_head_untied(model: Any) -> bool:
     """Tells whether the config ties a head that is quantized."""
     head = model.get_output_embeddings()
     names = (f"{name}.weight" for name, module in modules_of(model) if module is head)
-    ties = model.all_tied_weights_keys.keys() - _packed_ties(model)
+    ties = _configured_ties(model).keys() - _packed_ties(model)
     return isinstance(head, Linear) and any(name in ties for name in names)
 
 
@@ -176,7 +181,7 @@ def _config(model: Any) -> dict[str, Any]:
 
 
 def _without_ties(model: Any, tensors: Tensors) -> Tensors:
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = _configured_ties(model)
     return {
         name: tensor
         for name, tensor in tensors.items()

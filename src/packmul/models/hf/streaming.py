@@ -192,10 +192,11 @@ class Streamer(Packer):
             raise AbortError(error) from None
 
     def _untie_if_both_stored(self, name: str) -> None:
-        """The loader would compare the two ends of such a tie, but a packed table is not there."""
+        """The loader would compare the two ends of such a tie, but a packed one is not there."""
         self.taken.add(name)
         for ends in [*(ties := self.model.all_tied_weights_keys).items()]:
-            if self.taken.issuperset(ends) and not self.tables.keys().isdisjoint(ends):
+            is_packed = any(end in self.tables or end in self.weights for end in ends)
+            if is_packed and self.taken.issuperset(ends):
                 del ties[ends[0]]
 
     def _cut(self, name: str, taken: Tensor) -> Tensor:
