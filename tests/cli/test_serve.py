@@ -32,7 +32,11 @@ def test_the_openai_client_gets_a_streamed_answer(tmp_path):
             request = {"messages": [{"role": "user", "content": "w1"}], "max_tokens": 6}
             chunks = client.chat.completions.create(model=str(tmp_path), stream=True, **request)
             pieces = [chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices]
-            asked = [{"temperature": 0}, {"top_p": 0.99, "seed": 1}]
+            for field, value in {"n": 2, "response_format": {"type": "json_object"}}.items():
+                with pytest.raises(openai.UnprocessableEntityError, match=f"not support {field}"):
+                    client.chat.completions.create(model=str(tmp_path), **request, **{field: value})
+            neutral = {"n": 1, "presence_penalty": 0, "user": "a"}
+            asked = [{"temperature": 0, **neutral}, {"top_p": 0.99, "seed": 1}]
             asked += [{"temperature": 2, "seed": seed} for seed in (1, 1, 2)]
             greedy, nucleus, hot, again, other = (
                 client.chat.completions.create(model=str(tmp_path), **request, **settings)

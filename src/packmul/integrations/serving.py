@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from fastapi import HTTPException
 from transformers import PROCESSOR_MAPPING, AutoProcessor, GenerationConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
@@ -18,6 +19,21 @@ from packmul.models.hf.configs import configure_generation, read_config
 # In transformers 5.17 the manager loads models itself, and has `_load_processor`.
 _THEIRS: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
 _SETTINGS = {"_build_generation_kwargs", "_build_generation_config"}  # the second is 5.17's
+# Of the fields that transformers ignores: those that need not change an answer, and the values
+# with which the others ask for nothing.
+_HINTS = {
+    *("include", "metadata", "parallel_tool_calls", "prediction", "service_tier", "store"),
+    *("stream_options", "truncation", "user"),
+}
+_NEUTRAL = {
+    "n": 1,
+    "best_of": 1,
+    "tool_choice": "auto",
+    "function_call": "auto",
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+    "text": {"format": {"type": "text"}},
+}
 
 
 def run_server(name: str, source: Source, build: Callable[[], Any], **options: Any) -> None:
@@ -29,7 +45,16 @@ def run_server(name: str, source: Source, build: Callable[[], Any], **options: A
     setattr(model_manager, _THEIRS.__name__, _Loader)
     for method in _SETTINGS & vars(BaseHandler).keys():
         wrap(BaseHandler, method, _sampling)
+    wrap(BaseHandler, "_validate_request", _refusing)
     Serve(force_model=name, **options)
+
+
+def _refusing(validate: Function, handler: Any, body: dict[str, Any]) -> None:
+    """transformers would answer as if these fields were absent, and tell only its own log."""
+    validate(handler, body)
+    for field in sorted(body.keys() & (handler._unused_fields - _HINTS)):
+        if body[field] and body[field] != _NEUTRAL.get(field):
+            raise HTTPException(422, f"this server does not support {field}; leave it out")
 
 
 def _sampling(build: Function, handler: Any, body: dict[str, Any], *more: Any, **rest: Any) -> Any:
