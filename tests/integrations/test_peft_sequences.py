@@ -3,26 +3,17 @@
 import peft
 import pytest
 import torch
-from transformers.pytorch_utils import Conv1D
 
 import packmul as pm
 from tests.integrations.test_peft import F32, adapt, seed  # noqa: F401
 from tests.models import tiny
+from tests.models.test_families import assert_close
 from tests.models.tiny import IDS, logits
 
 
 def pair(family, **options):
-    """Returns a quantized model, and a dense one whose linear layers have the same values."""
     model = pm.quantize_model(tiny.build(family, F32), "int8", group_size=32, **options)
-    twin, layers = tiny.build(family, F32), dict(model.named_modules())
-    for name, layer in twin.named_modules():
-        if isinstance(w := getattr(layers.get(name), "weight", None), pm.Weight):
-            layer.weight.data = w.dequantize().T if type(layer) is Conv1D else w.dequantize()
-    return model, twin
-
-
-def assert_close(found, wanted):
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    return model, tiny.dequantized(model)
 
 
 def test_a_merge_keeps_a_tie_that_assigning_a_state_has_loosened(tmp_path):

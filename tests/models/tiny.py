@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.pytorch_utils import Conv1D
 
 import packmul as pm
 from packmul.models import fusion
@@ -89,6 +90,8 @@ def dequantized(model, dtype: torch.dtype = torch.float32):
             values = values.mT if experts.is_transposed and "bias" not in own else values
             own = own.replace("up", "up_proj").replace("down", "down_proj")
             name = f"{path}.{own if experts.has_gate else own.removeprefix('gate_')}"
+        elif own == "weight" and type(model.get_submodule(path)) is pm.Linear:
+            values = values.T if type(twin.get_submodule(path)) is Conv1D else values
         state[name] = values
     twin.load_state_dict({name: state[name] for name in twin.state_dict()})
     return twin

@@ -70,14 +70,13 @@ def quantize(
     if any(path.resolve() in replaced for path in Path(source.place).glob("*.safetensors")):
         raise ValueError(f"the weights of {model} are links into OUT, and would be lost")
     checkpoint = Checkpoint(source)
-    if formats is None and bits is None and checkpoint.open().is_quantized:
-        if head is None:
-            raise ValueError(
-                f"{model} is already quantized; give a --format to quantize it again, or a --head "
-                "alone to keep its other layers"
-            )
-    else:
-        formats = formats or "int4"
+    if formats is None and (bits is not None or not checkpoint.open().is_quantized):
+        formats = "int4"
+    if formats is None and head is None:
+        raise ValueError(
+            f"{model} is already quantized; give a --format to quantize it again, or a --head "
+            "alone to keep its other layers"
+        )
     if head is None and checkpoint.gguf is not None:
         keywords["head"] = "dense"  # as no other engine would read them in a GGUF's types
     usual = engines.usual_groups(formats, keywords, checkpoint) if groups == "auto" else None
@@ -87,7 +86,8 @@ def quantize(
     files = companions(source, target)
     # An adapter in the folder is among those files, so it stays out of the weights.
     source = replace(source, adapted=False)
-    keywords["format"], label = formats, options.describe_formats(formats or "as stored")
+    keywords["format"] = formats
+    label = options.describe_formats(formats) if formats else "as stored"
     if bits is not None:
         if data is not None:
             _check_text(data, checkpoint)

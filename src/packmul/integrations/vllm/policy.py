@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from packmul.checkpoints.engines import FP8_BLOCK
 from packmul.hardware import OLDEST_SM
 from packmul.integrations.vllm import SWITCH, internals, logger, setting
 from packmul.weight.checks import HALF_DTYPES
 
 FP8_SM, HOPPER_SM, BLOCK_SCALED_SM = 89, 90, 100
-USUAL_BLOCK = 128, 128
+USUAL_BLOCK = FP8_BLOCK, FP8_BLOCK
 
 
 @dataclass(frozen=True)
