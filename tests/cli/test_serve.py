@@ -33,8 +33,9 @@ def test_the_openai_client_gets_a_streamed_answer(tmp_path):
             chunks = client.chat.completions.create(model=str(tmp_path), stream=True, **request)
             pieces = [chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices]
             for field, value in {"n": 2, "response_format": {"type": "json_object"}}.items():
-                with pytest.raises(openai.UnprocessableEntityError, match=f"not support {field}"):
+                with pytest.raises(openai.UnprocessableEntityError) as refusal:
                     client.chat.completions.create(model=str(tmp_path), **request, **{field: value})
+                assert f"not support {field}" in refusal.value.response.text
             neutral = {"n": 1, "presence_penalty": 0, "user": "a"}
             asked = [{"temperature": 0, **neutral}, {"top_p": 0.99, "seed": 1}]
             asked += [{"temperature": 2, "seed": seed} for seed in (1, 1, 2)]
