@@ -1,7 +1,10 @@
 """Runs transformers' own server on a model that packmul loads."""
 
 import json
+import math
 from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -34,6 +37,11 @@ _NEUTRAL = {
     "response_format": {"type": "text"},
     "text": {"format": {"type": "text"}},
 }
+_HIGHEST = {"temperature": 1e6, "top_k": math.inf, "top_p": 1}  # the lowest are 0
+_BATCHED = {*_HIGHEST, "do_sample", "max_new_tokens", "eos_token_id", "transformers_version"}
+_ALL_TOKENS = 2**31 - 1  # a batch holds top_k as int32, and takes 0 for 1
+_COLDEST = 1e-5  # far below it, logits overflow, and that ends the batch's worker
+_GREEDY = {"temperature": 1.0, "top_k": 1, "top_p": 0.0}  # top_k alone would keep tokens that tie
 
 
 def run_server(name: str, source: Source, build: Callable[[], Any], **options: Any) -> None:
@@ -59,11 +67,47 @@ def _refusing(validate: Function, handler: Any, body: dict[str, Any]) -> None:
 
 def _sampling(build: Function, handler: Any, body: dict[str, Any], *more: Any, **rest: Any) -> Any:
     """transformers would ignore a request's temperature for a model that is greedy by default."""
-    settings, temperature = build(handler, body, *more, **rest), body.get("temperature")
-    asks = body.get("top_p") is not None if temperature is None else float(temperature) > 0
-    if asks and "do_sample" not in json.loads(body.get("generation_config") or "{}"):
-        (settings if isinstance(settings, dict) else settings.__dict__)["do_sample"] = True
-    return settings
+    built = build(handler, body, *more, **rest)
+    settings: Any = built if isinstance(built, dict) else vars(built)
+    asked = json.loads(body.get("generation_config") or "{}") | {n: body[n] for n in _given(body)}
+    if "do_sample" not in asked and _given(asked) & _HIGHEST.keys():
+        settings["do_sample"] = "temperature" not in _given(asked) or settings["temperature"] != 0
+    if rest.get("use_cb"):  # 5.17 starts the batch with the first request's settings, for good
+        own = _batched(body, settings)
+        settings.update(own, do_sample=own != _GREEDY)
+        if own != (first := vars(handler.generation_state).setdefault("batch_sampling", own)):
+            raise HTTPException(
+                422,
+                f"this request samples with {own}, but with --continuous-batching this version of "
+                f"transformers keeps the first request's {first}; upgrade it",
+            )
+    elif settings is built and handler.model_manager.get_engine(body.get("model")).use_cb:
+        settings.update(_batched(body, settings), do_sample=True, seed=None)
+    return built
+
+
+def _given(fields: dict[str, Any]) -> set[str]:
+    return {name for name, value in fields.items() if value is not None}
+
+
+def _batched(body: dict[str, Any], settings: dict[str, Any]) -> dict[str, float]:
+    """Returns how a request samples in a continuous batch, and refuses what that would ignore."""
+    ignored = _given(json.loads(body.get("generation_config") or "{}")) - _BATCHED
+    ignored |= {name for name in ("stop", "frequency_penalty", "logit_bias") if body.get(name)}
+    own = {name: settings[name] for name in _HIGHEST if settings[name] is not None}
+    for name, value in own.items():
+        if not (isinstance(value, int | float) and 0 <= value <= _HIGHEST[name]):
+            raise HTTPException(422, f"{name} is {value!r}; it must be from 0 to {_HIGHEST[name]}")
+    own = {"temperature": 1.0, "top_p": 1.0} | own
+    own["top_k"] = int(min(own.get("top_k") or _ALL_TOKENS, _ALL_TOKENS))
+    if not settings["do_sample"] or own["temperature"] < _COLDEST or own["top_k"] == 1:
+        own = _GREEDY
+    elif body.get("seed") is not None:  # the whole batch draws from one generator
+        ignored.add("seed")
+    if ignored:
+        names = ", ".join(sorted(ignored))
+        raise HTTPException(422, f"--continuous-batching does not support {names}; leave it out")
+    return own
 
 
 class _Loader(_THEIRS):  # type: ignore[misc]
@@ -76,7 +120,15 @@ class _Loader(_THEIRS):  # type: ignore[misc]
         super().__init__(**options)
 
     def _load_model(self, *_: Any, **__: Any) -> Any:
-        return self.build()
+        model = self.build()
+        if hasattr(model, "init_continuous_batching"):
+            # A request can change only those settings with which the batch starts, at any value
+            # that has an effect. `_batched` gives every request its own.
+            config = deepcopy(model.generation_config)
+            vars(config).update(do_sample=True, temperature=0.5, top_k=2, top_p=0.5)
+            start = partial(model.init_continuous_batching, generation_config=config)
+            model.init_continuous_batching = start
+        return model
 
     def load_config(self, *_: Any) -> tuple[Any, Any]:
         config = read_config(checkpoint := Checkpoint(self.source))
