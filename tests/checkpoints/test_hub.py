@@ -1,5 +1,6 @@
 """The hub's options, on a cache that is laid out as the hub's client does it."""
 
+from fnmatch import fnmatchcase
 from unittest import mock
 
 import pytest
@@ -71,16 +72,22 @@ def test_every_download_has_the_token_and_the_same_commit(cache, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", rest := mock.Mock())
     monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
     source = Source.at(NAME, Hub("v2", "secret", subfolder="small/chat"))
+    (folder / "best").mkdir()
+    (folder / "best/config.json").write_bytes((folder / "config.json").read_bytes())
     pm.load(source, "cpu")
     assert folder / "tokenizer.json" in companions(source, cache / "out").values()
     assert {call.kwargs["token"] for call in fetch.mock_calls + rest.mock_calls} == {"secret"}
     asked = rest.call_args.kwargs
     assert (asked["revision"], asked["allow_patterns"]) == (COMMITS["v2"], "small/chat/*")
     assert "small/chat/model.safetensors" in asked["ignore_patterns"]
+    for name, rounds in {"best": [False, False], "2_Dense": [False, True]}.items():
+        file = f"small/chat/{name}/model.safetensors"
+        ignored = [call.kwargs["ignore_patterns"] for call in rest.mock_calls]
+        assert [not any(fnmatchcase(file, p) for p in each) for each in ignored] == rounds
     assert "secret" not in repr(source)
     companions(Source.at(NAME, Hub(local_files_only=True)), cache / "out")
     assert fetch.call_args.kwargs["local_files_only"]
-    assert rest.call_count == 1
+    assert rest.call_count == 2
 
 
 @pytest.mark.parametrize("force", [False, True])

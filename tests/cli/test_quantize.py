@@ -82,6 +82,21 @@ def test_it_carries_over_all_but_the_weights(quantize, model, tmp_path):
     assert_same_model(pm.load("dense/out", "cpu"), pm.quantize_model(model, "int4"))
 
 
+@pytest.mark.parametrize("has_code", [False, True])
+def test_copies_of_the_model_in_subfolders_lose_their_weights(quantize, model, tmp_path, has_code):
+    source = tmp_path / "dense"
+    assert quantize("dense", "dense/int4")[0] == 0
+    for name in ("user", "runs/[1]", "query/encoder"):  # the first is a word of the tokenizer
+        model.float().save_pretrained(source / name)
+    tiny.build(num_hidden_layers=1).save_pretrained(source / "speech_tokenizer")
+    (source / "modules.json").write_text(json.dumps([{"path": "query"}]))
+    put(source, "user/notes.txt", "broken/model.safetensors", *["own.py"] * has_code)
+    (source / "broken/config.json").write_text("{")
+    copies = {f"{name}/model.safetensors" for name in ("int4", "user", "runs/[1]")}
+    assert quantize("dense", "out")[0] == 0
+    assert names_in(source) - names_in(tmp_path / "out") == (set() if has_code else copies)
+
+
 def test_a_model_from_the_hub_brings_its_files(quantize, tmp_path, monkeypatch):
     repository, commit = tmp_path / "cache/models--some--model", "a" * 40
     shutil.copytree("dense", snapshot := repository / "snapshots" / commit)

@@ -1,11 +1,15 @@
 """The files beside a model's weights: which are carried over, and which an overwrite outdates."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from glob import escape
 from pathlib import Path
 
 from packmul.checkpoints.reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, SIDE_CONFIGS
-from packmul.checkpoints.source import Source
+from packmul.checkpoints.source import MAX_CONFIG_BYTES, Source
 from packmul.checkpoints.tensors import INDEX, MAX_INDEX_BYTES
 
 _SHARD = "-[0-9]*-of-*[0-9]"
@@ -35,6 +39,11 @@ _SETTINGS = (
     "sentence_bert_config.json", "config_sentence_transformers.json", "custom_generate/*.py",
     "custom_generate/requirements.txt",
 )  # fmt: skip
+# The fields of a config in which two saves of one model may differ.
+_INCIDENTAL = {
+    "_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "quantization",
+    "quantization_config",
+}  # fmt: skip
 
 
 def outdated(folder: Path, *, tokenizer: bool, settings: bool) -> list[Path]:
@@ -62,10 +71,49 @@ def companions(source: Source, target: Path) -> dict[Path, Path]:
     if source.find(INDEX, rare=True):
         left_out += {*source.read_json(INDEX, MAX_INDEX_BYTES).get("weight_map", {}).values()}
     folder = source.require(CONFIG).parent  # for a hub id, that is in the cache
-    if not Path(source.place).is_dir():
+    is_remote = not Path(source.place).is_dir()
+    if is_remote:  # the small files come first, as they tell which weights are needed
+        source.hub.complete(source.place, folder, [*left_out, *(f"*/{n}" for n in _WEIGHTS)])
+    for copy in _copies(folder, [*_walk(folder, {target})]):
+        left_out += [f"{escape(copy.as_posix())}/{name}" for name in (*_WEIGHTS, *_EXPORTS)]
+    if is_remote:
         source.hub.complete(source.place, folder, left_out)
     files = {path.relative_to(folder): path for path in _walk(folder, {target})}
     return {name: path for name, path in files.items() if not _matches(name, left_out)}
+
+
+def _copies(folder: Path, files: list[Path]) -> Iterator[Path]:
+    """Yields the subfolders that hold the same model again, and to which nothing can refer.
+
+    A model of another kind may be a part that some library opens by a fixed name. Custom code may
+    open any folder.
+    """
+    if any(path.suffix == ".py" for path in files):
+        return
+    settings = (path for path in files if path.parent == folder and path.suffix == ".json")
+    text = "".join(_text(path) for path in settings if path.name not in (*_TOKENIZER, INDEX))
+    named, model = {*re.split(r'["/\\]', text)}, _description(folder / CONFIG)
+    for path in files:
+        *folders, name = path.relative_to(folder).parts
+        # JSON may spell other characters as escapes, so a name with any could go unnoticed.
+        is_free = folders and named.isdisjoint(folders) and "".join(folders).isascii()
+        if name == CONFIG and is_free and model and _description(path) == model:
+            yield Path(*folders)
+
+
+def _description(config: Path) -> object:
+    """Returns the fields that say which model this is, or None if they cannot be read."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(
+            _text(config),
+            object_hook=lambda fields: {n: fields[n] for n in {*fields} - _INCIDENTAL},
+        )
+    return None
+
+
+def _text(path: Path) -> str:
+    with path.open(errors="replace", encoding="utf-8-sig") as file:
+        return file.read(MAX_CONFIG_BYTES)
 
 
 def _walk(folder: Path, avoided: set[Path]) -> Iterator[Path]:
