@@ -36,6 +36,16 @@ def test_the_dense_model_comes_back_and_can_be_quantized_again(family):
     assert_close(logits(model), logits(dense))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "gpt_oss", "llama4_text", "jetmoe"])
+def test_no_key_of_the_dense_state_is_skipped(family):
+    state = (model := families.build(family)).state_dict()
+    lost = state.keys() - pm.quantize_model(model, "int8").state_dict().keys()
+    assert lost
+    for key in lost:
+        with pytest.raises(RuntimeError, match="the state has a dense layer's key"):
+            model.load_state_dict({key: state[key]}, strict=False)
+
+
 @pytest.mark.parametrize("way", ["load", "PackmulConfig"])
 def test_a_mixed_recipe_with_a_tied_head_saves_as_a_dense_model(way, tmp_path):
     tiny.build("qwen3_moe", tie_word_embeddings=True).save_pretrained(tmp_path)

@@ -119,7 +119,8 @@ class QuantizedModule(torch.nn.Module):
     ) -> Stored | None:
         """Returns None if the state lacks this weight."""
         key, weight, bias = prefix + name, self._weights()[name], self._BIAS_OF[name]
-        if key in state:
+        former = vars(self)[ORIGIN].parameters if ORIGIN in vars(self) else ()  # as of experts
+        if any(prefix + dense in state for dense in {name, *former} - {*self._BIAS_OF.values()}):
             raise ValueError("the state has a dense layer's key; load it before quantizing")
         if not any(f"{key}_{part}" in state for part in PARTS):
             return None
