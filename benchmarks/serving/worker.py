@@ -1,5 +1,6 @@
 """The client of one engine, which times a case whenever it is asked to."""
 
+import functools
 import os
 import random
 import time
@@ -113,6 +114,7 @@ def _generate(llm: Any, case: Case) -> Iterator[int]:
         yield len(llm.llm_engine.step())
 
 
+@functools.cache  # so that the figure and the list are of one step
 def _trace_step(llm: Any, case: Case) -> Kernels:
     """Returns the kernels of a whole prefill, or of one step from the middle of decoding."""
     llm.collective_rpc("start_trace")
