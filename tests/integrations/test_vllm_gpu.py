@@ -26,6 +26,7 @@ PRODUCERS = """
     ct-w4a16-sym ct-w8a16 ct-w8a8-int modelopt-nvfp4
 """.split()  # noqa: SIM905
 EXPERTS = ["gptq-4", "awq", "w4", "plain-fp8-block", "nvfp4-a16", "modelopt-nvfp4"]
+ONE_CALL = "runs gate_up_proj and down_proj as one call"
 
 
 @pytest.fixture
@@ -66,12 +67,6 @@ def assert_as_ours(result, model):
     assert_agree(result[1], values.gather(2, tokens[:, 1:, None])[..., 0])
 
 
-def one_call(is_expected=True):
-    """The line of an MLP whose gate rounds for `down_proj`, as FP8 does on Hopper."""
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    return ["rounds x for down_proj inside the gate"] if is_expected and is_hopper else []
-
-
 def copy(name, parent):
     ignore = shutil.ignore_patterns("expected.*")  # vLLM would load that file too
     return shutil.copytree(whole(name), parent / name, ignore=ignore, copy_function=shutil.copyfile)
@@ -98,8 +93,7 @@ def test_gpt_oss(tmp_path, play):
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts(name, tmp_path, play):
     folder = folders.quantized(tmp_path / "m", name, "Qwen2Moe")
-    lines = ["PackmulExperts serves", "Kernel serves", *one_call("fp8-block" in name)]
-    assert_as_stock(play, folder, lines)
+    assert_as_stock(play, folder, ["PackmulExperts serves", "Kernel serves", ONE_CALL])
 
 
 def test_the_server_quantizes_a_dense_model_and_answers(tmp_path, pytestconfig):
@@ -154,7 +148,7 @@ def test_our_own_format(tmp_path, play):
 
 @pytest.mark.parametrize("name", PRODUCERS)
 def test_the_producers_checkpoints(name, tmp_path, play):
-    lines = ["Kernel serves", "with swiglu fused", *one_call("fp8-block" in name)]
+    lines = ["Kernel serves", "with swiglu fused", ONE_CALL]
     assert_as_stock(play, copy(name, tmp_path), lines)
 
 
@@ -167,4 +161,4 @@ def test_gptq_that_stock_refuses(name, tmp_path, play):
 
 def test_modelopt_fp8(tmp_path, play):
     folder = folders.quantized(tmp_path / "m", "modelopt-fp8", "Qwen3")
-    assert_as_stock(play, folder, ["PackmulFp8Kernel serves", *one_call()])
+    assert_as_stock(play, folder, ["PackmulFp8Kernel serves", ONE_CALL])

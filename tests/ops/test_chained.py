@@ -1,4 +1,4 @@
-"""How short matmuls that follow each other share the SMs: in a decode step, and in `moe`."""
+"""How short matmuls that follow each other share the SMs: in a decode step, `mlp` and `moe`."""
 
 import functools
 
@@ -15,6 +15,7 @@ from packmul.ops import prepared
 from packmul.ops.chained import ChainedCall
 from packmul.ops.epilogue import trace
 from packmul.ops.matmul import LinearCall
+from packmul.ops.mlp import MlpCall
 from packmul.ops.moe import MoECall
 
 
@@ -36,6 +37,19 @@ def launches(arch, n, k, m=1, invariant=False):
         for c in (ChainedCall(call), call)
     )
     return [recipe.steps[0] for recipe in recipes]
+
+
+def down_launch(hidden, inner, m):
+    """Returns the last launch of an int4 MLP on an H100."""
+    like = functools.partial(torch.empty, dtype=torch.bfloat16, device="meta")
+    scheme = pm.quantize(like(16, 128), "int4")._layout.scheme
+    shapes = (2 * inner, hidden), (hidden, inner)
+    layouts = [TiledLayout.on(NAMED["sm_90"], scheme, *shape) for shape in shapes]
+    parts = [x for each in layouts for x in (like(each.nbytes, dtype=torch.uint8), None, None)]
+    graph = trace(pm.swiglu, 2 * inner, None, ())[0].text
+    call = MlpCall(tuple(map(layout_to_text, layouts)), graph, torch.bfloat16, False)
+    inputs = prepared.describe((like(m, hidden), *parts))
+    return prepared.record(call, NAMED["sm_90"], planner.favourite, inputs).steps[-1]
 
 
 def expert_launches(arch, config, activations=None, tokens=1, format="int4"):
@@ -91,6 +105,14 @@ def test_batch_invariance_holds(n):
 def test_nothing_changes_without_dependent_launch():
     ours, usual = launches("sm_80", 4096, 14336)
     assert ours == usual
+
+
+@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize(("hidden", "inner", "shares"), [(4096, 14336, False), (1024, 3072, True)])
+def test_an_mlp_keeps_the_ctas_of_a_long_down_apart(hidden, inner, shares, m):
+    down = down_launch(hidden, inner, m)
+    assert down.kernel.config.occupancy == 2
+    assert shares_an_sm(down) == shares
 
 
 HALF_UP, WHOLE_UP = "wgmma tokens=8 channels=192 occupancy=2", "wgmma tokens=8 channels=192"

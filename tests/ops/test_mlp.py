@@ -1,4 +1,4 @@
-"""A gate that rounds x for the next matmul changes no bit."""
+"""An MLP as one call changes no bit, even if its gate rounds x for the next matmul."""
 
 from unittest import mock
 
@@ -10,7 +10,7 @@ from packmul.formats import Activations
 from packmul.kernels.epilogue.rounded_gate import RoundedGate
 from packmul.models.gating import tanh_geglu
 from packmul.models.sites import MatmulSite, find_sites, needs
-from packmul.ops.mlp import hands_over, mlp
+from packmul.ops.mlp import can_join, hands_over, mlp
 from packmul.weight import create
 from tests.models import tiny
 from tests.reference import normal
@@ -92,6 +92,42 @@ def test_few_tokens_keep_the_quantizer(kernel_target, lead):
     assert_same(mlp(x, *weights, pm.swiglu, False), two_calls(x, *weights, pm.swiglu))
 
 
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int4", {"symmetric": False}),
+        ("nvfp4", {}),
+        ("int8", {"activations": "int8"}),
+        ("int8", {"activations": "int8", "activation_scale": 2**-5}),
+        ("int4", {"activations": "fp8"}),
+        ("mxfp4", {"activations": "mxfp8"}),
+        ("nvfp4", {"activations": "nvfp4"}),
+        ("nvfp4", {"activations": "nvfp4", "activation_scale": 2**-9}),
+    ],
+)
+def test_other_formats_join_too(kernel_target, format, options):
+    device = kernel_target.device
+    gate_up, down = (
+        pm.quantize(normal(n, k, dtype=BF16, seed=n) / 16, format, **options).to(device)
+        for n, k in ((272, 128), (24, 136))
+    )
+    assert can_join(gate_up, down)
+    assert not hands_over(gate_up, down)
+    weights = gate_up, None, down, normal(24, dtype=BF16).to(device)
+    for seed in (1, 2):  # the second call is recalled
+        x = normal(3, 128, dtype=BF16, seed=seed).to(device)
+        assert_same(mlp(x, *weights, pm.swiglu, False), two_calls(x, *weights, pm.swiglu))
+
+
+def test_a_recalled_call_is_for_the_same_weights_and_gate(busy):
+    x, cases = normal(3, 256, dtype=BF16).to(busy[0]), []
+    for kind in ("fp8", "int8"):
+        weights = layers(busy[0], 128, Activations.named(kind, "group"))
+        cases += [(*weights, pm.swiglu), (*weights, tanh_geglu), (*weights[:3], None, pm.swiglu)]
+    for case in cases:
+        assert_same(mlp(x, *case, False), two_calls(x, *case))
+
+
 def test_it_is_one_operator_for_the_compiler(busy):
     device, graphs = busy[0], []
     x, weights = normal(3, 256, dtype=BF16).to(device), layers(device, 128)
@@ -106,7 +142,9 @@ def test_it_is_one_operator_for_the_compiler(busy):
 
 
 def test_gradients_and_bad_input_go_the_usual_way(busy):
-    x, weights = normal(3, 256, dtype=BF16).to(busy[0]).requires_grad_(), layers(busy[0], 128)
+    x, weights = normal(3, 256, dtype=BF16).to(busy[0]), layers(busy[0], 128)
+    mlp(x, *weights, pm.swiglu, False)  # which must not be recalled for what follows
+    x.requires_grad_()
     ours, usual = mlp(x, *weights, pm.swiglu, False), two_calls(x, *weights, pm.swiglu)
     assert_same(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, usual)))
     with pytest.raises(ValueError, match=r"x has shape \[3, 255\]"):

@@ -18,7 +18,7 @@ from packmul.ops.matmul import LinearCall
 from packmul.ops.prepared import Choose
 
 _FILLING_SECONDS = 3e-6  # that gate and up lose with CTAs that leave no room for their neighbours
-_SHORT_BYTES = 96 << 10  # of weights for one CTA, which is about what it can load early
+_SHORT_BYTES = 96 << 10  # of weights for one CTA
 _LEAST_STAGES = 4
 
 
@@ -37,15 +37,23 @@ class ChainedCall(NamedTuple):
         long: list[planner.Candidate] = []
 
         def choose_amended(request: planner.Request, _: str | None) -> planner.Candidate:
-            request, config, is_long = _amend(request.bucketed())
+            request, config, spreads = _amend(request.bucketed())
             kernel = choose(request, config)
-            if is_long:
+            if spreads:
                 long.append(kernel)
             return kernel
 
         self.call.record(recipe, choose_amended, *inputs)
         for kernel in long:
             recipe.spread(kernel)
+
+
+def is_long(kernel: planner.Candidate, k_tiles: int) -> bool:
+    """Tells whether a CTA has more weights than it can load while the kernel before it runs."""
+    if not isinstance(kernel, Kernel):
+        return False
+    tiles = kernel.config.channels // MMA_CHANNELS * k_tiles / kernel.config.split
+    return tiles * kernel.weight_tile.nbytes > _SHORT_BYTES
 
 
 def _amend(request: planner.Request) -> tuple[planner.Request, str | None, bool]:
@@ -55,12 +63,12 @@ def _amend(request: planner.Request) -> tuple[planner.Request, str | None, bool]
     if is_tuned or not request.hardware.has_tma or not isinstance(best, Kernel):
         return request, None, False
     kernel = _leaving_room(best, request)
-    if is_long := _weight_bytes(kernel, request) > _SHORT_BYTES:
+    if long := is_long(kernel, request.k_tiles):
         kernel = _with_two_strips(kernel, request)
     elif isinstance(epilogue, FusedEpilogue):
         types = request.types._replace(epilogue=replace(epilogue, releases_early=True))
         request = request._replace(types=types)
-    return request, None if kernel is best else str(kernel.config), is_long
+    return request, None if kernel is best else str(kernel.config), long
 
 
 def _leaving_room(best: Kernel, request: planner.Request) -> Kernel:
@@ -100,8 +108,3 @@ def _with_two_strips(kernel: Kernel, request: planner.Request) -> Kernel:
 
 def _ctas(kernel: Kernel, request: planner.Request) -> int:
     return kernel.launch_shape(-(-request.m // kernel.config.tokens), request.n).blocks
-
-
-def _weight_bytes(kernel: Kernel, request: planner.Request) -> float:
-    tiles = kernel.config.channels // MMA_CHANNELS * request.k_tiles / kernel.config.split
-    return tiles * kernel.weight_tile.nbytes

@@ -1,6 +1,9 @@
-"""A gated MLP as one call, so that its first matmul can round x for the second."""
+"""A gated MLP as one call, in which each of the two matmuls suits the other.
 
-from collections.abc import Callable
+The first may round x for the second. The second starts while the first still runs, so it is spread
+over the SMs.
+"""
+
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,11 +22,12 @@ from packmul.layouts.base import Layout
 from packmul.layouts.text import layout_from_text
 from packmul.layouts.tiles import TiledLayout
 from packmul.ops.activations import Packed, autocast
+from packmul.ops.chained import is_long
 from packmul.ops.checks import check_tensors
 from packmul.ops.epilogue import trace
 from packmul.ops.linear import multiply
 from packmul.ops.matmul import Matmul, Weights, check_tokens, plain_epilogue
-from packmul.ops.prepared import Choose, is_direct, run
+from packmul.ops.prepared import Choose, find, is_direct, recall, remember, run
 from packmul.weight.checks import HALF_DTYPES, check_dense, check_operand, needs_grad
 
 
@@ -128,21 +132,29 @@ class MlpCall(NamedTuple):
         upward.read(x, x_scales)
         downward.read(*upward.launch_gate(None, down_x_scale))
         downward.launch_plain(y, None)
+        if is_long(downward.kernel, second.layout.k_tiles):
+            recipe.spread(downward.kernel)
+
+
+def can_join(gate_up: Packed, down: Packed) -> bool:
+    """Tells whether `mlp` takes these weights."""
+    first, second = gate_up._cell.layout, down._cell.layout
+    return (
+        type(first) is type(second) is TiledLayout
+        and first.n == 2 * second.k
+        and gate_up._columns is down._columns is None
+        and gate_up._packed.device == down._packed.device
+    )
 
 
 def hands_over(gate_up: Packed, down: Packed) -> bool:
-    """Tells whether a gate on the first weight may round for the second, so that `mlp` gains."""
+    """Tells whether, in `mlp`, a gate on the first weight may round for the second."""
     first, second = gate_up._cell.layout, down._cell.layout
     if type(first) is not TiledLayout:
         return False
     is_block_fp8 = first.arrangement == "blocks" and has_groups(first.scheme.activations)
     by_groups = is_block_fp8 and can_round(first.n, second.scheme.activations)
-    return (
-        (by_groups or _has_static_fp8(second))
-        and first.n == 2 * second.k
-        and gate_up._columns is down._columns is None
-        and gate_up._packed.device == down._packed.device
-    )
+    return (by_groups or _has_static_fp8(second)) and can_join(gate_up, down)
 
 
 def mlp(
@@ -154,7 +166,14 @@ def mlp(
     gate: Function,
     batch_invariant: bool,
 ) -> Tensor:
-    """Gives the bits of two calls of `linear`, for weights of which `hands_over` is true."""
+    """Gives the bits of two calls of `linear`, for weights of which `can_join` is true."""
+    first = gate_up._packed, gate_up_bias, gate_up._x_scale
+    inputs = x, *first, down._packed, down_bias, down._x_scale
+    layouts = gate_up._cell.text, down._cell.text
+    signature, known = recall(inputs, None, gate, batch_invariant, layouts)
+    if known is not None:
+        return cast(Tensor, known.run(inputs))
+
     check_dense("x", x)
     biases, invariant = (gate_up_bias, down_bias), batch_invariant
     if x.dtype not in HALF_DTYPES or autocast(x) is not x or needs_grad(x, *biases):
@@ -164,14 +183,17 @@ def mlp(
     check_tensors(x, gate_up, gate_up_bias, None, None)
     if down_bias is not None:
         check_operand("bias", down_bias, [down._cell.layout.n], x.device)
-    outline, _, _ = trace(gate, gate_up._cell.layout.n, None, ())
-    first = gate_up._packed, gate_up_bias, gate_up._x_scale
-    inputs = x, *first, down._packed, down_bias, down._x_scale
-    call: Callable[..., Tensor] = _run if is_direct(inputs) else _operator
-    return call(*inputs, gate_up._cell.text, down._cell.text, outline.text, invariant)
+    graph = trace(gate, gate_up._cell.layout.n, None, ())[0].text
+    if not is_direct(inputs):
+        return cast(Tensor, _operator(*inputs, *layouts, graph, invariant))
+    prepared = find(MlpCall(layouts, graph, x.dtype, invariant), inputs)
+    if signature is not None:
+        remember(signature, prepared, inputs, inputs, gate)
+    return cast(Tensor, prepared.run(inputs))
 
 
-def _run(
+@torch.library.custom_op("packmul::mlp", mutates_args=())
+def _operator(
     x: Tensor,
     gate_up: Tensor,
     gate_up_bias: Tensor | None,
@@ -189,9 +211,6 @@ def _run(
         call, (x, gate_up, gate_up_bias, gate_up_x_scale, down, down_bias, down_x_scale)
     )
     return y
-
-
-_operator = torch.library.custom_op("packmul::mlp", _run, mutates_args=())
 
 
 @_operator.register_fake

@@ -180,7 +180,7 @@ def down_shared(mlp, x):
 @pytest.mark.parametrize(
     "forward", [through_down, scaled_before_down, kept_beside_down, down_shared]
 )
-def test_only_a_gate_that_goes_straight_to_down_proj_may_round_for_it(forward, tmp_path):
+def test_only_a_gate_that_goes_straight_to_down_proj_may_join_it(forward, tmp_path):
     gating.watch()
     mlp = type("Mlp", (Module,), {"forward": forward})()
     with set_current_vllm_config(engine.configure(folders.dense(tmp_path))):
@@ -197,17 +197,24 @@ def simulate_hopper(simulate, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "kernel"), [("Llama", "block", "Fp8Block"), ("Qwen3", "static", "Fp8")]
+    ("family", "name", "kernel"),
+    [
+        ("Llama", "plain-fp8-block", "Fp8Block"),
+        ("Qwen3", "plain-fp8-static", "Fp8"),
+        ("Llama", "w4", "Int"),
+        ("Gemma", "awq", "Int"),
+    ],
 )
-def test_an_fp8_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, family, name, kernel):
+def test_an_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, family, name, kernel):
     """vLLM builds Llama from transformers' code, and then packs its `down_proj` first."""
-    folder, tokens = folders.quantized(tmp_path, f"plain-fp8-{name}", family), engine.TOKENS[:3]
+    folder, tokens = folders.quantized(tmp_path, name, family), engine.TOKENS[:3]
     with torch.inference_mode():
         expected = pm.load(folder, device="cpu")(tokens[None]).logits[0]
     simulate_hopper(simulate, monkeypatch)
     served = engine.Served(folder)
-    assert f"Packmul{kernel}Kernel rounds x for down_proj inside the gate" in logged
-    assert engine.error(engine.logits(served.model, served.config, tokens), expected) < 0.2
+    assert f"Packmul{kernel}Kernel runs gate_up_proj and down_proj as one call" in logged
+    found = engine.logits(served.model, served.config, tokens)
+    assert engine.error(found, expected) < (0.2 if "fp8" in name else 0.06)
     (mlp,) = (module for path, module in served.model.named_modules() if path.endswith(".mlp"))
     layers = [weakref.ref(layer) for layer in (mlp.gate_up_proj, mlp.down_proj)]
     del served, mlp

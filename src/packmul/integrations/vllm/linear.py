@@ -13,7 +13,7 @@ from packmul.integrations.vllm import gating, internals, parameters, policy, sla
 from packmul.integrations.vllm.rows import Rows
 from packmul.models.sites import MatmulSite
 from packmul.ops.linear import multiply
-from packmul.ops.mlp import hands_over, mlp
+from packmul.ops.mlp import can_join, mlp
 from packmul.tuning.warmup import compile_sites, warmup
 from packmul.weight import Weight, pack
 
@@ -48,7 +48,7 @@ class _Gate(NamedTuple):
 class Projection:
     """Runs one linear layer, with its MLP's activation if it can.
 
-    If that can round x for `down_proj`, the two layers are one call. The second makes it, and the
+    If that goes straight to `down_proj`, the two layers are one call. The second makes it, and the
     first only passes its input on.
     """
 
@@ -105,10 +105,10 @@ class Projection:
         engine = self._engine
         gate_up = first.projection.home.weight(first.layer, engine.dtype)
         weight = self.home.weight(layer, engine.dtype)
-        if not hands_over(gate_up, weight):
+        if not can_join(gate_up, weight):
             return
         first.projection._passes_on, self._first = True, first
-        policy.log("%s rounds x for down_proj inside the gate", self._name)
+        policy.log("%s runs gate_up_proj and down_proj as one call", self._name)
         parameters.declare("one call")
         layouts = gate_up._cell.text, weight._cell.text
         if (key := (*layouts, first.function, weight.device, engine)) not in _warm:
