@@ -190,6 +190,11 @@ def test_only_a_gate_that_goes_straight_to_down_proj_may_join_it(forward, tmp_pa
     assert (gating.down_projection(mlp.gate_up_proj) is mlp.down_proj) == (forward is through_down)
 
 
+def mlp_of(model):
+    (mlp,) = (module for path, module in model.named_modules() if path.endswith(".mlp"))
+    return mlp
+
+
 def simulate_hopper(simulate, monkeypatch):
     target, is_real = simulate("sm_90"), simulated._is_real
     target.allow_unfenced_weights()  # the simulator knows packed storage only in a Weight
@@ -215,7 +220,7 @@ def test_an_mlp_is_one_call(tmp_path, simulate, monkeypatch, logged, family, nam
     assert f"Packmul{kernel}Kernel runs gate_up_proj and down_proj as one call" in logged
     found = engine.logits(served.model, served.config, tokens)
     assert engine.error(found, expected) < (0.2 if "fp8" in name else 0.06)
-    (mlp,) = (module for path, module in served.model.named_modules() if path.endswith(".mlp"))
+    mlp = mlp_of(served.model)
     layers = [weakref.ref(layer) for layer in (mlp.gate_up_proj, mlp.down_proj)]
     del served, mlp
     gc.collect()
@@ -233,3 +238,27 @@ def test_vllms_compiler_takes_the_one_call(tmp_path, simulate, monkeypatch):
     assert compiled.equal(eager)
     (graph,) = tmp_path.rglob("computation_graph.py")
     assert graph.read_text().count("packmul.mlp") == 1
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_the_one_call_is_sharded_and_updated(tmp_path, simulate, monkeypatch, online):
+    def write(seed):
+        if online:
+            return folders.dense(tmp_path / "m", "Qwen3", seed=seed)
+        return folders.quantized(tmp_path / "m", "w4", "Qwen3", seed)
+
+    x, options = normal(3, 256, dtype=torch.bfloat16), {"quantization": "packmul"} if online else {}
+    newer = pm.load(write(1), device="cpu", format="int4" if online else None)
+    with torch.inference_mode():
+        expected = mlp_of(newer)(x)
+    folder = write(0)
+    simulate_hopper(simulate, monkeypatch)
+    ranks = [engine.Served(folder, rank, 2, **options) for rank in range(2)]
+    write(1)
+    for served in ranks:
+        served.update()
+        mlp_of(served.model).down_proj.reduce_results = False
+    with torch.inference_mode():
+        assert all(mlp_of(served.model).gate_up_proj(x)[0] is x for served in ranks)
+        found = sum(mlp_of(served.model)(x).float() for served in ranks)
+    assert engine.error(found, expected) < 0.04
