@@ -24,6 +24,7 @@ from benchmarks.serving import engine, report, worker
 from benchmarks.serving.report import Results
 
 _ANSWER_SECONDS = 60
+_PACKAGES = "packmul", "torch", "vllm", "humming-kernels"
 
 
 def main() -> None:
@@ -39,7 +40,7 @@ def main() -> None:
     if arguments.load:
         return report.show(json.loads(arguments.load.read_text())["engines"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the engines would outlive us
-    versions = {name: metadata.version(name) for name in ("packmul", "torch", "vllm")}
+    versions = {name: metadata.version(name) for name in _PACKAGES}
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         homes = {name: Path(folder, str(i)) for i, name in enumerate(arguments.engines)}
         for results in compare(homes, arguments):
