@@ -77,23 +77,32 @@ def compare(homes: dict[str, Path], arguments: argparse.Namespace) -> Iterator[R
             else:
                 result.setdefault(action.__name__, {}).setdefault(case, []).append(found)
 
-    # The profiler slows all later launches, so the clock goes first.
-    actions: list[Callable[..., Any]] = [] if arguments.layers else [worker.tokens_per_second]
-    actions += [worker.gpu_microseconds] * bool(arguments.layers or arguments.profile)
-    actions += [worker.profile] * arguments.profile
     try:
         deadline = time.monotonic() + arguments.patience
         for name, pipe in pipes.items():
             results[name] = answer(pipe, deadline - time.monotonic())
             yield results
-        for action in actions:
-            for name, case in worker.CASES.items():
-                for _ in range(arguments.rounds * case.turns if action is actions[0] else 1):
-                    ask(action, name)
-                yield results
+        for action, case, turns in schedule(arguments):
+            for _ in range(turns):
+                ask(action, case)
+            yield results
     finally:
         for process in processes.values():
             kill(process.pid)
+
+
+def schedule(arguments: argparse.Namespace) -> Iterator[tuple[Callable[..., Any], str, int]]:
+    """Gives each measure with a case and its number of turns.
+
+    The profiler slows all later launches, so the clock goes first.
+    """
+    rounds, cases = arguments.rounds, worker.CASES
+    if arguments.layers:
+        yield from ((worker.gpu_microseconds, name, rounds) for name in cases)
+    else:
+        yield from ((worker.tokens_per_second, name, rounds * cases[name].turns) for name in cases)
+        yield from ((worker.gpu_microseconds, name, 1) for name in cases if arguments.profile)
+    yield from ((worker.profile, name, 1) for name in cases if arguments.profile)
 
 
 def kill(group: int) -> None:

@@ -1,6 +1,5 @@
 """The client of one engine, which times a case whenever it is asked to."""
 
-import functools
 import os
 import random
 import time
@@ -33,6 +32,7 @@ CASES = {
 }
 _CACHED_TOKENS = 14_336
 _TRACED_TOKENS = 12
+_last_traces: dict[Case, Kernels] = {}
 
 
 def serve(model: str, kernels: str, layers: int | None, folder: Path, pipe: Connection) -> None:
@@ -65,15 +65,16 @@ def tokens_per_second(llm: Any, case: Case) -> float:
 def gpu_microseconds(llm: Any, case: Case) -> float:
     """Returns the time for which a step keeps the GPU busy. Kernels that overlap count once."""
     total = reached = 0.0
-    for start, end, _ in _trace_step(llm, case):
+    _last_traces[case] = _trace_step(llm, case)
+    for start, end, _ in _last_traces[case]:
         total += max(0.0, end - max(start, reached))
         reached = max(reached, end)
     return total
 
 
 def profile(llm: Any, case: Case) -> list[str]:
-    """Lists the kernels of a step, with their starts and durations in microseconds."""
-    kernels = _trace_step(llm, case)
+    """Lists the kernels of the step that was timed last, with starts and durations in us."""
+    kernels = _last_traces[case]
     origin = kernels[0][0]
     return [f"{start - origin:9.1f} {end - start:8.1f} {name}" for start, end, name in kernels]
 
@@ -114,7 +115,6 @@ def _generate(llm: Any, case: Case) -> Iterator[int]:
         yield len(llm.llm_engine.step())
 
 
-@functools.cache  # so that the figure and the list are of one step
 def _trace_step(llm: Any, case: Case) -> Kernels:
     """Returns the kernels of a whole prefill, or of one step from the middle of decoding."""
     llm.collective_rpc("start_trace")
