@@ -265,6 +265,7 @@ def test_a_few_layers_whose_sizes_vllm_refuses_stay_dense(quantize, sizes, optio
         ("Llama4", BLOCKS, "compressed-tensors", False),
         ("Llama4", "--format nf4 --skip [qkv]_proj", "packmul", True),
         ("Bloom", "", "compressed-tensors", False),
+        ("HrmText", "", "compressed-tensors", False),
         ("OPT", "--head int8", "compressed-tensors", False),
     ],
 )

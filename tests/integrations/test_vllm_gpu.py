@@ -27,6 +27,8 @@ PRODUCERS = """
 """.split()  # noqa: SIM905
 EXPERTS = ["gptq-4", "awq", "w4", "plain-fp8-block", "nvfp4-a16", "modelopt-nvfp4"]
 ONE_CALL = "runs gate_up_proj and down_proj as one call"
+# vLLM asserts that sleep frees memory on the whole GPU, where other tests may be taking some.
+SLEEPS = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 8 << 30}
 
 
 @pytest.fixture
@@ -74,11 +76,20 @@ def copy(name, parent):
 
 def test_sleep_and_updates(tmp_path, play):
     folder, newer = (folders.quantized(tmp_path / f"{i}", "w4", "Qwen2Moe", i) for i in range(2))
-    # vLLM asserts that sleep frees memory on the whole GPU, where other tests may be taking some.
-    options = {"enable_sleep_mode": True, "kv_cache_memory_bytes": 8 << 30}
-    (before, after, updated), _ = play(scenes.sleep_and_update, folder, folder, newer, **options)
+    (before, after, updated), _ = play(scenes.sleep_and_update, folder, folder, newer, **SLEEPS)
     assert before == after != updated
     assert_as_ours(updated, pm.load(newer, device="cpu"))
+
+
+def test_gpt_oss_is_quantized_while_it_loads_and_in_an_update(tmp_path, play):
+    folder = folders.dense(tmp_path / "0", "GptOss")
+    newer = folders.dense(tmp_path / "1", "GptOss", initializer_range=0.05)
+    first, second = (pm.load(each, "cpu", format="int4") for each in (folder, newer))
+    options = SLEEPS | {"quantization": "packmul"}
+    (before, _, updated), log = play(scenes.sleep_and_update, folder, folder, newer, **options)
+    assert "PackmulExperts serves int4" in log
+    assert_as_ours(before, first)
+    assert_as_ours(updated, second)
 
 
 def test_lora(tmp_path, play):

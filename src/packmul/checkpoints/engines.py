@@ -45,8 +45,14 @@ DENSE_HEADS_IN_VLLM = frozenset(
 SIGLIP_MULTIPLE = 64
 """vLLM also builds SigLIP's MLPs dense unless this divides their sizes. The usual one is 4304."""
 
-REFUSED_BY_VLLM = {"bloom": ("compressed-tensors", "packmul"), "falcon": ("packmul",)}
-"""By `model_type`, the methods in which vLLM's loader cannot sort the rows of `query_key_value`."""
+REFUSED_BY_VLLM = {
+    **dict.fromkeys(["bloom", "hrm_text"], ("compressed-tensors", "packmul")),
+    "falcon": ("packmul",),
+}
+"""By `model_type`, the methods that vLLM's loader fails on.
+
+It cannot sort the rows of `query_key_value`, or merge the projections that HRM is saved with.
+"""
 
 REORDERED_IN_VLLM = {"llama4_text": ("q_proj", "k_proj")}
 """By the language model's type, the layers whose rows vLLM's loader puts in another order.

@@ -7,6 +7,9 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.models.deepseek_v2 import DeepSeekV2FusedQkvAProjLinear
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
@@ -55,9 +58,21 @@ def test_experts_in_other_formats(family, recipe, tmp_path):
     served.assert_experts_match(pm.load(tmp_path, device="cpu", **recipe))
 
 
-def test_two_ranks(tmp_path):
-    first, second = (serve(folders.dense(tmp_path, "Qwen3Moe"), rank, 2) for rank in range(2))
+@pytest.mark.parametrize("whole_experts", [False, True])
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_two_ranks(family, whole_experts, tmp_path):
+    folder = folders.dense(tmp_path, family, intermediate_size=256)
+    options = {"ranks": 2, "quantization": "packmul", "enable_expert_parallel": whole_experts}
+    first, second = (engine.Served(folder, rank, **options) for rank in range(2))
     first.assert_experts_match(pm.load(tmp_path, device="cpu", format="int4"), [second])
+
+
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_dense_experts_take_no_memory_before_they_arrive(family, tmp_path):
+    (layer,) = engine.experts_of(
+        engine.build(folders.dense(tmp_path, family), quantization="packmul")
+    )
+    assert all(parameter.is_meta for parameter in layer.parameters(recurse=False))
 
 
 @contextlib.contextmanager
@@ -103,6 +118,9 @@ def test_what_needs_its_precision_stays_dense(kind, prefix, dtype, is_dense, tmp
         ("isaac", "vision_embedding.3", False),
         ("k2_horizon", "model.layers.0.self_attn.v_experts.2", True),
         ("kimi_k25", "vision_tower.encoder.blocks.0.wqkv", True),
+        ("transformers", "model.multi_modal_projector.cross_attn.multihead_attn.out_proj", True),
+        ("transformers", "model.vision_tower.head.attention.out_proj", True),
+        ("transformers", "model.vision_tower.encoder.layers.0.self_attn.out_proj", False),
         ("gemma3_mm", "vision_tower.encoder.blocks.0.wqkv", False),
     ],
 )
@@ -163,6 +181,24 @@ def test_an_update_is_quantized_too(family, tmp_path):
     served.update()
     assert served.addresses() == addresses
     served.assert_matches(pm.load(tmp_path, device="cpu", format="int4"))
+
+
+@pytest.mark.parametrize("start", ["auto", "dummy"])
+@pytest.mark.parametrize("skip", [[], ["experts"]])
+def test_an_update_reaches_the_experts_of_gpt_oss(skip, start, tmp_path, monkeypatch):
+    def experts(served):
+        return [*engine.experts_of(served.model)[0].parameters()]
+
+    monkeypatch.setattr(UnquantizedFusedMoEMethod, "process_weights_after_loading", lambda *_: None)
+    options = {"quantization": "packmul", "additional_config": {"packmul": {"skip": skip}}}
+    served = engine.Served(folders.dense(tmp_path, "GptOss"), load_format=start, **options)
+    served.config.load_config.load_format, addresses = "auto", served.addresses()
+    for parameter in served.model.parameters():  # as after a sleep at level 2
+        parameter.untyped_storage().fill_(0)
+    folders.dense(tmp_path, "GptOss", initializer_range=0.05)
+    served.update()
+    assert served.addresses() == addresses
+    assert all(map(torch.equal, experts(served), experts(engine.Served(tmp_path, **options))))
 
 
 @pytest.mark.parametrize(

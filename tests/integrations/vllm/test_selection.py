@@ -109,6 +109,13 @@ def test_so_does_one_that_has_renamed_an_attribute(joins, logged, monkeypatch):
     assert "what it needs: is_mla_kv_b_proj. " in logged[0]
 
 
+def test_the_check_has_every_attribute_whose_absence_we_would_not_notice():
+    source = "".join(path.read_text() for path in Path(plugin.__file__).parent.glob("*.py"))
+    optional = {*re.findall(r'(?:has|get)attr\([\w.]+, "(\w+)"', source)}
+    checked = {*" ".join(internals._ATTRIBUTES.values()).split()}
+    assert optional - checked == {"quant_method", "quantization_config"}  # which are documented
+
+
 def test_so_does_one_that_has_moved_a_module(joins, logged, monkeypatch):
     for name in ("registries", "internals"):
         monkeypatch.delitem(sys.modules, f"{plugin.__name__}.{name}")

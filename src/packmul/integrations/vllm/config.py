@@ -74,8 +74,10 @@ class PackmulConfig(QuantizationConfig):
         return [prefix.removesuffix(".") for prefix in prefixes]
 
     def get_quant_method(self, layer: Module, prefix: str) -> Any:
-        from packmul.integrations.vllm import online, stored
+        from packmul.integrations.vllm import internals, online, stored
 
+        if internals.is_gpt_oss(layer):
+            internals.load_gpt_oss_by_expert(METHOD)
         return (stored if self.is_stored else online).method_for(self, layer, prefix)
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -123,12 +123,14 @@ _DENSE_LAYERS = {
     "isaac": ["vision_embedding.1"],
     "k2_horizon": ["v_experts.*"],
     "kimi_k25": ["vision_tower.*", "mm_projector.*"],
+    "transformers": ["multihead_attn.out_proj", "head.attention.out_proj"],  # in torch's attention
 }
 # These loaders bring tensors that kernels have already processed, in another engine.
 _STATE_FORMATS = (
     *("ipc_cache", "model_share", "modelexpress"),
     *("runai_streamer_sharded", "sharded_state", "tensorizer"),
 )
+_GPT_OSS_STACK = re.compile(r"(.*\.mlp\.experts)\.(?:\D+\.)?(w(?:13|2)_(?:weight|bias))")
 
 _PARAMETERS = {
     (LinearKernel, "can_implement"): "config",
@@ -170,7 +172,19 @@ _ATTRIBUTES = {
     "model_executor/layers/quantization/base_config.py": (
         "online_quantization_config supports_pre_processed_weights"
     ),
-    "model_executor/layers/quantization/modelopt.py": "_pbwo_logical_out",
+    "model_executor/layers/quantization/compressed_tensors/schemes/compressed_tensors_wNa8o8.py": (
+        "output_scale"
+    ),
+    "model_executor/layers/quantization/compressed_tensors/transform/linear.py": (
+        "input_tfms output_tfms"
+    ),
+    "model_executor/layers/quantization/fp8.py": (
+        "input_scale moe_block_shape use_deep_gemm weight_block_size weight_scale_inv"
+    ),
+    "model_executor/layers/quantization/modelopt.py": "_pbwo_logical_out scale_block_size",
+    "model_executor/model_loader/reload/direct.py": "_ckpt",
+    "model_executor/models/deepseek_v2.py": "_use_min_latency_gemm",
+    "model_executor/models/gpt_oss.py": "GptOssModel _try_load_streamed_expert",
 }
 
 
@@ -258,6 +272,10 @@ def swaps_loader(layer: Any) -> bool:
     return is_in_proj and layer.tp_size > 1
 
 
+def is_gpt_oss(layer: Module) -> bool:
+    return isinstance(layer, RoutedExperts) and layer.moe_config.activation.value == "swigluoai"
+
+
 def is_absorbed(layer: Any) -> bool:
     """Says whether MLA also reads the layer's weight, by multiplying it by the identity."""
     return getattr(layer, "is_mla_kv_b_proj", False)
@@ -330,6 +348,32 @@ def offer_experts(consider: Callable[[Any, Any], Any]) -> None:
         return consider(self, stock(self, prefix, quant_config, moe_config))
 
     RoutedExperts._get_quant_method = choose
+
+
+@functools.cache
+def load_gpt_oss_by_expert(method: str) -> None:
+    """Cuts gpt-oss's stacks into single experts, in the models of this quantization method.
+
+    Its loader copies a stack straight into the parameter. vLLM does not see that, and so drops it
+    when it loads or updates a layer at a time.
+    """
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    stock = GptOssModel.load_weights
+
+    def cut(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            if stack := _GPT_OSS_STACK.fullmatch(name):
+                yield from ((f"{stack[1]}.{i}.{stack[2]}", each) for i, each in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    @functools.wraps(stock)
+    def load_weights(self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+        is_ours = self.quant_config is not None and self.quant_config.get_name() == method
+        return stock(self, cut(weights) if is_ours else weights)
+
+    GptOssModel.load_weights = load_weights
 
 
 def after_packing(finish: Callable[[Module], None]) -> None:

@@ -55,7 +55,6 @@ class LinearMethod(internals.OnlineLinearBase):
 
 
 class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
-    dense_device: str | None = "meta"
     bias_device: str | None = None
 
     def __init__(self, config: Any) -> None:
@@ -82,7 +81,7 @@ class ExpertsMethod(experts.Method, internals.OnlineMoEMethodBase):
             internals.set_weight_attrs(getattr(layer, name), attributes)
 
         for stage, (n, k) in self.experts.shapes.items():
-            add(f"{stage}_weight", self.dense_device, n, k)
+            add(f"{stage}_weight", "meta", n, k)
             if self.moe.has_bias:
                 add(f"{stage}_bias", self.bias_device, n)
 

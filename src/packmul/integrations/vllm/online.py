@@ -52,14 +52,10 @@ class OnlineExpertsMethod(methods.ExpertsMethod):
     def __init__(self, config: Any, recipe: Recipe) -> None:
         super().__init__(config)
         self.recipe = recipe
-        # gpt-oss's loader writes straight to the parameters, so they must exist from the start.
-        if config.activation.value == "swigluoai":
-            self.dense_device = self.bias_device = None
 
     def create_weights(self, layer: Any, *sizes: Any, **attributes: Any) -> None:
         super().create_weights(layer, *sizes, **attributes)
-        if self.dense_device == "meta":
-            internals.initialize_online_processing(layer)
+        internals.initialize_online_processing(layer)
 
     def pack(self, layer: Any, stage: str, interleaves: bool) -> Weight:
         dense, recipe = getattr(layer, f"{stage}_weight").data, self.recipe
