@@ -82,8 +82,9 @@ def test_sleep_and_updates(tmp_path, play):
 
 
 def test_gpt_oss_is_quantized_while_it_loads_and_in_an_update(tmp_path, play):
-    folder = folders.dense(tmp_path / "0", "GptOss")
-    newer = folders.dense(tmp_path / "1", "GptOss", initializer_range=0.05)
+    no_ties = {"num_local_experts": 4, "num_experts_per_tok": 4}
+    folder = folders.dense(tmp_path / "0", "GptOss", **no_ties)
+    newer = folders.dense(tmp_path / "1", "GptOss", **no_ties, initializer_range=0.05)
     first, second = (pm.load(each, "cpu", format="int4") for each in (folder, newer))
     options = SLEEPS | {"quantization": "packmul"}
     (before, _, updated), log = play(scenes.sleep_and_update, folder, folder, newer, **options)
